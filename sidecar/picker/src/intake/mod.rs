@@ -1,0 +1,1 @@
+//! What happens to a request before the picker sees it.

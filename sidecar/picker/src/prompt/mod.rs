@@ -1,0 +1,47 @@
+//! A prompt as the picker sees it: a chain of hashes, and no text.
+
+use serde::{Deserialize, Serialize};
+
+/// The usual length of a [`Block`]. A block is shorter at the end of a message.
+pub const BLOCK_BYTES: u32 = 512;
+
+/// A piece of a prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    /// Covers this block and all before it, so equal hashes mean equal prefixes.
+    pub hash: u64,
+    /// The prompt's size in bytes up to the end of this block. Strictly increasing.
+    pub end: u32,
+}
+
+/// The fingerprint of a prompt. The default is an empty one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prompt {
+    blocks: Vec<Block>,
+}
+
+impl Prompt {
+    /// Chains the hashes and lengths of a prompt's pieces. Empty pieces are skipped.
+    pub fn chain(seed: u64, pieces: impl IntoIterator<Item = (u64, u32)>) -> Self {
+        let (mut hash, mut end) = (seed, 0u32);
+        let blocks = pieces.into_iter().filter(|&(_, bytes)| bytes > 0).map_while(|(piece, bytes)| {
+            hash = mix(hash, piece);
+            end = end.checked_add(bytes)?;
+            Some(Block { hash, end })
+        });
+        Self { blocks: blocks.collect() }
+    }
+
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// The size of the prompt's text. Images and token ids count as the text that would cost the same.
+    pub fn bytes(&self) -> u32 {
+        self.blocks.last().map_or(0, |block| block.end)
+    }
+}
+
+fn mix(chain: u64, piece: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&(u128::from(chain) << 64 | u128::from(piece)).to_le_bytes())
+}

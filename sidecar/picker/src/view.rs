@@ -1,0 +1,37 @@
+//! Copies of the picker's state, for people and gauges.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use crate::Metrics;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EndpointView {
+    pub name: Arc<str>,
+    pub address: SocketAddr,
+    /// Why it is ejected, if it is.
+    pub ejected: Option<String>,
+    /// Requests in the ledger, other replicas' included.
+    pub in_flight: u32,
+    /// The last page, unless it is stale.
+    pub metrics: Option<Metrics>,
+    /// The age of the last page, stale or not.
+    pub metrics_age: Option<Duration>,
+    /// The models and adapters that it is known to serve.
+    pub models: Option<Vec<Arc<str>>>,
+    /// The share of recent prompt tokens that were expected in its cache.
+    pub cache_hit_ratio: Option<f64>,
+    /// How much the prefix index holds for it.
+    pub indexed_tokens: u64,
+    /// Unknown until it has been learnt.
+    pub prefill_tokens_per_second: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueueView {
+    pub requests: usize,
+    /// The size of their bodies.
+    pub bytes: u64,
+    pub longest_wait: Duration,
+    /// How full the pool is, where 1 is saturated. Unknown without metrics.
+    pub saturation: Option<f64>,
+}

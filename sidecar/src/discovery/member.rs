@@ -1,0 +1,32 @@
+//! What a source says about the pool.
+
+use std::{net::SocketAddr, sync::Arc};
+
+/// Everything that a source knows at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listing {
+    /// `None` until the first complete list. Sorted by name and address; no two eligible members share an address.
+    pub members: Option<Vec<Member>>,
+    /// What is keeping the list incomplete, empty or stale, in words for `/readyz` and the debug endpoint.
+    pub problem: Option<String>,
+}
+
+/// One port of one pod, or one address of a list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// `namespace/name` for a pod, else the entry as the user wrote it.
+    pub name: Arc<str>,
+    pub address: Option<SocketAddr>,
+    /// Changes when the pod is replaced or one of its containers restarts.
+    pub incarnation: u64,
+    pub node: Option<Arc<str>>,
+    /// Why it may get no requests. Always set if there is no address.
+    pub excluded: Option<String>,
+}
+
+impl Member {
+    /// Its address, if it may get requests.
+    pub fn eligible(&self) -> Option<SocketAddr> {
+        self.address.filter(|_| self.excluded.is_none())
+    }
+}

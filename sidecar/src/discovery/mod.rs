@@ -1,0 +1,5 @@
+//! Finds the pool.
+
+mod member;
+
+pub use member::{Listing, Member};

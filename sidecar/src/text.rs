@@ -1,0 +1,46 @@
+//! Reads the text files that people write.
+
+use std::{io, path::Path};
+
+use anyhow::Context as _;
+
+/// Reads a file as an editor may have saved it: UTF-8 or UTF-16, with or without a byte order mark, with any line ends.
+pub fn read(path: &Path) -> anyhow::Result<String> {
+    std::fs::read(path).and_then(decode).with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16, rest: &[u8]| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(u16::from_le_bytes, rest),
+        [0xfe, 0xff, rest @ ..] => utf16(u16::from_be_bytes, rest),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is not text: save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let saved = "\u{feff}é: 1\r\nb: 2\r\n";
+        let encodings: [Vec<u8>; 3] = [
+            saved.into(),
+            saved.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            saved.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ];
+        for bytes in encodings {
+            assert_eq!(decode(bytes).unwrap(), "é: 1\nb: 2\n");
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused_with_the_fix() {
+        assert!(decode(vec![0xe9, b'a']).unwrap_err().to_string().contains("UTF-8"));
+    }
+}

@@ -1,0 +1,134 @@
+//! Child processes, and where to find their programs.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::atomic::{AtomicU16, Ordering},
+    time::Duration,
+};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+use tempfile::NamedTempFile;
+
+use crate::wait::{eventually, until};
+
+/// The checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// The path of a tool that `tests/tools.sh` knows, downloaded if need be.
+pub fn tool(name: &str) -> PathBuf {
+    let output = Command::new(root().join("tests/tools.sh")).arg(name).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "cannot get {name}");
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
+/// The `usher` binary that Cargo built beside the running test or benchmark.
+pub fn usher_path() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("usher")
+}
+
+/// A command for `usher`, cut off from the developer's own cluster and settings.
+pub fn usher() -> Command {
+    let mut command = Command::new(usher_path());
+    command.env_clear().env("KUBECONFIG", "/dev/null").envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
+
+/// A loopback address that nothing listens on, and that nothing else will take: each test process has an IP of its own,
+/// and hands out each port once, from below the range that the kernel gives to outgoing connections.
+pub fn free_address() -> SocketAddr {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
+    let [_, a, b, c] = std::process::id().to_be_bytes();
+    let ip = Ipv4Addr::new(127, 64 + a, b, c);
+    loop {
+        let address = SocketAddr::from((ip, NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
+        if TcpListener::bind(address).is_ok() {
+            return address;
+        }
+    }
+}
+
+/// A running program. It is killed when dropped, and its output is shown if the test is failing.
+pub struct Process {
+    name: String,
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(name: &str, command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let file = fs::File::options().append(true).open(&log).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        Self { name: name.into(), child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), log }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Its standard output and error so far.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
+    }
+
+    pub async fn logs(&self, text: &str) {
+        until(&format!("{} to log {text:?}", self.name), async || self.log().contains(text)).await;
+    }
+
+    pub async fn listens_on(&mut self, address: SocketAddr) {
+        until(&format!("{} to listen on {address}", self.name), async || {
+            assert!(self.is_running(), "{} has exited", self.name);
+            tokio::net::TcpStream::connect(address).await.is_ok()
+        })
+        .await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        let what = format!("{} to exit", self.name);
+        eventually(&what, async || self.child.try_wait().unwrap()).await
+    }
+
+    /// Sends SIGKILL and waits.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
+    }
+
+    /// The CPU time of its live threads.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let stats = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        Duration::from_nanos(stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(40)..].join("\n"));
+        }
+    }
+}
