@@ -1,1 +1,0 @@
-//! etcd and kube-apiserver.
