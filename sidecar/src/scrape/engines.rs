@@ -1,0 +1,126 @@
+//! What each model server calls the things that usher reads.
+
+use super::spec::{Config, Spec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Waiting,
+    Running,
+    KvUsage,
+    KvTokens,
+    BlockSize,
+    Blocks,
+    LoraInfo,
+}
+
+/// How the values of several engines on one page become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Combine {
+    Sum,
+    Mean,
+    Max,
+}
+
+/// One place where a field may be found.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub field: Field,
+    pub spec: Spec,
+    /// The label that holds the number, if the sample's value does not.
+    pub label: Option<&'static str>,
+    pub combine: Combine,
+}
+
+/// Every source, best first. A field comes from the first one that a page has, so two names never add up.
+pub fn sources(config: &Config) -> Vec<Source> {
+    let configured = [
+        (Field::Waiting, &config.waiting),
+        (Field::Running, &config.running),
+        (Field::KvUsage, &config.kv_usage),
+        (Field::KvTokens, &config.kv_tokens),
+        (Field::BlockSize, &config.kv_block_size),
+        (Field::Blocks, &config.kv_blocks),
+        (Field::LoraInfo, &config.lora_info),
+    ];
+    let mut sources: Vec<_> =
+        configured.into_iter().filter_map(|(field, spec)| Some(Source::of(field, spec.clone()?))).collect();
+    let disabled: Vec<_> = sources.iter().filter(|source| source.spec.name.is_empty()).map(|s| s.field).collect();
+    sources.extend(built_in().into_iter().flat_map(Source::spellings));
+    sources.retain(|source| !disabled.contains(&source.field));
+    sources
+}
+
+fn built_in() -> Vec<Source> {
+    use Field::*;
+    let gauge = |field, name: &str| Source::of(field, Spec { name: name.into(), labels: Vec::new() });
+    let info = |field, name, label| Source { label: Some(label), ..gauge(field, name) };
+    let series = |field, name: &str, label: &str, value: &str| {
+        Source::of(field, Spec { name: name.into(), labels: vec![(label.into(), value.into())] })
+    };
+    let triton_requests = |field, kind| series(field, "nv_trt_llm_request_metrics", "request_type", kind);
+    let triton_blocks = |field, kind| series(field, "nv_trt_llm_kv_cache_block_metrics", "kv_cache_block_type", kind);
+    vec![
+        gauge(Waiting, "vllm:num_requests_waiting"),
+        gauge(Running, "vllm:num_requests_running"),
+        gauge(KvUsage, "vllm:kv_cache_usage_perc"),
+        gauge(KvUsage, "vllm:gpu_cache_usage_perc"),
+        info(BlockSize, "vllm:cache_config_info", "block_size"),
+        // Each engine's series carries the total over all engines.
+        Source { combine: Combine::Max, ..info(Blocks, "vllm:cache_config_info", "num_gpu_blocks") },
+        gauge(LoraInfo, "vllm:lora_requests_info"),
+        gauge(Waiting, "sglang:num_queue_reqs"),
+        gauge(Running, "sglang:num_running_reqs"),
+        gauge(KvUsage, "sglang:token_usage"),
+        gauge(KvTokens, "sglang:max_total_num_tokens"),
+        gauge(BlockSize, "sglang:page_size"),
+        gauge(Blocks, "sglang:num_pages"),
+        info(BlockSize, "sglang:cache_config_info", "page_size"),
+        info(Blocks, "sglang:cache_config_info", "num_pages"),
+        gauge(Waiting, "llamacpp:requests_deferred"),
+        gauge(Running, "llamacpp:requests_processing"),
+        gauge(Waiting, "tgi_queue_size"),
+        gauge(Running, "tgi_batch_current_size"),
+        gauge(Waiting, "trtllm_num_requests_waiting"),
+        gauge(Running, "trtllm_num_requests_running"),
+        gauge(KvUsage, "trtllm_kv_cache_utilization"),
+        gauge(BlockSize, "trtllm_kv_cache_tokens_per_block"),
+        gauge(Blocks, "trtllm_kv_cache_max_blocks"),
+        triton_requests(Waiting, "waiting"),
+        triton_requests(Running, "scheduled"),
+        triton_blocks(KvUsage, "fraction"),
+        triton_blocks(BlockSize, "tokens_per"),
+        triton_blocks(Blocks, "max"),
+        gauge(Waiting, "nv_inference_pending_request_count"),
+    ]
+}
+
+impl Source {
+    fn of(field: Field, spec: Spec) -> Self {
+        let combine = match field {
+            Field::Waiting | Field::Running | Field::KvTokens | Field::Blocks => Combine::Sum,
+            Field::KvUsage => Combine::Mean,
+            Field::BlockSize | Field::LoraInfo => Combine::Max,
+        };
+        Self { field, spec, label: None, combine }
+    }
+
+    /// Aggregators and some client libraries turn the colon into an underscore.
+    fn spellings(self) -> impl Iterator<Item = Self> {
+        let spec = Spec { name: self.spec.name.replace(':', "_"), ..self.spec.clone() };
+        let underscored = (spec != self.spec).then_some(Self { spec, ..self });
+        std::iter::once(self).chain(underscored)
+    }
+}
+
+impl Field {
+    /// Whether a real server could mean this value. NaN, a negative count and a percentage are all unknown.
+    pub fn is_plausible(self, value: f64) -> bool {
+        let range = match self {
+            Self::Waiting | Self::Running => 0.0..=1e7,
+            Self::KvUsage => 0.0..=1.01,
+            Self::KvTokens | Self::BlockSize | Self::Blocks => 1.0..=1e12,
+            Self::LoraInfo => 0.0..=f64::MAX,
+        };
+        range.contains(&value)
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads a server's `/v1/models`, and joins the lists of a pool.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use usher_picker::Model;
+
+/// One server's list.
+#[derive(Debug)]
+pub struct Catalogue {
+    models: Vec<Model>,
+    /// Each entry as the server wrote it, by id.
+    entries: Vec<(Arc<str>, Box<RawValue>)>,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    data: Vec<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    id: Arc<str>,
+    parent: Option<Arc<str>>,
+    /// llama.cpp lists its model's other names here.
+    aliases: Option<Vec<Arc<str>>>,
+}
+
+#[derive(Serialize)]
+struct Union<'a> {
+    object: &'a str,
+    data: Vec<&'a RawValue>,
+}
+
+impl Catalogue {
+    /// `None` unless the body lists a model. An entry that cannot be read is left out.
+    pub fn parse(body: &[u8]) -> Option<Self> {
+        let mut catalogue = Self { models: Vec::new(), entries: Vec::new() };
+        for raw in serde_json::from_slice::<Reply>(body).ok()?.data {
+            let Ok(Entry { id, parent, aliases }) = serde_json::from_str(raw.get()) else { continue };
+            let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
+            catalogue.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
+            catalogue.entries.push((id, raw));
+        }
+        (!catalogue.models.is_empty()).then_some(catalogue)
+    }
+
+    pub fn models(&self) -> Vec<Model> {
+        self.models.clone()
+    }
+}
+
+/// A reply that lists each model once, or `None` if no list is known. Clients take the first entry for the default model,
+/// so entries keep their place in their server's list, where base models come before adapters.
+pub fn union(catalogues: &[Arc<Catalogue>]) -> Option<Bytes> {
+    let mut by_id = BTreeMap::new();
+    for (place, (id, raw)) in catalogues.iter().flat_map(|catalogue| catalogue.entries.iter().enumerate()) {
+        by_id.entry(id).or_insert((place, &**raw));
+    }
+    let mut entries: Vec<_> = by_id.into_values().collect();
+    entries.sort_by_key(|(place, _)| *place);
+    let union = Union { object: "list", data: entries.into_iter().map(|(_, raw)| raw).collect() };
+    serde_json::to_vec(&union).ok().filter(|_| !catalogues.is_empty()).map(Bytes::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adapters_and_aliases_are_models_too() {
+        let body = br#"{"data":[{"id":"m","parent":null,"aliases":["m","n"]},{"no":"id"},{"id":"a","parent":"m"}]}"#;
+        let models = Catalogue::parse(body).unwrap().models;
+        let names: Vec<_> = models.iter().map(|model| (&*model.name, model.parent.as_deref())).collect();
+        assert_eq!(names, [("m", None), ("n", None), ("a", Some("m"))]);
+    }
+
+    #[test]
+    fn a_reply_without_a_model_is_unknown() {
+        for body in ["", "ok", "{}", r#"{"data":[]}"#, r#"{"data":[1]}"#] {
+            assert!(Catalogue::parse(body.as_bytes()).is_none(), "{body}");
+        }
+    }
+
+    #[test]
+    fn the_union_has_each_model_once_as_its_server_wrote_it() {
+        let bodies = [r#"{"data":[{"id":"m","x":1.0},{"id":"a"}]}"#, r#"{"data":[{"id":"z"},{"id":"a","x":2}]}"#];
+        let catalogues = bodies.map(|body| Arc::new(Catalogue::parse(body.as_bytes()).unwrap()));
+        assert_eq!(
+            union(&catalogues).unwrap(),
+            r#"{"object":"list","data":[{"id":"m","x":1.0},{"id":"z"},{"id":"a"}]}"#
+        );
+        assert_eq!(union(&[]), None);
+    }
+}

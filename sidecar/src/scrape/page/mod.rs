@@ -1,0 +1,148 @@
+//! Turns a model server's page into [`Metrics`], whichever engine wrote it. No IO.
+
+#[cfg(test)]
+mod tests;
+
+use std::{hash::BuildHasher as _, sync::Arc};
+
+use foldhash::fast::FixedState;
+use usher_picker::{Adapters, Metrics};
+use usher_promtext::{Labels, Sample};
+
+use super::{
+    Config,
+    engines::{self, Combine, Field, Source},
+};
+
+/// How many engines, models or adapters of one page are kept.
+const MOST: usize = 256;
+const LONGEST_NAME: usize = 1024;
+
+#[derive(Debug)]
+pub struct Parser {
+    sources: Vec<Source>,
+    /// The first bytes of every wanted name. A page has hundreds of lines, and nearly all fail this test.
+    heads: Vec<u64>,
+    /// Covers as much of a head as the shortest name fills.
+    mask: u64,
+}
+
+impl Default for Parser {
+    fn default() -> Self {
+        Self::new(&Config::default())
+    }
+}
+
+impl Parser {
+    pub fn new(config: &Config) -> Self {
+        let sources = engines::sources(config);
+        let names = || sources.iter().map(|source| source.spec.name.as_bytes());
+        let mask = head(&[0xff; 8][..names().map(<[u8]>::len).fold(8, usize::min)]);
+        let mut heads: Vec<_> = names().map(|name| head(name) & mask).collect();
+        heads.sort_unstable();
+        heads.dedup();
+        Self { sources, heads, mask }
+    }
+
+    /// `None` if nothing on the page is known.
+    pub fn parse(&self, page: &[u8]) -> Option<Metrics> {
+        let mut tallies = vec![Tally::default(); self.sources.len()];
+        let mut models = Vec::new();
+        for line in usher_promtext::lines(page).filter(|line| self.heads.contains(&(head(line) & self.mask))) {
+            let mut parsed = None;
+            for (source, tally) in self.sources.iter().zip(&mut tallies) {
+                if line.starts_with(source.spec.name.as_bytes())
+                    && let Some(sample) = *parsed.get_or_insert_with(|| Sample::parse(line))
+                    && sample.name == source.spec.name
+                    && source.spec.admits(sample.labels)
+                {
+                    tally.add(source, sample);
+                    if matches!(source.field, Field::Waiting | Field::Running) {
+                        remember(&mut models, &sample.labels.get("model_name").unwrap_or_default());
+                    }
+                }
+            }
+        }
+
+        let found = |field| {
+            let mut found = self.sources.iter().zip(&tallies);
+            found.find(|(source, tally)| source.field == field && !tally.engines.is_empty())
+        };
+        let value = |field| found(field).map(|(source, tally)| tally.total(source.combine));
+        let kv_tokens = value(Field::KvTokens).or_else(|| Some(value(Field::BlockSize)? * value(Field::Blocks)?));
+        let metrics = Metrics {
+            waiting: value(Field::Waiting).map(|count| count.round() as u32),
+            running: value(Field::Running).map(|count| count.round() as u32),
+            kv_usage: value(Field::KvUsage).map(|share| share.min(1.0)),
+            kv_tokens: kv_tokens.filter(|&tokens| Field::KvTokens.is_plausible(tokens)).map(|tokens| tokens as u64),
+            models,
+            // vLLM leaves a series behind for every set of adapters, and its value is the time when it was last true.
+            adapters: found(Field::LoraInfo).and_then(|(_, tally)| adapters(tally.engines.first()?.labels)),
+        };
+        (metrics != Metrics::default()).then_some(metrics)
+    }
+}
+
+/// What a page has for one source: the greatest sample of each engine.
+#[derive(Clone, Default)]
+struct Tally<'a> {
+    engines: Vec<Reading<'a>>,
+}
+
+#[derive(Clone)]
+struct Reading<'a> {
+    engine: u64,
+    value: f64,
+    labels: Labels<'a>,
+}
+
+impl<'a> Tally<'a> {
+    fn add(&mut self, source: &Source, sample: Sample<'a>) {
+        let value = source.label.map_or(Some(sample.value), |label| sample.labels.get(label)?.parse().ok());
+        let Some(value) = value.filter(|&value| source.field.is_plausible(value)) else { return };
+        let engine = if source.combine == Combine::Max { 0 } else { engine(sample) };
+        let reading = Reading { engine, value, labels: sample.labels };
+        match self.engines.iter().position(|known| known.engine == engine) {
+            Some(at) if value >= self.engines[at].value => self.engines[at] = reading,
+            None if self.engines.len() < MOST => self.engines.push(reading),
+            _ => {}
+        }
+    }
+
+    fn total(&self, combine: Combine) -> f64 {
+        let sum: f64 = self.engines.iter().map(|reading| reading.value).sum();
+        if combine == Combine::Mean { sum / self.engines.len() as f64 } else { sum }
+    }
+}
+
+/// Tells engines apart by their labels, less those under which one engine repeats itself: every tensor, pipeline or expert
+/// rank reports the same queue, and SGLang adds a series for each priority beside the total.
+fn engine(sample: Sample<'_>) -> u64 {
+    let repeats = |label: &str| {
+        (label.ends_with("_rank") && label != "dp_rank") || (label == "priority" && sample.name.starts_with("sglang"))
+    };
+    let labels = sample.labels.iter().filter(|(name, _)| !repeats(name));
+    labels.map(|pair| FixedState::default().hash_one(pair)).fold(0, u64::wrapping_add)
+}
+
+fn adapters(labels: Labels<'_>) -> Option<Adapters> {
+    let mut active = Vec::new();
+    for list in ["running_lora_adapters", "waiting_lora_adapters"].into_iter().filter_map(|label| labels.get(label)) {
+        list.split(',').for_each(|name| remember(&mut active, name.trim()));
+    }
+    Some(Adapters { slots: labels.get("max_lora")?.parse().ok()?, active })
+}
+
+fn remember(names: &mut Vec<Arc<str>>, name: &str) {
+    if (1..=LONGEST_NAME).contains(&name.len()) && names.len() < MOST && !names.iter().any(|known| **known == *name) {
+        names.push(name.into());
+    }
+}
+
+/// The first eight bytes, padded with zeros.
+fn head(text: &[u8]) -> u64 {
+    match text.first_chunk() {
+        Some(&bytes) => u64::from_le_bytes(bytes),
+        None => text.iter().rfold(0, |head, &byte| head << 8 | u64::from(byte)),
+    }
+}

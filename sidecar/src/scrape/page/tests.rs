@@ -1,0 +1,136 @@
+use super::*;
+
+fn parse(page: &str) -> Metrics {
+    Parser::default().parse(page.as_bytes()).unwrap()
+}
+
+fn load(metrics: &Metrics) -> (Option<u32>, Option<u32>, Option<f64>, Option<u64>) {
+    (metrics.waiting, metrics.running, metrics.kv_usage, metrics.kv_tokens)
+}
+
+fn two_engines_with_lora() -> Metrics {
+    Metrics {
+        waiting: Some(3),
+        running: Some(4),
+        kv_usage: Some((0.03522504892367906 + 0.0332681017612525) / 2.0),
+        kv_tokens: Some(2 * 512 * 16),
+        models: vec!["smol".into()],
+        adapters: Some(Adapters { slots: 2, active: ["a", "b", "c"].map(Arc::from).into() }),
+    }
+}
+
+#[test]
+fn two_vllm_engines_add_up() {
+    assert_eq!(parse(include_str!("fixtures/vllm.txt")), two_engines_with_lora());
+}
+
+#[test]
+fn llama_cpp_has_no_kv_usage() {
+    assert_eq!(load(&parse(include_str!("fixtures/llamacpp.txt"))), (Some(3), Some(2), None, None));
+}
+
+#[test]
+fn every_engine_and_spelling_gives_the_same_values() {
+    let pages = [
+        r#"vllm:num_requests_waiting 3
+           vllm:num_requests_running 4
+           vllm:gpu_cache_usage_perc 0.5
+           vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1"#,
+        r#"vllm:num_requests_waiting 3
+           vllm_num_requests_waiting 3
+           vllm:num_requests_running{a="1",b="2"} 4
+           vllm:num_requests_running{b="2",a="1"} 4
+           vllm:gpu_cache_usage_perc 0.9
+           vllm:kv_cache_usage_perc 0.5
+           vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1"#,
+        r#"sglang:num_queue_reqs{priority="",tp_rank="0"} 3
+           sglang:num_queue_reqs{priority="",tp_rank="1"} 3
+           sglang:num_queue_reqs{priority="1",tp_rank="0"} 2
+           sglang:num_queue_reqs{priority="2",tp_rank="0"} 1
+           sglang:num_running_reqs{dp_rank="0",tp_rank="0",pp_rank="0"} 1
+           sglang:num_running_reqs{dp_rank="0",tp_rank="0",pp_rank="1"} 1
+           sglang:num_running_reqs{dp_rank="1",tp_rank="1",pp_rank="0"} 3
+           sglang:token_usage{dp_rank="0"} 0.25
+           sglang:token_usage{dp_rank="1"} 0.75
+           sglang:max_total_num_tokens{dp_rank="0"} 800
+           sglang:max_total_num_tokens{dp_rank="1"} 800"#,
+        r#"sglang_num_queue_reqs 3
+           sglang_num_running_reqs 4
+           sglang_token_usage 0.5
+           sglang_page_size 16
+           sglang_num_pages 100"#,
+        r#"sglang:num_queue_reqs 3
+           sglang:num_running_reqs 4
+           sglang:token_usage 0.5
+           sglang:cache_config_info{page_size="16",num_pages="100"} 1"#,
+        r#"trtllm_num_requests_waiting 3
+           trtllm_num_requests_running 4
+           trtllm_kv_cache_utilization 0.5
+           trtllm_kv_cache_tokens_per_block 16
+           trtllm_kv_cache_max_blocks 100"#,
+        r#"nv_inference_pending_request_count{model="ensemble"} 9
+           nv_trt_llm_request_metrics{model="m",request_type="waiting"} 3
+           nv_trt_llm_request_metrics{model="m",request_type="scheduled"} 4
+           nv_trt_llm_request_metrics{model="m",request_type="max"} 64
+           nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="fraction"} 0.5
+           nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="tokens_per"} 16
+           nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max"} 100"#,
+    ];
+    for page in pages {
+        assert_eq!(load(&parse(page)), (Some(3), Some(4), Some(0.5), Some(1600)), "{page}");
+    }
+    assert_eq!(load(&parse("tgi_queue_size 3\ntgi_batch_current_size 4")), (Some(3), Some(4), None, None));
+    assert_eq!(load(&parse("nv_inference_pending_request_count 3")), (Some(3), None, None, None));
+}
+
+#[test]
+fn an_odd_value_is_unknown_and_the_rest_is_kept() {
+    for odd in ["NaN", "+Inf", "-1", "1e300", "many", ""] {
+        let page = format!(
+            "vllm:num_requests_waiting {odd}\n<junk>\nvllm:num_requests_running 4\nvllm:kv_cache_usage_perc {odd}\n\
+             vllm:cache_config_info{{block_size=\"16\",num_gpu_blocks=\"{odd}\"}} 1"
+        );
+        assert_eq!(load(&parse(&page)), (None, Some(4), None, None), "{odd}");
+    }
+}
+
+#[test]
+fn a_page_with_nothing_known_gives_nothing() {
+    for page in ["", "<html></html>", "go_goroutines 7", "vllm:num_requests_waiting_by_reason 2"] {
+        assert_eq!(Parser::default().parse(page.as_bytes()), None);
+    }
+}
+
+#[test]
+fn configured_names_come_first_and_an_empty_one_turns_its_field_off() {
+    let parser = Parser::new(&serde_saphyr::from_str("waiting: q{state=held}\nkvUsage: ''").unwrap());
+    let vllm = "vllm:num_requests_waiting 9\nvllm:num_requests_running 4\nvllm:kv_cache_usage_perc 0.5\n";
+    let both = format!("{vllm}q{{state=\"held\"}} 3\nq{{state=\"done\"}} 70\nqq 1");
+    assert_eq!(load(&parser.parse(both.as_bytes()).unwrap()), (Some(3), Some(4), None, None));
+    assert_eq!(load(&parser.parse(vllm.as_bytes()).unwrap()), (Some(9), Some(4), None, None));
+}
+
+#[test]
+fn names_from_a_page_are_bounded() {
+    let page: String = (0..10_000).map(|n| format!("vllm:num_requests_running{{model_name=\"m{n}\"}} 0\n")).collect();
+    assert_eq!(parse(&page).models.len(), MOST);
+}
+
+#[test]
+#[ignore = "needs captured pages in the folder that USHER_CAPTURES names"]
+fn whole_captured_pages_give_the_right_values() {
+    let folder = std::path::PathBuf::from(std::env::var_os("USHER_CAPTURES").expect("USHER_CAPTURES is not set"));
+    let read = |file: &str| Parser::default().parse(&std::fs::read(folder.join(file)).unwrap());
+    for (file, expected) in [
+        ("vllm-0.35-stub-metrics-idle.txt", (Some(0), Some(0), Some(0.0), Some(8192))),
+        ("vllm-0.35-stub-metrics-load.txt", (Some(3), Some(2), Some(0.03131115459882583), Some(8192))),
+        ("llamacpp-metrics-idle.txt", (Some(0), Some(0), None, None)),
+        ("llamacpp-metrics-load.txt", (Some(3), Some(2), None, None)),
+    ] {
+        assert_eq!(load(&read(file).unwrap()), expected, "{file}");
+    }
+    assert_eq!(read("vllm-0.35-stub-metrics-dp2-lora.txt"), Some(two_engines_with_lora()));
+    let after = read("vllm-0.35-stub-metrics-dp2-lora-after.txt").unwrap();
+    assert_eq!(after.adapters, Some(Adapters { slots: 2, active: Vec::new() }));
+    assert_eq!(read("kube-apiserver-metrics.txt"), None);
+}
