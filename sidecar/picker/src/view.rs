@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::Metrics;
+use crate::{Candidate, Metrics, Refusal};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EndpointView {
@@ -34,4 +34,15 @@ pub struct QueueView {
     pub longest_wait: Duration,
     /// How full the pool is, where 1 is saturated. Unknown without metrics.
     pub saturation: Option<f64>,
+}
+
+/// What would become of a request if it arrived now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Explanation {
+    /// Every endpoint that could serve it, best first.
+    pub candidates: Vec<Candidate>,
+    pub would_wait: bool,
+    pub refusal: Option<Refusal>,
+    /// The estimated size of the prompt.
+    pub prompt_tokens: u32,
 }

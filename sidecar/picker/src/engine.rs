@@ -1,0 +1,115 @@
+//! The reference engine, and what is learnt of how real ones differ from it.
+//!
+//! Work is measured in the milliseconds that an 8B model on one H100 would take. Only the proportions matter: each
+//! pod's real speed is learnt as a multiple, its slowness.
+
+/// Prefill: the cost of a token, and what each token of context before it adds.
+pub(crate) const PREFILL_MS: f64 = 0.025;
+const ATTENTION_MS: f64 = 1e-6;
+
+/// A decoding step: its fixed cost, and what each sequence and each token of context adds.
+pub(crate) const STEP_MS: f64 = 7.0;
+pub(crate) const SEQUENCE_MS: f64 = 0.005;
+pub(crate) const CONTEXT_MS: f64 = 6e-5;
+
+/// The size of a KV cache until the pod's metrics give it.
+pub(crate) const ASSUMED_KV_TOKENS: f64 = 500_000.0;
+
+/// The work of prefilling a prompt of `tokens`, of which the first `cached` are there already.
+pub(crate) fn prefill(tokens: f64, cached: f64) -> f64 {
+    (tokens - cached) * (PREFILL_MS + ATTENTION_MS * (tokens + cached) / 2.0)
+}
+
+/// A running mean that follows its first samples quickly, and later about the last `MEMORY`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mean<const MEMORY: u32> {
+    value: f64,
+    weight: f64,
+}
+
+impl<const MEMORY: u32> Mean<MEMORY> {
+    pub fn assuming(value: f64) -> Self {
+        Self { value, weight: 0.0 }
+    }
+
+    pub fn get(&self) -> f64 {
+        self.value
+    }
+
+    pub fn known(&self) -> Option<f64> {
+        (self.weight > 0.0).then_some(self.value)
+    }
+
+    /// `weight` is at most 1. The assumption counts as half a sample.
+    pub fn add(&mut self, sample: f64, weight: f64) {
+        self.weight = (self.weight + weight).min(f64::from(MEMORY));
+        self.value += (sample - self.value) * weight / (self.weight + 0.5);
+    }
+}
+
+/// How many times longer than the reference an engine takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slowness {
+    log: Mean<24>,
+    ratio: f64,
+}
+
+impl Default for Slowness {
+    fn default() -> Self {
+        Self { log: Mean::assuming(0.0), ratio: 1.0 }
+    }
+}
+
+impl Slowness {
+    /// Pods whose estimates are this close to the pool's are taken for the same hardware.
+    const SAME: f64 = 1.25;
+    /// No pod is believed to be further than this from the pool.
+    const FURTHEST: f64 = 4.0;
+
+    pub fn get(&self) -> f64 {
+        self.ratio
+    }
+
+    pub fn known(&self) -> Option<f64> {
+        self.log.known().map(|_| self.ratio)
+    }
+
+    pub fn start_from(&mut self, pool: &Self) {
+        *self = Self { log: Mean::assuming(pool.log.get()), ratio: pool.ratio };
+    }
+
+    pub fn add(&mut self, ratio: f64, weight: f64) {
+        // A stall or an unforeseen cache miss makes a wild sample, which must not move a settled estimate far.
+        let reach = (4.0 / (1.0 + self.log.weight)).max(0.5);
+        let error = (ratio.max(1e-4).ln() - self.log.get()).clamp(-2.0 * reach, reach);
+        self.log.add(self.log.get() + error, weight);
+        self.ratio = self.log.get().exp();
+    }
+
+    /// A pod's slowness, given the pool's. Noise must not make one of several equal pods everybody's favourite.
+    pub fn within(&self, pool: &Self) -> f64 {
+        let same = self.ratio < pool.ratio * Self::SAME && self.ratio * Self::SAME > pool.ratio;
+        if same || self.log.weight < 4.0 {
+            return pool.ratio;
+        }
+        self.ratio.clamp(pool.ratio / Self::FURTHEST, pool.ratio * Self::FURTHEST)
+    }
+}
+
+/// What is learnt of the pool and its traffic as a whole.
+#[derive(Debug)]
+pub(crate) struct Norms {
+    pub slowness: Slowness,
+    pub tokens_per_byte: Mean<64>,
+    pub output_tokens: Mean<256>,
+}
+
+impl Default for Norms {
+    fn default() -> Self {
+        Self {
+            slowness: Slowness::default(),
+            tokens_per_byte: Mean::assuming(0.25),
+            output_tokens: Mean::assuming(256.0),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! What one pod is believed to have in its prefix cache.
+//!
+//! The index is a radix tree whose edges are runs of blocks. A block's hash covers everything before it, so the tree
+//! needs no links: a run is found under the hash of its first block. It mirrors the engine: what is in flight is
+//! pinned, and the rest goes in order of last use, tails first.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use foldhash::HashMap;
+
+use crate::{Prompt, clock::Moment, prompt::Block};
+
+/// Keeps the memory of a pod's index under a megabyte or so, however small the prompts are.
+const MAX_RUNS: usize = 4096;
+
+/// Orders the idle runs for eviction. A run is never used later than its parent, so the first is always a leaf.
+type Turn = (Moment, Reverse<u32>, u64);
+
+#[derive(Debug)]
+struct Run {
+    blocks: Vec<Block>,
+    /// The hash of the last block, which settles most comparisons without a visit to `blocks`.
+    last_hash: u64,
+    /// The size of the prefix before and after this run, in bytes.
+    start: u32,
+    end: u32,
+    pins: u32,
+    /// When the last request that computed it ended. Until there is one, the run lasts only while it is pinned.
+    used: Option<Moment>,
+}
+
+impl Run {
+    fn new(blocks: Vec<Block>, start: u32, pins: u32, used: Option<Moment>) -> Self {
+        let (last_hash, end) = blocks.last().map_or((0, start), |block| (block.hash, block.end.max(start)));
+        Self { blocks, last_hash, start, end, pins, used }
+    }
+
+    fn bytes(&self) -> u64 {
+        u64::from(self.end - self.start)
+    }
+
+    fn turn(&self, key: u64) -> Option<Turn> {
+        self.used.filter(|_| self.pins == 0).map(|used| (used, Reverse(self.start), key))
+    }
+
+    /// How many blocks it shares with `rest`, which begins with the same block.
+    fn shared(&self, rest: &[Block]) -> usize {
+        if rest.get(self.blocks.len() - 1).is_some_and(|block| block.hash == self.last_hash) {
+            return self.blocks.len();
+        }
+        let (mut same, mut different) = (1, self.blocks.len().min(rest.len() + 1));
+        while same + 1 < different {
+            let middle = same.midpoint(different);
+            if self.blocks[middle - 1].hash == rest[middle - 1].hash { same = middle } else { different = middle }
+        }
+        same
+    }
+}
+
+/// The part of a prompt that was in the index when it was pinned.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Hit {
+    pub bytes: u32,
+    /// When its deepest run was last used, unless that was pinned.
+    pub idle_since: Option<Moment>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Index {
+    runs: HashMap<u64, Run>,
+    idle: BTreeSet<Turn>,
+    bytes: u64,
+    pinned_bytes: u64,
+}
+
+/// How much of a prompt is in the index, and how much of that other requests hold pinned, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Overlap {
+    pub cached: u32,
+    pub pinned: u32,
+}
+
+impl Index {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pinned_bytes
+    }
+
+    pub fn overlap(&self, prompt: &Prompt) -> Overlap {
+        let (mut rest, mut overlap) = (prompt.blocks(), Overlap::default());
+        while let Some(run) = rest.first().and_then(|block| self.runs.get(&block.hash)) {
+            let shared = run.shared(rest);
+            overlap.cached = rest[shared - 1].end;
+            if run.pins > 0 {
+                overlap.pinned = overlap.cached;
+            }
+            if shared < run.blocks.len() {
+                break;
+            }
+            rest = &rest[shared..];
+        }
+        overlap
+    }
+
+    /// Adds the prompt, and keeps it until the matching [`Self::unpin`].
+    pub fn pin(&mut self, prompt: &Prompt) -> Hit {
+        let (mut rest, mut hit) = (prompt.blocks(), Hit::default());
+        while let Some(key) = rest.first().map(|block| block.hash) {
+            let Some(run) = self.runs.get_mut(&key) else {
+                let run = Run::new(rest.to_vec(), hit.bytes, 1, None);
+                self.bytes += run.bytes();
+                self.pinned_bytes += run.bytes();
+                self.runs.insert(key, run);
+                break;
+            };
+            let shared = run.shared(rest);
+            let tail = (shared < run.blocks.len()).then(|| {
+                let tail = run.blocks.split_off(shared);
+                run.blocks.shrink_to_fit();
+                *run = Run::new(std::mem::take(&mut run.blocks), run.start, run.pins, run.used);
+                Run::new(tail, run.end, run.pins, run.used)
+            });
+            hit = Hit { bytes: run.end, idle_since: run.used.filter(|_| run.pins == 0) };
+            if let Some(turn) = run.turn(key) {
+                self.idle.remove(&turn);
+                self.pinned_bytes += run.bytes();
+            }
+            run.pins += 1;
+            if let Some(tail) = tail {
+                let key = tail.blocks[0].hash;
+                self.idle.extend(tail.turn(key));
+                self.runs.insert(key, tail);
+            }
+            rest = &rest[shared..];
+        }
+        hit
+    }
+
+    /// Lets go of a pinned prompt. Without a time at which it was `computed`, what it alone brought is removed.
+    pub fn unpin(&mut self, prompt: &Prompt, computed: Option<Moment>) {
+        let mut rest = prompt.blocks();
+        while let Some(key) = rest.first().map(|block| block.hash) {
+            let Some(run) = self.runs.get_mut(&key).filter(|run| run.pins > 0) else { break };
+            rest = rest.get(run.blocks.len()..).unwrap_or_default();
+            run.pins -= 1;
+            run.used = run.used.max(computed);
+            if run.pins > 0 {
+                continue;
+            }
+            self.pinned_bytes -= run.bytes();
+            if let Some(turn) = run.turn(key) {
+                self.idle.insert(turn);
+            } else {
+                self.bytes -= run.bytes();
+                self.runs.remove(&key);
+            }
+        }
+    }
+
+    /// Evicts until no more than `capacity` bytes are left, or all that is left is pinned.
+    pub fn trim(&mut self, capacity: u64) {
+        while self.bytes > capacity || self.idle.len() > MAX_RUNS {
+            let excess = if self.idle.len() > MAX_RUNS { u64::MAX } else { self.bytes - capacity };
+            if !self.evict(excess) {
+                break;
+            }
+        }
+    }
+
+    /// The engine has lost something that was last used at `moment`, so it has lost all that is older too.
+    pub fn forget_until(&mut self, moment: Moment) {
+        while self.oldest().is_some_and(|used| used <= moment) && self.evict(u64::MAX) {}
+    }
+
+    /// When the run that would be evicted next was last used.
+    pub fn oldest(&self) -> Option<Moment> {
+        self.idle.first().map(|turn| turn.0)
+    }
+
+    /// Takes at least `bytes` off the end of the oldest run, or the whole of it.
+    fn evict(&mut self, bytes: u64) -> bool {
+        let Some(&(_, _, key)) = self.idle.first() else { return false };
+        let Some(mut run) = self.runs.remove(&key) else {
+            self.idle.pop_first();
+            return true;
+        };
+        self.bytes -= run.bytes();
+        let keep = u64::from(run.end).saturating_sub(bytes);
+        run.blocks.truncate(run.blocks.partition_point(|block| u64::from(block.end) <= keep));
+        if run.blocks.is_empty() {
+            self.idle.pop_first();
+        } else {
+            run.blocks.shrink_to(2 * run.blocks.len());
+            let run = Run::new(run.blocks, run.start, 0, run.used);
+            self.bytes += run.bytes();
+            self.runs.insert(key, run);
+        }
+        true
+    }
+}

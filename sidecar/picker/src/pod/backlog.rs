@@ -1,0 +1,63 @@
+//! The prefill that is queued on a pod.
+//!
+//! It drains by the clock, since a reply that is not streamed never shows its first token. Reports only correct it.
+
+use crate::clock::Moment;
+
+#[derive(Debug, Default)]
+pub(crate) struct Backlog {
+    clear_at: Moment,
+    /// All the milliseconds ever queued, and how far along them the engine is known to have come.
+    queued: f64,
+    confirmed: f64,
+}
+
+/// A request's place in the backlog.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    ms: f64,
+    /// `Backlog::queued` with this request.
+    mark: f64,
+}
+
+impl Backlog {
+    pub fn ms(&self, now: Moment) -> f64 {
+        self.clear_at.ms_since(now)
+    }
+
+    /// When it will be down to `ms`.
+    pub fn falls_to(&self, ms: f64) -> Moment {
+        self.clear_at.minus_ms(ms)
+    }
+
+    pub fn push(&mut self, ms: f64, now: Moment) -> Ticket {
+        self.clear_at = self.clear_at.max(now).plus_ms(ms);
+        self.queued += ms;
+        Ticket { ms, mark: self.queued }
+    }
+
+    /// The request's prefill ended at `moment`. Engines go first come, first served, so those behind it start then.
+    pub fn done_at(&mut self, ticket: Ticket, moment: Moment) {
+        if ticket.mark > self.confirmed {
+            self.confirmed = ticket.mark;
+            self.clear_at = moment.plus_ms(self.queued - ticket.mark);
+        }
+    }
+
+    /// The request's prefill ended at `moment` or before.
+    pub fn done_by(&mut self, ticket: Ticket, moment: Moment) {
+        let expected = self.clear_at;
+        self.done_at(ticket, moment);
+        self.clear_at = self.clear_at.min(expected);
+    }
+
+    /// What is left of the request's prefill will not be done.
+    pub fn cancel(&mut self, ticket: Ticket, now: Moment) {
+        let left = self.ms(now) - (self.queued - ticket.mark);
+        self.clear_at = self.clear_at.minus_ms(left.min(ticket.ms));
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}

@@ -1,0 +1,186 @@
+//! All that the picker knows of one endpoint.
+
+mod backlog;
+mod gauges;
+mod health;
+
+use std::time::Duration;
+
+pub(crate) use backlog::Ticket;
+pub(crate) use health::Health;
+use xxhash_rust::xxh3::xxh3_64;
+
+use self::{
+    backlog::Backlog,
+    gauges::{Account, Gauges},
+};
+use crate::{
+    Endpoint, EndpointView, Metrics,
+    catalog::Repertoire,
+    clock::Moment,
+    engine::{self, Mean, Norms, Slowness},
+    index::Index,
+};
+
+/// How long a pod that joins a working pool is eased in.
+const SLOW_START: Duration = Duration::from_secs(30);
+
+/// Names one incarnation of an endpoint, so that a late report cannot touch its successor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PodId(pub u64);
+
+/// The sums of a pod's requests in the ledger.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    pub requests: u32,
+    /// The size of their prompts, with a shared prefix counted each time.
+    pub context_bytes: u64,
+    /// The part of that which is not in the index.
+    pub opaque_bytes: u64,
+    pub output_tokens: u64,
+    /// Those whose reply has not begun, and the uncached part of their prompts.
+    pub unanswered: u32,
+    pub unanswered_bytes: u64,
+}
+
+/// What waiting requests mean to put on a pod, as seen by those behind them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Claims {
+    pub requests: u32,
+    pub prefill_ms: f64,
+    pub kv_tokens: f64,
+}
+
+/// Load that is not in the ledger.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Unbooked {
+    pub requests: f64,
+    pub kv_tokens: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pod {
+    pub id: PodId,
+    pub endpoint: Endpoint,
+    /// A hash of the address, the same on every replica.
+    pub key: u64,
+    pub index: Index,
+    pub load: Load,
+    pub backlog: Backlog,
+    pub claims: Claims,
+    /// Something has happened to it since the queue was last gone through.
+    pub stirred: bool,
+    pub gauges: Gauges,
+    pub health: Health,
+    pub repertoire: Repertoire,
+    pub avoided: bool,
+    pub kv_capacity: Option<f64>,
+    pub slowness: Slowness,
+    /// Whether it has ever reported a cache hit. Until then its "none cached" may only mean that it does not say.
+    pub reports_hits: bool,
+    pub recent_tokens: Mean<64>,
+    pub recent_hits: Mean<64>,
+    warm_at: Moment,
+}
+
+impl Pod {
+    pub fn new(id: PodId, endpoint: Endpoint, ease_in_from: Option<Moment>) -> Self {
+        Self {
+            id,
+            key: xxh3_64(endpoint.address.to_string().as_bytes()),
+            endpoint,
+            index: Index::default(),
+            load: Load::default(),
+            backlog: Backlog::default(),
+            claims: Claims::default(),
+            gauges: Gauges::default(),
+            health: Health::default(),
+            repertoire: Repertoire::default(),
+            avoided: false,
+            stirred: false,
+            kv_capacity: None,
+            slowness: Slowness::default(),
+            reports_hits: false,
+            recent_tokens: Mean::assuming(0.0),
+            recent_hits: Mean::assuming(0.0),
+            warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
+        }
+    }
+
+    pub fn capacity(&self) -> f64 {
+        self.kv_capacity.unwrap_or(engine::ASSUMED_KV_TOKENS)
+    }
+
+    /// The KV cache that the ledger's requests hold.
+    pub fn booked_kv_tokens(&self, norms: &Norms) -> f64 {
+        let bytes = self.index.pinned_bytes() + self.load.opaque_bytes;
+        bytes as f64 * norms.tokens_per_byte.get() + self.load.output_tokens as f64
+    }
+
+    /// What its metrics show beyond the ledger. The tokens are negative if the ledger overestimates.
+    pub fn unbooked(&self, norms: &Norms, now: Moment) -> Option<Unbooked> {
+        self.gauges.is_fresh(now).then(|| Unbooked {
+            requests: f64::from(self.gauges.strangers()),
+            kv_tokens: self.gauges.kv_error(self.booked_kv_tokens(norms)),
+        })
+    }
+
+    pub fn claim(&mut self, claim: Claims) -> PodId {
+        self.claims.requests += claim.requests;
+        self.claims.prefill_ms += claim.prefill_ms;
+        self.claims.kv_tokens += claim.kv_tokens;
+        self.id
+    }
+
+    /// When time alone may next open it to a waiter: its backlog falls below `slack_ms`, or its metrics go stale.
+    pub fn next_change(&self, slack_ms: f64, after: Moment) -> Option<Moment> {
+        [self.backlog.falls_to(slack_ms - 1.0), self.gauges.fresh_until()].into_iter().filter(|&at| at > after).min()
+    }
+
+    /// Falls from 1 to 0 as a new pod is eased in.
+    pub fn coldness(&self, now: Moment) -> f64 {
+        self.warm_at.ms_since(now) * (1e-3 / SLOW_START.as_secs_f64())
+    }
+
+    /// Makes the index no larger than the part of the cache that can hold prompts.
+    pub fn trim(&mut self, norms: &Norms) {
+        let tokens = self.capacity() - self.load.output_tokens as f64;
+        self.index.trim((tokens / norms.tokens_per_byte.get()) as u64);
+    }
+
+    pub fn scraped(&mut self, page: Metrics, norms: &Norms, now: Moment, staleness: Duration) {
+        self.kv_capacity = page.kv_tokens.filter(|&tokens| tokens > 0).map(|tokens| tokens as f64).or(self.kv_capacity);
+        self.trim(norms);
+        let account = Account {
+            requests: self.load.requests,
+            kv_tokens: self.booked_kv_tokens(norms),
+            kv_capacity: self.capacity(),
+            prefilling: self.backlog.ms(now) > 0.0,
+        };
+        self.gauges.update(page, account, now, staleness);
+    }
+
+    /// How full it is, where 1 is saturated.
+    pub fn saturation(&self, now: Moment) -> Option<f64> {
+        let page = self.gauges.page(now)?;
+        let requests = f64::from(self.load.requests) + f64::from(self.gauges.strangers());
+        let slots = self.gauges.slots(now).map(|slots| requests / f64::from(slots));
+        [page.kv_usage, slots, page.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
+    }
+
+    pub fn view(&self, norms: &Norms, now: Moment) -> EndpointView {
+        let tokens = self.recent_tokens.known().filter(|&tokens| tokens > 0.0);
+        EndpointView {
+            name: self.endpoint.name.clone(),
+            address: self.endpoint.address,
+            ejected: self.health.reason().map(str::to_owned),
+            in_flight: self.load.requests,
+            metrics: self.gauges.page(now).cloned(),
+            metrics_age: self.gauges.age(now),
+            models: self.repertoire.is_known().then(|| self.repertoire.names().cloned().collect()),
+            cache_hit_ratio: tokens.map(|tokens| self.recent_hits.get() / tokens),
+            indexed_tokens: (self.index.bytes() as f64 * norms.tokens_per_byte.get()) as u64,
+            prefill_tokens_per_second: self.slowness.known().map(|slowness| 1e3 / (engine::PREFILL_MS * slowness)),
+        }
+    }
+}
