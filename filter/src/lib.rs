@@ -1,1 +1,21 @@
+//! usher's proxy-wasm filter. It holds a request, asks the sidecar, sets one header, and reports how the request went.
+//!
+//! [`Worker`] is a plain state machine that reaches Envoy through [`Host`]; only `abi` knows proxy-wasm. A trap would
+//! hang the requests that the VM holds, so nothing here may panic.
 
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+#[cfg(target_arch = "wasm32")]
+mod abi;
+mod config;
+mod host;
+mod link;
+mod models;
+mod request;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use config::Config;
+pub use host::{Counter, Flow, Host, Level, Stream};
+pub use worker::Worker;

@@ -1,0 +1,247 @@
+//! The only file that knows proxy-wasm.
+//!
+//! The SDK panics on a header that is not UTF-8 and on any status that it does not expect, so only its `_bytes` getters
+//! are used, and only where [`Host`] says that Envoy has what they ask for.
+
+use std::{
+    cell::RefCell,
+    ops::Range,
+    rc::Rc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use proxy_wasm::{
+    hostcalls as envoy,
+    traits::{Context, HttpContext, RootContext},
+    types::{Action, BufferType, ContextType, LogLevel, MapType, MetricType},
+};
+use usher_wire::Refusal;
+
+use crate::{Config, Counter, Flow, Host, Level, Stream, Worker};
+
+proxy_wasm::main! {{
+    proxy_wasm::set_root_context(|id| Box::new(Callbacks { id, vm: None }));
+}}
+
+struct Vm {
+    worker: Worker,
+    counters: [u32; 3],
+}
+
+/// The context of the VM itself, or of one request.
+struct Callbacks {
+    id: u32,
+    vm: Option<Rc<RefCell<Vm>>>,
+}
+
+impl Callbacks {
+    fn with<T>(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> T) -> Option<T> {
+        let mut vm = self.vm.as_ref()?.try_borrow_mut().ok()?;
+        let mut host = Envoy { context: self.id, counters: vm.counters };
+        Some(step(&mut vm.worker, &mut host))
+    }
+
+    fn act(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> Flow) -> Action {
+        if self.with(step) == Some(Flow::Hold) { Action::Pause } else { Action::Continue }
+    }
+}
+
+impl Context for Callbacks {
+    fn on_http_call_response(&mut self, token: u32, _: usize, size: usize, _: usize) {
+        let frame = if size == 0 { Vec::new() } else { buffer(BufferType::HttpCallResponseBody, 0..size) };
+        self.with(|worker, host| worker.answered(host, token, &frame));
+    }
+}
+
+impl RootContext for Callbacks {
+    fn on_configure(&mut self, _: usize) -> bool {
+        let names = ["usher_fail_open_total", "usher_fail_closed_total", "usher_uninspected_total"];
+        let counters = names.map(|name| envoy::define_metric(MetricType::Counter, name).unwrap_or(0));
+        let mut host = Envoy { context: self.id, counters };
+        match Config::parse(&self.get_plugin_configuration().unwrap_or_default()) {
+            Ok(config) => {
+                self.vm = Some(Rc::new(RefCell::new(Vm { worker: Worker::new(&mut host, config), counters })))
+            }
+            Err(error) => drop(envoy::log(LogLevel::Error, &format!("usher: bad filter configuration: {error}"))),
+        }
+        self.vm.is_some()
+    }
+
+    fn on_tick(&mut self) {
+        self.with(|worker, host| worker.tick(host));
+    }
+
+    fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
+        Some(Box::new(Self { id, vm: self.vm.clone() }))
+    }
+
+    fn get_type(&self) -> Option<ContextType> {
+        Some(ContextType::HttpContext)
+    }
+}
+
+impl HttpContext for Callbacks {
+    fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
+        #[cfg(feature = "trap")]
+        if self.get_http_request_header_bytes("x-usher-trap").is_some() {
+            std::process::abort();
+        }
+        self.act(|worker, host| worker.request_headers(host, self.id, end))
+    }
+
+    fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
+        self.act(|worker, host| worker.request_body(host, self.id, size, end))
+    }
+
+    fn on_http_request_trailers(&mut self, _: usize) -> Action {
+        self.act(|worker, host| worker.request_trailers(host, self.id))
+    }
+
+    fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
+        self.with(|worker, host| worker.reply_headers(host, self.id, end));
+        Action::Continue
+    }
+
+    fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
+        self.with(|worker, host| worker.reply_body(host, self.id, size, end));
+        Action::Continue
+    }
+
+    fn on_http_response_trailers(&mut self, _: usize) -> Action {
+        self.with(|worker, _| worker.reply_trailers(self.id));
+        Action::Continue
+    }
+
+    fn on_log(&mut self) {
+        self.with(|worker, host| worker.finished(host, self.id));
+    }
+}
+
+struct Envoy {
+    /// The context that host calls act on.
+    context: u32,
+    counters: [u32; 3],
+}
+
+impl Envoy {
+    /// Makes a host call on behalf of `stream`, if Envoy still has it.
+    fn on<T, E>(&mut self, stream: Stream, call: impl FnOnce() -> Result<T, E>) -> Option<T> {
+        if self.context != stream {
+            envoy::set_effective_context(stream).ok()?;
+            self.context = stream;
+        }
+        call().ok()
+    }
+
+    fn header(&mut self, stream: Stream, map: MapType, name: &str) -> Option<String> {
+        self.on(stream, || envoy::get_map_value_bytes(map, name))?.map(text)
+    }
+
+    fn buffer(&mut self, stream: Stream, kind: BufferType, range: Range<usize>) -> Vec<u8> {
+        self.on(stream, || Ok::<_, ()>(buffer(kind, range))).unwrap_or_default()
+    }
+
+    fn property(&mut self, stream: Stream, path: [&str; 2]) -> Option<Vec<u8>> {
+        self.on(stream, || envoy::get_property(path.into()))?
+    }
+}
+
+fn buffer(kind: BufferType, range: Range<usize>) -> Vec<u8> {
+    envoy::get_buffer(kind, range.start, range.len()).ok().flatten().unwrap_or_default()
+}
+
+fn text(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
+}
+
+impl Host for Envoy {
+    fn now_us(&self) -> u64 {
+        let since_epoch = envoy::get_current_time().ok().and_then(|now| now.duration_since(UNIX_EPOCH).ok());
+        since_epoch.map_or(0, |time| time.as_micros() as u64)
+    }
+
+    fn tick_every(&mut self, period: Duration) {
+        let _ = envoy::set_tick_period(period);
+    }
+
+    fn log(&mut self, level: Level, message: &str) {
+        let _ = envoy::log(if level == Level::Warn { LogLevel::Warn } else { LogLevel::Info }, message);
+    }
+
+    fn count(&mut self, counter: Counter) {
+        let _ = self.counters.get(counter as usize).map(|&id| envoy::increment_metric(id, 1));
+    }
+
+    fn add_vms(&mut self, more: u32) -> u32 {
+        const KEY: &str = "usher.vms";
+        loop {
+            let (value, version) = envoy::get_shared_data(KEY).unwrap_or_default();
+            let sum = value.and_then(|bytes| bytes.try_into().ok()).map_or(0, u32::from_le_bytes).wrapping_add(more);
+            // Without a version the write would be unconditional. A made-up one fails if another VM made the key first.
+            if more == 0 || envoy::set_shared_data(KEY, Some(&sum.to_le_bytes()), version.or(Some(u32::MAX))).is_ok() {
+                return sum;
+            }
+        }
+    }
+
+    fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32> {
+        let headers = vec![(":method", "POST"), (":path", "/"), (":authority", "usher")];
+        envoy::dispatch_http_call(cluster, headers, Some(frame), Vec::new(), timeout).ok()
+    }
+
+    fn request_header(&mut self, stream: Stream, name: &str) -> Option<String> {
+        self.header(stream, MapType::HttpRequestHeaders, name)
+    }
+
+    fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>) {
+        self.on(stream, || envoy::set_map_value(MapType::HttpRequestHeaders, name, value));
+    }
+
+    fn request_body(&mut self, stream: Stream, length: usize) -> Vec<u8> {
+        self.buffer(stream, BufferType::HttpRequestBody, 0..length)
+    }
+
+    fn replace_request_start(&mut self, stream: Stream, length: usize, with: &[u8]) {
+        self.on(stream, || envoy::set_buffer(BufferType::HttpRequestBody, 0, length, with));
+    }
+
+    fn resume(&mut self, stream: Stream) {
+        self.on(stream, envoy::resume_http_request);
+    }
+
+    fn refuse(&mut self, stream: Stream, refusal: &Refusal) {
+        let (headers, body) = (refusal.headers(), refusal.body());
+        let headers = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        self.on(stream, || envoy::send_http_response(refusal.status.into(), headers, Some(body.as_bytes())));
+    }
+
+    fn status(&mut self, stream: Stream) -> u16 {
+        let status = self.header(stream, MapType::HttpResponseHeaders, ":status");
+        status.and_then(|status| status.parse().ok()).unwrap_or(0)
+    }
+
+    fn set_reply_header(&mut self, stream: Stream, name: &str, value: Option<&str>) {
+        self.on(stream, || envoy::set_map_value(MapType::HttpResponseHeaders, name, value));
+    }
+
+    fn reply_chunk(&mut self, stream: Stream, range: Range<usize>) -> Vec<u8> {
+        self.buffer(stream, BufferType::HttpResponseBody, range)
+    }
+
+    fn replace_reply_chunk(&mut self, stream: Stream, length: usize, with: &[u8]) {
+        self.on(stream, || envoy::set_buffer(BufferType::HttpResponseBody, 0, length, with));
+    }
+
+    fn upstream(&mut self, stream: Stream) -> Option<String> {
+        self.property(stream, ["upstream", "address"]).map(text)
+    }
+
+    fn response_flags(&mut self, stream: Stream) -> u64 {
+        let flags = self.property(stream, ["response", "flags"]);
+        flags.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes)
+    }
+
+    fn annotate(&mut self, stream: Stream, key: &str, value: &str) {
+        self.on(stream, || envoy::set_property(vec![key], Some(value.as_bytes())));
+    }
+}

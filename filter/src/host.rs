@@ -1,0 +1,66 @@
+//! What the filter needs from Envoy.
+
+use std::{ops::Range, time::Duration};
+
+use usher_wire::Refusal;
+
+/// Envoy's number for one request.
+pub type Stream = u32;
+
+/// What Envoy should do with the part of the request that it has just shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    Hold,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Info,
+    Warn,
+}
+
+/// Kept in Envoy's stats, since the sidecar may be the thing that is down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    FailOpen,
+    FailClosed,
+    Uninspected,
+}
+
+/// Envoy takes a request's headers and body away once they have gone on, and asking for them then is a trap. So the
+/// methods on them may be called only while the request is held, and those on a reply only from its own callbacks.
+pub trait Host {
+    /// Microseconds on the wall clock, which may step.
+    fn now_us(&self) -> u64;
+    fn tick_every(&mut self, period: Duration);
+    fn log(&mut self, level: Level, message: &str);
+    fn count(&mut self, counter: Counter);
+
+    /// Adds to the count of VMs that all workers share, and returns the sum.
+    fn add_vms(&mut self, more: u32) -> u32;
+
+    /// Posts a frame to the sidecar. The answer is given to the worker under the returned token, unless the call was
+    /// made from the callback of a request that ends first.
+    fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32>;
+
+    fn request_header(&mut self, stream: Stream, name: &str) -> Option<String>;
+    fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>);
+    /// The first `length` bytes of the body.
+    fn request_body(&mut self, stream: Stream, length: usize) -> Vec<u8>;
+    /// Replaces the first `length` bytes of the body. Envoy cannot replace a range in the middle.
+    fn replace_request_start(&mut self, stream: Stream, length: usize, with: &[u8]);
+    fn resume(&mut self, stream: Stream);
+    fn refuse(&mut self, stream: Stream, refusal: &Refusal);
+
+    fn status(&mut self, stream: Stream) -> u16;
+    fn set_reply_header(&mut self, stream: Stream, name: &str, value: Option<&str>);
+    fn reply_chunk(&mut self, stream: Stream, range: Range<usize>) -> Vec<u8>;
+    fn replace_reply_chunk(&mut self, stream: Stream, length: usize, with: &[u8]);
+
+    /// The endpoint that Envoy has sent the request to, once it has.
+    fn upstream(&mut self, stream: Stream) -> Option<String>;
+    fn response_flags(&mut self, stream: Stream) -> u64;
+    /// Stores a value for the access log.
+    fn annotate(&mut self, stream: Stream, key: &str, value: &str);
+}

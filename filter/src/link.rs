@@ -1,0 +1,127 @@
+//! The line to the sidecar: the calls in flight, and whether it is worth calling.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use usher_wire::{Answer, Call, Directions, Errand, Fallback, FrameError, POLL_PERIOD, Report, Verdict};
+
+use crate::{Config, Host, Level, Stream};
+
+/// After this many requests in a row without a verdict, requests stop waiting for one.
+const FAILURES_BEFORE_BYPASS: u32 = 3;
+
+/// Why a call was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Ask(Stream),
+    Poll,
+    Heartbeat,
+    Report,
+}
+
+#[derive(Debug, Default)]
+pub struct Link {
+    vm: u64,
+    seq: u64,
+    calls: BTreeMap<u32, Purpose>,
+    failures: u32,
+    outage: Option<Outage>,
+    pub directions: Directions,
+}
+
+#[derive(Debug)]
+struct Outage {
+    since_us: u64,
+    requests: u64,
+    /// When calls began to be answered again.
+    mending_since_us: Option<u64>,
+}
+
+/// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line.
+const MENDED_US: u64 = 1_000_000;
+
+impl Link {
+    pub fn new(vm: u64) -> Self {
+        Self { vm, ..Self::default() }
+    }
+
+    pub fn is_bypassed(&self) -> bool {
+        self.failures >= FAILURES_BEFORE_BYPASS
+    }
+
+    pub fn awaits(&self, purpose: Purpose) -> bool {
+        self.calls.values().any(|&open| open == purpose)
+    }
+
+    /// Makes a call, and returns its token if Envoy took it.
+    pub fn call(
+        &mut self,
+        host: &mut impl Host,
+        config: &Config,
+        purpose: Purpose,
+        (errand, reports, body): (Errand, Vec<Report>, Vec<u8>),
+    ) -> Option<u32> {
+        self.seq += 1;
+        let call = Call { vm: self.vm, seq: self.seq, directions: self.directions.version, reports, errand };
+        let held = if purpose == Purpose::Poll { POLL_PERIOD } else { Duration::ZERO };
+        let token = host.call(&config.cluster, &call.encode(body), config.timeout() + held)?;
+        self.calls.insert(token, purpose);
+        Some(token)
+    }
+
+    /// Closes a call, and says what it was for.
+    pub fn hang_up(&mut self, token: u32) -> Option<Purpose> {
+        self.calls.remove(&token)
+    }
+
+    /// Reads the answer to a call. A call that failed has an empty frame, or an error page of Envoy's.
+    pub fn read(&mut self, purpose: Purpose, frame: &[u8]) -> Result<Vec<(u64, Verdict)>, Fallback> {
+        match Answer::decode(frame) {
+            Ok(Answer { verdicts, directions }) => {
+                self.failures = 0;
+                if let Some(directions) = directions {
+                    self.directions = directions;
+                }
+                Ok(verdicts)
+            }
+            Err(error) => {
+                // A failed heartbeat alone starts no bypass: Envoy may simply have started first.
+                if matches!(purpose, Purpose::Ask(_) | Purpose::Poll) {
+                    self.failures = self.failures.saturating_add(1);
+                }
+                if let Some(outage) = &mut self.outage {
+                    outage.mending_since_us = None;
+                }
+                Err(if error == FrameError::Malformed { Fallback::SidecarFailed } else { Fallback::VersionMismatch })
+            }
+        }
+    }
+
+    /// Counts a request that got no verdict. The first of an outage is logged.
+    pub fn missed(&mut self, host: &mut impl Host, config: &Config, why: Fallback) {
+        let outage = self.outage.get_or_insert_with(|| {
+            let cause = match why {
+                Fallback::VersionMismatch => "is of another version than this module (run `usher init` again)",
+                _ => "does not answer",
+            };
+            let effect = if config.fail_closed { "get 503" } else { "go on without a pick" };
+            let cluster = &config.cluster;
+            host.log(Level::Warn, &format!("usher: the sidecar (cluster {cluster}) {cause}; requests {effect}"));
+            Outage { since_us: host.now_us(), requests: 0, mending_since_us: None }
+        });
+        outage.requests += 1;
+        outage.mending_since_us = None;
+    }
+
+    /// Notes an answered heartbeat, and logs the end of an outage.
+    pub fn heard(&mut self, host: &mut impl Host) {
+        let Some(outage) = &mut self.outage else { return };
+        let now = host.now_us();
+        let mending = *outage.mending_since_us.get_or_insert(now);
+        if now.abs_diff(mending) >= MENDED_US {
+            let (seconds, requests) = (mending.saturating_sub(outage.since_us) as f64 / 1e6, outage.requests);
+            let message = format!("usher: the sidecar is back after {seconds:.1} s; {requests} requests had no pick");
+            host.log(Level::Info, &message);
+            self.outage = None;
+        }
+    }
+}

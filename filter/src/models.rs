@@ -1,0 +1,65 @@
+//! Keeps requests on pods that serve their model while the sidecar cannot.
+
+use std::fmt;
+
+use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
+
+/// The destination list for a body, if its model is in `models`. `turn` spreads the requests over the model's pods.
+pub fn destinations(models: &[(String, Vec<String>)], body: &[u8], turn: u64) -> Option<String> {
+    let model = model_of(body)?;
+    let (_, endpoints) = models.iter().find(|(name, _)| *name == model)?;
+    // Scattered, so that models which take turns do not each stick to one pod.
+    let first = (turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32).checked_rem(endpoints.len() as u64)?;
+    Some(usher_wire::destinations(endpoints.iter().cycle().skip(first as usize).take(endpoints.len())))
+}
+
+/// The top-level `model` of a JSON body, of which the start is enough.
+fn model_of(body: &[u8]) -> Option<String> {
+    let mut model = None;
+    // The search stops at the model, and the parser takes the unread rest for an error.
+    let _ = serde_json::Deserializer::from_slice(body).deserialize_map(Search(&mut model));
+    model
+}
+
+struct Search<'a>(&'a mut Option<String>);
+
+impl<'de> Visitor<'de> for Search<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+        while let Some(key) = members.next_key::<String>()? {
+            if key == "model" {
+                *self.0 = members.next_value()?;
+                break;
+            }
+            members.next_value::<IgnoredAny>()?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_top_level_model_counts_and_a_cut_body_will_do() {
+        assert_eq!(model_of(br#"{"messages":[{"model":"x"}],"model":"a\u002fb","prom"#).as_deref(), Some("a/b"));
+        for body in [&br#"{"messages":[{"model":"x"}]}"#[..], br#"{"model":3}"#, b"[]", b"\xff"] {
+            assert_eq!(model_of(body), None);
+        }
+    }
+
+    #[test]
+    fn requests_spread_over_the_pods_of_their_model() {
+        let models = [("m".into(), vec!["a".into(), "b".into()]), ("gone".into(), vec![])];
+        let lists = (0..100).step_by(2).filter_map(|turn| destinations(&models, br#"{"model":"m"}"#, turn));
+        let (a, b): (Vec<_>, Vec<_>) = lists.partition(|list| list == "a,b,a,b");
+        assert!(a.len() > 15 && b.len() > 15 && b.iter().all(|list| list == "b,a,b,a"));
+        assert_eq!(destinations(&models, br#"{"model":"gone"}"#, 0), None);
+    }
+}

@@ -1,0 +1,119 @@
+//! The calls that belong to no request: reports, heartbeats and polls.
+//!
+//! They are made from the timer, or from the answer to one of them. The answer to a call made from a request's own
+//! callback is dropped if that request ends.
+
+use std::{mem, time::Duration};
+
+use usher_wire::{Errand, Fallback, HEARTBEAT_PERIOD, Heartbeat, Phase};
+
+use super::Worker;
+use crate::{
+    Host,
+    link::{Link, Purpose},
+};
+
+/// A report rides on the next ask if one comes within a tick or two. A call of its own costs as much as a request.
+const REPORT_TICK: Duration = Duration::from_millis(5);
+/// How often a bypassed sidecar is tried.
+const PROBE_PERIOD: Duration = Duration::from_millis(100);
+const IDLE_TICK: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Default)]
+pub struct Clock {
+    period: Duration,
+    enrolled: bool,
+    pub polling: bool,
+    /// Whether the reports in the outbox were already there at the last tick, or started the timer.
+    reports_due: bool,
+    last_heartbeat_us: Option<u64>,
+}
+
+impl Clock {
+    pub fn start(host: &mut impl Host) -> Self {
+        let mut clock = Self::default();
+        clock.set(host, REPORT_TICK);
+        clock
+    }
+
+    pub fn tick_within(&mut self, host: &mut impl Host, period: Duration) {
+        self.set(host, self.period.min(period));
+    }
+
+    pub fn report_soon(&mut self, host: &mut impl Host) {
+        self.reports_due |= self.period > REPORT_TICK;
+        self.tick_within(host, REPORT_TICK);
+    }
+
+    pub fn reported(&mut self) {
+        self.reports_due = false;
+    }
+
+    /// Setting a period restarts the timer, so the same one is not set twice.
+    fn set(&mut self, host: &mut impl Host, period: Duration) {
+        if mem::replace(&mut self.period, period) != period {
+            host.tick_every(period);
+        }
+    }
+}
+
+impl Worker {
+    pub fn tick(&mut self, host: &mut impl Host) {
+        self.enrol(host);
+        let now = host.now_us();
+        let bypassed = self.link.is_bypassed();
+        let period = if bypassed { PROBE_PERIOD } else { HEARTBEAT_PERIOD };
+        // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence it.
+        let due = |last: u64| Duration::from_micros(now.abs_diff(last)) + self.clock.period / 2 >= period;
+        if self.clock.last_heartbeat_us.is_none_or(due) && !self.link.awaits(Purpose::Heartbeat) {
+            self.clock.last_heartbeat_us = Some(now);
+            self.heartbeat(host);
+        }
+        self.poll(host);
+
+        if self.has_reports() && mem::replace(&mut self.clock.reports_due, true) {
+            let reports = self.take_reports();
+            // A sidecar that is down learns what it needs from the first heartbeat that reaches it.
+            if !bypassed {
+                self.link.call(host, &self.config, Purpose::Report, (Errand::Report, reports, Vec::new()));
+            }
+        }
+        let idle = if bypassed { PROBE_PERIOD } else { IDLE_TICK };
+        self.clock.set(host, if self.has_reports() { REPORT_TICK } else { idle });
+    }
+
+    /// Names this VM on its first use. Envoy also configures a VM that it only tries out, which must not be counted.
+    pub(super) fn enrol(&mut self, host: &mut impl Host) {
+        if !mem::replace(&mut self.clock.enrolled, true) {
+            // The time tells reloads apart, and the count tells apart workers that start in the same microsecond.
+            self.link = Link::new(host.now_us() << 12 | u64::from(host.add_vms(1)) & 0xfff);
+        }
+    }
+
+    /// Keeps one poll open while any request waits.
+    pub(super) fn poll(&mut self, host: &mut impl Host) {
+        if self.waiting > 0 && !self.link.awaits(Purpose::Poll) {
+            let errand = Errand::Poll { received: mem::take(&mut self.outbox.verdicts_received) };
+            let message = (errand, self.take_reports(), Vec::new());
+            if self.link.call(host, &self.config, Purpose::Poll, message).is_none() {
+                self.release_waiters(host, Fallback::SidecarFailed);
+            }
+        }
+        self.clock.polling = self.waiting > 0;
+    }
+
+    fn heartbeat(&mut self, host: &mut impl Host) {
+        let mut reports = self.take_reports();
+        reports.retain(|report| report.end.is_some());
+        for request in self.requests.values_mut().filter(|request| request.report.phase != Phase::Receiving) {
+            request.locate(host);
+            reports.push(request.report.clone());
+        }
+        let heartbeat = Heartbeat { generation: self.config.generation, siblings: host.add_vms(0) };
+        self.link.call(host, &self.config, Purpose::Heartbeat, (Errand::Heartbeat(heartbeat), reports, Vec::new()));
+    }
+
+    fn has_reports(&self) -> bool {
+        !(self.outbox.changed.is_empty() && self.outbox.finished.is_empty())
+    }
+}

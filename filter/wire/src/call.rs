@@ -1,0 +1,130 @@
+//! What the filter says.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Usage;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Unique across workers, reloads and restarts. With it, a request's id is unique too.
+    pub vm: u64,
+    /// Counts this VM's calls, so that the sidecar can tell which of two is newer.
+    pub seq: u64,
+    /// The version of the [`Directions`](crate::Directions) that the VM holds.
+    pub directions: u64,
+    pub reports: Vec<Report>,
+    pub errand: Errand,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Errand {
+    /// Only the reports.
+    #[default]
+    Report,
+    /// A request needs a verdict. Its body travels with the call.
+    Ask(Ask),
+    /// Waits for verdicts on requests that were told to wait. A verdict is repeated until its id is in `received`.
+    Poll { received: Vec<u64> },
+    /// The reports list every live request of the VM: any other has ended.
+    Heartbeat(Heartbeat),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub id: u64,
+    pub head: Head,
+    /// The body's size. Without the body itself, this is what the client declared.
+    pub body_bytes: u64,
+    /// Whether the verdict should carry a [`Note`](crate::Note).
+    pub annotate: bool,
+}
+
+/// The few headers that the sidecar needs. Credentials are not among them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub method: String,
+    pub path: String,
+    pub request_id: String,
+    /// Those that the [`Directions`](crate::Directions) name.
+    pub headers: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// Which loading of the filter this VM belongs to.
+    pub generation: u64,
+    /// How many VMs of that generation have started. If fewer are heard from, one has died.
+    pub siblings: u32,
+}
+
+/// All that the filter knows of one request. A later report replaces an earlier one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: u64,
+    pub body_bytes: u64,
+    pub phase: Phase,
+    /// Where it is being served, as far as is known.
+    pub endpoint: Option<String>,
+    /// Microseconds from leaving the filter to the first byte of the reply's body.
+    pub first_byte_us: Option<u64>,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Its body is still arriving.
+    #[default]
+    Receiving,
+    Asking,
+    Waiting,
+    /// It went where the sidecar said.
+    Routed,
+    /// It went on without a verdict.
+    Unrouted(Fallback),
+    /// It was answered without reaching an endpoint.
+    Refused,
+}
+
+/// Why a request went on without a verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fallback {
+    /// The body is over the inspection limit.
+    TooLarge,
+    /// The worker already holds as many bytes of bodies as it may.
+    BufferFull,
+    /// The call failed or timed out.
+    SidecarFailed,
+    /// The sidecar has been failing, so it was not asked.
+    SidecarBypassed,
+    VersionMismatch,
+}
+
+impl Fallback {
+    /// A stable name, for logs and labels.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::TooLarge => "too_large",
+            Self::BufferFull => "buffer_full",
+            Self::SidecarFailed => "sidecar_failed",
+            Self::SidecarBypassed => "sidecar_bypassed",
+            Self::VersionMismatch => "version_mismatch",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    /// 0 if no reply began.
+    pub status: u16,
+    /// Envoy's `response.flags`. A reply that is cut short keeps its status, and only these tell.
+    pub flags: u64,
+    /// Whether the reply reached its end.
+    pub complete: bool,
+    /// Whether it is a 404 that speaks of the model.
+    pub model_not_found: bool,
+    /// Microseconds from leaving the filter.
+    pub duration_us: u64,
+    pub chunks: u32,
+    pub reply_bytes: u64,
+    pub usage: Usage,
+}

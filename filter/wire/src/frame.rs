@@ -1,0 +1,103 @@
+//! The encoding of both messages: `payload, message, length of message (4 bytes), MAGIC, VERSION`.
+//!
+//! The payload is the client's body. It comes first so that the filter can append to the buffer that Envoy gave it,
+//! without copying the body again. The last two bytes keep their place in every version.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Answer, Call};
+
+/// Changes with any change to the messages.
+pub const VERSION: u8 = 1;
+
+/// Never a byte of UTF-8, so an error page cannot pass for a frame.
+const MAGIC: u8 = 0xf5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("the other side speaks wire version {0} and this one {VERSION}; run `usher init` and restart Envoy")]
+    Version(u8),
+    #[error("not a message of usher's")]
+    Malformed,
+}
+
+impl Call {
+    pub fn encode(&self, body: Vec<u8>) -> Vec<u8> {
+        encode(self, body)
+    }
+
+    /// The call, and the client's body.
+    pub fn decode(frame: &[u8]) -> Result<(Self, &[u8]), FrameError> {
+        decode(frame)
+    }
+}
+
+impl Answer {
+    pub fn encode(&self) -> Vec<u8> {
+        encode(self, Vec::new())
+    }
+
+    pub fn decode(frame: &[u8]) -> Result<Self, FrameError> {
+        decode(frame).map(|(answer, _)| answer)
+    }
+}
+
+fn encode(message: &impl Serialize, mut frame: Vec<u8>) -> Vec<u8> {
+    // These types always serialise; if one did not, the peer would find an empty message malformed.
+    let message = postcard::to_extend(message, Vec::with_capacity(256)).unwrap_or_default();
+    frame.reserve_exact(message.len() + 6);
+    frame.extend_from_slice(&message);
+    frame.extend_from_slice(&(message.len() as u32).to_le_bytes());
+    frame.extend_from_slice(&[MAGIC, VERSION]);
+    frame
+}
+
+fn decode<T: DeserializeOwned>(frame: &[u8]) -> Result<(T, &[u8]), FrameError> {
+    let rest = match frame {
+        [rest @ .., MAGIC, VERSION] => rest,
+        [.., MAGIC, other] => return Err(FrameError::Version(*other)),
+        _ => return Err(FrameError::Malformed),
+    };
+    let parts = rest.split_last_chunk().and_then(|(rest, length)| {
+        let (payload, message) = rest.split_at(rest.len().checked_sub(u32::from_le_bytes(*length) as usize)?);
+        Some((postcard::from_bytes(message).ok()?, payload))
+    });
+    parts.ok_or(FrameError::Malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{Ask, Errand, Report};
+
+    fn call() -> Call {
+        let reports = vec![Report { id: 7, endpoint: Some("[::1]:80".into()), ..Report::default() }];
+        Call { vm: u64::MAX, seq: 3, directions: 0, reports, errand: Errand::Ask(Ask::default()) }
+    }
+
+    #[test]
+    fn another_version_is_told_from_an_error_page() {
+        let mut frame = Answer::default().encode();
+        *frame.last_mut().unwrap() = VERSION + 1;
+        assert_eq!(Answer::decode(&frame), Err(FrameError::Version(VERSION + 1)));
+        assert_eq!(Answer::decode(b"upstream request timeout"), Err(FrameError::Malformed));
+    }
+
+    #[test]
+    fn a_frame_without_its_start_is_malformed() {
+        let frame = call().encode(Vec::new());
+        for cut in 1..=frame.len() {
+            assert_eq!(Call::decode(&frame[cut..]), Err(FrameError::Malformed));
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_body_travels_unchanged(body: Vec<u8>) {
+            let frame = call().encode(body.clone());
+            prop_assert_eq!(Call::decode(&frame), Ok((call(), &body[..])));
+        }
+    }
+}
