@@ -1,6 +1,14 @@
 //! A prompt as the picker sees it: a chain of hashes, and no text.
 
+mod body;
+mod json;
+
 use serde::{Deserialize, Serialize};
+
+pub use self::{
+    body::Body,
+    json::{MAX_DEPTH, MAX_VALUES},
+};
 
 /// The usual length of a [`Block`]. A block is shorter at the end of a message.
 pub const BLOCK_BYTES: u32 = 512;
