@@ -1,0 +1,213 @@
+{{- define "usher.restricted" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end -}}
+
+{{- define "usher.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* Writes Envoy's configuration, the filter module, and a copy of usher for Envoy's preStop hook. */}}
+{{- define "usher.init" -}}
+name: init
+{{ include "usher.image" . }}
+args:
+  - init
+  - --dir=/run/usher
+  - --listen={{ include "usher.host" . }}:8080
+  - --health-listen={{ include "usher.host" . }}:8081
+  - --envoy-admin=127.0.0.1:9901
+  - --envoy-memory-limit=$(ENVOY_MEMORY_LIMIT)
+  - --copy-binary
+  {{- range .Values.paths }}
+  - {{ printf "--path=%s" . | quote }}
+  {{- end }}
+  {{- if .Values.failClosed }}
+  - --fail-closed
+  {{- end }}
+  {{- if .Values.accessLog }}
+  - --access-log
+  {{- end }}
+  {{- if .Values.httpFilters }}
+  - --http-filters=/etc/usher/config/http-filters.yaml
+  {{- end }}
+  {{- if .Values.tls.secretName }}
+  - --tls-cert=/etc/usher/tls/tls.crt
+  - --tls-key=/etc/usher/tls/tls.key
+  {{- end }}
+env:
+  - name: ENVOY_MEMORY_LIMIT
+    valueFrom:
+      resourceFieldRef: {containerName: envoy, resource: limits.memory}
+resources:
+  {{- toYaml .Values.usher.resources | nindent 2 }}
+volumeMounts:
+  - {name: shared, mountPath: /run/usher}
+  - {name: config, mountPath: /etc/usher/config, readOnly: true}
+  {{- if .Values.tls.secretName }}
+  - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
+  {{- end }}
+{{ include "usher.restricted" . }}
+{{- end -}}
+
+{{- define "usher.serve" -}}
+{{- $gateway := eq .Values.mode "gateway" -}}
+name: usher
+{{ include "usher.image" . }}
+args:
+  - serve
+  {{- if $gateway }}
+  - --dir=/run/usher
+  - --supervise
+  {{- else }}
+  - --grpc-bind={{ .Values.bindAddress }}
+  - --grpc-port=9002
+  - --grpc-health-port=9003
+  {{- if .Values.tls.secretName }}
+  - --cert-path=/etc/usher/tls
+  {{- end }}
+  {{- end }}
+  - --metrics-listen={{ include "usher.host" . }}:9090
+  - --debug-listen=127.0.0.1:9091
+  - --pool-namespace={{ .Values.pool.namespace | default .Release.Namespace }}
+  {{- if .Values.pool.name }}
+  - --pool-name={{ .Values.pool.name }}
+  - --pool-group={{ .Values.pool.group }}
+  {{- else }}
+  - {{ printf "--endpoint-selector=%s" .Values.pool.selector | quote }}
+  - --endpoint-target-ports={{ join "," .Values.pool.ports }}
+  {{- end }}
+  {{- if .Values.config }}
+  - --config=/etc/usher/config/usher.yaml
+  {{- end }}
+  {{- if .Values.modelServer.apiKeySecret.name }}
+  - --model-server-api-key-file=/etc/usher/model-server/api-key
+  {{- end }}
+  {{- if .Values.state.caSecret.name }}
+  - --state-ca-file=/etc/usher/state/ca.crt
+  {{- end }}
+  {{- range .Values.usher.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - name: POD_NAME
+    valueFrom:
+      fieldRef: {fieldPath: metadata.name}
+  - name: POD_UID
+    valueFrom:
+      fieldRef: {fieldPath: metadata.uid}
+  {{- if .Values.state.urlSecret.name }}
+  - name: USHER_STATE_URL
+    valueFrom:
+      secretKeyRef: {{ toJson .Values.state.urlSecret }}
+  {{- end }}
+  {{- with .Values.usher.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+ports:
+  - {name: metrics, containerPort: 9090}
+  {{- if not $gateway }}
+  - {name: grpc, containerPort: 9002}
+  - {name: grpc-health, containerPort: 9003}
+  {{- end }}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 1
+  failureThreshold: 60
+{{- if $gateway }}
+# A sidecar container: it starts before Envoy and stops after it. It has no other probe, since a pod leaves its Service
+# while any container is unready or restarting, and Envoy can serve without this one.
+restartPolicy: Always
+{{- else }}
+readinessProbe:
+  grpc: {port: 9003, service: readiness}
+  periodSeconds: 2
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  timeoutSeconds: 5
+  failureThreshold: 6
+lifecycle:
+  preStop:
+    sleep: {seconds: {{ int .Values.drain.graceSeconds }}}
+{{- end }}
+resources:
+  {{- toYaml .Values.usher.resources | nindent 2 }}
+volumeMounts:
+  {{- if $gateway }}
+  - {name: shared, mountPath: /run/usher}
+  {{- else if .Values.tls.secretName }}
+  - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
+  {{- end }}
+  - {name: config, mountPath: /etc/usher/config, readOnly: true}
+  - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+  {{- if .Values.modelServer.apiKeySecret.name }}
+  - {name: model-server, mountPath: /etc/usher/model-server, readOnly: true}
+  {{- end }}
+  {{- if .Values.state.caSecret.name }}
+  - {name: state, mountPath: /etc/usher/state, readOnly: true}
+  {{- end }}
+  {{- with .Values.usher.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{ include "usher.restricted" . }}
+{{- end -}}
+
+{{- define "usher.envoy" -}}
+{{- $resources := .Values.envoy.resources | default dict -}}
+{{- $byRequest := and (dig "requests" "cpu" "" $resources) (not (dig "limits" "cpu" "" $resources)) -}}
+name: envoy
+image: {{ printf "%s:%s" .Values.envoy.image.repository .Values.envoy.image.tag | quote }}
+imagePullPolicy: {{ .Values.envoy.image.pullPolicy }}
+command: [/usr/local/bin/envoy]
+args:
+  - --config-path
+  - /run/usher/envoy.yaml
+  - --concurrency
+  - $(CPUS)
+  - --log-level
+  - {{ quote .Values.envoy.logLevel }}
+  - --drain-time-s
+  - "1"
+  - --drain-strategy
+  - immediate
+  - --disable-hot-restart
+env:
+  - name: CPUS
+    valueFrom:
+      resourceFieldRef: {resource: {{ if $byRequest }}requests{{ else }}limits{{ end }}.cpu}
+ports:
+  - {name: {{ include "usher.portName" . }}, containerPort: 8080}
+  - {name: envoy-health, containerPort: 8081}
+readinessProbe:
+  httpGet: {path: /ready, port: envoy-health}
+  periodSeconds: 2
+  timeoutSeconds: 2
+livenessProbe:
+  tcpSocket: {port: envoy-health}
+  failureThreshold: 6
+lifecycle:
+  preStop:
+    exec:
+      command:
+        - /run/usher/usher
+        - drain
+        - --envoy-admin=127.0.0.1:9901
+        - --drain-grace={{ int .Values.drain.graceSeconds }}s
+        - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
+resources:
+  {{- toYaml $resources | nindent 2 }}
+volumeMounts:
+  - {name: shared, mountPath: /run/usher, readOnly: true}
+  {{- if .Values.tls.secretName }}
+  - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
+  {{- end }}
+  {{- with .Values.envoy.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{ include "usher.restricted" . }}
+{{- end -}}

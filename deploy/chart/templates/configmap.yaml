@@ -1,0 +1,11 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "usher.metadata" . | nindent 2 }}
+data:
+  usher.yaml: |
+    {{- toYaml (.Values.config | default dict) | nindent 4 }}
+  {{- with .Values.httpFilters }}
+  http-filters.yaml: |
+    {{- toYaml . | nindent 4 }}
+  {{- end }}

@@ -1,0 +1,66 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "usher.metadata" . | nindent 2 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+
+{{- /* One Role in each namespace in which a right is needed. */}}
+{{- $pool := .Values.pool.namespace | default .Release.Namespace }}
+{{- $config := .Values.config | default dict }}
+{{- $exporters := list }}
+{{- range concat ($config.customUsageMetrics | default list) (dig "metric" "customUsageMetrics" nil $config | default list) }}
+{{- $exporters = append $exporters (.namespace | default $pool) }}
+{{- end }}
+{{- range $namespace := concat (list .Release.Namespace $pool) $exporters | uniq }}
+{{- $name := include "usher.name" $ }}
+{{- if ne $namespace $.Release.Namespace }}
+{{- $name = printf "%s.%s" $name $.Release.Namespace }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+  labels:
+    {{- include "usher.labels" $ | nindent 4 }}
+rules:
+  {{- if eq $namespace $.Release.Namespace }}
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- end }}
+  {{- if eq $namespace $pool }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- with $.Values.pool.name }}
+  - apiGroups: [{{ $.Values.pool.group }}]
+    resources: [inferencepools]
+    resourceNames: [{{ quote . }}]
+    verbs: [list, watch]
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferenceobjectives, inferencemodelrewrites]
+    verbs: [list, watch]
+  {{- end }}
+  {{- end }}
+  {{- if has $namespace $exporters }}
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+  labels:
+    {{- include "usher.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "usher.name" $ }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

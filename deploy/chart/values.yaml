@@ -1,0 +1,138 @@
+# gateway: Envoy with usher beside it.
+# picker: usher alone, as the endpoint picker of an InferencePool behind a gateway that you already run.
+mode: gateway
+
+image:
+  # Required. No image is published: build one from deploy/Dockerfile and push it.
+  repository: ""
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The model servers. Set `selector` or `name`.
+pool:
+  # A label selector, such as app=vllm, and the ports on which those pods serve.
+  selector: ""
+  ports: [8000]
+  # An InferencePool, and its API group.
+  name: ""
+  group: inference.networking.k8s.io
+  # Defaults to the release's namespace.
+  namespace: ""
+
+replicas: 2
+
+# The paths that are forwarded: exact, or a prefix if it ends in *. Any other gets 404. Model servers have admin routes
+# too, such as /pause and /v1/load_lora_adapter, and their API key does not guard them all.
+paths:
+  - /v1/audio/*
+  - /v1/chat/completions
+  - /v1/completions
+  - /v1/embeddings
+  - /v1/messages
+  - /v1/messages/count_tokens
+  - /v1/models
+  - /v1/models/*
+  - /v1/rerank
+  - /v1/responses
+  - /v1/score
+
+# Answer 503 while usher cannot pick, instead of balancing by least-request.
+failClosed: false
+
+# One JSON line for each request, on Envoy's standard output.
+accessLog: false
+
+# Envoy HTTP filters that run ahead of usher's, for authentication or rate limits.
+httpFilters: []
+
+tls:
+  # A Secret of type kubernetes.io/tls. The Service then speaks TLS only.
+  secretName: ""
+
+drain:
+  # How long a stopping pod waits for open streams. It also sets the pod's grace period.
+  timeoutSeconds: 600
+  # How long a stopping pod goes on accepting connections, while load balancers learn that it is leaving.
+  graceSeconds: 5
+
+# usher's configuration file.
+config: {}
+
+modelServer:
+  # The model servers' API key, if they have one.
+  apiKeySecret: {name: "", key: api-key}
+
+# A Valkey or Redis server through which replicas share what they know.
+state:
+  # Its redis:// or rediss:// URL, with the password.
+  urlSecret: {name: "", key: url}
+  # The authority that signed its certificate, if the system does not know it.
+  caSecret: {name: "", key: ca.crt}
+
+usher:
+  # No memory limit: reaching one kills the whole container, which takes the pod out of its Service.
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  extraArgs: []
+  extraEnv: []
+  extraVolumeMounts: []
+
+envoy:
+  image:
+    repository: docker.io/envoyproxy/envoy
+    tag: distroless-v1.40.2
+    pullPolicy: IfNotPresent
+  # Envoy gets a worker for each CPU of its limit, or else of its request, rounded up. It sheds load before it reaches
+  # its memory limit.
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  logLevel: warn
+  extraVolumeMounts: []
+
+# "::" in an IPv6 cluster.
+bindAddress: 0.0.0.0
+
+service:
+  type: ClusterIP
+  # Defaults to 80, to 443 with TLS, and to 9002 for a picker.
+  port: 0
+  annotations: {}
+
+serviceAccount:
+  annotations: {}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# Limits who may connect. Each list holds NetworkPolicy peers, and an empty one allows everybody.
+networkPolicy:
+  enabled: false
+  clients: []
+  monitoring: []
+
+fullnameOverride: ""
+podAnnotations: {}
+podLabels: {}
+# A platform that assigns users itself, such as OpenShift, needs runAsUser and runAsGroup set to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# By default, replicas prefer different nodes.
+topologySpreadConstraints: []
+extraVolumes: []

@@ -1,0 +1,290 @@
+# usher in the namespace `usher`, in front of that namespace's pods with the label app=sim-server.
+# Put in your own image, --endpoint-selector and --endpoint-target-ports. Made by deploy/manifests.sh from the chart.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: usher
+      app.kubernetes.io/instance: "usher"
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  usher.yaml: |
+    {}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: usher}
+subjects:
+  - {kind: ServiceAccount, name: usher, namespace: "usher"}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: usher
+  namespace: "usher"
+  labels:
+    app.kubernetes.io/name: usher
+    app.kubernetes.io/instance: "usher"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: usher
+      app.kubernetes.io/instance: "usher"
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: usher
+        app.kubernetes.io/name: usher
+        app.kubernetes.io/version: 0.1.0
+      annotations:
+        checksum/config: 7a38905296006c575d7d45d1d881690a3ee87361ed67ce64642e2504482da818
+        kubectl.kubernetes.io/default-container: usher
+    spec:
+      serviceAccountName: usher
+      # Only the usher container mounts the token.
+      automountServiceAccountToken: false
+      # A Service named usher would set USHER_* variables, which usher reads as flags.
+      enableServiceLinks: false
+      # The drain's deadline, and a moment for the processes to exit.
+      terminationGracePeriodSeconds: 605
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      initContainers:
+        - name: init
+          image: "registry.example.com/usher:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - init
+            - --dir=/run/usher
+            - --listen=0.0.0.0:8080
+            - --health-listen=0.0.0.0:8081
+            - --envoy-admin=127.0.0.1:9901
+            - --envoy-memory-limit=$(ENVOY_MEMORY_LIMIT)
+            - --copy-binary
+            - "--path=/v1/audio/*"
+            - "--path=/v1/chat/completions"
+            - "--path=/v1/completions"
+            - "--path=/v1/embeddings"
+            - "--path=/v1/messages"
+            - "--path=/v1/messages/count_tokens"
+            - "--path=/v1/models"
+            - "--path=/v1/models/*"
+            - "--path=/v1/rerank"
+            - "--path=/v1/responses"
+            - "--path=/v1/score"
+          env:
+            - name: ENVOY_MEMORY_LIMIT
+              valueFrom:
+                resourceFieldRef: {containerName: envoy, resource: limits.memory}
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - {name: shared, mountPath: /run/usher}
+            - {name: config, mountPath: /etc/usher/config, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+        - name: usher
+          image: "registry.example.com/usher:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --dir=/run/usher
+            - --supervise
+            - --metrics-listen=0.0.0.0:9090
+            - --debug-listen=127.0.0.1:9091
+            - --pool-namespace=usher
+            - "--endpoint-selector=app=sim-server"
+            - --endpoint-target-ports=8000
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: POD_UID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.uid}
+          ports:
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 60
+          # A sidecar container: it starts before Envoy and stops after it. It has no other probe, since a pod leaves its Service
+          # while any container is unready or restarting, and Envoy can serve without this one.
+          restartPolicy: Always
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - {name: shared, mountPath: /run/usher}
+            - {name: config, mountPath: /etc/usher/config, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+      containers:
+        - name: envoy
+          image: "docker.io/envoyproxy/envoy:distroless-v1.40.2"
+          imagePullPolicy: IfNotPresent
+          command: [/usr/local/bin/envoy]
+          args:
+            - --config-path
+            - /run/usher/envoy.yaml
+            - --concurrency
+            - $(CPUS)
+            - --log-level
+            - "warn"
+            - --drain-time-s
+            - "1"
+            - --drain-strategy
+            - immediate
+            - --disable-hot-restart
+          env:
+            - name: CPUS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: envoy-health, containerPort: 8081}
+          readinessProbe:
+            httpGet: {path: /ready, port: envoy-health}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            tcpSocket: {port: envoy-health}
+            failureThreshold: 6
+          lifecycle:
+            preStop:
+              exec:
+                command:
+                  - /run/usher/usher
+                  - drain
+                  - --envoy-admin=127.0.0.1:9901
+                  - --drain-grace=5s
+                  - --drain-timeout=600s
+          resources:
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 250m
+              memory: 256Mi
+          volumeMounts:
+            - {name: shared, mountPath: /run/usher, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          terminationMessagePolicy: FallbackToLogsOnError
+      volumes:
+        - name: shared
+          emptyDir: {}
+        - name: config
+          configMap: {name: usher}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap:
+                  name: kube-root-ca.crt
+                  items: [{key: ca.crt, path: ca.crt}]
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: usher
+              app.kubernetes.io/instance: "usher"
