@@ -41,12 +41,12 @@ impl Gauges {
         self.peak_requests = self.peak_requests.max(requests);
     }
 
-    pub fn update(&mut self, page: Metrics, account: Account, now: Moment, staleness: Duration) {
+    pub fn update(&mut self, mut page: Metrics, account: Account, now: Moment, staleness: Duration) {
         let waiting = page.waiting.unwrap_or(0);
         self.strangers = waiting.saturating_add(page.running.unwrap_or(0)).saturating_sub(self.peak_requests);
 
-        let usage = page.kv_usage.filter(|usage| usage.is_finite()).map(|usage| usage.clamp(0.0, 1.0));
-        let error = usage.map_or(0.0, |usage| usage * account.kv_capacity - account.kv_tokens);
+        page.kv_usage = page.kv_usage.filter(|usage| usage.is_finite()).map(|usage| usage.clamp(0.0, 1.0));
+        let error = page.kv_usage.map_or(0.0, |usage| usage * account.kv_capacity - account.kv_tokens);
         // Requests in the engine's queue hold no cache yet, but soon will.
         self.kv_error = if waiting > 0 { error.max(0.0) } else { error };
         self.kv_error_of = (self.strangers == 0 && self.peak_requests > 0).then_some(account.kv_tokens.max(1.0));

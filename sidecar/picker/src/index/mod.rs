@@ -201,3 +201,6 @@ impl Index {
         true
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,212 @@
+use std::time::Duration;
+
+use usher_picker::*;
+
+use crate::rig::*;
+
+/// One pod with two slots, both taken, and a third request waiting in the engine.
+fn saturated(queue: QueueLimits) -> Rig {
+    let mut rig = Rig::with(Config { queue, ..Config::default() }, 1);
+    rig.send_unrelated(3, 100);
+    rig.wait(ms(100));
+    rig.show(0, page(2, 1, 0.1));
+    rig.wait(SECOND);
+    rig
+}
+
+fn send(rig: &mut Rig, priority: i32, tenant: u64, bytes: u32) -> RequestId {
+    let request = rig.unrelated(bytes);
+    rig.send(Request { priority, tenant, ..request })
+}
+
+/// Ends the oldest requests one by one, and returns those that were let in.
+fn turn_over(rig: &mut Rig, count: usize) -> Vec<RequestId> {
+    let before = rig.order.len();
+    for _ in 0..count {
+        rig.end(rig.order[rig.order.len() - rig.picker.in_flight()], Ending::Served);
+        rig.wait(ms(300));
+    }
+    rig.order[before..].to_vec()
+}
+
+#[test]
+fn a_short_prompt_passes_a_long_one_that_waits_for_a_busy_pod() {
+    let mut rig = Rig::new(1);
+    let [first, long, short] = [100_000, 100_000, 10_000].map(|bytes| rig.send_unrelated(1, bytes)[0]);
+    assert_eq!((rig.picker.queue(rig.now).requests, rig.picker.queue(rig.now).bytes), (2, 110_000));
+    assert!(rig.picker.explain(&chat(&[(1, 10_000)]), rig.now).would_wait);
+    rig.wait(5 * SECOND);
+    assert_eq!(rig.order, [first, short, long]);
+}
+
+#[test]
+fn a_waiter_takes_whichever_pod_is_free_first() {
+    for freed in 0..2 {
+        let mut rig = Rig::new(2);
+        let ids = rig.send_unrelated(3, 100_000);
+        rig.wait(ms(100));
+        rig.tell(Event::FirstByte { id: ids[freed], after: Some(ms(100)) });
+        assert_eq!(rig.pod_of(ids[2]), rig.pod_of(ids[freed]));
+    }
+}
+
+#[test]
+fn late_binding_has_a_cap_and_an_off_switch() {
+    for cap in [Duration::ZERO, 2 * SECOND] {
+        let mut rig = Rig::with(Config { late_binding: cap, ..Config::default() }, 2);
+        rig.send_unrelated(200, 100_000);
+        rig.wait(cap);
+        assert_eq!(rig.routes.len(), 200);
+        assert_eq!(rig.routes.values().map(|pick| pick.waited).max(), Some(cap));
+    }
+}
+
+#[test]
+fn small_requests_never_wait_for_pods_that_do_not_show_saturation() {
+    let mut rig = Rig::new(2);
+    rig.show(0, page(0, 0, 0.0));
+    for _ in 0..10 {
+        rig.send_unrelated(500, 200);
+        assert_eq!(rig.picker.queue(rig.now).requests, 0);
+        rig.wait(ms(500));
+    }
+}
+
+#[test]
+fn an_idle_pod_is_never_saturated_whatever_its_metrics_say() {
+    let mut rig = Rig::new(1);
+    rig.show(0, page(8, 50, 1.0));
+    rig.wait(2 * SECOND);
+    rig.serve(chat(&[(1, 100_000)]));
+}
+
+#[test]
+fn a_full_kv_cache_holds_requests_until_there_is_room() {
+    let mut rig = Rig::new(1);
+    rig.send_unrelated(1, 100);
+    rig.show(0, page(1, 0, 0.99));
+    let id = send(&mut rig, 0, 0, 100_000);
+    rig.wait(60 * SECOND);
+    let view = rig.picker.queue(rig.now);
+    assert_eq!((view.requests, view.longest_wait, view.saturation), (1, 60 * SECOND, Some(0.99)));
+    rig.show(0, page(1, 0, 0.5));
+    assert_eq!(rig.pod_of(id), 0);
+}
+
+#[test]
+fn the_queue_empties_when_metrics_are_lost_or_calm_down() {
+    for lost in [true, false] {
+        let mut rig = saturated(QueueLimits::default());
+        rig.send_unrelated(100, 100);
+        assert_eq!(rig.picker.queue(rig.now).requests, 100);
+        if lost {
+            rig.hang_metrics(0)
+        } else {
+            rig.show(0, page(0, 0, 0.0))
+        }
+        rig.wait(3 * SECOND);
+        assert_eq!(rig.in_flight(), [103]);
+    }
+}
+
+#[test]
+fn higher_priorities_go_first() {
+    let mut rig = saturated(QueueLimits::default());
+    let [low, usual, high] = [-1, 0, 5].map(|priority| send(&mut rig, priority, 0, 100));
+    assert_eq!(turn_over(&mut rig, 3), [high, usual, low]);
+}
+
+#[test]
+fn lower_priorities_leave_room_while_a_higher_one_is_about() {
+    let mut rig = Rig::new(1);
+    send(&mut rig, 1, 0, 100);
+    rig.show(0, page(1, 0, 0.9));
+    let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 100));
+    assert!(rig.is_waiting(low) && !rig.is_waiting(high));
+    rig.wait(61 * SECOND);
+    assert!(!rig.is_waiting(low));
+}
+
+#[test]
+fn tenants_get_equal_tokens_however_many_and_large_their_requests_are() {
+    let mut rig = saturated(QueueLimits::default());
+    let sized = |rig: &mut Rig, tenant, bytes| {
+        let request = rig.unrelated(bytes);
+        rig.send(Request { tenant, max_output_tokens: Some(0), ..request })
+    };
+    let flood: Vec<_> = (0..2_000).map(|_| sized(&mut rig, 1, 900)).collect();
+    let modest: Vec<_> = (0..200).map(|_| sized(&mut rig, 2, 300)).collect();
+    let served = turn_over(&mut rig, 120);
+    let counts = [flood, modest].map(|ids| served.iter().filter(|id| ids.contains(id)).count());
+    assert!(counts[0].abs_diff(30) <= 1 && counts[1].abs_diff(90) <= 1, "{counts:?}");
+}
+
+#[test]
+fn a_negative_priority_is_shed_long_before_others_time_out() {
+    let mut rig = saturated(QueueLimits::default());
+    let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
+    rig.wait(30 * SECOND);
+    assert_eq!(rig.refusals[&sheddable], Refusal { reason: RefusalReason::Shed, retry_after: 15 * SECOND });
+    rig.wait(269 * SECOND);
+    assert!(rig.is_waiting(usual));
+    rig.wait(SECOND);
+    assert_eq!(rig.refusals[&usual].reason, RefusalReason::QueueTimeout);
+}
+
+#[test]
+fn a_full_queue_drops_the_lowest_priority_and_then_the_greediest_tenant() {
+    let mut rig = saturated(QueueLimits { max_requests: 3, ..QueueLimits::default() });
+    let ids = [(-1, 0), (0, 1), (0, 1), (0, 1), (0, 1), (0, 2), (1, 1)]
+        .map(|(priority, tenant)| send(&mut rig, priority, tenant, 100));
+    let reasons = ids.map(|id| rig.refusals.get(&id).map(|refusal| refusal.reason.code()));
+    assert_eq!(reasons, [Some("shed"), None, Some("shed"), Some("queue_full"), Some("queue_full"), None, None]);
+}
+
+#[test]
+fn the_queue_is_bounded_in_bytes_and_a_client_that_leaves_frees_its_place() {
+    let mut rig = saturated(QueueLimits { max_bytes: 1_000, ..QueueLimits::default() });
+    let [first, second, oversized] = [600, 600, 2_000].map(|bytes| send(&mut rig, 0, 0, bytes));
+    assert!(rig.is_waiting(first) && rig.refusals.keys().eq([&second, &oversized]));
+    rig.end(first, Ending::Abandoned);
+    let third = send(&mut rig, 0, 0, 600);
+    assert_eq!(turn_over(&mut rig, 2), [third]);
+}
+
+#[test]
+fn a_full_queue_refuses_nothing_while_the_pool_is_only_busy() {
+    let queue = QueueLimits { max_requests: 2, ..QueueLimits::default() };
+    let mut rig = Rig::with(Config { queue, ..Config::default() }, 1);
+    rig.send_unrelated(10, 100_000);
+    assert_eq!((rig.routes.len(), rig.refusals.len()), (8, 0));
+}
+
+#[test]
+fn a_long_queue_for_one_pod_does_not_hold_up_another() {
+    let mut rig = saturated(QueueLimits::default());
+    rig.set_pool(0..2);
+    for _ in 0..500 {
+        rig.send(only_on(0, Request::default()));
+    }
+    let ids = [1, 2, 3].map(|user| rig.send(only_on(1, chat(&[(user, 40_000)]))));
+    rig.wait(SECOND);
+    assert!(ids.iter().all(|&id| rig.pod_of(id) == 1));
+}
+
+#[test]
+fn an_empty_pool_refuses_at_once_or_waits_for_a_pod_if_told_to() {
+    for policy in Policy::ALL {
+        let mut rig = Rig::with(Config { policy, ..Config::default() }, 0);
+        let id = rig.send(Request::default());
+        assert_eq!(rig.refusals[&id], Refusal { reason: RefusalReason::NoEndpoints, retry_after: SECOND });
+
+        let queue = QueueLimits { empty_pool_wait: 60 * SECOND, ..QueueLimits::default() };
+        let mut rig = Rig::with(Config { policy, queue, ..Config::default() }, 0);
+        let early = rig.send(Request::default());
+        rig.wait(30 * SECOND);
+        rig.send_unrelated(100, 100);
+        rig.wait(30 * SECOND);
+        assert_eq!(rig.refusals[&early].reason, RefusalReason::NoEndpoints);
+        rig.set_pool(0..2);
+        assert_eq!(rig.in_flight().iter().sum::<u32>(), 100);
+    }
+}

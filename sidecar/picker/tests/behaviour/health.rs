@@ -1,0 +1,90 @@
+use usher_picker::*;
+
+use crate::rig::*;
+
+/// Sends 20 requests a second, of which the `broken` pods fail theirs, and returns how many each pod got.
+fn traffic(rig: &mut Rig, seconds: usize, broken: &[usize], ending: Ending) -> [usize; 4] {
+    let mut counts = [0; 4];
+    for _ in 0..20 * seconds {
+        let id = rig.send_unrelated(1, 400)[0];
+        let pod = rig.pod_of(id);
+        counts[pod] += 1;
+        rig.end(id, if broken.contains(&pod) { ending } else { Ending::Served });
+        rig.wait(ms(50));
+    }
+    counts
+}
+
+#[test]
+fn a_black_hole_is_ejected_once_and_returns_when_it_recovers() {
+    let mut rig = Rig::new(4);
+    assert!(traffic(&mut rig, 10, &[2], Ending::Failed)[2] < 10);
+    assert!(traffic(&mut rig, 100, &[2], Ending::Failed)[2] < 10);
+    assert_eq!(rig.views()[2].ejected.as_deref(), Some("3 requests in a row failed"));
+    traffic(&mut rig, 16, &[], Ending::Served);
+    assert!(traffic(&mut rig, 10, &[], Ending::Served)[2] > 30);
+    assert!(matches!(rig.notices[..], [Effect::Ejected { .. }, Effect::Restored { .. }]), "{:?}", rig.notices);
+}
+
+#[test]
+fn clients_faults_eject_nobody() {
+    let mut rig = Rig::new(4);
+    for ending in [Ending::Rejected, Ending::Abandoned] {
+        assert!(traffic(&mut rig, 10, &[2], ending)[2] > 30);
+    }
+    assert_eq!(rig.notices, []);
+}
+
+#[test]
+fn the_whole_pool_is_never_ejected() {
+    let mut rig = Rig::new(4);
+    traffic(&mut rig, 10, &[0, 1, 2, 3], Ending::Failed);
+    assert!(rig.views().iter().any(|view| view.ejected.is_none()));
+
+    let mut rig = Rig::new(4);
+    traffic(&mut rig, 10, &[0, 1, 2], Ending::Unreachable);
+    assert_eq!(rig.views().iter().filter(|view| view.ejected.is_some()).count(), 3);
+    rig.set_pool(0..3);
+    assert_eq!(rig.eligible(&Request::default()), [0, 1, 2]);
+}
+
+#[test]
+fn a_pod_that_refuses_connections_gets_no_probes_and_is_back_when_it_accepts() {
+    let mut rig = Rig::new(4);
+    rig.tell(Event::Refusing { address: address(1), refusing: true });
+    assert_eq!(traffic(&mut rig, 30, &[], Ending::Served)[1], 0);
+    rig.tell(Event::Refusing { address: address(1), refusing: false });
+    assert_eq!(rig.eligible(&Request::default()), [0, 1, 2, 3]);
+    assert!(matches!(rig.notices[1], Effect::Restored { after, .. } if after == 30 * SECOND));
+}
+
+#[test]
+fn a_pod_that_retries_pass_over_is_ejected() {
+    let mut rig = Rig::new(2);
+    for _ in 0..20 {
+        let id = rig.send_unrelated(1, 400)[0];
+        rig.tell(Event::Served { id, address: address(1) });
+        rig.end(id, Ending::Served);
+    }
+    assert_eq!(rig.eligible(&Request::default()), [1]);
+}
+
+#[test]
+fn an_old_stream_that_ends_well_does_not_restore_its_pod() {
+    let mut rig = Rig::new(4);
+    let old = rig.send(only_on(2, Request::default()));
+    for _ in 0..3 {
+        rig.run(only_on(2, Request::default()), Ending::Failed);
+    }
+    rig.end(old, Ending::Served);
+    assert_eq!(rig.eligible(&Request::default()), [0, 1, 3]);
+}
+
+#[test]
+fn the_last_pod_is_ejected_once_others_have_recovered() {
+    let mut rig = Rig::new(4);
+    traffic(&mut rig, 5, &[0, 1, 2], Ending::Failed);
+    // The three recover just as the fourth breaks.
+    traffic(&mut rig, 16, &[3], Ending::Failed);
+    assert!(traffic(&mut rig, 10, &[3], Ending::Failed)[3] < 10);
+}

@@ -1,0 +1,12 @@
+//! The picker's behaviour, seen through its events and effects on a virtual clock.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod accounting;
+mod flow_control;
+mod health;
+mod learning;
+mod models;
+mod peers;
+mod properties;
+mod rig;
+mod scheduling;

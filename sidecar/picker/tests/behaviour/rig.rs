@@ -1,0 +1,209 @@
+//! A picker with a clock that the test moves, and a record of its verdicts.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use usher_picker::{prompt::BLOCK_BYTES, *};
+
+pub const SECOND: Duration = Duration::from_secs(1);
+
+pub fn ms(ms: u64) -> Duration {
+    Duration::from_millis(ms)
+}
+
+pub fn address(pod: usize) -> SocketAddr {
+    SocketAddr::from(([10, 0, (pod / 256) as u8, pod as u8], 8000))
+}
+
+pub fn number(address: SocketAddr) -> usize {
+    let SocketAddr::V4(address) = address else { panic!("not one of the rig's: {address}") };
+    address.ip().to_bits() as usize & 0xffff
+}
+
+pub fn endpoint(pod: usize) -> Endpoint {
+    Endpoint { name: format!("llm/pod-{pod}").into(), address: address(pod), incarnation: 0 }
+}
+
+/// A prompt made of messages, each given as what it says and its size in bytes.
+pub fn prompt(messages: &[(u64, u32)]) -> Arc<Prompt> {
+    let pieces = messages.iter().flat_map(|&(text, bytes)| {
+        (0..bytes).step_by(BLOCK_BYTES as usize).map(move |at| (text, (bytes - at).min(BLOCK_BYTES)))
+    });
+    Arc::new(Prompt::chain(0, pieces))
+}
+
+pub fn chat(messages: &[(u64, u32)]) -> Request {
+    let prompt = prompt(messages);
+    Request { body_bytes: prompt.bytes().into(), prompt, streamed: true, ..Request::default() }
+}
+
+pub fn only_on(pod: usize, request: Request) -> Request {
+    Request { subset: Some(vec![address(pod)]), ..request }
+}
+
+pub fn page(running: u32, waiting: u32, kv_usage: f64) -> Metrics {
+    Metrics { running: Some(running), waiting: Some(waiting), kv_usage: Some(kv_usage), ..Metrics::default() }
+}
+
+pub struct Rig {
+    pub picker: Picker,
+    pub now: Instant,
+    pub routes: BTreeMap<RequestId, Pick>,
+    pub refusals: BTreeMap<RequestId, Refusal>,
+    /// The routed requests, in order.
+    pub order: Vec<RequestId>,
+    /// The effects that are not verdicts.
+    pub notices: Vec<Effect>,
+    /// Pages that are scraped again every half second.
+    pages: BTreeMap<usize, Metrics>,
+    next_scrape: Instant,
+    serial: u64,
+}
+
+impl Rig {
+    pub fn new(pods: usize) -> Self {
+        Self::with(Config::default(), pods)
+    }
+
+    pub fn with(config: Config, pods: usize) -> Self {
+        Self::seeded(config, pods, 1)
+    }
+
+    pub fn seeded(config: Config, pods: usize, seed: u64) -> Self {
+        let now = Instant::now();
+        let mut rig = Self {
+            picker: Picker::new(config, seed),
+            now,
+            routes: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+            order: Vec::new(),
+            notices: Vec::new(),
+            pages: BTreeMap::new(),
+            next_scrape: now,
+            serial: 0,
+        };
+        rig.set_pool(0..pods);
+        rig
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        for effect in self.picker.handle(event, self.now) {
+            if let Effect::Route { id, .. } | Effect::Refuse { id, .. } = &effect {
+                assert!(!self.routes.contains_key(id) && !self.refusals.contains_key(id), "two verdicts for {id:?}");
+            }
+            match effect {
+                Effect::Route { id, pick } => {
+                    self.order.push(id);
+                    self.routes.insert(id, pick);
+                }
+                Effect::Refuse { id, refusal } => drop(self.refusals.insert(id, refusal)),
+                notice => self.notices.push(notice),
+            }
+        }
+    }
+
+    pub fn set_pool(&mut self, pods: impl IntoIterator<Item = usize>) {
+        self.tell(Event::Pool(pods.into_iter().map(endpoint).collect()));
+    }
+
+    /// The pod shows this page from now on.
+    pub fn show(&mut self, pod: usize, metrics: Metrics) {
+        self.pages.insert(pod, metrics.clone());
+        self.tell(Event::Scraped { address: address(pod), metrics });
+    }
+
+    pub fn hang_metrics(&mut self, pod: usize) {
+        self.pages.remove(&pod);
+    }
+
+    pub fn wait(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        loop {
+            let deadline = self.picker.next_deadline();
+            assert!(deadline.is_none_or(|deadline| deadline > self.now), "a deadline in the past would spin");
+            let next = deadline.map_or(self.next_scrape, |deadline| deadline.min(self.next_scrape));
+            self.now = next.min(end);
+            if next > end {
+                return;
+            } else if deadline == Some(next) {
+                self.tell(Event::Tick);
+            } else {
+                self.next_scrape += ms(500);
+                self.pages.clone().into_iter().for_each(|(pod, metrics)| self.show(pod, metrics));
+            }
+        }
+    }
+
+    pub fn new_id(&mut self) -> RequestId {
+        self.serial += 1;
+        RequestId { origin: 1, serial: self.serial }
+    }
+
+    pub fn send(&mut self, request: Request) -> RequestId {
+        let id = self.new_id();
+        self.tell(Event::Arrive { id, request });
+        id
+    }
+
+    /// A request that shares nothing with any other.
+    pub fn unrelated(&mut self, bytes: u32) -> Request {
+        chat(&[(u64::MAX - self.new_id().serial, bytes)])
+    }
+
+    pub fn send_unrelated(&mut self, count: usize, bytes: u32) -> Vec<RequestId> {
+        let requests: Vec<_> = (0..count).map(|_| self.unrelated(bytes)).collect();
+        requests.into_iter().map(|request| self.send(request)).collect()
+    }
+
+    pub fn is_waiting(&self, id: RequestId) -> bool {
+        !self.routes.contains_key(&id) && !self.refusals.contains_key(&id)
+    }
+
+    #[track_caller]
+    pub fn pod_of(&self, id: RequestId) -> usize {
+        number(self.routes.get(&id).expect("the request was not routed").candidates[0].address)
+    }
+
+    pub fn end(&mut self, id: RequestId, ending: Ending) {
+        self.tell(Event::End { id, outcome: Outcome { ending, ..Outcome::default() } });
+    }
+
+    /// Sends a request, which must not wait, lets it end, and returns its pod.
+    #[track_caller]
+    pub fn run(&mut self, request: Request, ending: Ending) -> usize {
+        let id = self.send(request);
+        let pod = self.pod_of(id);
+        self.wait(ms(1));
+        self.end(id, ending);
+        pod
+    }
+
+    #[track_caller]
+    pub fn serve(&mut self, request: Request) -> usize {
+        self.run(request, Ending::Served)
+    }
+
+    pub fn views(&self) -> Vec<EndpointView> {
+        self.picker.endpoints(self.now)
+    }
+
+    pub fn in_flight(&self) -> Vec<u32> {
+        self.views().iter().map(|view| view.in_flight).collect()
+    }
+
+    /// The pods that could serve a request, in order of number.
+    pub fn eligible(&self, request: &Request) -> Vec<usize> {
+        let candidates = self.picker.explain(request, self.now).candidates;
+        let mut pods: Vec<_> = candidates.iter().map(|candidate| number(candidate.address)).collect();
+        pods.sort_unstable();
+        pods
+    }
+
+    pub fn cached_on(&self, pod: usize, request: &Request) -> u32 {
+        self.picker.explain(&only_on(pod, request.clone()), self.now).candidates[0].cached_tokens
+    }
+}

@@ -1,0 +1,152 @@
+use std::collections::BTreeSet;
+
+use usher_picker::*;
+
+use crate::rig::*;
+
+#[test]
+fn a_burst_is_spread_evenly_though_metrics_are_frozen() {
+    for bytes in [0, 40, 4_000, 40_000] {
+        let mut rig = Rig::new(4);
+        (0..4).for_each(|pod| rig.show(pod, page(0, 0, 0.0)));
+        rig.send_unrelated(100, bytes);
+        rig.wait(10 * SECOND);
+        assert!(rig.in_flight().iter().all(|count| (24..=26).contains(count)), "{bytes}: {:?}", rig.in_flight());
+    }
+}
+
+#[test]
+fn all_pods_share_a_hot_prefix() {
+    for bytes in [2_000, 32_000, 200_000] {
+        let mut rig = Rig::new(4);
+        for user in 1..=200 {
+            rig.send(chat(&[(0, bytes), (user, 100)]));
+        }
+        rig.wait(10 * SECOND);
+        assert!(rig.in_flight().iter().all(|count| (35..=65).contains(count)), "{bytes}: {:?}", rig.in_flight());
+    }
+}
+
+#[test]
+fn a_turn_returns_to_its_pod_for_fifty_bytes_of_its_own() {
+    for system_bytes in [0, 200, 80_000] {
+        let mut rig = Rig::new(4);
+        for pod in 0..4 {
+            rig.serve(only_on(pod, chat(&[(0, system_bytes)])));
+        }
+        let homes: Vec<_> = (1..=20).map(|user| rig.serve(chat(&[(0, system_bytes), (user, 50)]))).collect();
+        assert!(homes.iter().collect::<BTreeSet<_>>().len() > 2, "{homes:?}");
+        for (user, home) in (1..).zip(homes) {
+            assert_eq!(rig.serve(chat(&[(0, system_bytes), (user, 50), (100, 300), (101, 2_000)])), home);
+        }
+    }
+}
+
+#[test]
+fn a_new_pod_gets_work_soon_but_not_the_whole_burst() {
+    let mut rig = Rig::new(3);
+    rig.send_unrelated(60, 800);
+    rig.wait(SECOND);
+    rig.set_pool(0..4);
+    rig.send_unrelated(20, 800);
+    assert!((3..=10).contains(&rig.in_flight()[3]), "{:?}", rig.in_flight());
+
+    rig.wait(30 * SECOND);
+    for _ in 0..40 {
+        rig.send_unrelated(1, 800);
+        rig.wait(ms(10));
+    }
+    assert!(rig.in_flight()[3] >= 29, "{:?}", rig.in_flight());
+}
+
+#[test]
+fn a_pod_whose_metrics_hang_does_not_look_idle() {
+    let mut rig = Rig::new(4);
+    (0..4).for_each(|pod| rig.show(pod, page(30, 0, 0.4)));
+    rig.hang_metrics(3);
+    rig.wait(3 * SECOND);
+    assert_eq!(rig.views()[3].metrics, None);
+    rig.send_unrelated(40, 800);
+    assert_eq!(rig.in_flight(), [10; 4]);
+}
+
+#[test]
+fn routing_goes_on_from_the_ledger_when_all_metrics_hang() {
+    let mut rig = Rig::new(4);
+    (0..4).for_each(|pod| rig.show(pod, page(10 * pod as u32, 5, 1.0)));
+    (0..4).for_each(|pod| rig.hang_metrics(pod));
+    rig.wait(3 * SECOND);
+    rig.send_unrelated(40, 800);
+    assert_eq!(rig.in_flight(), [10; 4]);
+    assert_eq!(rig.picker.queue(rig.now).saturation, None);
+}
+
+#[test]
+fn a_long_prompt_goes_where_there_is_cache_room_not_where_requests_are_fewest() {
+    for ours in [false, true] {
+        let mut rig = Rig::new(2);
+        for pod in [0, 0, 0, 1, 1, 1, 1, 1, 1].into_iter().filter(|_| ours) {
+            let request = rig.unrelated(100);
+            rig.send(only_on(pod, request));
+        }
+        rig.show(0, page(3, 0, 0.95));
+        rig.show(1, page(6, 0, 0.2));
+        assert_eq!(rig.serve(chat(&[(1, 80_000)])), 1);
+    }
+}
+
+#[test]
+fn load_that_others_send_is_counted_and_our_own_only_once() {
+    let mut rig = Rig::new(2);
+    for _ in 0..10 {
+        let request = rig.unrelated(100);
+        rig.send(only_on(0, request));
+    }
+    let running = |count| Metrics { running: Some(count), waiting: Some(0), ..Metrics::default() };
+    rig.show(0, running(10));
+    rig.show(1, running(16));
+    rig.wait(SECOND);
+    let ids = rig.send_unrelated(3, 0);
+    assert!(ids.iter().all(|&id| rig.pod_of(id) == 0));
+}
+
+#[test]
+fn replicas_that_share_nothing_agree_on_equal_pods() {
+    let homes = |seed, turns: usize| {
+        let mut rig = Rig::seeded(Config::default(), 0, seed);
+        rig.set_pool((0..8).map(|pod| (pod + seed as usize) % 8));
+        (1..=50).map(|user| rig.serve(chat(&[(user, 900), (0, 700), (0, 300)][..turns]))).collect::<Vec<_>>()
+    };
+    assert_eq!(homes(1, 1), homes(2, 3));
+    assert_eq!(homes(1, 1).into_iter().collect::<BTreeSet<_>>().len(), 8);
+}
+
+#[test]
+fn a_subset_is_binding_and_a_ceiling_is_not() {
+    let mut rig = Rig::new(3);
+    let mut any_port = address(2);
+    any_port.set_port(0);
+    assert_eq!(rig.eligible(&Request { subset: Some(vec![address(0), any_port]), ..Request::default() }), [0, 2]);
+    let outside = rig.send(only_on(7, Request::default()));
+    assert_eq!(rig.refusals[&outside].reason, RefusalReason::NoEndpoints);
+
+    rig.tell(Event::Avoid(vec![address(0), address(1)]));
+    assert_eq!(rig.eligible(&Request::default()), [2]);
+    assert_eq!(rig.eligible(&only_on(0, Request::default())), [0]);
+}
+
+#[test]
+fn a_pick_carries_its_reason_and_explaining_changes_nothing() {
+    for policy in Policy::ALL {
+        let mut rig = Rig::with(Config { policy, ..Config::default() }, 20);
+        rig.send_unrelated(30, 400);
+        let request = chat(&[(1, 400)]);
+        let explanation = rig.picker.explain(&request, rig.now);
+        assert_eq!((explanation.candidates.len(), explanation.prompt_tokens), (20, 100));
+        let id = rig.send(request);
+        let kept = &rig.routes[&id].candidates;
+        assert_eq!(kept[..], explanation.candidates[..CANDIDATES_KEPT], "{policy}");
+        assert!(kept.is_sorted_by(|a, b| a.cost <= b.cost));
+        assert!(kept.iter().all(|one| one.cost == one.terms.iter().map(|term| term.1).sum::<f64>()));
+    }
+}
