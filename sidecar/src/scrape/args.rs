@@ -127,7 +127,7 @@ pub fn in_words<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::
     serializer.collect_str(&humantime::format_duration(*duration))
 }
 
-fn path(text: &str) -> anyhow::Result<String> {
+pub fn path(text: &str) -> anyhow::Result<String> {
     ensure!(text.starts_with('/') && text.parse::<PathAndQuery>().is_ok(), "give a path such as /metrics");
     Ok(text.into())
 }

@@ -13,10 +13,12 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, sync::Arc,
 
 use anyhow::Context as _;
 pub use args::{Args, Location, Scheme};
+pub(crate) use args::{in_words, path, period};
 use bytes::Bytes;
 pub(crate) use outages::Outages;
 use parking_lot::Mutex;
 use server::Server;
+pub(crate) use server::jittered;
 pub use spec::{Config, Spec};
 pub(crate) use token::Token;
 use tokio::{runtime, sync::watch, task::AbortHandle};
@@ -50,9 +52,9 @@ struct Shared {
     api_key: Option<Token>,
     sink: Sink,
     refresh: watch::Sender<()>,
-    scrapes: Mutex<Outages>,
+    scrapes: Mutex<Outages<SocketAddr>>,
     /// Servers that will not list their models without the right key.
-    keys: Mutex<Outages>,
+    keys: Mutex<Outages<SocketAddr>>,
 }
 
 struct Task {
@@ -109,7 +111,7 @@ impl Scrapers {
 
     /// Why this endpoint's last scrape failed, if it did.
     pub fn error(&self, address: SocketAddr) -> Option<String> {
-        self.shared.scrapes.lock().cause(address)
+        self.shared.scrapes.lock().cause(&address)
     }
 }
 

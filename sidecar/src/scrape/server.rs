@@ -45,15 +45,15 @@ impl Server {
 
     pub fn retire(&self) {
         self.state.lock().retired = true;
-        self.shared.scrapes.lock().forget(self.endpoint.address);
-        self.shared.keys.lock().forget(self.endpoint.address);
+        self.shared.scrapes.lock().forget(&self.endpoint.address);
+        self.shared.keys.lock().forget(&self.endpoint.address);
     }
 
     pub async fn run(self: Arc<Self>) {
         let (location, address) = (&self.shared.location, self.endpoint.address);
         match (location.metrics_url(address), location.models_url(address)) {
             (Ok(metrics), Ok(models)) => drop(tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models))),
-            (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(address, &self.endpoint.name, error),
+            (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
         }
     }
 
@@ -69,11 +69,11 @@ impl Server {
             let observation = self.unless_retired(|_| match metrics {
                 Ok(metrics) => {
                     tracing::trace!(pod = &*self.endpoint.name, ?metrics, "scraped");
-                    shared.scrapes.lock().clear(address);
+                    shared.scrapes.lock().clear(&address);
                     Observation::Event(Event::Scraped { address, metrics })
                 }
                 Err(cause) => {
-                    shared.scrapes.lock().fail(address, &self.endpoint.name, format_args!("{url}: {cause}"));
+                    shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
                     Observation::Failed
                 }
             });
@@ -114,14 +114,14 @@ impl Server {
             state.catalogue = match reply {
                 Err(Error::Status(status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))) => {
                     let cause = format_args!("{url}: {status}; to route by model, check --model-server-api-key-file");
-                    keys.fail(address, &self.endpoint.name, cause);
+                    keys.fail(&address, &self.endpoint.name, cause);
                     None
                 }
                 Err(Error::Status(StatusCode::NOT_FOUND)) => None,
                 // A busy server still has the models that it had.
                 Err(_) => state.catalogue.take(),
                 Ok(catalogue) => {
-                    keys.clear(address);
+                    keys.clear(&address);
                     catalogue.map(Arc::new)
                 }
             };

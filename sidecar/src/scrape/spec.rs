@@ -23,13 +23,13 @@ pub struct Config {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Spec {
-    pub(super) name: String,
+    pub(crate) name: String,
     pub(super) labels: Vec<(String, String)>,
 }
 
 impl Spec {
     /// As in Prometheus, a label that is absent counts as empty.
-    pub(super) fn admits(&self, labels: Labels<'_>) -> bool {
+    pub(crate) fn admits(&self, labels: Labels<'_>) -> bool {
         self.labels.iter().all(|(name, value)| labels.get(name).unwrap_or_default() == value.as_str())
     }
 
