@@ -1,1 +1,18 @@
+//! A model of a pool of inference engines, and the replay of traffic against it in virtual time.
+//!
+//! A [`Trace`] at some load makes a [`Workload`]. [`replay`] routes it with usher's own picker, which is told only what
+//! it would be told live, and gives a [`Sample`] for each request. [`Summary`] turns those into figures.
 
+mod content;
+pub mod engine;
+mod generate;
+mod replay;
+mod summary;
+pub mod trace;
+mod workload;
+
+pub use content::Content;
+pub use replay::{Setup, replay};
+pub use summary::{Fate, Reply, Sample, SizeClass, Summary};
+pub use trace::Trace;
+pub use workload::{Client, Turn, Workload};

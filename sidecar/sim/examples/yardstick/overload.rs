@@ -1,0 +1,84 @@
+//! Priorities and tenants, at twice what the pool can serve.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use usher_picker::Policy;
+use usher_sim::{Client, Fate, Sample, Setup, Summary, Trace, Workload, engine::Hardware, replay};
+
+use crate::{AZURE, CHAT, Options, PODS, mark};
+
+/// The highest speed-up of a trace that `least-request` keeps up with: the time that the trace spans, over the time
+/// that the pool takes for it when there is always work waiting.
+pub fn capacity(trace: &Trace, pods: &[Hardware]) -> f64 {
+    const CLIENTS_PER_POD: usize = 300;
+    let Trace::Arrivals(turns) = trace else { panic!("only a trace with times has a speed-up") };
+    let mut clients = vec![Client::default(); CLIENTS_PER_POD * pods.len()];
+    for (turn, client) in turns.iter().zip((0..clients.len()).cycle()) {
+        clients[client].turns.push(usher_sim::Turn { pause: Duration::ZERO, ..turn.clone() });
+    }
+    let setup = Setup { pods: pods.into(), ..Setup::new(Policy::LeastRequest, 0, 0) };
+    let samples = replay(&Workload { clients }, &setup, || ());
+    assert!(samples.iter().all(|sample| sample.fate != Fate::Refused), "a refusal would count as work done");
+
+    // The start and the end are left out, since the pool is not full then.
+    let mut ends: Vec<_> = samples.iter().filter_map(ended).collect();
+    ends.sort_unstable();
+    let (from, to) = (ends.len() / 10, ends.len() * 8 / 10);
+    let served_per_second = (to - from) as f64 / (ends[to] - ends[from]).as_secs_f64();
+    served_per_second * turns.last().unwrap().pause.as_secs_f64() / turns.len() as f64
+}
+
+fn ended(sample: &Sample) -> Option<Duration> {
+    Some(sample.arrived + sample.reply()?.end)
+}
+
+/// Replays a trace with `label` applied to a random `share` of its requests: the same ones at every load.
+fn run(trace: &Trace, load: f64, seed: u64, share: f64, label: fn(&mut Client)) -> Vec<Sample> {
+    let (mut workload, mut rng) = (Workload::new(trace, load, PODS, seed), Rng::with_seed(seed));
+    workload.clients.iter_mut().filter(|_| rng.f64() < share).for_each(label);
+    replay(&workload, &Setup::new(Policy::Usher, PODS, seed), || ())
+}
+
+fn traces(options: &Options, scenario: &str) -> impl Iterator<Item = (String, Trace, f64)> {
+    let rows = [("chat", CHAT), ("azure", AZURE)].map(|(name, file)| (format!("{scenario}-{name}"), file));
+    rows.into_iter().filter(|(name, _)| options.wants("flow", name)).map(|(name, file)| {
+        let trace = options.trace(file);
+        let capacity = capacity(&trace, &[Hardware::default(); PODS]);
+        (name, trace, capacity)
+    })
+}
+
+/// A tenth of the requests, which is a fifth of capacity, have a high priority.
+pub fn priority(options: &Options) {
+    for (name, trace, capacity) in traces(options, "priority") {
+        let [calm, overloaded, refused] = options.average(|seed| {
+            let [calm, overloaded] = [0.5, 2.0].map(|load| {
+                let mut samples = run(&trace, load * capacity, seed, 0.1, |client| client.priority = 1);
+                samples.retain(|sample| sample.priority > 0);
+                Summary::of(&samples)
+            });
+            [calm.ttft_p99_ms, overloaded.ttft_p99_ms, overloaded.refused as f64]
+        });
+        let (load, ratio) = (2.0 * capacity, overloaded / calm);
+        print!("{name:<15} load {load:5.2}  p99 {ratio:.3} {}", mark(ratio <= 2.0 && refused == 0.0));
+        println!(" ({overloaded:.0} ms, and {calm:.0} ms at half load) high priority refused {refused:.0}");
+    }
+}
+
+/// One tenant asks for 0.6 of capacity, which is more than its half, and the other for 1.4.
+pub fn flood(options: &Options) {
+    for (name, trace, capacity) in traces(options, "flood") {
+        let load = 2.0 * capacity;
+        let [share] = options.average(|seed| {
+            let samples = run(&trace, load, seed, 0.3, |client| client.tenant = 1);
+            // Only while the flood lasts, and once the queue has formed.
+            let last = samples.last().unwrap().arrived;
+            let served = samples.iter().filter(|sample| ended(sample).is_some_and(|at| at > last / 5 && at < last));
+            let mut tokens = [0.0; 2];
+            served.for_each(|s| tokens[s.tenant as usize] += f64::from(s.prompt_tokens + s.output_tokens));
+            [tokens[1] / (tokens[0] + tokens[1])]
+        });
+        println!("{name:<15} load {load:5.2}  the calmer tenant's share of tokens {share:.3} {}", mark(share >= 0.45));
+    }
+}

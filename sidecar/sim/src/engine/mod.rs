@@ -1,0 +1,211 @@
+//! One inference engine with continuous batching, chunked prefill and a prefix cache. It has no clock: its owner asks
+//! how long the next step takes, lets that time pass, and collects what the step produced.
+
+mod cache;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use self::cache::{Cache, Lease};
+use crate::Content;
+
+const MAX_SEQUENCES: usize = 256;
+const STEP_TOKENS: u32 = 8192;
+
+// An 8B model on one H100, in milliseconds.
+const STEP_MS: f64 = 7.0;
+const PREFILL_MS_PER_TOKEN: f64 = 0.025;
+const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
+const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
+const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
+
+/// How an engine differs from the reference one, which is the default.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hardware {
+    /// At 2, prompts are read twice as fast.
+    pub prefill_speed: f64,
+    /// At 2, a step without prefill takes half as long.
+    pub decode_speed: f64,
+    pub kv_tokens: u64,
+}
+
+impl Default for Hardware {
+    fn default() -> Self {
+        Self { prefill_speed: 1.0, decode_speed: 1.0, kv_tokens: 467_280 }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub id: u64,
+    pub prompt: Content,
+    pub output_tokens: u32,
+}
+
+impl Job {
+    /// The room that it takes in the KV cache if it shares nothing.
+    pub fn kv_tokens(&self) -> u64 {
+        u64::from(self.prompt.tokens()) + u64::from(self.output_tokens)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    FirstToken { id: u64, cached_tokens: u32 },
+    Finished { id: u64 },
+}
+
+#[derive(Debug)]
+struct Sequence {
+    id: u64,
+    lease: Lease,
+    prompt_tokens: u32,
+    output_tokens: u32,
+    /// How much of the prompt is computed once the step under way ends.
+    computed: u32,
+}
+
+impl Sequence {
+    /// The last token of a prompt is always computed, since that yields the first of the reply.
+    fn cached_tokens(&self) -> u32 {
+        self.lease.found_tokens.min(self.prompt_tokens - 1)
+    }
+
+    fn final_context(&self) -> u64 {
+        u64::from(self.prompt_tokens) + u64::from(self.output_tokens)
+    }
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    hardware: Hardware,
+    cache: Cache,
+    waiting: VecDeque<Job>,
+    /// The first in line did not fit, and nothing has left since.
+    full: bool,
+    prefilling: VecDeque<Sequence>,
+    /// By the step that ends them, and id. A step thus costs the same however many are decoding.
+    decoding: BTreeMap<(u64, u64), Sequence>,
+    decoding_context: u64,
+    steps: u64,
+}
+
+impl Engine {
+    pub fn new(hardware: Hardware) -> Self {
+        Self {
+            hardware,
+            cache: Cache::new(hardware.kv_tokens),
+            waiting: VecDeque::new(),
+            full: false,
+            prefilling: VecDeque::new(),
+            decoding: BTreeMap::new(),
+            decoding_context: 0,
+            steps: 0,
+        }
+    }
+
+    pub fn hardware(&self) -> Hardware {
+        self.hardware
+    }
+
+    pub fn waiting(&self) -> u32 {
+        self.waiting.len() as u32
+    }
+
+    pub fn running(&self) -> u32 {
+        (self.prefilling.len() + self.decoding.len()) as u32
+    }
+
+    /// The share of the KV cache that running requests hold.
+    pub fn kv_usage(&self) -> f64 {
+        self.cache.usage()
+    }
+
+    /// The requests that have had their first token and not yet their last.
+    pub fn decoding(&self) -> impl Iterator<Item = u64> {
+        self.decoding.values().map(|sequence| sequence.id)
+    }
+
+    /// Queues a request, and says so, unless it is larger than the whole KV cache.
+    #[must_use]
+    pub fn submit(&mut self, mut job: Job) -> bool {
+        job.output_tokens = job.output_tokens.max(1);
+        let fits = job.kv_tokens() <= self.hardware.kv_tokens;
+        self.waiting.extend(fits.then_some(job));
+        fits
+    }
+
+    /// Drops a request whose client has left. Call it between steps.
+    pub fn abort(&mut self, id: u64) {
+        self.full = false;
+        self.waiting.retain(|job| job.id != id);
+        let place = self.prefilling.iter().position(|sequence| sequence.id == id);
+        if let Some(sequence) = place.and_then(|place| self.prefilling.remove(place)) {
+            self.cache.release(sequence.lease, sequence.prompt_tokens - sequence.computed);
+        }
+        for ((last_step, _), sequence) in self.decoding.extract_if(.., |&(_, other), _| other == id) {
+            self.decoding_context -= sequence.final_context() - (last_step - self.steps);
+            self.cache.release(sequence.lease, 0);
+        }
+    }
+
+    /// Plans a step, decodes first and then prefill in order of arrival, and says how long it takes. `None` if idle.
+    pub fn begin_step(&mut self) -> Option<Duration> {
+        let mut budget = STEP_TOKENS - self.decoding.len() as u32;
+        let mut prefill_ms = 0.0;
+        let mut next = 0;
+        while budget > 0 && (next < self.prefilling.len() || self.admit()) {
+            let sequence = &mut self.prefilling[next];
+            let chunk = budget.min(sequence.prompt_tokens - sequence.computed);
+            let mean_context = f64::from(sequence.computed) + f64::from(chunk) / 2.0;
+            prefill_ms += f64::from(chunk) * (PREFILL_MS_PER_TOKEN + PREFILL_MS_PER_TOKEN_PAIR * mean_context);
+            sequence.computed += chunk;
+            budget -= chunk;
+            next += 1;
+        }
+        let decode_ms = STEP_MS
+            + DECODE_MS_PER_SEQUENCE * self.decoding.len() as f64
+            + DECODE_MS_PER_CONTEXT_TOKEN * self.decoding_context as f64;
+        let ms = prefill_ms / self.hardware.prefill_speed + decode_ms / self.hardware.decode_speed;
+        (self.running() > 0).then(|| Duration::from_nanos((ms * 1e6) as u64))
+    }
+
+    /// Ends the step that [`Self::begin_step`] planned.
+    pub fn end_step(&mut self, mut report: impl FnMut(Progress)) {
+        self.steps += 1;
+        self.decoding_context += self.decoding.len() as u64;
+        while let Some(sequence) = self.prefilling.pop_front_if(|first| first.computed == first.prompt_tokens) {
+            report(Progress::FirstToken { id: sequence.id, cached_tokens: sequence.cached_tokens() });
+            self.decoding_context += u64::from(sequence.prompt_tokens) + 1;
+            self.decoding.insert((self.steps + u64::from(sequence.output_tokens) - 1, sequence.id), sequence);
+        }
+        while let Some(entry) = self.decoding.first_entry().filter(|entry| entry.key().0 <= self.steps) {
+            let sequence = entry.remove();
+            report(Progress::Finished { id: sequence.id });
+            self.decoding_context -= sequence.final_context();
+            self.cache.release(sequence.lease, 0);
+            self.full = false;
+        }
+    }
+
+    /// Starts the first in line if it fits. All before it finish their prefill in this step, so what it finds in the
+    /// cache is computed by the time that it is needed.
+    fn admit(&mut self) -> bool {
+        let has_room = !self.full && (self.running() as usize) < MAX_SEQUENCES;
+        let Some(job) = self.waiting.front().filter(|_| has_room) else { return false };
+        let Some(lease) = self.cache.lease(&job.prompt, job.output_tokens) else {
+            self.full = true;
+            return false;
+        };
+        let (prompt_tokens, output_tokens) = (job.prompt.tokens(), job.output_tokens);
+        let mut sequence = Sequence { id: job.id, lease, prompt_tokens, output_tokens, computed: 0 };
+        sequence.computed = sequence.cached_tokens();
+        self.prefilling.push_back(sequence);
+        self.waiting.pop_front();
+        true
+    }
+}

@@ -1,0 +1,150 @@
+//! The gateways of a run: a real picker each, the filter's batches of reports, and the store between them.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use foldhash::HashMap;
+use usher_picker::{Adopted, Effect, Endpoint, Event, Picker, Request, RequestId};
+
+use super::{Agenda, Happening, Setup};
+
+/// The filter holds a report for at most this long, to send it with others.
+const BATCH: Duration = Duration::from_millis(10);
+/// From one picker, through the shared store, to the others.
+const STORE: Duration = Duration::from_millis(4);
+/// The resolution of the sidecar's timers.
+const TIMER: Duration = Duration::from_millis(1);
+const FIRST_POD: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+
+pub enum Verdict {
+    Route { pod: usize },
+    Refuse,
+}
+
+/// Something on its way to a replica's picker.
+pub enum Message {
+    Event { replica: usize, event: Event },
+    Alarm { replica: usize },
+}
+
+pub fn address_of(pod: usize) -> SocketAddr {
+    (Ipv4Addr::from_bits(FIRST_POD.to_bits() + pod as u32), 8000).into()
+}
+
+fn pod_at(address: SocketAddr) -> usize {
+    match address {
+        SocketAddr::V4(address) => (address.ip().to_bits() - FIRST_POD.to_bits()) as usize,
+        SocketAddr::V6(_) => 0,
+    }
+}
+
+pub fn id_of(replica: usize, flight: usize) -> RequestId {
+    RequestId { origin: replica as u64, serial: flight as u64 }
+}
+
+struct Replica {
+    picker: Picker,
+    /// When the filter next sends its reports, if that is still ahead.
+    batch_leaves: Duration,
+    alarm: Option<Duration>,
+}
+
+pub struct Gateways {
+    replicas: Vec<Replica>,
+    /// What the others will be told of each request that awaits its verdict. `None` if nothing is shared.
+    to_share: Option<HashMap<RequestId, Adopted>>,
+    epoch: Instant,
+    rng: Rng,
+}
+
+impl Gateways {
+    pub fn new(setup: &Setup, agenda: &mut Agenda<Happening>) -> Self {
+        let mut rng = Rng::with_seed(setup.seed).fork();
+        let replica = |_| Replica {
+            picker: Picker::new(setup.picker.clone(), rng.u64(..)),
+            batch_leaves: Duration::ZERO,
+            alarm: None,
+        };
+        let replicas = (0..setup.replicas).map(replica).collect();
+        let to_share = (setup.shared_store && setup.replicas > 1).then(HashMap::default);
+        let mut gateways = Self { replicas, to_share, epoch: Instant::now(), rng };
+
+        let endpoint = |pod| Endpoint { name: format!("pod-{pod}").into(), address: address_of(pod), incarnation: 0 };
+        for replica in 0..setup.replicas {
+            gateways.tell(replica, Event::Pool((0..setup.pods.len()).map(endpoint).collect()), agenda);
+        }
+        gateways
+    }
+
+    /// Asks for a verdict, which comes as a [`Happening::Verdict`].
+    pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
+        let id = id_of(replica, flight);
+        if let Some(to_share) = &mut self.to_share {
+            to_share
+                .insert(id, Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true });
+        }
+        self.tell(replica, Event::Arrive { id, request }, agenda);
+    }
+
+    /// Sends an event with the filter's next batch.
+    pub fn report(&mut self, replica: usize, event: Event, agenda: &mut Agenda<Happening>) {
+        let leaves = &mut self.replicas[replica].batch_leaves;
+        if *leaves < agenda.now() {
+            *leaves = agenda.now() + BATCH.mul_f64(self.rng.f64());
+        }
+        let delay = *leaves - agenda.now();
+        match event {
+            Event::FirstByte { id, .. } => self.share(replica, delay, &Event::FirstByte { id, after: None }, agenda),
+            Event::End { .. } => self.share(replica, delay, &event, agenda),
+            _ => {}
+        }
+        agenda.plan(delay, Happening::Gateway(Message::Event { replica, event }));
+    }
+
+    pub fn receive(&mut self, message: Message, agenda: &mut Agenda<Happening>) {
+        match message {
+            Message::Event { replica, event } => self.tell(replica, event, agenda),
+            Message::Alarm { replica } => {
+                if self.replicas[replica].alarm.take_if(|alarm| *alarm <= agenda.now()).is_some() {
+                    self.tell(replica, Event::Tick, agenda);
+                }
+            }
+        }
+    }
+
+    /// Hands an event to a picker at once.
+    pub fn tell(&mut self, replica: usize, event: Event, agenda: &mut Agenda<Happening>) {
+        let now = self.epoch + agenda.now();
+        let effects: Vec<_> = self.replicas[replica].picker.handle(event, now).collect();
+        for effect in effects {
+            let (id, address) = match effect {
+                Effect::Route { id, pick } => (id, pick.candidates.first().map(|best| best.address)),
+                Effect::Refuse { id, .. } => (id, None),
+                _ => continue,
+            };
+            let load = self.to_share.as_mut().and_then(|to_share| to_share.remove(&id));
+            if let Some((address, load)) = address.zip(load) {
+                self.share(replica, Duration::ZERO, &Event::Adopt { id, address, load }, agenda);
+            }
+            let verdict = address.map_or(Verdict::Refuse, |address| Verdict::Route { pod: pod_at(address) });
+            agenda.plan(Duration::ZERO, Happening::Verdict { flight: id.serial as usize, verdict });
+        }
+
+        let Replica { picker, alarm, .. } = &mut self.replicas[replica];
+        if let Some(after) = picker.next_deadline().map(|deadline| deadline.saturating_duration_since(now).max(TIMER))
+            && alarm.is_none_or(|alarm| agenda.now() + after < alarm)
+        {
+            *alarm = Some(agenda.now() + after);
+            agenda.plan(after, Happening::Gateway(Message::Alarm { replica }));
+        }
+    }
+
+    fn share(&self, from: usize, delay: Duration, event: &Event, agenda: &mut Agenda<Happening>) {
+        for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.to_share.is_some()) {
+            agenda.plan(delay + STORE, Happening::Gateway(Message::Event { replica, event: event.clone() }));
+        }
+    }
+}

@@ -1,0 +1,58 @@
+use usher_picker::Policy;
+
+use super::*;
+use crate::{Summary, Trace, Turn, engine::Hardware};
+
+fn chats(setup: &Setup) -> Summary {
+    let workload = Workload::new(&Trace::MultiTurn, 40.0, setup.pods.len(), setup.seed);
+    Summary::of(&replay(&workload, setup, || ()))
+}
+
+fn turn(prompt_tokens: u32) -> Turn {
+    Turn { pause: Duration::from_secs(1), prompt: Content::new(prompt_tokens, 512, [], 0), output_tokens: 3 }
+}
+
+#[test]
+fn latency_is_the_engines_plus_the_round_trip() {
+    let samples = replay(&Workload::arrivals([turn(10_000)]), &Setup::new(Policy::Usher, 2, 1), || ());
+    let reply = samples[0].reply().unwrap();
+    assert_eq!([reply.first_token, reply.end].map(|time| time.as_millis()), [316, 331]);
+}
+
+#[test]
+fn a_prompt_beyond_the_cache_is_counted_and_the_run_goes_on() {
+    let mut setup = Setup::new(Policy::Usher, 1, 1);
+    setup.pods[0] = Hardware { kv_tokens: 5000, ..Hardware::default() };
+    let summary = Summary::of(&replay(&Workload::arrivals([turn(10_000), turn(100)]), &setup, || ()));
+    assert_eq!((summary.requests, summary.too_long, summary.slo_ratio), (2, 1, 0.5));
+}
+
+#[test]
+fn every_policy_serves_every_request_and_a_seed_repeats_its_run() {
+    for policy in Policy::ALL {
+        let setup = Setup { non_streamed: 0.5, usage: false, ..Setup::new(policy, 4, 7) };
+        let summary = chats(&setup);
+        assert_eq!((summary.requests, summary.refused), (1200, 0), "{policy}");
+        assert_eq!(summary, chats(&setup), "{policy}");
+    }
+}
+
+#[test]
+fn the_default_policy_finds_caches_that_least_request_misses() {
+    let [usher, blind] = [Policy::Usher, Policy::LeastRequest].map(|policy| chats(&Setup::new(policy, 4, 1)));
+    assert!(usher.hit_ratio > 0.8 && blind.hit_ratio < 0.7, "{usher:?} {blind:?}");
+    assert!(usher.ttft_mean_ms < 0.7 * blind.ttft_mean_ms, "{usher:?} {blind:?}");
+}
+
+#[test]
+fn three_replicas_with_a_store_route_like_one() {
+    let one = chats(&Setup::new(Policy::Usher, 4, 1));
+    let three = chats(&Setup { replicas: 3, ..Setup::new(Policy::Usher, 4, 1) });
+    assert!(three.hit_ratio >= 0.95 * one.hit_ratio && three.e2e_mean_ms <= 1.1 * one.e2e_mean_ms, "{one:?} {three:?}");
+}
+
+#[test]
+fn without_a_store_a_replica_knows_only_its_own_picks() {
+    let run = |shared_store| chats(&Setup { replicas: 3, shared_store, ..Setup::new(Policy::Lmetric, 4, 1) });
+    assert!(run(false).hit_ratio < 0.9 * run(true).hit_ratio);
+}

@@ -1,0 +1,147 @@
+//! What became of each request, and the figures over many.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The least prompt size of each class that time to first token is reported for.
+const SIZE_CLASSES: [u32; 4] = [0, 2_000, 8_000, 32_000];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    /// Since the start of the run.
+    pub arrived: Duration,
+    pub prompt_tokens: u32,
+    pub output_tokens: u32,
+    pub priority: i32,
+    pub tenant: u64,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Served(Reply),
+    /// The picker turned it away.
+    Refused,
+    /// It was larger than the engine's whole KV cache.
+    TooLong,
+}
+
+/// Times count from the request's arrival at the gateway, so waiting in the picker is part of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub first_token: Duration,
+    pub end: Duration,
+    pub cached_tokens: u32,
+}
+
+impl Sample {
+    pub fn reply(&self) -> Option<Reply> {
+        match self.fate {
+            Fate::Served(reply) => Some(reply),
+            Fate::Refused | Fate::TooLong => None,
+        }
+    }
+
+    fn meets_slo(&self) -> bool {
+        self.reply().is_some_and(|reply| {
+            ms(reply.first_token) <= 1000.0 + 0.0625 * f64::from(self.prompt_tokens)
+                && ms(reply.end - reply.first_token) <= 500.0 + 50.0 * f64::from(self.output_tokens)
+        })
+    }
+}
+
+/// Latencies and the hit ratio are over the requests that were served, and are NaN if none was.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    /// All that were sent.
+    pub requests: usize,
+    pub refused: usize,
+    pub too_long: usize,
+    pub ttft_mean_ms: f64,
+    pub ttft_p99_ms: f64,
+    pub e2e_mean_ms: f64,
+    /// The share of prompt tokens that engines found in their caches.
+    pub hit_ratio: f64,
+    /// The share of all requests that were served in time.
+    pub slo_ratio: f64,
+    pub ttft_by_prompt_size: Vec<SizeClass>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SizeClass {
+    pub min_tokens: u32,
+    /// The last class has no limit.
+    pub max_tokens: Option<u32>,
+    pub requests: usize,
+    pub ttft_mean_ms: f64,
+    pub ttft_p99_ms: f64,
+}
+
+impl Summary {
+    pub fn of(samples: &[Sample]) -> Self {
+        let served = || samples.iter().filter_map(|sample| Some((sample.prompt_tokens, sample.reply()?)));
+        let count = |fate| samples.iter().filter(|sample| sample.fate == fate).count();
+        let class = |min_tokens, max_tokens: Option<u32>| {
+            let sizes = min_tokens..=max_tokens.unwrap_or(u32::MAX);
+            let members = served().filter(|(tokens, _)| sizes.contains(tokens));
+            let mut ttft: Vec<_> = members.map(|(_, reply)| ms(reply.first_token)).collect();
+            ttft.sort_unstable_by(f64::total_cmp);
+            let p99 = ttft.get((ttft.len() * 99).div_ceil(100).saturating_sub(1));
+            let (ttft_mean_ms, ttft_p99_ms) = (mean(ttft.iter().copied()), p99.copied().unwrap_or(f64::NAN));
+            SizeClass { min_tokens, max_tokens, requests: ttft.len(), ttft_mean_ms, ttft_p99_ms }
+        };
+        let limits = SIZE_CLASSES.iter().skip(1).map(|next| Some(next - 1)).chain([None]);
+        let classes = SIZE_CLASSES.into_iter().zip(limits).map(|(min, max)| class(min, max));
+        let all = class(0, None);
+        Self {
+            requests: samples.len(),
+            refused: count(Fate::Refused),
+            too_long: count(Fate::TooLong),
+            ttft_mean_ms: all.ttft_mean_ms,
+            ttft_p99_ms: all.ttft_p99_ms,
+            e2e_mean_ms: mean(served().map(|(_, reply)| ms(reply.end))),
+            hit_ratio: mean(served().map(|(_, reply)| reply.cached_tokens.into()))
+                / mean(served().map(|(tokens, _)| tokens.into())),
+            slo_ratio: mean(samples.iter().map(|sample| sample.meets_slo().into())),
+            ttft_by_prompt_size: classes.filter(|class| class.requests > 0).collect(),
+        }
+    }
+}
+
+fn ms(duration: Duration) -> f64 {
+    duration.as_nanos() as f64 / 1e6
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample(prompt_tokens: u32, fate: Fate) -> Sample {
+        Sample { arrived: Duration::ZERO, prompt_tokens, output_tokens: 10, priority: 0, tenant: 0, fate }
+    }
+
+    fn served(first_token_ms: u64, end_ms: u64, cached_tokens: u32) -> Fate {
+        let [first_token, end] = [first_token_ms, end_ms].map(Duration::from_millis);
+        Fate::Served(Reply { first_token, end, cached_tokens })
+    }
+
+    #[test]
+    fn a_refusal_misses_the_slo_and_has_no_latency() {
+        let summary = Summary::of(&[
+            sample(1000, served(1100, 1200, 0)),
+            sample(8000, served(1500, 2500, 5000)),
+            sample(1000, served(100, 1400, 0)),
+            sample(1000, Fate::Refused),
+        ]);
+        assert_eq!((summary.requests, summary.refused, summary.slo_ratio, summary.hit_ratio), (4, 1, 0.25, 0.5));
+        assert_eq!((summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms), (900.0, 1500.0, 1700.0));
+        let classes = summary.ttft_by_prompt_size.iter().map(|c| (c.min_tokens, c.max_tokens, c.ttft_mean_ms));
+        assert_eq!(classes.collect::<Vec<_>>(), [(0, Some(1999), 600.0), (8000, Some(31_999), 1500.0)]);
+    }
+}

@@ -1,0 +1,83 @@
+//! Agent traces: a JSON file for each conversation.
+
+use std::time::Duration;
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{Flaw, deserialize_token_count};
+use crate::{Content, Turn};
+
+/// A conversation ends at its first prompt that is longer: the modelled engine could not serve it.
+const MAX_PROMPT_TOKENS: u32 = 200_000;
+const MIN_THINK_SECONDS: f64 = 0.05;
+const MAX_THINK_SECONDS: f64 = 30.0;
+const BLOCK_TOKENS: u32 = 64;
+
+#[derive(Deserialize)]
+struct Conversation {
+    block_size: Option<u32>,
+    requests: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "Fields")]
+enum Entry {
+    Request {
+        input: u32,
+        output: u32,
+        think_seconds: f64,
+        hash_ids: Vec<u64>,
+    },
+    /// Such as the summary of a sub-agent's work.
+    Other,
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    r#in: Option<Tokens>,
+    out: Option<Tokens>,
+    think_time: Option<f64>,
+    hash_ids: Option<Vec<u64>>,
+}
+
+#[derive(Deserialize)]
+struct Tokens(#[serde(deserialize_with = "deserialize_token_count")] u32);
+
+impl TryFrom<Fields> for Entry {
+    type Error = &'static str;
+
+    fn try_from(fields: Fields) -> Result<Self, Self::Error> {
+        let Some(hash_ids) = fields.hash_ids.filter(|ids| !ids.is_empty()) else { return Ok(Self::Other) };
+        Ok(Self::Request {
+            input: fields.r#in.ok_or("missing field `in`")?.0,
+            output: fields.out.ok_or("missing field `out`")?.0,
+            think_seconds: fields.think_time.unwrap_or_default(),
+            hash_ids,
+        })
+    }
+}
+
+/// Whether JSON text is a conversation, even a broken one, rather than JSON Lines.
+pub(super) fn recognises(text: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Outline {
+        requests: Option<IgnoredAny>,
+    }
+    match serde_json::Deserializer::from_str(text).into_iter::<Outline>().next() {
+        Some(Ok(first)) => first.requests.is_some(),
+        _ => text.contains("\"requests\""),
+    }
+}
+
+pub(super) fn parse(text: &str) -> Result<Vec<Turn>, Flaw> {
+    let Conversation { block_size, requests } = serde_json::from_str(text).map_err(|error| Flaw::json(&error, 1))?;
+    let turns = (0..).zip(requests).filter_map(|(serial, entry)| {
+        let Entry::Request { input, output, think_seconds, hash_ids } = entry else { return None };
+        Some(Turn {
+            pause: Duration::from_secs_f64(think_seconds.clamp(MIN_THINK_SECONDS, MAX_THINK_SECONDS)),
+            prompt: Content::new(input, block_size.unwrap_or(BLOCK_TOKENS), hash_ids, serial),
+            output_tokens: output,
+        })
+    });
+    Ok(turns.take_while(|turn| turn.prompt.tokens() <= MAX_PROMPT_TOKENS).collect())
+}
