@@ -1,0 +1,194 @@
+//! Steps the engine by the real clock, and passes its tokens to the replies that wait for them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    convert::Infallible,
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use usher_sim::engine::{Engine, Hardware, Job, Progress};
+
+use super::{Options, metrics::Readings};
+
+const MAX_REQUESTS: usize = 20_000;
+
+/// How far a request has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Output {
+    pub tokens: u32,
+    pub cached_tokens: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("The prompt and its output take {needed} tokens, and the KV cache holds {capacity}.")]
+    TooLong { needed: u64, capacity: u64 },
+    #[error("The server holds {MAX_REQUESTS} requests already.")]
+    Full,
+}
+
+#[derive(Debug)]
+struct Order {
+    output: watch::Sender<Output>,
+    streamed: bool,
+    prompt_tokens: u32,
+    adapter: Option<String>,
+}
+
+#[derive(Debug)]
+struct State {
+    engine: Engine,
+    orders: HashMap<u64, Order>,
+    /// Requests that the engine has yet to get: they are new, or their adapter has no slot.
+    held: VecDeque<Job>,
+    /// How many requests in the engine use each adapter that has a slot.
+    slots: BTreeMap<String, usize>,
+    readings: Readings,
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    state: Mutex<State>,
+    adapter_slots: usize,
+    work: Notify,
+}
+
+impl Machine {
+    pub fn new(options: &Options) -> Self {
+        let Options { prefill_speed, decode_speed, kv_tokens, .. } = *options;
+        let state = State {
+            engine: Engine::new(Hardware { prefill_speed, decode_speed, kv_tokens }),
+            orders: HashMap::default(),
+            held: VecDeque::new(),
+            slots: BTreeMap::new(),
+            readings: Readings::default(),
+        };
+        Self { state: Mutex::new(state), adapter_slots: options.adapter_slots.into(), work: Notify::new() }
+    }
+
+    /// The channel closes after the last token, and wakes its reader before that only if the reply is streamed.
+    /// Dropping it aborts the request.
+    pub fn submit(
+        &self,
+        job: Job,
+        adapter: Option<String>,
+        streamed: bool,
+    ) -> Result<watch::Receiver<Output>, Refusal> {
+        let mut state = self.state.lock();
+        let (needed, capacity) = (job.kv_tokens(), state.engine.hardware().kv_tokens);
+        if needed > capacity {
+            return Err(Refusal::TooLong { needed, capacity });
+        }
+        if state.orders.len() >= MAX_REQUESTS {
+            return Err(Refusal::Full);
+        }
+        let (output, receiver) = watch::channel(Output::default());
+        state.orders.insert(job.id, Order { output, streamed, prompt_tokens: job.prompt.tokens(), adapter });
+        state.held.push_back(job);
+        self.work.notify_one();
+        Ok(receiver)
+    }
+
+    pub fn readings(&self) -> Readings {
+        let state = self.state.lock();
+        Readings {
+            running: state.engine.running(),
+            waiting: state.engine.waiting() + state.held.len() as u32,
+            kv_usage: state.engine.kv_usage(),
+            adapters: state.orders.values().filter_map(|order| order.adapter.clone()).collect(),
+            ..state.readings
+        }
+    }
+
+    pub async fn run(&self) -> Infallible {
+        // Each step is timed from the planned end of the last, so that late timers do not add up to a slower engine.
+        let mut clock = Instant::now();
+        loop {
+            let step = self.state.lock().begin_step(self.adapter_slots);
+            if let Some(duration) = step {
+                clock += duration;
+                tokio::time::sleep_until(clock).await;
+                self.state.lock().end_step();
+            } else {
+                self.work.notified().await;
+                clock = Instant::now();
+            }
+        }
+    }
+}
+
+impl State {
+    fn begin_step(&mut self, adapter_slots: usize) -> Option<Duration> {
+        let left: Vec<_> =
+            self.orders.iter().filter(|(_, order)| order.output.is_closed()).map(|(&id, _)| id).collect();
+        for id in left {
+            if let Some(place) = self.held.iter().position(|job| job.id == id) {
+                self.held.remove(place);
+                self.orders.remove(&id);
+            } else {
+                self.engine.abort(id);
+                self.close(id);
+            }
+        }
+
+        for job in std::mem::take(&mut self.held) {
+            if let Some(adapter) = self.orders.get(&job.id).and_then(|order| order.adapter.as_ref()) {
+                if self.slots.len() >= adapter_slots && !self.slots.contains_key(adapter) {
+                    self.held.push_back(job);
+                    continue;
+                }
+                *self.slots.entry(adapter.clone()).or_default() += 1;
+            }
+            let id = job.id;
+            if !self.engine.submit(job) {
+                self.close(id);
+            }
+        }
+        self.engine.begin_step()
+    }
+
+    fn end_step(&mut self) {
+        let mut made = vec![];
+        let decoding: Vec<_> = self.engine.decoding().collect();
+        self.engine.end_step(|progress| made.push(progress));
+        decoding.into_iter().for_each(|id| self.emit(id, 0));
+        for progress in made {
+            match progress {
+                Progress::FirstToken { id, cached_tokens } => {
+                    self.readings.prompt_tokens += self.orders.get(&id).map_or(0, |order| order.prompt_tokens.into());
+                    self.readings.cached_tokens += u64::from(cached_tokens);
+                    self.emit(id, cached_tokens);
+                }
+                Progress::Finished { id } => {
+                    self.readings.finished += 1;
+                    self.close(id);
+                }
+            }
+        }
+    }
+
+    fn emit(&mut self, id: u64, cached_tokens: u32) {
+        let Some(order) = self.orders.get(&id) else { return };
+        self.readings.output_tokens += 1;
+        order.output.send_if_modified(|output| {
+            output.tokens += 1;
+            output.cached_tokens += cached_tokens;
+            order.streamed
+        });
+    }
+
+    /// Forgets a request that was in the engine.
+    fn close(&mut self, id: u64) {
+        let adapter = self.orders.remove(&id).and_then(|order| order.adapter);
+        self.slots.retain(|name, users| {
+            *users -= usize::from(adapter.as_ref() == Some(name));
+            *users > 0
+        });
+    }
+}
