@@ -32,6 +32,7 @@ fn rows() -> Vec<Row> {
     let robust =
         |name, load, vary| Row { group: "robust", name, trace: CHAT, load, targets: [1.0, NO_TARGET, NO_TARGET], vary };
     let level = [1.05, 1.05, 1.15];
+    let other = |name, trace, load| Row { group: "other", ..main(name, trace, load, level) };
     vec![
         main("chat-2.6", CHAT, Load::Fixed(BUSY_CHAT), [0.9, 1.05, 1.1]),
         main("agents-40", "agents", Load::Fixed(40.0), [0.98, 0.9, 1.0]),
@@ -39,6 +40,9 @@ fn rows() -> Vec<Row> {
         main("agents-24", "agents", Load::Fixed(24.0), level),
         main("shared-13", "shared-prefix", Load::Fixed(13.0), level),
         main("no-sharing", AZURE, Load::ShareOfCapacity(0.9), level),
+        other("no-sharing-calm", AZURE, Load::ShareOfCapacity(0.75)),
+        other("multi-turn-200", "multi-turn", Load::Fixed(200.0)),
+        other("multi-turn-300", "multi-turn", Load::Fixed(300.0)),
         robust("half-prefill", Load::AsBusy, |setup| setup.pods.iter_mut().for_each(|pod| pod.prefill_speed = 0.5)),
         robust("double-prefill", Load::AsBusy, |setup| setup.pods.iter_mut().for_each(|pod| pod.prefill_speed = 2.0)),
         robust("mixed-pool", Load::AsBusy, |setup| {

@@ -16,7 +16,7 @@ const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
-ROW          runs only the rows whose name or group (main, robust, flow, replicas) starts with this
+ROW          runs only the rows whose name or group (main, other, robust, flow, replicas) starts with this
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
 --verbose    shows every policy's figures, and time to first token by prompt size";
@@ -55,7 +55,7 @@ impl Options {
 
     fn trace(&self, name: &str) -> Trace {
         let read = |path: &Path| std::fs::read_to_string(path);
-        let path = if name == "shared-prefix" { name.into() } else { self.traces.join(name) };
+        let path = if ["shared-prefix", "multi-turn"].contains(&name) { name.into() } else { self.traces.join(name) };
         Trace::open(&path, read).unwrap_or_else(|error| panic!("{error}"))
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Flaw, deserialize_token_count};
+use super::{Flaw, deserialize_ids, deserialize_token_count};
 use crate::{Content, Turn};
 
 /// A conversation ends at its first prompt that is longer: the modelled engine could not serve it.
@@ -15,7 +15,7 @@ const BLOCK_TOKENS: u32 = 64;
 
 #[derive(Deserialize)]
 struct Conversation {
-    block_size: Option<u32>,
+    block_size: Option<Tokens>,
     requests: Vec<Entry>,
 }
 
@@ -37,7 +37,8 @@ struct Fields {
     r#in: Option<Tokens>,
     out: Option<Tokens>,
     think_time: Option<f64>,
-    hash_ids: Option<Vec<u64>>,
+    #[serde(default, deserialize_with = "deserialize_ids")]
+    hash_ids: Vec<u64>,
 }
 
 #[derive(Deserialize)]
@@ -47,12 +48,14 @@ impl TryFrom<Fields> for Entry {
     type Error = &'static str;
 
     fn try_from(fields: Fields) -> Result<Self, Self::Error> {
-        let Some(hash_ids) = fields.hash_ids.filter(|ids| !ids.is_empty()) else { return Ok(Self::Other) };
+        if fields.hash_ids.is_empty() {
+            return Ok(Self::Other);
+        }
         Ok(Self::Request {
             input: fields.r#in.ok_or("missing field `in`")?.0,
             output: fields.out.ok_or("missing field `out`")?.0,
             think_seconds: fields.think_time.unwrap_or_default(),
-            hash_ids,
+            hash_ids: fields.hash_ids,
         })
     }
 }
@@ -71,11 +74,12 @@ pub(super) fn recognises(text: &str) -> bool {
 
 pub(super) fn parse(text: &str) -> Result<Vec<Turn>, Flaw> {
     let Conversation { block_size, requests } = serde_json::from_str(text).map_err(|error| Flaw::json(&error, 1))?;
+    let block_tokens = block_size.map_or(BLOCK_TOKENS, |Tokens(size)| size);
     let turns = (0..).zip(requests).filter_map(|(serial, entry)| {
         let Entry::Request { input, output, think_seconds, hash_ids } = entry else { return None };
         Some(Turn {
             pause: Duration::from_secs_f64(think_seconds.clamp(MIN_THINK_SECONDS, MAX_THINK_SECONDS)),
-            prompt: Content::new(input, block_size.unwrap_or(BLOCK_TOKENS), hash_ids, serial),
+            prompt: Content::new(input, block_tokens, hash_ids, serial),
             output_tokens: output,
         })
     });

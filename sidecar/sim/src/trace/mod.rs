@@ -138,3 +138,14 @@ fn token_count(value: f64) -> Result<u32, String> {
 fn deserialize_token_count<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     token_count(serde::Deserialize::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
+
+/// An id only has to differ from others, so it may be signed, as Python's hashes are, or have a decimal point.
+fn deserialize_ids<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u64>, D::Error> {
+    let numbers: Option<Vec<serde_json::Number>> = serde::Deserialize::deserialize(deserializer)?;
+    let id = |number: serde_json::Number| {
+        let exact = || number.as_f64().filter(|value| value.fract() == 0.0 && value.abs() < 2f64.powi(53));
+        let signed = || number.as_i64().or_else(|| Some(exact()? as i64)).map(i64::cast_unsigned);
+        number.as_u64().or_else(signed).ok_or_else(|| serde::de::Error::custom(format!("{number} is not a hash id")))
+    };
+    numbers.into_iter().flatten().map(id).collect()
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Flaw, deserialize_token_count};
+use super::{Flaw, deserialize_ids, deserialize_token_count};
 use crate::{Content, Turn};
 
 /// The tokens that a hash id stands for. Other publishers use the format with smaller blocks.
@@ -20,6 +20,7 @@ pub struct Record<Time = f64> {
     #[serde(deserialize_with = "deserialize_token_count")]
     pub output_length: u32,
     /// Names each block of the prompt. Empty if it shares nothing.
+    #[serde(deserialize_with = "deserialize_ids")]
     pub hash_ids: Vec<u64>,
 }
 

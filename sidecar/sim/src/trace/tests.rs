@@ -22,7 +22,7 @@ fn shared_tokens(a: &Turn, b: &Turn) -> u32 {
 fn mooncake_lines_come_in_any_order_with_blanks_and_extra_fields() {
     let turns = arrivals(
         r#"
-        {"timestamp": 1700000000250, "input_length": 1100.0, "output_length": 7, "hash_ids": [1, 2, 4], "user": "é"}
+        {"timestamp": 1700000000250, "input_length": 1100.0, "output_length": 7, "hash_ids": [1.0, 2, -4], "user": "é"}
 
         {"timestamp": 1700000000000, "input_length": 1030, "output_length": 5, "hash_ids": [1, 2, 3]}"#,
     );
