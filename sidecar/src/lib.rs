@@ -1,14 +1,31 @@
 //! The `usher` program: everything that touches a socket, a file or a clock.
 
+pub mod admin;
+pub mod child;
+pub mod cli;
 pub mod client;
+pub mod compat;
+pub mod config;
 pub mod discovery;
 pub mod drain;
+pub mod envoy;
+pub mod extproc;
 pub mod fault;
+pub mod filter_door;
+pub mod flags;
+pub mod gateway;
+pub mod hub;
 pub mod kubernetes;
 pub mod listener;
+pub mod log;
+pub mod replicas;
 pub mod scrape;
+pub mod serve;
+pub mod signals;
 pub mod sim_server;
 pub mod simulate;
 pub mod snapshot;
+pub mod status;
+pub mod telemetry;
 pub mod text;
 pub mod usage;

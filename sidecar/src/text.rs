@@ -2,7 +2,8 @@
 
 use std::{io, path::Path};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, anyhow};
+use serde::de::DeserializeOwned;
 
 /// Reads a file as an editor may have saved it: UTF-8 or UTF-16, with or without a byte order mark, with any line ends.
 pub fn read(path: &Path) -> anyhow::Result<String> {
@@ -20,6 +21,18 @@ pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
     };
     let text = text.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is not text: save it as UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Parses YAML or JSON. An error is one line that names the field and its place.
+pub fn yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    let mut field = String::new();
+    let parsed = serde_saphyr::with_deserializer_from_str(text, |yaml| {
+        serde_path_to_error::deserialize(yaml).map_err(|error| {
+            field = error.path().iter().next().map(|_| format!("{}: ", error.path())).unwrap_or_default();
+            error.into_inner()
+        })
+    });
+    parsed.map_err(|error| anyhow!("{field}{}", error.without_snippet()))
 }
 
 #[cfg(test)]

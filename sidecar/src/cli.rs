@@ -1,0 +1,101 @@
+//! The command line.
+
+use std::process::ExitCode;
+
+use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{child, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot};
+
+/// Picks the best model-server pod for each LLM request, from inside stock Envoy
+#[derive(Debug, Parser)]
+#[command(name = "usher", version, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: log::Args,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run Envoy and the sidecar together, on loopback unless told otherwise
+    Gateway(Box<gateway::Args>),
+    /// Write Envoy's configuration and the filter module to a folder
+    Init(Box<init::Args>),
+    /// Run the sidecar
+    Serve(Box<serve::Args>),
+    Drain(drain::Args),
+    /// Write one JSON summary of the metrics of many components
+    Snapshot(Box<snapshot::Args>),
+    /// Replay a trace against a modelled pool
+    Simulate(Box<simulate::Args>),
+    /// Run one simulated OpenAI-compatible model server
+    SimServer(Box<sim_server::Args>),
+    #[command(hide = true)]
+    Tethered(child::Args),
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::from_arg_matches(&definition().get_matches()).unwrap_or_else(|error| error.exit());
+    log::start(cli.log);
+    match run(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
+    // Each stream and each pod takes descriptors, in Envoy too, and the usual soft limit is 1,024.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Gateway(args) => gateway::run(*args, log.log_format).await,
+            Command::Init(args) => init::run(&args),
+            Command::Serve(args) => serve::run(*args).await,
+            Command::Drain(args) => drain::run(args).await,
+            Command::Snapshot(args) => snapshot::run(*args).await,
+            Command::Simulate(args) => simulate::run(*args).await,
+            Command::SimServer(args) => sim_server::run(*args).await,
+            Command::Tethered(args) => child::run(&args),
+        }
+    });
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn definition() -> clap::Command {
+    let on_loopback = |command: clap::Command| {
+        command
+            .mut_arg("listen", |flag| flag.default_value("127.0.0.1:8080"))
+            .mut_arg("metrics_listen", |flag| flag.default_value("127.0.0.1:9090"))
+    };
+    Cli::command()
+        .mut_subcommand("gateway", on_loopback)
+        .mut_args(with_variable)
+        .mut_subcommands(|command| command.mut_args(with_variable))
+}
+
+/// `--pool-name` can also be given as `USHER_POOL_NAME`.
+fn with_variable(flag: Arg) -> Arg {
+    match flag.get_long().map(|long| format!("USHER_{}", long.to_uppercase().replace('-', "_"))) {
+        // A value may be a password.
+        Some(variable) => flag.env(variable).hide_env_values(true),
+        None => flag,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        super::definition().debug_assert();
+    }
+}

@@ -1,0 +1,63 @@
+//! Envoy as a child of `usher gateway`.
+
+use std::{ffi::OsString, io, process::Stdio};
+
+use anyhow::{Context as _, anyhow, ensure};
+use tokio::process::{Child, Command};
+
+use super::{Dir, MIN_VERSION};
+use crate::{child, log};
+
+const JSON_LOG: &str = r#"{"timestamp":"%Y-%m-%dT%T.%e%z","level":"%l","target":"envoy","message":"%j"}"#;
+
+/// An Envoy that is new enough.
+#[derive(Debug)]
+pub struct Program(OsString);
+
+impl Program {
+    /// `$ENVOY_BIN`, else `envoy` on the `PATH`.
+    pub async fn find() -> anyhow::Result<Self> {
+        let named = std::env::var_os("ENVOY_BIN").filter(|path| !path.is_empty());
+        let program = named.clone().unwrap_or_else(|| "envoy".into());
+        let (major, minor) = MIN_VERSION;
+        let output = Command::new(&program).arg("--version").stdin(Stdio::null()).output().await;
+        let output = output.map_err(|error| match named {
+            None if error.kind() == io::ErrorKind::NotFound => {
+                anyhow!("Envoy was not found: put Envoy {major}.{minor} or later on the PATH, or name it in ENVOY_BIN")
+            }
+            _ => anyhow!("cannot run Envoy at {} (ENVOY_BIN, else the PATH): {error}", program.display()),
+        })?;
+        let found = version(&String::from_utf8_lossy(&output.stdout)).with_context(|| {
+            let said = String::from_utf8_lossy(&output.stderr);
+            format!("{} did not give an Envoy version for --version. {}", program.display(), said.trim())
+        })?;
+        ensure!(
+            found >= MIN_VERSION,
+            "{} is Envoy {}.{}, which is too old: usher needs {major}.{minor} or later",
+            program.display(),
+            found.0,
+            found.1
+        );
+        Ok(Self(program))
+    }
+
+    pub fn start(&self, dir: &Dir, workers: Option<u16>, format: log::Format) -> anyhow::Result<Child> {
+        let mut envoy = child::command(&self.0)?;
+        envoy.arg("--config-path").arg(&dir.bootstrap).args(["--disable-hot-restart", "--skip-deprecated-logs"]);
+        envoy.args(["--drain-time-s", "1", "--drain-strategy", "immediate", "--file-flush-interval-msec", "1000"]);
+        envoy.args(["--log-level", "warn", "--component-log-level", "wasm:info"]);
+        // Unlike Envoy's own default, this respects a container's CPU limit.
+        let workers = workers.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
+        envoy.args(["--concurrency", &workers.to_string()]);
+        if format.is_json() {
+            envoy.args(["--log-format", JSON_LOG]);
+        }
+        envoy.spawn().context("cannot start Envoy")
+    }
+}
+
+/// From `envoy  version: 0123abc/1.36.4/Clean/RELEASE/BoringSSL`.
+fn version(said: &str) -> Option<(u32, u32)> {
+    let mut numbers = said.split_once("version:")?.1.split('/').nth(1)?.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

@@ -1,0 +1,90 @@
+//! One request's way through the gateway. It holds no text of the prompt.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use usher_picker::{Outcome, Pick, RefusalReason, Request};
+use usher_wire::Fallback;
+
+#[derive(Clone, Debug)]
+pub struct Journey {
+    /// The client's `x-request-id`, or the one that Envoy made up. Not unique. Empty, like the path, if the sidecar was
+    /// never asked.
+    pub request_id: String,
+    pub path: String,
+    pub arrived: Instant,
+    /// The model as the client named it. That of `request` is after any rewrite.
+    pub asked_model: Option<Arc<str>>,
+    pub request: Request,
+    pub pick: Option<Pick>,
+    /// Why it went on without a verdict.
+    pub fallback: Option<Fallback>,
+    /// Where it is booked, which in the end is who served it.
+    pub endpoint: Option<SocketAddr>,
+    /// From leaving the gateway to the first byte of the reply's body.
+    pub first_byte: Option<Duration>,
+}
+
+impl Journey {
+    pub fn new(request: Request, arrived: Instant) -> Self {
+        Self {
+            request_id: String::new(),
+            path: String::new(),
+            arrived,
+            asked_model: None,
+            request,
+            pick: None,
+            fallback: None,
+            endpoint: None,
+            first_byte: None,
+        }
+    }
+
+    /// How long it waited for its pick.
+    pub fn waited(&self) -> Duration {
+        self.pick.as_ref().map_or(Duration::ZERO, |pick| pick.waited)
+    }
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Finish {
+    pub outcome: Outcome,
+    /// What the client got, if a reply began.
+    pub status: Option<u16>,
+    pub reply_bytes: u64,
+    /// Set if the picker turned it away.
+    pub refusal: Option<RefusalReason>,
+}
+
+impl From<usher_wire::End> for Finish {
+    fn from(end: usher_wire::End) -> Self {
+        use usher_picker::{Ending, Usage};
+        // Bits of Envoy's `response.flags`.
+        const NO_CONNECTION: u64 = 0x2 | 0x20; // UH, UF
+        const UPSTREAM_BROKE: u64 = 0x4 | 0x10 | 0x40 | 0x80_0000; // UT, UR, UC, UPE
+
+        let ending = match end.status {
+            // A retry that succeeds may leave the flag of the attempt before it.
+            503 if end.flags & NO_CONNECTION != 0 && end.flags & UPSTREAM_BROKE == 0 => Ending::Unreachable,
+            500.. => Ending::Failed,
+            400.. if end.model_not_found => Ending::ModelNotFound,
+            400.. => Ending::Rejected,
+            1.. if end.complete => Ending::Served,
+            _ if end.flags & UPSTREAM_BROKE != 0 => Ending::Failed,
+            _ => Ending::Abandoned,
+        };
+        let usher_wire::Usage { prompt_tokens, cached_tokens, output_tokens } = end.usage;
+        let usage = Usage { prompt_tokens, cached_tokens, output_tokens };
+        let duration = Some(Duration::from_micros(end.duration_us));
+        Self {
+            outcome: Outcome { ending, duration, chunks: end.chunks, usage },
+            status: Some(end.status).filter(|&status| status > 0),
+            reply_bytes: end.reply_bytes,
+            refusal: None,
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The sidecar's flags.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use serde::{Serialize, Serializer};
+use usher_picker::{Policy, QueueLimits, intake::Trusted};
+
+use crate::{discovery, flags, scrape};
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The folder that `usher init` wrote
+    #[arg(long)]
+    pub dir: Option<PathBuf>,
+    /// Start the sidecar again if it crashes, without ending this process
+    #[arg(long)]
+    pub supervise: bool,
+    /// How long to go on picking after SIGTERM, while requests are open
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
+    pub drain_timeout: Duration,
+    #[command(flatten)]
+    pub source: discovery::Args,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+/// All that `serve`, `gateway` and `demo` share. `/debug/config` shows it, so it may hold no secret in the open.
+#[derive(Clone, Debug, clap::Args, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[group(skip)]
+#[command(next_help_heading = "Sidecar")]
+pub struct Options {
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:9090", value_parser = flags::address)]
+    pub metrics_listen: SocketAddr,
+    /// Where to serve the debug page and /debug/*, which have no authentication
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091", value_parser = flags::address)]
+    pub debug_listen: SocketAddr,
+    /// A YAML file of metric names, usage metrics, objectives and model rewrites
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Write the times, lengths and salted hashes of requests to a file that `usher simulate` can replay
+    #[arg(long, value_name = "FILE")]
+    pub record_trace: Option<PathBuf>,
+    /// How often to refresh the pool's own gauges
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = flags::period)]
+    #[serde(serialize_with = "flags::show")]
+    pub refresh_prometheus_metrics_interval: Duration,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub routing: Routing,
+    #[command(flatten)]
+    pub scrape: scrape::Args,
+}
+
+#[derive(Clone, Debug, clap::Args, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[group(skip)]
+#[command(next_help_heading = "Routing")]
+pub struct Routing {
+    /// usher, round-robin, least-request, epp, llm-d, sglang, lmetric or dynamo
+    #[arg(long, value_name = "NAME", default_value_t)]
+    #[serde(serialize_with = "name")]
+    pub policy: Policy,
+    /// The age at which a pod's metrics count as unknown
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = flags::period)]
+    #[serde(serialize_with = "flags::show")]
+    pub metrics_staleness_threshold: Duration,
+    /// How long a request may be held back for a busy pod; 0 turns late binding off
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = flags::duration)]
+    #[serde(serialize_with = "flags::show")]
+    pub late_binding: Duration,
+    /// How many requests may wait
+    #[arg(long, value_name = "COUNT", default_value_t = QueueLimits::default().max_requests)]
+    pub queue_max_requests: usize,
+    /// How large their bodies may be, together
+    #[arg(long, value_name = "BYTES", default_value = "1Gi", value_parser = flags::bytes)]
+    pub queue_max_bytes: u64,
+    /// How long a request may wait for a saturated pool
+    #[arg(long, value_name = "DURATION", default_value = "300s", value_parser = flags::duration)]
+    #[serde(serialize_with = "flags::show")]
+    pub queue_max_wait: Duration,
+    /// How long a request may wait for an empty pool to get a pod
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = flags::duration)]
+    #[serde(serialize_with = "flags::show")]
+    pub empty_pool_wait: Duration,
+    /// The headers that clients cannot forge here: any of priority, tenant and rewrite
+    #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
+    pub trust_headers: Vec<Trusted>,
+}
+
+impl Routing {
+    pub fn picker(&self) -> usher_picker::Config {
+        usher_picker::Config {
+            policy: self.policy,
+            metrics_staleness: self.metrics_staleness_threshold,
+            late_binding: self.late_binding,
+            queue: QueueLimits {
+                max_requests: self.queue_max_requests,
+                max_bytes: self.queue_max_bytes,
+                max_wait: self.queue_max_wait,
+                empty_pool_wait: self.empty_pool_wait,
+            },
+        }
+    }
+}
+
+fn name<S: Serializer>(policy: &Policy, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(policy)
+}

@@ -1,0 +1,198 @@
+//! `usher serve`: puts the sidecar together.
+//!
+//! The front doors have a thread to themselves, so that no scrape, pod list or debug page delays a pick. Everything else
+//! runs on the main thread.
+
+mod args;
+mod ceilings;
+mod pool;
+mod recording;
+mod supervise;
+
+use std::{
+    convert::Infallible,
+    fs::{self, File},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context as _, anyhow};
+use serde_json::json;
+use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
+use usher_picker::intake::{Classifier, Intake};
+
+pub use self::args::{Args, Options};
+use self::{pool::Pool, recording::Recording};
+use crate::{
+    admin,
+    config::Config,
+    discovery::{self, Listing},
+    envoy::Dir,
+    filter_door::{self, Door},
+    hub::{Hub, Observer},
+    kubernetes, listener,
+    scrape::{Observation, Scrapers},
+    signals::{Signals, Stop},
+    telemetry::Telemetry,
+    usage,
+};
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    if args.supervise && !supervise::is_supervised() {
+        return supervise::run().await;
+    }
+    let mut signals = Signals::catch()?;
+    let dir = args.dir.as_deref().context("--dir is required: it is the folder that `usher init` wrote")?;
+    let mut sidecar = Sidecar::start(Some(Dir::open(dir)?), &args.source, &args.options).await?;
+    sidecar.open();
+    let stop = tokio::select! {
+        stop = signals.next() => stop,
+        error = sidecar.failure() => return Err(error),
+    };
+    if stop == Stop::Terminate {
+        sidecar.leave();
+        tokio::select! {
+            _ = tokio::time::timeout(args.drain_timeout, sidecar.idle()) => {}
+            _ = signals.next() => {}
+        }
+    }
+    Ok(())
+}
+
+/// Where the program is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Starting,
+    Serving,
+    Draining,
+}
+
+/// A running sidecar. Dropping it stops its tasks.
+#[derive(Debug)]
+pub struct Sidecar {
+    pub hub: Arc<Hub>,
+    pub telemetry: Arc<Telemetry>,
+    /// The pool, as requests are being routed.
+    pub listing: watch::Receiver<Listing>,
+    stage: watch::Sender<Stage>,
+    tasks: JoinSet<Infallible>,
+    _recording: Option<Recording>,
+    _claim: Option<File>,
+}
+
+impl Sidecar {
+    pub async fn start(dir: Option<Dir>, source: &discovery::Args, options: &Options) -> anyhow::Result<Self> {
+        let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        let claim = dir.as_ref().map(Dir::claim).transpose()?;
+        let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
+        let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
+        let discovery = discovery::start(source).await?;
+
+        let telemetry = Telemetry::new()?;
+        let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
+        let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
+        observers.extend(recording.as_ref().map(Recording::observer));
+        let classifier =
+            Classifier { trusted: options.routing.trust_headers.clone(), objectives: config.objectives.clone() };
+        let intake = Intake { classifier, rewrites: config.model_rewrites.clone() };
+        let hub = Hub::new(options.routing.picker(), intake, observers);
+        let scrapers = scrapers(&hub, &telemetry, options, &config)?;
+
+        let (mut tasks, doors) = (JoinSet::new(), door_thread()?);
+        let (applied, listing) = watch::channel(Listing::default());
+        tasks.spawn(Pool::resume(hub.clone(), scrapers.clone(), dir.clone()).follow(discovery.listing, applied));
+        tasks.spawn_on(hub.clone().keep_time(), &doors);
+        if let Some(dir) = &dir {
+            let (door, socket) = (Door::new(hub.clone()), filter_door::bind(dir)?);
+            let socket = doors.spawn(async { UnixListener::from_std(socket) }).await??;
+            tasks.spawn_on(door.clone().serve(socket), &doors);
+            tasks.spawn(door.watch_over(dir.clone()));
+        }
+
+        let usage = match config.usage_sources() {
+            sources if sources.is_empty() => watch::channel(usage::Values::default()).1,
+            sources => usage::start(sources, kubernetes::client().await?, listing.clone()),
+        };
+        tasks.spawn(ceilings::enforce(hub.clone(), listing.clone(), usage.clone()));
+
+        let mut settings = json!(options);
+        settings["source"] = json!(source);
+        settings["file"] = json!(config);
+        settings["envoyAdmin"] = json!(dir.and_then(|dir| fs::read_to_string(dir.admin).ok()));
+        let stage = watch::Sender::new(Stage::Starting);
+        let state = Arc::new(admin::State {
+            hub: hub.clone(),
+            telemetry: telemetry.clone(),
+            scrapers,
+            listing: listing.clone(),
+            stage: stage.subscribe(),
+            usage,
+            settings,
+        });
+        tasks.spawn(admin::serve(state, metrics_socket, debug_socket, options.refresh_prometheus_metrics_interval));
+
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            %source,
+            policy = %options.routing.policy,
+            metrics = %options.metrics_listen,
+            debug = %options.debug_listen,
+            "sidecar started"
+        );
+        Ok(Self { hub, telemetry, listing, stage, tasks, _recording: recording, _claim: claim })
+    }
+
+    /// Its tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match self.tasks.join_next().await {
+            Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Lets readiness pass once there is a list of endpoints.
+    pub fn open(&self) {
+        self.stage.send_replace(Stage::Serving);
+    }
+
+    /// Fails readiness. Picks go on.
+    pub fn leave(&self) {
+        tracing::info!(open_requests = self.hub.desk().journeys().len(), "draining");
+        self.stage.send_replace(Stage::Draining);
+    }
+
+    /// Waits for half a second in which no request is seen open.
+    async fn idle(&self) {
+        let mut quiet_looks = 0;
+        while quiet_looks < 50 {
+            quiet_looks = if self.hub.desk().journeys().len() == 0 { quiet_looks + 1 } else { 0 };
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+fn scrapers(
+    hub: &Arc<Hub>,
+    telemetry: &Arc<Telemetry>,
+    options: &Options,
+    config: &Config,
+) -> anyhow::Result<Arc<Scrapers>> {
+    let (to_hub, telemetry) = (Arc::downgrade(hub), telemetry.clone());
+    let sink = move |observation| match (observation, to_hub.upgrade()) {
+        (Observation::Event(event), Some(hub)) => hub.tell(event),
+        (Observation::Failed, _) => telemetry.scrape_failed(),
+        (_, None) => {}
+    };
+    let scrapers = Arc::new(Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink))?);
+    hub.attach(scrapers.clone());
+    Ok(scrapers)
+}
+
+fn door_thread() -> anyhow::Result<runtime::Handle> {
+    // More threads for large bodies than there are cores would only take the processor from small ones.
+    let readers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
+    let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(readers).build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name("doors".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
