@@ -93,7 +93,7 @@ case $name in
   valkey-server) conda valkey-9.1.0 "$name" valkey-server=9.1.0 ;;
   promtool) conda prometheus-2.34.0 "$name" prometheus=2.34.0 ;;
   shellcheck | ruff) conda linters-1 "$name" shellcheck=0.11.0 ruff=0.16.9 ;;
-  llama-server) conda llama.cpp-9222 "$name" 'llama.cpp 9222 cpu*' ;;
+  llama-server) conda llama.cpp-9222 "$name" 'llama.cpp ==9222 cpu*' ;;
   wasm-cargo) conda rust-1.96.0 cargo rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0 ;;
   *)
     echo "tests/tools.sh: no such tool: $name" >&2

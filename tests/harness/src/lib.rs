@@ -1,9 +1,15 @@
 //! Starts real components on loopback for usher's tests and benchmarks, and stops them when they are dropped.
 
+pub mod client;
 pub mod control_plane;
+pub mod gateway;
+pub mod mock;
 pub mod peers;
 pub mod process;
 pub mod wait;
 
+pub use client::{Reply, Stream, chat, get};
+pub use gateway::Gateway;
+pub use mock::MockPod;
 pub use process::{Process, free_address, root, tool, usher};
 pub use wait::{eventually, until};

@@ -1,0 +1,212 @@
+//! `usher init`, `usher serve` and a real Envoy, as the separate processes that they are in a pod.
+
+use std::{
+    ffi::OsString,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use http::{Method, Request};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    MockPod, Process,
+    client::{self, Body, Reply, Stream, full, get},
+    free_address, tool, until, usher,
+};
+
+#[derive(Clone, Default)]
+pub struct Builder {
+    init: Vec<OsString>,
+    serve: Vec<OsString>,
+    env: Vec<(OsString, OsString)>,
+    module: Option<PathBuf>,
+    workers: Option<u32>,
+    real_timeout: bool,
+}
+
+impl Builder {
+    pub fn init(mut self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.init.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn serve(mut self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.serve.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    /// A variable for the sidecar, such as `KUBECONFIG`.
+    pub fn env(mut self, name: &str, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn endpoints(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let list: Vec<_> = addresses.into_iter().map(|address| address.to_string()).collect();
+        self.serve(["--endpoints".into(), list.join(",")])
+    }
+
+    pub fn pods(self, pods: &[MockPod]) -> Self {
+        self.endpoints(pods.iter().map(|pod| pod.address))
+    }
+
+    pub fn module(self, path: PathBuf) -> Self {
+        Self { module: Some(path), ..self }
+    }
+
+    /// Envoy's workers; one by default.
+    pub fn workers(self, count: u32) -> Self {
+        Self { workers: Some(count), ..self }
+    }
+
+    /// Keeps the shipped `--pick-timeout`. Otherwise it is long, so that a busy machine causes no fail-open.
+    pub fn real_timeout(self) -> Self {
+        Self { real_timeout: true, ..self }
+    }
+
+    /// Starts everything, and waits until the sidecar is ready and the filter has reached it.
+    pub async fn start(self) -> Gateway {
+        let gateway = self.launch().await;
+        gateway.ready().await;
+        gateway
+    }
+
+    /// Starts everything, and waits only for the ports to open.
+    pub async fn launch(self) -> Gateway {
+        let dir = TempDir::with_prefix("usher-").unwrap();
+        let [listen, admin, health, metrics, debug] = [(); 5].map(|()| free_address());
+        let mut init = usher();
+        init.arg("init").arg("--dir").arg(dir.path()).args(&self.init);
+        init.args([
+            format!("--listen={listen}"),
+            format!("--envoy-admin={admin}"),
+            format!("--health-listen={health}"),
+        ]);
+        init.args((!self.real_timeout).then_some("--pick-timeout=60s"));
+        let output = init.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        if let Some(module) = &self.module {
+            std::fs::copy(module, dir.path().join("usher.wasm")).unwrap();
+        }
+
+        let mut serve = usher();
+        serve.arg("serve").arg("--dir").arg(dir.path()).args(&self.serve).envs(self.env);
+        serve.args([format!("--metrics-listen={metrics}"), format!("--debug-listen={debug}")]);
+        let mut sidecar = Process::spawn("sidecar", &mut serve);
+        let mut envoy = envoy(&dir.path().join("envoy.yaml"), self.workers.unwrap_or(1));
+        sidecar.listens_on(debug).await;
+        envoy.listens_on(listen).await;
+        until("Envoy to be live", async || get(admin, "/ready").await.status == 200).await;
+        Gateway { listen, admin, health, metrics, debug, sidecar, envoy, serve, dir }
+    }
+}
+
+/// Starts Envoy on a configuration whose listeners are all on loopback.
+pub fn envoy(config: &Path, workers: u32) -> Process {
+    let mut envoy = Command::new(tool("envoy"));
+    envoy.arg("-c").arg(config).args(["--concurrency", &workers.to_string(), "--disable-hot-restart"]);
+    envoy.args(["--log-level", "warn", "--component-log-level", "wasm:info", "--file-flush-interval-msec", "50"]);
+    envoy.args(["--drain-time-s", "1", "--drain-strategy", "immediate"]).current_dir("/");
+    Process::spawn("envoy", &mut envoy)
+}
+
+pub struct Gateway {
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub health: SocketAddr,
+    pub metrics: SocketAddr,
+    pub debug: SocketAddr,
+    pub sidecar: Process,
+    pub envoy: Process,
+    serve: Command,
+    pub dir: TempDir,
+}
+
+impl Gateway {
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub async fn over(pods: &[MockPod]) -> Self {
+        Self::builder().pods(pods).start().await
+    }
+
+    /// Waits until the sidecar is ready, Envoy has its list, and a call of the filter's has been answered.
+    pub async fn ready(&self) {
+        let answered = async || self.envoy_stat("cluster.usher_sidecar.upstream_cx_rx_bytes_total").await;
+        until("the sidecar to be ready", async || get(self.metrics, "/readyz").await.status == 200).await;
+        until("Envoy to be ready", async || get(self.health, "/ready").await.status == 200).await;
+        until("the filter to reach the sidecar", async || answered().await > 0).await;
+    }
+
+    /// Starts a new sidecar, after killing any that runs, and waits for its ports.
+    pub async fn restart_sidecar(&mut self) {
+        self.sidecar.kill();
+        self.sidecar = Process::spawn("sidecar", &mut self.serve);
+        self.sidecar.listens_on(self.debug).await;
+    }
+
+    pub async fn send(&self, request: Request<Body>) -> Reply {
+        client::send(self.listen, request).await
+    }
+
+    pub async fn post(&self, body: &Value) -> Reply {
+        self.send(client::post(body, &[])).await
+    }
+
+    /// A streamed request that its mock pod keeps open after the first chunk.
+    pub async fn stream(&self, body: &Value) -> Stream {
+        let mut body = body.clone();
+        body["stream"] = true.into();
+        let request = client::post(&body, &[(crate::mock::SCRIPT_HEADER, "stream")]);
+        let mut stream = client::open(self.listen, request).await.unwrap();
+        assert_eq!(stream.status, 200);
+        stream.chunk().await.unwrap();
+        stream
+    }
+
+    pub async fn endpoints(&self) -> Vec<Value> {
+        get(self.debug, "/debug/endpoints").await.json()["endpoints"].as_array().unwrap().clone()
+    }
+
+    /// Its row of `/debug/endpoints`, or null.
+    pub async fn endpoint(&self, address: SocketAddr) -> Value {
+        self.endpoints().await.into_iter().find(|row| row["address"] == address.to_string()).unwrap_or_default()
+    }
+
+    /// Requests that are booked on an endpoint.
+    pub async fn in_flight(&self) -> u64 {
+        self.endpoints().await.iter().filter_map(|row| row["in_flight"].as_u64()).sum()
+    }
+
+    pub async fn queued(&self) -> u64 {
+        get(self.debug, "/debug/endpoints").await.json()["queue"]["requests"].as_u64().unwrap()
+    }
+
+    /// Waits until nothing is booked or queued.
+    pub async fn settled(&self) {
+        until("every count to be zero", async || self.in_flight().await + self.queued().await == 0).await;
+    }
+
+    /// The sum of one of the sidecar's metrics, or 0.
+    pub async fn metric(&self, name: &str) -> f64 {
+        get(self.metrics, "/metrics").await.metric(name).unwrap_or(0.0)
+    }
+
+    /// One of Envoy's counters or gauges, or 0.
+    pub async fn envoy_stat(&self, name: &str) -> u64 {
+        let page = get(self.admin, &format!("/stats?filter={name}")).await.text();
+        page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok()).unwrap_or(0)
+    }
+
+    pub async fn failed_open(&self) -> u64 {
+        self.envoy_stat("wasmcustom.usher_fail_open_total").await
+    }
+
+    pub async fn set_log_level(&self, level: &str) -> Reply {
+        client::send(self.debug, client::request(Method::PUT, "/debug/log-level", &[], full(level.to_owned()))).await
+    }
+}

@@ -1,0 +1,173 @@
+//! A model server that does as a test says, and remembers what it was sent.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use futures::{StreamExt as _, stream};
+use http::{Request, Response};
+use http_body_util::{BodyExt as _, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::{net::TcpSocket, sync::watch, task::JoinSet};
+
+use crate::{client::Error, free_address};
+
+/// On each reply: the address of the pod that gave it.
+pub const POD_HEADER: &str = "x-mock-pod";
+/// On a request: `headers` waits for [`MockPod::release`] before any reply, `stream` sends [`FIRST_CHUNK`] and waits
+/// before [`LAST_CHUNK`], and `reset` breaks the connection in place of that. A number is the status to answer.
+pub const SCRIPT_HEADER: &str = "x-mock";
+
+pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello\"}}]}\n\n";
+pub const LAST_CHUNK: &str = "data: [DONE]\n\n";
+pub const REPLY: &str = r#"{"choices":[{"message":{"role":"assistant","content":"Hello"}}]}"#;
+
+/// The address stays the pod's, but nothing listens there once it is dropped.
+pub struct MockPod {
+    pub address: SocketAddr,
+    shared: Arc<Shared>,
+    _server: JoinSet<()>,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The page at /metrics; 404 if `None`.
+    pub metrics: Option<String>,
+    pub metrics_hang: bool,
+    /// The names at /v1/models; 404 if `None`.
+    pub models: Option<Vec<String>>,
+    /// The status of every inference reply, if not 200.
+    pub status: Option<u16>,
+    /// The body of a reply that is not streamed, if not [`REPLY`].
+    pub reply: Option<String>,
+    /// All but the sidecar's own requests.
+    pub requests: Vec<Request<Bytes>>,
+    pub scrapes: usize,
+}
+
+struct Shared {
+    address: SocketAddr,
+    state: Mutex<State>,
+    releases: watch::Sender<()>,
+    connections: AtomicUsize,
+}
+
+/// A page of vLLM's.
+pub fn vllm_page(waiting: u32, running: u32, kv_usage: f64) -> String {
+    format!(
+        "vllm:num_requests_waiting {waiting}\nvllm:num_requests_running {running}\nvllm:kv_cache_usage_perc {kv_usage}\n\
+         vllm:cache_config_info{{block_size=\"16\",num_gpu_blocks=\"29205\"}} 1\n"
+    )
+}
+
+impl MockPod {
+    /// An idle vLLM.
+    pub fn start() -> Self {
+        Self::at(free_address())
+    }
+
+    pub fn pool(count: usize) -> Vec<Self> {
+        (0..count).map(|_| Self::start()).collect()
+    }
+
+    pub fn at(address: SocketAddr) -> Self {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(address).unwrap();
+        let listener = socket.listen(4096).unwrap();
+        let address = listener.local_addr().unwrap();
+        let state = Mutex::new(State { metrics: Some(vllm_page(0, 0, 0.0)), ..State::default() });
+        let shared = Arc::new(Shared { address, state, releases: watch::Sender::new(()), connections: 0.into() });
+
+        let (mut server, pod) = (JoinSet::new(), shared.clone());
+        server.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                let _ = stream.set_nodelay(true);
+                pod.connections.fetch_add(1, Ordering::Relaxed);
+                let pod = pod.clone();
+                let service = service_fn(move |request| pod.clone().answer(request));
+                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+                while connections.try_join_next().is_some() {}
+            }
+        });
+        Self { address, shared, _server: server }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.shared.state.lock()
+    }
+
+    pub fn received(&self) -> usize {
+        self.state().requests.len()
+    }
+
+    /// How many connections it has ever accepted.
+    pub fn connections(&self) -> usize {
+        self.shared.connections.load(Ordering::Relaxed)
+    }
+
+    /// Lets go all the requests that it has received.
+    pub fn release(&self) {
+        self.shared.releases.send_replace(());
+    }
+}
+
+impl Shared {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>, Error> {
+        let reply = Response::builder().header(POD_HEADER, self.address.to_string());
+        let whole = |text: String| Full::from(text).map_err(Error::from).boxed_unsync();
+        let (head, body) = request.into_parts();
+        let request = Request::from_parts(head, body.collect().await?.to_bytes());
+        let script = request.headers().get(SCRIPT_HEADER).map_or(Ok(""), |script| script.to_str())?.to_owned();
+        let path = request.uri().path().to_owned();
+
+        // Subscribed under the lock, so that a test which has seen the request cannot release it too early.
+        let (mut released, status, text, hang) = {
+            let mut state = self.state.lock();
+            let (status, text) = match path.as_str() {
+                "/metrics" => (None, state.metrics.clone()),
+                "/v1/models" => (None, state.models.as_deref().map(model_list)),
+                _ => (state.status, state.reply.clone().or(Some(REPLY.into()))),
+            };
+            state.scrapes += usize::from(path == "/metrics");
+            if request.headers().contains_key("x-request-id") || !["/metrics", "/v1/models"].contains(&path.as_str()) {
+                state.requests.push(request);
+            }
+            (self.releases.subscribe(), script.parse().ok().or(status), text, path == "/metrics" && state.metrics_hang)
+        };
+        if hang || script == "headers" {
+            released.changed().await?;
+        }
+        if script == "stream" || script == "reset" {
+            let last = async move {
+                released.changed().await?;
+                if script == "reset" { Err("reset".into()) } else { Ok(LAST_CHUNK) }
+            };
+            let chunks = stream::iter([Ok(FIRST_CHUNK)]).chain(stream::once(last));
+            let body = StreamBody::new(chunks.map(|chunk| chunk.map(|text| Frame::data(Bytes::from(text)))));
+            return Ok(reply.header("content-type", "text/event-stream").body(body.boxed_unsync())?);
+        }
+        let status = status.unwrap_or(if text.is_some() { 200 } else { 404 });
+        Ok(reply.status(status).body(whole(text.unwrap_or_default()))?)
+    }
+}
+
+fn model_list(names: &[String]) -> String {
+    let data: Vec<_> = names.iter().map(|name| serde_json::json!({"id": name, "object": "model"})).collect();
+    serde_json::json!({"object": "list", "data": data}).to_string()
+}
