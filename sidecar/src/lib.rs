@@ -19,6 +19,7 @@ pub mod kubernetes;
 pub mod listener;
 pub mod log;
 pub mod replicas;
+pub mod rules;
 pub mod scrape;
 pub mod serve;
 pub mod signals;

@@ -2,10 +2,12 @@
 
 pub mod client;
 pub mod control_plane;
+pub mod extproc;
 pub mod gateway;
 pub mod mock;
 pub mod peers;
 pub mod process;
+pub mod valkey;
 pub mod wait;
 
 pub use client::{Reply, Stream, chat, get};
