@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the filter module and prints its path. Arguments go to `cargo build`.
+# Builds the filter module and prints its path. Arguments go to `cargo build`; --clippy lints the module instead.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
@@ -17,5 +17,9 @@ if ! has_target && ! { rustup target add $target >&2 && has_target; }; then
   PATH=$(dirname "$cargo"):$PATH
 fi
 
-cargo build --locked --package usher-filter --target $target --profile wasm --target-dir "$target_dir" "$@" >&2
+options=(--locked --package usher-filter --target "$target" --profile wasm --target-dir "$target_dir")
+if [[ ${1:-} == --clippy ]]; then
+  exec cargo clippy "${options[@]}" --all-features -- --deny warnings
+fi
+cargo build "${options[@]}" "$@" >&2
 echo "$target_dir/$target/wasm/usher_filter.wasm"

@@ -93,6 +93,12 @@ case $name in
   valkey-server) conda valkey-9.1.0 "$name" valkey-server=9.1.0 ;;
   promtool) conda prometheus-2.34.0 "$name" prometheus=2.34.0 ;;
   shellcheck | ruff) conda linters-1 "$name" shellcheck=0.11.0 ruff=0.16.9 ;;
+  mypy)
+    once mypy-1.18.2 from_pypi mypy==1.18.2
+    # pip leaves the command in bin/, from where it does not see its own modules.
+    cp "$tools/mypy-1.18.2/bin/mypy" "$tools/mypy-1.18.2/run-mypy"
+    echo "$tools/mypy-1.18.2/run-mypy"
+    ;;
   llama-server) conda llama.cpp-9222 "$name" 'llama.cpp ==9222 cpu*' ;;
   wasm-cargo) conda rust-1.96.0 cargo rust=1.96.0 rust-std-wasm32-unknown-unknown=1.96.0 ;;
   *)

@@ -7,6 +7,8 @@ use crate::{Host, Stream};
 /// Longer header values are cut, so that a client cannot make the sidecar keep much.
 const HEADER_BYTES: usize = 256;
 
+const STALL_US: u64 = 3_000_000;
+
 #[derive(Debug, Default)]
 pub struct Request {
     stream: Stream,
@@ -14,6 +16,8 @@ pub struct Request {
     pub report: Report,
     /// How much of the body Envoy holds.
     pub buffered: usize,
+    /// That size, and when it was first seen by [`Request::is_stalled`].
+    progress: (usize, u64),
     /// The open ask.
     pub call: Option<u32>,
     /// Whether the report has changed since it was last sent.
@@ -53,6 +57,14 @@ impl Request {
     /// How much of the worker's buffer budget it takes. The sidecar's queue has its own bound for those that wait.
     pub fn budget_bytes(&self) -> u64 {
         if matches!(self.report.phase, Phase::Receiving | Phase::Asking) { self.buffered as u64 } else { 0 }
+    }
+
+    /// Whether its upload has not moved between looks that are some seconds apart.
+    pub fn is_stalled(&mut self, now_us: u64) -> bool {
+        if self.progress.0 != self.buffered {
+            self.progress = (self.buffered, now_us);
+        }
+        self.report.phase == Phase::Receiving && self.buffered > 0 && now_us.abs_diff(self.progress.1) >= STALL_US
     }
 
     pub fn body(&self, host: &mut impl Host) -> Vec<u8> {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{child, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot};
+use crate::{child, demo, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot};
 
 /// Picks the best model-server pod for each LLM request, from inside stock Envoy
 #[derive(Debug, Parser)]
@@ -19,6 +19,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Run a gateway on simulated model servers, with traffic
+    Demo(Box<demo::Args>),
     /// Run Envoy and the sidecar together, on loopback unless told otherwise
     Gateway(Box<gateway::Args>),
     /// Write Envoy's configuration and the filter module to a folder
@@ -56,6 +58,7 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
+            Command::Demo(args) => demo::run(*args, log.log_format).await,
             Command::Gateway(args) => gateway::run(*args, log.log_format).await,
             Command::Init(args) => init::run(&args),
             Command::Serve(args) => serve::run(*args).await,
@@ -79,6 +82,7 @@ fn definition() -> clap::Command {
     };
     Cli::command()
         .mut_subcommand("gateway", on_loopback)
+        .mut_subcommand("demo", on_loopback)
         .mut_args(with_variable)
         .mut_subcommands(|command| command.mut_args(with_variable))
 }

@@ -6,6 +6,7 @@ pub mod cli;
 pub mod client;
 pub mod compat;
 pub mod config;
+pub mod demo;
 pub mod discovery;
 pub mod drain;
 pub mod envoy;

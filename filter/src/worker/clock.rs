@@ -67,6 +67,7 @@ impl Worker {
         let due = |last: u64| Duration::from_micros(now.abs_diff(last)) + self.clock.period / 2 >= period;
         if self.clock.last_heartbeat_us.is_none_or(due) && !self.link.awaits(Purpose::Heartbeat) {
             self.clock.last_heartbeat_us = Some(now);
+            self.shed_stalled_uploads(host, now);
             self.heartbeat(host);
         }
         self.poll(host);
@@ -111,6 +112,20 @@ impl Worker {
         }
         let heartbeat = Heartbeat { generation: self.config.generation, siblings: host.add_vms(0) };
         self.link.call(host, &self.config, Purpose::Heartbeat, (Errand::Heartbeat(heartbeat), reports, Vec::new()));
+    }
+
+    /// Uploads that have stopped must not use up the budget of those that move.
+    fn shed_stalled_uploads(&mut self, host: &mut impl Host, now: u64) {
+        if self.budget_used > self.config.buffer_budget_bytes.get() / 2 {
+            let stalled: Vec<_> = self
+                .requests
+                .iter_mut()
+                .filter_map(|(&stream, request)| request.is_stalled(now).then_some(stream))
+                .collect();
+            for stream in stalled {
+                self.release(host, stream, |worker, host| worker.fall_back(host, stream, Fallback::BufferFull));
+            }
+        }
     }
 
     fn has_reports(&self) -> bool {

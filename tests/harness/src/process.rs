@@ -27,9 +27,10 @@ pub fn tool(name: &str) -> PathBuf {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// The `usher` binary that Cargo built beside the running test or benchmark.
+/// `$USHER_BIN`, else the binary that Cargo built beside the running test or benchmark.
 pub fn usher_path() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("usher")
+    let built = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("usher");
+    std::env::var_os("USHER_BIN").map_or_else(built, PathBuf::from)
 }
 
 /// A command for `usher`, cut off from the developer's own cluster and settings.
