@@ -30,7 +30,7 @@ folder=$scratch/$name
 
 install -D -m 755 "$binary" "$folder/usher"
 # The binary's own module, so that the two cannot differ.
-"$binary" init --dir "$scratch/init" >/dev/null
+"$binary" init --dir "$scratch/init" --log-level warn
 cp "$scratch"/init/*.wasm "$folder/usher.wasm"
 cp -r "$root"/{LICENSE,README.md,docs} "$folder"
 mkdir "$folder/deploy"

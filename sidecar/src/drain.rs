@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use anyhow::{Context as _, bail};
 use tokio::time::{Instant, sleep};
 
-use crate::client::Client;
+use crate::{client::Client, flags};
 
 const POLL: Duration = Duration::from_millis(50);
 /// A connection that has carried no request for this long is taken to be idle for good.
@@ -17,15 +17,15 @@ const SILENCE: Duration = Duration::from_secs(10);
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The address of Envoy's admin port
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901", value_parser = flags::address)]
     envoy_admin: SocketAddr,
 
     /// How long to keep accepting connections, while load balancers learn that this gateway is leaving
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = flags::duration)]
     drain_grace: Duration,
 
     /// How long the whole drain may take
-    #[arg(long, value_name = "DURATION", default_value = "600s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "600s", value_parser = flags::duration)]
     drain_timeout: Duration,
 }
 
@@ -66,7 +66,7 @@ pub async fn envoy(admin: SocketAddr, grace: Duration, deadline: Duration) -> an
                 return Ok(());
             }
             let deadline = humantime::format_duration(deadline);
-            bail!("the drain's {deadline} are over, and stopping Envoy cuts what is open: {} requests", last.requests);
+            bail!("the drain reached its deadline of {deadline}; requests still open: {}", last.requests);
         }
         sleep(POLL).await;
     }

@@ -11,8 +11,10 @@ metadata:
 {{- $pool := .Values.pool.namespace | default .Release.Namespace }}
 {{- $config := .Values.config | default dict }}
 {{- $exporters := list }}
-{{- range concat ($config.customUsageMetrics | default list) (dig "metric" "customUsageMetrics" nil $config | default list) }}
-{{- $exporters = append $exporters (.namespace | default $pool) }}
+{{- $armada := $config.metric | default dict }}
+{{- $nested := ternary $armada.customUsageMetrics nil (dig "exposeQueueUsageMetrics" true $armada) }}
+{{- range concat ($config.customUsageMetrics | default list) ($nested | default list) }}
+{{- $exporters = append $exporters (required "each source of customUsageMetrics needs a namespace" .namespace) }}
 {{- end }}
 {{- range $namespace := concat (list .Release.Namespace $pool) $exporters | uniq }}
 {{- $name := include "usher.name" $ }}
