@@ -1,0 +1,71 @@
+//! Conversations return to the pod that has their cache, and load is shared all the same.
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+use usher_harness::{Gateway, MockPod, chat, mock::POD_HEADER};
+
+use crate::{prose, tally};
+
+/// Starts the chats together, so that they spread over the pool, and then continues each alone.
+async fn each_next_turn_returns(gateway: &Gateway, chats: Vec<Value>) {
+    let streams = join_all(chats.iter().map(|body| gateway.stream(body))).await;
+    let homes: Vec<_> =
+        streams.iter().map(|stream| stream.headers[POD_HEADER].to_str().unwrap().parse().unwrap()).collect();
+    assert!(tally(homes.clone()).len() > 1, "on one pod they would prove nothing");
+    drop(streams);
+    for (mut body, home) in chats.into_iter().zip(homes) {
+        gateway.settled().await;
+        let more = [json!({"role": "assistant", "content": "Hello"}), json!({"role": "user", "content": "Go on."})];
+        body["messages"].as_array_mut().unwrap().extend(more);
+        assert_eq!(gateway.post(&body).await.pod(), home);
+    }
+}
+
+#[tokio::test]
+async fn chats_that_differ_only_in_text_tools_or_an_image_keep_their_own_pods() {
+    let pods = MockPod::pool(4);
+    let gateway = Gateway::over(&pods).await;
+    let in_text = |n| chat([prose("text", 800), format!("A short question, number {n}.")]);
+    let in_tools = |n| {
+        let mut body = chat([prose("tools", 800), "Hello".into()]);
+        body["tools"] = json!([{"type": "function", "function": {"name": format!("tool_{n}")}}]);
+        body
+    };
+    let in_image = |n| {
+        let mut body = chat([prose("image", 800), String::new()]);
+        let url = format!("data:image/png;base64,{}{n}", "A".repeat(50_000));
+        body["messages"][1]["content"] = json!([{"type": "image_url", "image_url": {"url": url}}]);
+        body
+    };
+    each_next_turn_returns(&gateway, (0..20).map(in_text).collect()).await;
+    each_next_turn_returns(&gateway, (0..20).map(in_tools).collect()).await;
+    each_next_turn_returns(&gateway, (0..20).map(in_image).collect()).await;
+}
+
+#[tokio::test]
+async fn chats_that_differ_only_after_20000_tokens_keep_their_own_pods() {
+    let pods = MockPod::pool(4);
+    let gateway = Gateway::over(&pods).await;
+    let chats = (0..40).map(|n| chat([prose("shared", 90_000), prose(n, 4000)]));
+    each_next_turn_returns(&gateway, chats.collect()).await;
+}
+
+async fn shares_when_held_at_once(bodies: Vec<Value>) -> Vec<usize> {
+    let pods = MockPod::pool(4);
+    let gateway = Gateway::over(&pods).await;
+    let _streams = join_all(bodies.iter().map(|body| gateway.stream(body))).await;
+    pods.iter().map(MockPod::received).collect()
+}
+
+#[tokio::test]
+async fn frozen_metrics_cause_no_herding() {
+    let shares = shares_when_held_at_once((0..100).map(|n| chat([prose(n, 600)])).collect()).await;
+    assert!(shares.iter().all(|share| (20..=30).contains(share)), "{shares:?}");
+}
+
+#[tokio::test]
+async fn all_pods_share_a_hot_prefix() {
+    let bodies = (0..200).map(|n| chat([prose("hot", 24_000), prose(n, 200)]));
+    let shares = shares_when_held_at_once(bodies.collect()).await;
+    assert!(shares.iter().all(|share| (20..=100).contains(share)), "{shares:?}");
+}
