@@ -4,9 +4,12 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, ensure};
 use http::{Uri, uri::PathAndQuery};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use crate::client::{Client, Trust};
+use crate::{
+    client::{Client, Trust},
+    flags,
+};
 
 #[derive(Clone, Debug, clap::Args, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -14,8 +17,8 @@ use crate::client::{Client, Trust};
 #[command(next_help_heading = "Model servers")]
 pub struct Args {
     /// How often to read each model server's metrics
-    #[arg(long, value_name = "DURATION", default_value = "500ms", value_parser = period)]
-    #[serde(serialize_with = "in_words")]
+    #[arg(long, value_name = "DURATION", default_value = "500ms", value_parser = flags::period)]
+    #[serde(serialize_with = "flags::show")]
     pub refresh_metrics_interval: Duration,
 
     #[command(flatten)]
@@ -113,18 +116,6 @@ impl Location {
 fn url(scheme: Scheme, address: SocketAddr, path: &str) -> http::Result<Uri> {
     let scheme = if scheme == Scheme::Https { "https" } else { "http" };
     Uri::builder().scheme(scheme).authority(address.to_string()).path_and_query(path).build()
-}
-
-/// Parses a duration at which something can repeat.
-pub fn period(text: &str) -> anyhow::Result<Duration> {
-    let period = humantime::parse_duration(text)?;
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
-    ensure!(allowed.contains(&period), "it must be between 1ms and 24h");
-    Ok(period)
-}
-
-pub fn in_words<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&humantime::format_duration(*duration))
 }
 
 pub fn path(text: &str) -> anyhow::Result<String> {

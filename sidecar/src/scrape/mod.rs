@@ -12,13 +12,13 @@ mod token;
 use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
+pub(crate) use args::path;
 pub use args::{Args, Location, Scheme};
-pub(crate) use args::{in_words, path, period};
 use bytes::Bytes;
 pub(crate) use outages::Outages;
 use parking_lot::Mutex;
 use server::Server;
-pub(crate) use server::jittered;
+pub(crate) use server::{explain, jittered};
 pub use spec::{Config, Spec};
 pub(crate) use token::Token;
 use tokio::{runtime, sync::watch, task::AbortHandle};

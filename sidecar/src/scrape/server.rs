@@ -149,7 +149,7 @@ impl Server {
 }
 
 /// Adds the likely fix.
-fn explain(error: Error) -> String {
+pub fn explain(error: Error) -> String {
     let fix = match &error {
         Error::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => "check --model-server-metrics-token-file",
         Error::Status(StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED) => {

@@ -2,13 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::Context as _;
+use anyhow::{Context as _, anyhow};
 use futures::{StreamExt as _, future::OptionFuture, stream};
 use http::{HeaderValue, Uri};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::grab::{Component, Grabber, shown};
-use crate::{client::Client, scrape::Location};
+use crate::{
+    client::Client,
+    scrape::{self, Location},
+};
 
 const SERVERS_AT_ONCE: usize = 128;
 
@@ -46,7 +49,7 @@ pub async fn grab(grabber: &Grabber, client: &Client, debug: &Uri, token: Option
         }
     };
     if settings.envoy_admin.is_none() {
-        eprintln!("warning: the sidecar knows no Envoy: add --target envoy=http://HOST:PORT/stats/prometheus");
+        tracing::warn!("the sidecar knows no Envoy: add --target envoy=http://HOST:PORT/stats/prometheus");
     }
     let listener = async |name: &str, address, path| match reach(address, debug, path) {
         Ok(url) => grabber.url(name.into(), client, &url, None).await,
@@ -78,7 +81,11 @@ async fn servers(
         let is_shared = endpoints.iter().filter(|other| other.name == *name).count() > 1;
         let name = if is_shared { format!("model-server/{name}@{address}") } else { format!("model-server/{name}") };
         let (client, url, token) = (&client, location.metrics_url(address)?, token.clone());
-        grabs.push(async move { grabber.url(name, client, &url, token).await });
+        grabs.push(async move {
+            let page =
+                async { grabber.fetch(client, &url, token).await.map_err(|error| anyhow!(scrape::explain(error))) };
+            grabber.page(name, shown(&url), page).await
+        });
     }
     Ok(stream::iter(grabs).buffer_unordered(SERVERS_AT_ONCE).collect().await)
 }

@@ -8,7 +8,7 @@ use http::{HeaderValue, Uri};
 use tokio::time::{Instant, timeout_at};
 
 use super::keep::{Keep, Kept};
-use crate::client::Client;
+use crate::client::{self, Client};
 
 /// The API server of a large cluster has a page of tens of megabytes.
 pub const PAGE_MIB: usize = 128;
@@ -65,12 +65,12 @@ impl Grabber {
     }
 
     pub async fn url(&self, name: String, client: &Client, url: &Uri, token: Option<HeaderValue>) -> Component {
-        self.page(name, shown(url), self.fetch(client, url, token)).await
+        self.page(name, shown(url), async { Ok(self.fetch(client, url, token).await?) }).await
     }
 
     /// Use it under [`Self::in_time`]: the client's own deadline is put out of the way.
-    pub async fn fetch(&self, client: &Client, url: &Uri, token: Option<HeaderValue>) -> anyhow::Result<Bytes> {
-        Ok(client.clone().with_deadline(2 * self.timeout).with_limit_mib(PAGE_MIB).fetch(url, token).await?)
+    pub async fn fetch(&self, client: &Client, url: &Uri, token: Option<HeaderValue>) -> Result<Bytes, client::Error> {
+        client.clone().with_deadline(2 * self.timeout).with_limit_mib(PAGE_MIB).fetch(url, token).await
     }
 }
 

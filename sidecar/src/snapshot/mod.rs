@@ -22,7 +22,8 @@ use report::{Format, Report};
 
 use crate::{
     client::{self, Client, Trust},
-    scrape::{self, Token},
+    flags,
+    scrape::Token,
 };
 
 const DEBUG_URL: &str = "http://127.0.0.1:9091";
@@ -51,7 +52,7 @@ pub struct Args {
     format: Format,
 
     /// How long to wait for all the components together
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = scrape::period)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::period)]
     timeout: Duration,
 
     /// A file with a bearer token to send to every --target
@@ -87,12 +88,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 
     for pattern in report.unmatched() {
-        eprintln!("warning: no metric matches {pattern:?}");
+        tracing::warn!(pattern, "no metric matches");
     }
-    let failures: Vec<_> =
-        report.errors().map(|(name, error)| format!("\n  {}: {error}", name.escape_debug())).collect();
-    let (failed, all) = (failures.len(), report.components());
-    ensure!(failed == 0, "{failed} of {all} components failed, and the snapshot has the rest:{}", failures.concat());
+    for (component, cause) in report.errors() {
+        tracing::warn!(component, cause, "a component failed");
+    }
+    let (failed, all) = (report.errors().count(), report.components());
+    ensure!(failed == 0, "{failed} of {all} components failed; the snapshot has the rest");
     Ok(())
 }
 

@@ -5,7 +5,10 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 
-use crate::scrape::{self, Spec};
+use crate::{
+    flags,
+    scrape::{self, Spec},
+};
 
 /// The two places in a config file where sources may stand.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -48,7 +51,7 @@ pub struct Source {
     pub(super) endpoint_selector: String,
     pub(super) port_name: Option<String>,
     pub(super) path: String,
-    #[serde(serialize_with = "scrape::in_words")]
+    #[serde(serialize_with = "flags::show")]
     pub(super) interval: Duration,
     pub(super) metrics: Vec<Rule>,
 }
@@ -110,7 +113,7 @@ impl TryFrom<WrittenSource> for Source {
         metrics.iter().try_for_each(Rule::check)?;
         let (path, interval) = (written.path.as_deref(), written.interval.as_deref());
         let path = scrape::path(path.unwrap_or("/metrics")).or_else(|error| bail!("path: {error}"))?;
-        let interval = scrape::period(interval.unwrap_or("5s")).or_else(|error| bail!("interval: {error}"))?;
+        let interval = flags::period(interval.unwrap_or("5s")).or_else(|error| bail!("interval: {error}"))?;
         Ok(Self { namespace, endpoint_selector, port_name, path, interval, metrics })
     }
 }
@@ -156,7 +159,7 @@ mod tests {
                 - {name: gpu, prometheusMetricName: UTIL, prometheusPodNameLabel: pod, aggregateType: Sum, multiplier: 0}";
 
     fn load(text: &str) -> Result<Vec<Source>, String> {
-        serde_saphyr::from_str(text).map(Config::sources).map_err(|error| error.to_string())
+        crate::text::yaml(text).map(Config::sources).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -178,7 +181,7 @@ mod tests {
             ("gpu-operator", "a/b", "namespace: \"a/b\""),
             ("UTIL", "''", "prometheusMetricName is empty"),
             ("Label: pod", "Label: pod-name", "cannot be the name of a label"),
-            ("Value: dcgm", "Value: dcgm\n              interval: 0s", "interval: it must be between"),
+            ("Value: dcgm", "Value: dcgm\n              interval: 0s", "interval: must be more than zero"),
         ] {
             let error = load(&ARMADA.replace(right, wrong)).unwrap_err();
             assert!(error.contains(message), "{error}");
