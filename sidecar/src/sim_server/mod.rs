@@ -14,7 +14,7 @@ use usher_sim::engine::Hardware;
 
 use self::{machine::Machine, routes::Server};
 use crate::{
-    listener,
+    flags, listener,
     simulate::{KV_TOKENS, parse_speed},
 };
 
@@ -24,7 +24,7 @@ const ADAPTER_SLOTS: u16 = 4;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The address to serve on
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = flags::address)]
     listen: SocketAddr,
     #[command(flatten)]
     options: Options,

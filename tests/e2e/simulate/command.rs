@@ -1,0 +1,101 @@
+use std::{fs, path::Path};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use usher_harness::usher;
+
+const TRACE: &str = r#"{"timestamp": 0, "input_length": 2048, "output_length": 10, "hash_ids": [1, 2, 3, 4]}
+{"timestamp": 5000, "input_length": 3072, "output_length": 10, "hash_ids": [1, 2, 3, 4, 5, 6]}
+"#;
+
+/// Standard output if it succeeds, and standard error if not.
+fn simulate(trace: impl AsRef<Path>, flags: &str) -> Result<String, String> {
+    let output = usher().args(["simulate", "--trace"]).arg(trace.as_ref()).args(flags.split(' ')).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+pub fn results(trace: impl AsRef<Path>, flags: &str) -> Vec<Value> {
+    let mut report: Value = serde_json::from_str(&simulate(trace, &format!("{flags} --json")).unwrap()).unwrap();
+    serde_json::from_value(report["results"].take()).unwrap()
+}
+
+fn saved(name: &str, bytes: impl AsRef<[u8]>) -> (TempDir, std::path::PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join(name);
+    fs::write(&path, bytes).unwrap();
+    (folder, path)
+}
+
+#[test]
+fn json_has_a_result_for_each_policy_in_the_order_given() {
+    let (_folder, trace) = saved("trace.jsonl", TRACE);
+    let results = results(trace, "--load 1 --pods 2 --policy round-robin --policy usher");
+    let figures = |row: &Value| serde_json::json!([row["policy"], row["requests"], row["hit_ratio"], row["slo_ratio"]]);
+    assert_eq!(figures(&results[0]), serde_json::json!(["round-robin", 2, 0.0, 1.0]));
+    assert_eq!(figures(&results[1]), serde_json::json!(["usher", 2, 0.4, 1.0]));
+    let times = ["ttft_mean_ms", "ttft_p99_ms", "e2e_mean_ms"].map(|name| results[1][name].as_f64().unwrap().round());
+    assert_eq!(times, [50.0, 62.0, 114.0]);
+}
+
+#[test]
+fn the_table_compares_every_policy_unless_some_are_named() {
+    let table = simulate("multi-turn", "--load 4 --pods 2").unwrap();
+    assert!(table.starts_with("Simulated: 120 requests on 2 pods at load 4 (concurrent users)"), "{table}");
+    for policy in ["usher", "round-robin", "least-request", "epp", "llm-d", "sglang", "lmetric", "dynamo"] {
+        assert_eq!(table.lines().filter(|line| line.starts_with(policy)).count(), 2, "{table}");
+    }
+}
+
+#[test]
+fn each_flag_of_the_model_changes_the_results_and_nothing_else_does() {
+    let run = |flags: &str| results("multi-turn", &format!("--load 40 --pods 2 --policy usher{flags}"));
+    let plain = run("");
+    assert_eq!(run(" --seed 1"), plain);
+    let flags = ["seed 2", "prefill-speed 1,0.5", "decode-speed 2", "kv-tokens 90000", "non-streamed 0.5", "no-usage"];
+    for flag in flags.into_iter().chain(["replicas 3"]) {
+        assert_ne!(run(&format!(" --{flag}")), plain, "{flag}");
+    }
+    assert_ne!(run(" --replicas 3 --no-shared-state"), run(" --replicas 3"));
+}
+
+#[test]
+fn a_trace_saved_on_windows_reads_like_a_clean_one() {
+    let windows = format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n"));
+    let encodings = [TRACE.into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes()];
+    let [clean, utf16, utf8] = encodings.map(|bytes| results(&saved("trace.txt", bytes).1, "--load 1 --policy usher"));
+    assert_eq!([utf16, utf8], [clean.clone(), clean]);
+}
+
+#[test]
+fn a_year_of_silence_in_a_trace_is_skipped() {
+    let (_folder, trace) = saved("trace.jsonl", TRACE.replace("5000", "31000000000"));
+    assert_eq!(results(trace, "--load 1 --pods 64 --policy epp")[0]["hit_ratio"], 0.4);
+}
+
+#[test]
+fn the_chart_has_a_line_for_each_policy_and_keeps_the_traces_name_as_text() {
+    let (folder, trace) = saved("<a&b>.jsonl", TRACE);
+    let chart = folder.path().join("chart.svg");
+    simulate(trace, &format!("--load 1,2,4 --policy usher,epp --chart {}", chart.display())).unwrap();
+    let svg = fs::read_to_string(chart).unwrap();
+    assert_eq!((svg.matches("<polyline").count(), svg.matches("<circle").count()), (4, 12));
+    assert!(svg.contains("&lt;a&amp;b&gt;.jsonl on 8 simulated pods") && !svg.contains("NaN"), "{svg}");
+}
+
+#[test]
+fn a_mistake_is_named() {
+    let (_folder, broken) = saved("broken.jsonl", format!("{TRACE}{{\"timestamp\": 1}}"));
+    for (trace, flags, message) in [
+        (broken.to_str().unwrap(), "--load 1", "broken.jsonl, line 3: missing field `input_length`"),
+        ("absent.csv", "--load 1", "cannot read absent.csv"),
+        ("multi-turn", "--load 0", "expected a number from 0.01 to 10000"),
+        ("multi-turn", "--load NaN", "expected a number from 0.01 to 10000"),
+        ("multi-turn", "--load 1 --pods 0", "--pods"),
+        ("multi-turn", "--load 1 --policy fastest", "least-request"),
+        ("multi-turn", "--load 1 --chart chart.svg", "--chart needs several loads"),
+    ] {
+        let error = simulate(trace, flags).unwrap_err();
+        assert!(error.contains(message), "{error}");
+    }
+}
