@@ -1,1 +1,71 @@
-//! engines
+//! The gateway in front of real model servers. These tests download gigabytes, so they run only when asked:
+//! `cargo test --workspace --test engines -- --ignored --nocapture`
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod llama_cpp;
+mod vllm;
+
+use std::{
+    net::SocketAddr,
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use http::Method;
+use serde::Deserialize;
+use usher_harness::{Gateway, Process, client, root};
+
+const MODEL: &str = "smol";
+/// vLLM takes a minute to start on an idle machine.
+const STARTUP: Duration = Duration::from_secs(600);
+
+fn here() -> PathBuf {
+    root().join("tests/e2e/engines")
+}
+
+fn output_of(command: &mut Command) -> String {
+    let output = command.stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "{command:?} failed");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn installed(name: &str) -> PathBuf {
+    output_of(Command::new(here().join("install.sh")).arg(name)).trim().into()
+}
+
+async fn healthy(server: &mut Process, address: SocketAddr) {
+    let start = Instant::now();
+    let ask = || client::try_send(address, client::request(Method::GET, "/health", &[], client::full("")));
+    while !ask().await.is_ok_and(|reply| reply.status == 200) {
+        assert!(server.is_running() && start.elapsed() < STARTUP, "the model server did not start");
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+/// A line from `chat.py`.
+#[derive(Debug, Deserialize)]
+struct Turn {
+    country: String,
+    turn: u32,
+    text: String,
+    prompt_tokens: u32,
+    cached_tokens: u32,
+}
+
+/// Holds four conversations at once with the official OpenAI client, and checks that every follow-up found the turn
+/// before it in its server's cache, which holds whole blocks of `block_tokens`.
+fn converse(gateway: &Gateway, block_tokens: u32) -> Vec<Turn> {
+    let mut chat = Command::new(installed("client").join("bin/python"));
+    chat.env_clear().arg(here().join("chat.py")).args([&format!("http://{}/v1", gateway.listen), MODEL]);
+    let lines = output_of(&mut chat);
+    print!("{lines}");
+
+    let turns: Vec<Turn> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(turns.len(), 12);
+    for (before, turn) in turns.iter().zip(&turns[1..]).filter(|(_, turn)| turn.turn > 0) {
+        assert!(turn.cached_tokens >= before.prompt_tokens / block_tokens * block_tokens, "{turn:?}");
+    }
+    turns
+}

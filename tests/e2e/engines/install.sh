@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Prints the folder of something that the tests on real model servers need, and first installs it if it is not there.
+# Usage: install.sh client|model|vllm
+#
+# Everything goes to $USHER_TOOLS (default: .tools in the checkout): 0.5 GB for the first two, and 3 GB for vLLM.
+set -euo pipefail
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+tools=${USHER_TOOLS:-$here/../../../.tools}
+
+client() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --no-compile openai huggingface_hub gguf==0.19.0 py-rattler==0.30.0
+}
+
+model() {
+  local python
+  python=$("$here/install.sh" client)/bin/python
+  HF_HUB_DISABLE_TELEMETRY=1 "$python" "$here/fetch_model.py" "$1"
+}
+
+# The official wheel, without the packages that only its GPU kernels need, on conda-forge's build of torch for CPUs.
+vllm() {
+  local python gpu_only
+  python=$("$here/install.sh" client)/bin/python
+  RATTLER_CACHE_DIR=$tools/cache "$python" "$here/../../conda_install.py" "$1" python=3.13 'pytorch ==2.14.1 cpu*' pip
+  local install=("$1/bin/python" -m pip install --quiet --no-compile)
+  "${install[@]}" --no-deps vllm==0.35.0 xgrammar==0.2.9 compressed-tensors==0.20.1
+  gpu_only='torch|nvidia|pynv|nvtx|numba|flashinfer|tilelang|quack|humming|tokenspeed|fastsafetensors|instanttensor'
+  "$1/bin/python" -c 'from importlib.metadata import requires; print(*requires("vllm"), sep="\n")' |
+    grep -Eiv "extra ==|^($gpu_only|xgrammar|compressed-tensors)" >"$1/requirements.txt"
+  "${install[@]}" --no-warn-conflicts --requirement "$1/requirements.txt" loguru
+}
+
+case ${1:-} in
+  client) folder=$tools/engines-client-1 ;;
+  model) folder=$tools/smollm2-135m-instruct ;;
+  vllm) folder=$tools/vllm-0.35.0 ;;
+  *)
+    echo "usage: install.sh client|model|vllm" >&2
+    exit 2
+    ;;
+esac
+
+mkdir -p "$tools"
+exec 9>"$folder.lock"
+flock 9
+if [[ ! -e $folder/.complete ]]; then
+  echo "Installing ${folder##*/}" >&2
+  rm -rf "$folder"
+  "$1" "$folder" >&2
+  touch "$folder/.complete"
+fi
+echo "$folder"
