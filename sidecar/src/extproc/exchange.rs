@@ -1,0 +1,319 @@
+//! One request's stream, from its headers to the end of its reply.
+//!
+//! The pick rides on the answer to the last message before the gateway lets the headers go. In full duplex that is the
+//! answer to the headers, which is held back until the body has come. With a buffered body it is the answer to the body.
+//! In the other modes the headers go first, so the pick is made without the body.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use bytes::Bytes;
+use envoy_types::pb::envoy::{
+    config::core::v3::Metadata,
+    service::ext_proc::v3::{
+        HttpBody, HttpHeaders, ProcessingRequest, ProtocolConfiguration, processing_request::Request,
+    },
+};
+use tokio::sync::oneshot;
+use tonic::Status;
+use usher_picker::RequestId;
+use usher_wire::{Edit, Route, Verdict};
+
+use super::{
+    Door,
+    args::BodyMode,
+    flight::Flight,
+    grpc::{Inbox, Outbox, Stop},
+    messages::{self, Part},
+    upload::Upload,
+};
+
+/// Envoy asks for pieces of at most 64 KiB, with what surrounds them.
+const PIECE_BYTES: usize = 62 << 10;
+
+#[derive(Debug)]
+pub struct Exchange {
+    door: Arc<Door>,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// A message that came while the request waited.
+    early: Option<ProcessingRequest>,
+    request_mode: BodyMode,
+    reply_mode: BodyMode,
+    request_ended: bool,
+    /// Until the pick.
+    upload: Option<Upload>,
+    /// From the pick to the end of the reply.
+    flight: Option<Flight>,
+}
+
+/// What the gateway has sent when the pick is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Seen {
+    Headers,
+    Body { end_of_stream: bool },
+    Trailers,
+}
+
+impl Exchange {
+    pub fn new(door: Arc<Door>, inbox: Inbox, outbox: Outbox) -> Self {
+        let request_mode = door.args.grpc_body_mode;
+        // Every mode but full duplex takes the same plain answers.
+        let reply_mode = if request_mode == BodyMode::FullDuplexStreamed { request_mode } else { BodyMode::Streamed };
+        Self {
+            door,
+            inbox,
+            outbox,
+            early: None,
+            request_mode,
+            reply_mode,
+            request_ended: false,
+            upload: None,
+            flight: None,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let outbox = self.outbox.clone();
+        let stop = tokio::select! {
+            biased;
+            stop = self.converse() => stop,
+            () = outbox.closed() => Stop::Closed,
+        };
+        let status = match stop {
+            Stop::Closed => Status::ok(""),
+            Stop::Garbled(status) => {
+                self.door.garbled.lock().fail(status.message());
+                status
+            }
+        };
+        drop(self);
+        outbox.finish(status).await;
+    }
+
+    async fn converse(&mut self) -> Stop {
+        let mut first = true;
+        loop {
+            if let Err(stop) = self.step(std::mem::take(&mut first)).await {
+                return stop;
+            }
+        }
+    }
+
+    async fn step(&mut self, first: bool) -> Result<(), Stop> {
+        let message = match self.early.take() {
+            Some(message) => message,
+            None => self.inbox.next().await?,
+        };
+        let metadata = message.metadata_context.as_ref();
+        match message.request {
+            _ if message.observability_mode => Err(misconfigured("a picker cannot work in observability_mode")),
+            Some(Request::RequestHeaders(headers)) if first => {
+                self.agree(message.protocol_config)?;
+                self.request_headers(&headers, metadata).await
+            }
+            // A reply that the gateway made up before the request got this far.
+            Some(Request::ResponseHeaders(headers)) if first => {
+                self.agree(message.protocol_config)?;
+                self.reply_headers(&headers, metadata).await
+            }
+            Some(Request::RequestHeaders(_)) => Err(misconfigured("a stream is for one request")),
+            Some(_) if first => Err(misconfigured("the request's headers are needed: set request_header_mode to SEND")),
+            Some(Request::RequestBody(chunk)) => self.request_body(chunk).await,
+            Some(Request::RequestTrailers(_)) if self.upload.is_some() => self.pick(Seen::Trailers).await,
+            Some(Request::RequestTrailers(_)) => self.outbox.send(Part::RequestTrailers.unchanged()).await,
+            Some(Request::ResponseHeaders(headers)) => self.reply_headers(&headers, metadata).await,
+            Some(Request::ResponseBody(chunk)) => {
+                if let Some(flight) = &mut self.flight {
+                    flight.reply_chunk(&chunk.body);
+                }
+                self.complete_if(chunk.end_of_stream);
+                self.pass(Part::ReplyBody, self.reply_mode, chunk).await
+            }
+            Some(Request::ResponseTrailers(_)) => {
+                self.complete_if(true);
+                self.outbox.send(Part::ReplyTrailers.unchanged()).await
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the gateway's word for its modes. Envoy gives it since 1.34.
+    fn agree(&mut self, config: Option<ProtocolConfiguration>) -> Result<(), Stop> {
+        if let Some(config) = config {
+            let mode = |mode| messages::body_mode(mode).ok_or_else(|| misconfigured("this body mode is not supported"));
+            (self.request_mode, self.reply_mode) = (mode(config.request_body_mode)?, mode(config.response_body_mode)?);
+        }
+        self.door.garbled.lock().clear();
+        if matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) || self.reply_mode == BodyMode::None {
+            self.door.said_blind.call_once(|| {
+                tracing::warn!(
+                    request_body_mode = ?self.request_mode,
+                    response_body_mode = ?self.reply_mode,
+                    "the gateway hides prompts or the ends of replies, so picks are worse: use FULL_DUPLEX_STREAMED"
+                );
+            });
+        }
+        Ok(())
+    }
+
+    async fn request_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
+        let upload = self.upload.insert(Upload {
+            head: messages::head(headers, self.door.hub.intake().classifier.headers()),
+            subset: messages::subset(metadata).filter(|_| !self.door.args.disable_endpoint_subset_filter),
+            declared: messages::header(headers, "content-length").and_then(|length| length.parse().ok()),
+            body: Vec::new(),
+            share: self.door.budget.take(0),
+        });
+        // The body of a tunnel begins only after the reply has.
+        let tunnel = upload.head.method == "CONNECT" || messages::header(headers, "upgrade").is_some();
+        let worth_waiting = !headers.end_of_stream && !tunnel && upload.declared != Some(0) && upload.has_room();
+        match self.request_mode {
+            BodyMode::FullDuplexStreamed if worth_waiting => Ok(()),
+            BodyMode::Buffered if worth_waiting => self.outbox.send(messages::go_on()).await,
+            _ => self.pick(Seen::Headers).await,
+        }
+    }
+
+    async fn request_body(&mut self, chunk: HttpBody) -> Result<(), Stop> {
+        // Some versions of Envoy repeat the last chunk of a large body.
+        if self.request_ended {
+            return Ok(());
+        }
+        self.request_ended = chunk.end_of_stream;
+        let Some(upload) = &mut self.upload else {
+            return self.pass(Part::RequestBody, self.request_mode, chunk).await;
+        };
+        upload.push(chunk.body);
+        if chunk.end_of_stream || self.request_mode == BodyMode::Buffered || !upload.has_room() {
+            self.pick(Seen::Body { end_of_stream: chunk.end_of_stream }).await?;
+        }
+        Ok(())
+    }
+
+    /// Gets the verdict and passes it on, unless that has been done.
+    async fn pick(&mut self, seen: Seen) -> Result<(), Stop> {
+        let Some(upload) = self.upload.take() else { return Ok(()) };
+        let duplex = self.request_mode == BodyMode::FullDuplexStreamed;
+        let cut_short = duplex && seen == Seen::Body { end_of_stream: false };
+        let (size, readable) = (upload.size(), !cut_short && !upload.is_too_large());
+        let Upload { head, subset, declared, body, share } = upload;
+        let mut body = Bytes::from(body);
+
+        let (door, shown) = (self.door.clone(), if readable { body.clone() } else { Bytes::new() });
+        let mut ticket = door.hub.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
+        ticket.journey.request.subset = subset;
+        if !duplex && ticket.journey.asked_model == ticket.journey.request.model {
+            // The gateway has its own copy.
+            body = Bytes::new();
+        }
+        let id = RequestId { origin: door.origin, serial: door.serials.fetch_add(1, Ordering::Relaxed) };
+        let (mut flight, verdict) = Flight::arrive(door.hub.clone(), id, ticket, self.reply_mode);
+        drop(share);
+        match self.wait(verdict).await? {
+            Some(Verdict::Route(mut route)) => {
+                flight.depart(&mut route);
+                self.flight = Some(flight);
+                let _share = door.budget.take(body.len());
+                self.route(route, body.into(), declared, seen).await
+            }
+            Some(Verdict::Refuse(refusal)) => {
+                drop(body);
+                self.outbox.send(messages::refusal(&refusal)).await?;
+                self.ignore_the_rest().await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if the gateway has given up and answered the client itself.
+    async fn wait(&mut self, mut verdict: oneshot::Receiver<Verdict>) -> Result<Option<Verdict>, Stop> {
+        loop {
+            tokio::select! {
+                biased;
+                verdict = &mut verdict => return verdict.map(Some).map_err(|_| Stop::Closed),
+                // Reading is what notices a close. After one message it stops, so that the gateway keeps the rest.
+                message = self.inbox.next(), if self.early.is_none() => {
+                    if matches!(self.early.insert(message?).request, Some(Request::ResponseHeaders(_))) {
+                        return Ok(None);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn route(&mut self, route: Route, mut body: Vec<u8>, declared: Option<u64>, seen: Seen) -> Result<(), Stop> {
+        let destinations: Vec<_> =
+            route.destinations.split(',').take(self.door.args.grpc_destinations.into()).collect();
+        let destinations = destinations.join(",");
+        let edit = route.edit.filter(|edit| body.get(edit.start..edit.end).is_some());
+        let mut length = None;
+        if let Some(Edit { start, end, text }) = &edit {
+            body.splice(*start..*end, text.bytes());
+            // With a stale length the endpoint would get a cut body.
+            length = declared.map(|declared| (declared + text.len() as u64).saturating_sub((end - start) as u64));
+        }
+        match (self.request_mode, seen) {
+            (BodyMode::Buffered, Seen::Body { .. }) => {
+                self.outbox.send(Part::RequestBody.route(&destinations, length, edit.map(|_| body))).await
+            }
+            // Trailers without a body: the headers have been answered, and only the metadata can still be set.
+            (BodyMode::Buffered, Seen::Trailers) => {
+                self.outbox.send(Part::RequestTrailers.route(&destinations, None, None)).await
+            }
+            (mode, _) => {
+                self.outbox.send(Part::RequestHeaders.route(&destinations, length, None)).await?;
+                let end_of_stream = seen == Seen::Body { end_of_stream: true };
+                if end_of_stream || !body.is_empty() {
+                    self.pass(Part::RequestBody, mode, HttpBody { body, end_of_stream, ..HttpBody::default() }).await?;
+                }
+                if seen == Seen::Trailers {
+                    self.outbox.send(Part::RequestTrailers.unchanged()).await?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    async fn reply_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
+        self.upload = None;
+        let status = messages::header(headers, ":status").and_then(|status| status.parse().ok()).unwrap_or(0);
+        let replacement =
+            self.flight.as_mut().and_then(|flight| flight.reply_began(status, messages::served(metadata)));
+        self.complete_if(headers.end_of_stream || replacement.is_some());
+        let Some(body) = replacement else { return self.outbox.send(Part::ReplyHeaders.unchanged()).await };
+        self.outbox.send(messages::replacement(headers, body)).await?;
+        self.ignore_the_rest().await
+    }
+
+    /// Lets a chunk of a body go on as it is.
+    async fn pass(&self, part: Part, mode: BodyMode, chunk: HttpBody) -> Result<(), Stop> {
+        if mode != BodyMode::FullDuplexStreamed {
+            return self.outbox.send(part.unchanged()).await;
+        }
+        if chunk.body.len() <= PIECE_BYTES {
+            return self.outbox.send(part.piece(chunk.body, chunk.end_of_stream)).await;
+        }
+        let mut pieces = chunk.body.chunks(PIECE_BYTES);
+        while let Some(piece) = pieces.next() {
+            self.outbox.send(part.piece(piece.into(), chunk.end_of_stream && pieces.len() == 0)).await?;
+        }
+        Ok(())
+    }
+
+    fn complete_if(&mut self, ended: bool) {
+        if let Some(flight) = self.flight.take_if(|_| ended) {
+            flight.complete();
+        }
+    }
+
+    /// After an immediate response. To close first would reset the stream under messages that are on their way.
+    async fn ignore_the_rest(&mut self) -> Result<(), Stop> {
+        loop {
+            self.inbox.next().await?;
+        }
+    }
+}
+
+fn misconfigured(cause: &str) -> Stop {
+    Stop::Garbled(Status::failed_precondition(cause))
+}
