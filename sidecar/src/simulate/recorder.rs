@@ -4,6 +4,7 @@ use std::{
     fs::File,
     hash::{BuildHasher as _, RandomState},
     io::Write as _,
+    os::unix::fs::FileExt as _,
     path::Path,
     sync::{
         Arc,
@@ -26,6 +27,8 @@ const MAX_QUEUED_REQUESTS: usize = 4096;
 const MAX_QUEUED_BLOCKS: usize = 1 << 20;
 /// Each of two generations remembers the boundaries in 50 million tokens.
 const BOUNDARIES_KEPT: usize = 100_000;
+/// More than the ids of the longest prompt take.
+const MAX_LINE_BYTES: u64 = 1 << 20;
 /// For a reply that has no token counts.
 const BYTES_PER_TOKEN: u32 = 4;
 /// Many readers of JSON keep a number in a double.
@@ -49,23 +52,25 @@ struct Backlog {
 #[derive(Debug)]
 pub struct Recorder {
     start: Instant,
+    /// The trace's time at `start`.
+    resumed_at: Duration,
     backlog: Arc<Backlog>,
     writer: Option<(mpsc::SyncSender<Entry>, JoinHandle<()>)>,
 }
 
 impl Recorder {
-    /// An earlier recording is never overwritten, and cannot be continued: its clock and its salt are gone.
+    /// Continues an earlier recording, so that a sidecar can restart, and refuses to touch any other file.
     pub fn create(path: &Path) -> anyhow::Result<Self> {
-        let file = File::options().create(true).append(true).open(path);
-        let file = file.with_context(|| format!("cannot write {} (--record-trace)", path.display()))?;
-        ensure!(file.metadata()?.len() == 0, "{} is not empty: move it, or change --record-trace", path.display());
+        let context = || format!("cannot record to {} (--record-trace)", path.display());
+        let file = File::options().create(true).read(true).append(true).open(path).with_context(context)?;
+        let (length, resumed_at) = end_of(&file).with_context(context)?;
 
         let (entries, queue) = mpsc::sync_channel(MAX_QUEUED_REQUESTS);
         let backlog = Arc::new(Backlog::default());
         let (shared, fault) = (backlog.clone(), Fault::new("recording the trace", path.display()));
         let thread =
-            thread::Builder::new().name("recorder".into()).spawn(move || write(queue, &shared, file, fault))?;
-        Ok(Self { start: Instant::now(), backlog, writer: Some((entries, thread)) })
+            thread::Builder::new().name("recorder".into()).spawn(move || write(queue, &shared, file, length, fault))?;
+        Ok(Self { start: Instant::now(), resumed_at, backlog, writer: Some((entries, thread)) })
     }
 
     /// Notes a request that has ended, unless it has no prompt. It never blocks: if the disk is behind, the request is
@@ -73,8 +78,8 @@ impl Recorder {
     pub fn record(&self, arrived: Instant, prompt: &Prompt, usage: Usage, chunks: u32) {
         let blocks = prompt.blocks().len();
         let Some((entries, _)) = self.writer.as_ref().filter(|_| blocks > 0) else { return };
-        let entry =
-            || Entry { at: arrived.saturating_duration_since(self.start), prompt: prompt.clone(), usage, chunks };
+        let at = self.resumed_at + arrived.saturating_duration_since(self.start);
+        let entry = || Entry { at, prompt: prompt.clone(), usage, chunks };
         let queued = self.backlog.blocks.fetch_add(blocks, Ordering::Relaxed);
         if queued > MAX_QUEUED_BLOCKS || entries.try_send(entry()).is_err() {
             self.backlog.blocks.fetch_sub(blocks, Ordering::Relaxed);
@@ -92,8 +97,22 @@ impl Drop for Recorder {
     }
 }
 
-fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut fault: Fault) {
-    let (mut namer, mut written) = (Namer::default(), 0);
+/// The length of a recording, and the time of its last line.
+fn end_of(file: &File) -> anyhow::Result<(u64, Duration)> {
+    let length = file.metadata()?.len();
+    if length == 0 {
+        return Ok((0, Duration::ZERO));
+    }
+    let mut tail = vec![0; length.min(MAX_LINE_BYTES) as usize];
+    file.read_exact_at(&mut tail, length.saturating_sub(MAX_LINE_BYTES))?;
+    let line = tail.strip_suffix(b"\n").and_then(|lines| lines.rsplit(|&byte| byte == b'\n').next());
+    let last: MooncakeRecord<u64> =
+        line.and_then(|line| serde_json::from_slice(line).ok()).context("it holds something other than a recording")?;
+    Ok((length, Duration::from_millis(last.timestamp)))
+}
+
+fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut written: u64, mut fault: Fault) {
+    let mut namer = Namer::default();
     for Entry { at, prompt, usage, chunks } in queue {
         backlog.blocks.fetch_sub(prompt.blocks().len(), Ordering::Relaxed);
         let input_length = usage.prompt_tokens.unwrap_or(prompt.bytes() / BYTES_PER_TOKEN);
@@ -210,10 +229,22 @@ mod tests {
     }
 
     #[test]
-    fn an_earlier_recording_is_kept() {
+    fn a_restart_continues_the_recording() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for _ in 0..3 {
+            let recorder = Recorder::create(file.path()).unwrap();
+            recorder.record(recorder.start + Duration::from_secs(5), &prompt(1, 4), Usage::default(), 1);
+        }
+        let text = std::fs::read_to_string(&file).unwrap();
+        let times = text.lines().map(|line| serde_json::from_str::<MooncakeRecord<u64>>(line).unwrap().timestamp);
+        assert_eq!(times.collect::<Vec<_>>(), [5000, 10_000, 15_000]);
+    }
+
+    #[test]
+    fn another_kind_of_file_is_left_alone() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "{}\n").unwrap();
-        assert!(Recorder::create(file.path()).unwrap_err().to_string().contains("is not empty"));
+        assert!(Recorder::create(file.path()).unwrap_err().to_string().contains("cannot record to"));
         assert_eq!(std::fs::read_to_string(&file).unwrap(), "{}\n");
     }
 }
