@@ -54,6 +54,11 @@ impl Request {
         matches!(self.report.phase, Phase::Receiving | Phase::Asking | Phase::Waiting)
     }
 
+    /// Whether it still needs an answer from this call.
+    pub fn asks_by(&self, token: u32) -> bool {
+        self.report.phase == Phase::Asking && self.call == Some(token)
+    }
+
     /// How much of the worker's buffer budget it takes. The sidecar's queue has its own bound for those that wait.
     pub fn budget_bytes(&self) -> u64 {
         if matches!(self.report.phase, Phase::Receiving | Phase::Asking) { self.buffered as u64 } else { 0 }

@@ -118,8 +118,13 @@ impl Worker {
                         self.release(host, stream, |worker, host| worker.obey(host, stream, verdict));
                     }
                 }
-                if purpose == Purpose::Heartbeat {
-                    self.link.heard(host);
+                match purpose {
+                    Purpose::Heartbeat => self.link.heard(host),
+                    // Nothing else would ever let it go.
+                    Purpose::Ask(stream) if self.requests.get(&stream).is_some_and(|request| request.asks_by(token)) => {
+                        self.release(host, stream, |worker, host| worker.fall_back(host, stream, Fallback::SidecarFailed));
+                    }
+                    _ => {}
                 }
             }
             (Err(why), Purpose::Ask(stream)) => {
