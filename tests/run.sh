@@ -32,7 +32,7 @@ mapfile -t python < <(ours '*.py')
 ruff=$(tests/tools.sh ruff)
 "$ruff" check --no-cache --line-length 120 "${python[@]}"
 "$ruff" format --no-cache --line-length 120 --check "${python[@]}"
-"$(tests/tools.sh mypy)" --cache-dir /dev/null --disallow-untyped-defs --ignore-missing-imports tests/conda_install.py
+"$(tests/tools.sh mypy)" --cache-dir /dev/null --disallow-untyped-defs --ignore-missing-imports "${python[@]}"
 
 step "The filter module"
 ./wasm-build.sh --clippy

@@ -1,5 +1,6 @@
 //! Starts real components on loopback for usher's tests and benchmarks, and stops them when they are dropped.
 
+pub mod bodies;
 pub mod client;
 pub mod control_plane;
 pub mod extproc;

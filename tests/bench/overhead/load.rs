@@ -1,0 +1,79 @@
+//! Sends requests, checks each reply, and times it.
+
+use std::{
+    cell::RefCell,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use futures::{StreamExt as _, future::join_all, stream};
+use http::Request;
+use http_body_util::{BodyExt as _, Full};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use usher_harness::{bodies::Chats, client::CHAT};
+
+use crate::backend::{CHUNK, CHUNKS, DONE, TEXT};
+
+/// One kind of request to one router, on connections that are kept.
+pub struct Load {
+    url: http::Uri,
+    client: Client<HttpConnector, Full<Bytes>>,
+    chats: RefCell<Chats>,
+    stream: bool,
+}
+
+impl Load {
+    pub fn new(address: SocketAddr, bytes: usize, stream: bool) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        let client = Client::builder(TokioExecutor::new()).build(connector);
+        Self {
+            url: format!("http://{address}{CHAT}").parse().unwrap(),
+            client,
+            chats: Chats::new(bytes, stream).into(),
+            stream,
+        }
+    }
+
+    /// Each of `clients` sends its next request when the last is answered.
+    pub async fn flat_out(&self, clients: usize, time: Duration) -> Vec<Duration> {
+        let end = Instant::now() + time;
+        let client = async |_| {
+            let mut latencies = Vec::new();
+            while Instant::now() < end {
+                latencies.push(self.request().await);
+            }
+            latencies
+        };
+        join_all((0..clients).map(client)).await.concat()
+    }
+
+    /// Sends on schedule, whether or not earlier requests have been answered.
+    pub async fn at_rate(&self, per_second: u32, time: Duration) -> Vec<Duration> {
+        let ticks = tokio::time::interval(Duration::from_secs(1) / per_second);
+        let ticks = stream::unfold(ticks, async |mut ticks| Some((ticks.tick().await, ticks)));
+        let count = (time.as_secs_f64() * f64::from(per_second)) as usize;
+        ticks.take(count).map(|_| self.request()).buffer_unordered(count).collect().await
+    }
+
+    async fn request(&self) -> Duration {
+        let body = Full::new(self.chats.borrow_mut().make());
+        let request = Request::post(self.url.clone()).header("content-type", "application/json").body(body).unwrap();
+        let sent = Instant::now();
+        let (head, body) = self.client.request(request).await.unwrap().into_parts();
+        let body = body.collect().await.unwrap().to_bytes();
+        let took = sent.elapsed();
+
+        let text = str::from_utf8(&body).unwrap();
+        let whole = match self.stream {
+            true => text.len() == (CHUNKS - 1) * CHUNK.len() + DONE.len() && text.ends_with(DONE),
+            false => text.contains(TEXT) && text.ends_with('}'),
+        };
+        assert!(head.status == 200 && whole, "{} answered {}: {text:.300}", self.url, head.status);
+        took
+    }
+}
