@@ -96,7 +96,7 @@ impl Gateway {
         // Before any file is written, in case the folder is another gateway's.
         drop(dir.claim()?);
         init::write(&dir, &options.envoy)?;
-        let sidecar = Sidecar::start(Some(dir.clone()), source, &options.sidecar).await?;
+        let sidecar = Sidecar::start(Some(dir.clone()), None, source, &options.sidecar).await?;
         drop(ports);
 
         let mut gateway = Self { envoy: program.start(&dir, options.concurrency, format)?, sidecar, _scratch: scratch };

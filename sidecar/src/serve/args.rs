@@ -5,13 +5,13 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use serde::{Serialize, Serializer};
 use usher_picker::{Policy, QueueLimits, intake::Trusted};
 
-use crate::{discovery, flags, scrape};
+use crate::{discovery, extproc, flags, scrape};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// The folder that `usher init` wrote
-    #[arg(long)]
+    /// The folder that `usher init` wrote; not needed with --grpc-port
+    #[arg(long, required_unless_present = "grpc_port")]
     pub dir: Option<PathBuf>,
     /// Start the sidecar again if it crashes, without ending this process
     #[arg(long)]
@@ -23,6 +23,8 @@ pub struct Args {
     pub source: discovery::Args,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub extproc: extproc::Args,
 }
 
 /// All that `serve`, `gateway` and `demo` share. `/debug/config` shows it, so it may hold no secret in the open.

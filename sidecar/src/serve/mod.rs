@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, anyhow};
+use anyhow::anyhow;
 use serde_json::json;
 use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
 use usher_picker::intake::{Classifier, Intake};
@@ -28,9 +28,10 @@ use crate::{
     config::Config,
     discovery::{self, Listing},
     envoy::Dir,
+    extproc,
     filter_door::{self, Door},
     hub::{Hub, Observer},
-    kubernetes, listener,
+    kubernetes, listener, rules,
     scrape::{Observation, Scrapers},
     signals::{Signals, Stop},
     telemetry::Telemetry,
@@ -42,8 +43,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         return supervise::run().await;
     }
     let mut signals = Signals::catch()?;
-    let dir = args.dir.as_deref().context("--dir is required: it is the folder that `usher init` wrote")?;
-    let mut sidecar = Sidecar::start(Some(Dir::open(dir)?), &args.source, &args.options).await?;
+    let dir = args.dir.as_deref().map(Dir::open).transpose()?;
+    let mut sidecar = Sidecar::start(dir, Some(&args.extproc), &args.source, &args.options).await?;
     sidecar.open();
     let stop = tokio::select! {
         stop = signals.next() => stop,
@@ -81,7 +82,12 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
-    pub async fn start(dir: Option<Dir>, source: &discovery::Args, options: &Options) -> anyhow::Result<Self> {
+    pub async fn start(
+        dir: Option<Dir>,
+        extproc: Option<&extproc::Args>,
+        source: &discovery::Args,
+        options: &Options,
+    ) -> anyhow::Result<Self> {
         let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         let claim = dir.as_ref().map(Dir::claim).transpose()?;
         let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
@@ -100,7 +106,12 @@ impl Sidecar {
 
         let (mut tasks, doors) = (JoinSet::new(), door_thread()?);
         let (applied, listing) = watch::channel(Listing::default());
-        tasks.spawn(Pool::resume(hub.clone(), scrapers.clone(), dir.clone()).follow(discovery.listing, applied));
+        let pool = Pool::resume(hub.clone(), scrapers.clone(), dir.clone());
+        let rules = rules::load(hub.clone(), source.clone(), discovery.cluster.clone());
+        tasks.spawn(async move {
+            rules.await;
+            pool.follow(discovery.listing, applied).await
+        });
         tasks.spawn_on(hub.clone().keep_time(), &doors);
         if let Some(dir) = &dir {
             let (door, socket) = (Door::new(hub.clone()), filter_door::bind(dir)?);
@@ -120,6 +131,11 @@ impl Sidecar {
         settings["file"] = json!(config);
         settings["envoyAdmin"] = json!(dir.and_then(|dir| fs::read_to_string(dir.admin).ok()));
         let stage = watch::Sender::new(Stage::Starting);
+        if let Some((args, port)) = extproc.and_then(|args| Some((args, args.grpc_port?))) {
+            settings["extProc"] = json!(args);
+            let _on_doors = doors.enter();
+            tasks.spawn(extproc::open(args.clone(), port, hub.clone(), listing.clone(), stage.subscribe())?);
+        }
         let state = Arc::new(admin::State {
             hub: hub.clone(),
             telemetry: telemetry.clone(),
