@@ -1,0 +1,144 @@
+//! What replicas tell each other: one entry of the stream is a version byte and a [`Batch`] in postcard's encoding.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use usher_picker::{Ending, Prompt, Usage};
+
+/// Changes with any change to the encoding, which includes that of the picker's types in it.
+pub const VERSION: u8 = 1;
+
+/// A larger entry is not read. None is written: see the bounds of the outbox.
+pub const MAX_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// Made up by each sidecar when it starts.
+    pub replica: u64,
+    pub notes: Vec<Note>,
+    /// Every request that the replica has open after these notes. It makes up for batches that were lost.
+    pub census: Option<Vec<Load>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    /// A request went to an endpoint, or moved to another.
+    Booked {
+        load: Load,
+        prompt: Arc<Prompt>,
+        /// Which life of the server it met, if that is known.
+        incarnation: Option<u64>,
+    },
+    FirstByte {
+        id: u64,
+    },
+    Ended {
+        id: u64,
+        ending: Ending,
+        usage: Usage,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    pub id: u64,
+    pub address: SocketAddr,
+    pub body_bytes: u64,
+    pub answered: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("a replica writes version {0} and this one reads {VERSION}, which is normal during an upgrade")]
+    Version(u8),
+    #[error("an entry is not usher's; give --state-key a key that nothing else uses")]
+    Malformed,
+}
+
+impl Batch {
+    pub fn encode(&self) -> Vec<u8> {
+        // These types always serialise; if one did not, readers would skip the empty entry.
+        postcard::to_extend(self, vec![VERSION]).unwrap_or_default()
+    }
+
+    pub fn decode(entry: &[u8]) -> Result<Self, Unreadable> {
+        let batch: Option<Self> = match entry {
+            [VERSION, rest @ ..] if entry.len() <= MAX_BYTES => postcard::from_bytes(rest).ok(),
+            [] | [VERSION, ..] => None,
+            [other, ..] => return Err(Unreadable::Version(*other)),
+        };
+        batch.filter(|batch| batch.notes.iter().all(Note::is_sound)).ok_or(Unreadable::Malformed)
+    }
+}
+
+impl Note {
+    /// About how much memory it holds, which is more than it takes in an entry.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Booked { prompt, .. } => weight(prompt),
+            Self::FirstByte { .. } | Self::Ended { .. } => size_of::<Self>(),
+        }
+    }
+
+    /// The picker relies on what [`Prompt::chain`] guarantees, and a decoded prompt has not been through that.
+    fn is_sound(&self) -> bool {
+        let Self::Booked { prompt, .. } = self else { return true };
+        std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end)).is_sorted_by(|a, b| a < b)
+    }
+}
+
+/// About how much memory it takes to remember a request with this prompt.
+pub fn weight(prompt: &Prompt) -> usize {
+    256 + size_of_val(prompt.blocks())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn batch(ends: &[u32]) -> Batch {
+        let blocks: Vec<_> = ends.iter().map(|end| json!({"hash": 9, "end": end})).collect();
+        let prompt = serde_json::from_value(json!({"blocks": blocks})).unwrap();
+        let load = Load { id: 2, address: "10.0.0.7:80".parse().unwrap(), body_bytes: 3, answered: false };
+        let usage = Usage { prompt_tokens: Some(5), cached_tokens: None, output_tokens: Some(6) };
+        let notes = vec![
+            Note::Booked { load, prompt, incarnation: Some(4) },
+            Note::FirstByte { id: 2 },
+            Note::Ended { id: 2, ending: Ending::Served, usage },
+        ];
+        Batch { replica: 300, notes, census: Some(vec![Load { answered: true, ..load }]) }
+    }
+
+    /// If this fails, raise [`VERSION`]: replicas of the last release would misread the new bytes.
+    #[test]
+    fn version_1_has_these_bytes() {
+        let golden = [
+            &[1, 0xac, 2, 3][..],
+            &[0, 2, 0, 10, 0, 0, 7, 80, 3, 0, 1, 9, 100, 1, 4],
+            &[1, 2],
+            &[2, 2, 0, 1, 5, 0, 1, 6],
+            &[1, 1, 2, 0, 10, 0, 0, 7, 80, 3, 1],
+        ]
+        .concat();
+        assert_eq!(batch(&[100]).encode(), golden);
+        assert_eq!(Batch::decode(&golden), Ok(batch(&[100])));
+
+        use Ending::*;
+        let endings = [Served, Rejected, ModelNotFound, Failed, Unreachable, Abandoned];
+        assert_eq!(postcard::to_stdvec(&endings).unwrap(), [0, 1, 2, 3, 4, 5]);
+    }
+
+    #[test]
+    fn what_cannot_be_trusted_is_unreadable() {
+        assert_eq!(Batch::decode(&[2, 1, 0, 0]), Err(Unreadable::Version(2)));
+        for ends in [&[0][..], &[5, 5], &[9, 3]] {
+            assert_eq!(Batch::decode(&batch(ends).encode()), Err(Unreadable::Malformed), "{ends:?}");
+        }
+        let mut entry = batch(&[1, 2]).encode();
+        assert!((0..entry.len()).all(|cut| Batch::decode(&entry[..cut]) == Err(Unreadable::Malformed)));
+        entry.resize(MAX_BYTES + 1, 0);
+        assert_eq!(Batch::decode(&entry), Err(Unreadable::Malformed));
+    }
+}

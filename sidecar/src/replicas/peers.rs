@@ -1,0 +1,157 @@
+//! The other replicas' open requests. It turns their batches into the picker's events, and does no IO.
+//!
+//! No clocks are compared. A request that is read from the stream's past is kept from the picker until it has ended, and
+//! then leaves only its prefix, or until a new census shows that it is still open.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, HashSet};
+use usher_picker::{Adopted, Event, Outcome, Prompt, RequestId};
+
+use super::batch::{self, Batch, Load, Note};
+
+/// How often a replica with open requests lists them.
+pub const CENSUS_PERIOD: Duration = Duration::from_secs(1);
+/// A replica that is silent for this long is gone.
+const SILENCE: Duration = CENSUS_PERIOD.saturating_mul(5);
+/// Past this weight, more requests are ignored. It is room for 30,000 prompts of 32,000 tokens.
+const MAX_WEIGHT: usize = 128 << 20;
+
+/// The incarnation of the server at each address.
+pub type Incarnations = HashMap<SocketAddr, u64>;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Age<'a> {
+    /// Written while this replica was not reading, perhaps before some of these servers started.
+    Past(&'a Incarnations),
+    Fresh,
+}
+
+#[derive(Debug, Default)]
+pub struct Peers {
+    /// Only those with open requests.
+    by_replica: HashMap<u64, Peer>,
+    weight: usize,
+}
+
+#[derive(Debug)]
+struct Peer {
+    last_heard: Instant,
+    requests: HashMap<u64, Open>,
+}
+
+#[derive(Debug)]
+struct Open {
+    load: Load,
+    prompt: Arc<Prompt>,
+    /// Whether the picker has been told of it.
+    counted: bool,
+}
+
+impl Peers {
+    pub fn receive(&mut self, batch: Batch, age: Age<'_>, now: Instant) -> Vec<Event> {
+        let requests = self.by_replica.remove(&batch.replica).map(|peer| peer.requests).unwrap_or_default();
+        let mut update = Update { replica: batch.replica, requests, weight: &mut self.weight, age, events: Vec::new() };
+        batch.notes.into_iter().for_each(|note| update.note(note));
+        batch.census.into_iter().for_each(|census| update.census(census));
+        let Update { requests, events, .. } = update;
+        if !requests.is_empty() {
+            self.by_replica.insert(batch.replica, Peer { last_heard: now, requests });
+        }
+        events
+    }
+
+    /// Releases the requests of the replicas that have fallen silent.
+    pub fn sweep(&mut self, now: Instant) -> Vec<Event> {
+        let silent = self.by_replica.iter().filter(|(_, peer)| now - peer.last_heard >= SILENCE);
+        let farewell = |(&replica, _)| Batch { replica, notes: Vec::new(), census: Some(Vec::new()) };
+        let farewells: Vec<_> = silent.map(farewell).collect();
+        farewells.into_iter().flat_map(|batch| self.receive(batch, Age::Fresh, now)).collect()
+    }
+}
+
+/// One batch being applied to its replica's requests.
+struct Update<'a> {
+    replica: u64,
+    requests: HashMap<u64, Open>,
+    weight: &'a mut usize,
+    age: Age<'a>,
+    events: Vec<Event>,
+}
+
+impl Update<'_> {
+    fn note(&mut self, note: Note) {
+        match note {
+            Note::Booked { load, prompt, incarnation } => {
+                let current = if let Age::Past(servers) = self.age { servers.get(&load.address) } else { None };
+                let cache_is_gone = current.zip(incarnation).is_some_and(|(&now, then)| now != then);
+                self.book(load, Some(prompt).filter(|_| !cache_is_gone));
+            }
+            Note::FirstByte { id } => {
+                if let Some(open) = self.requests.get(&id) {
+                    self.book(Load { answered: true, ..open.load }, None);
+                }
+            }
+            Note::Ended { id, ending, usage } => self.end(id, Outcome { ending, usage, ..Outcome::default() }),
+        }
+    }
+
+    fn census(&mut self, census: Vec<Load>) {
+        let listed: HashSet<u64> = census.iter().map(|load| load.id).collect();
+        let ended: Vec<u64> = self.requests.keys().copied().filter(|id| !listed.contains(id)).collect();
+        ended.into_iter().for_each(|id| self.end(id, Outcome::default()));
+        census.into_iter().for_each(|load| self.book(load, None));
+    }
+
+    /// Records a request or its progress. It keeps the prompt that it had at first.
+    fn book(&mut self, load: Load, prompt: Option<Arc<Prompt>>) {
+        let id = self.name(load.id);
+        if !self.requests.contains_key(&load.id) {
+            let prompt = prompt.unwrap_or_default();
+            if *self.weight + batch::weight(&prompt) > MAX_WEIGHT {
+                return;
+            }
+            *self.weight += batch::weight(&prompt);
+            self.requests.insert(load.id, Open { load, prompt, counted: false });
+        }
+        let Some(open) = self.requests.get_mut(&load.id) else { return };
+        let changed = std::mem::replace(&mut open.load, load) != load;
+        let is_news = if open.counted { changed } else { matches!(self.age, Age::Fresh) };
+        if is_news {
+            open.counted = true;
+            self.events.extend(open.events(id));
+        }
+    }
+
+    fn end(&mut self, serial: u64, mut outcome: Outcome) {
+        let Some(open) = self.requests.remove(&serial) else { return };
+        *self.weight -= batch::weight(&open.prompt);
+        let id = self.name(serial);
+        if !open.counted {
+            self.events.extend(open.events(id));
+            // Its count of cached tokens speaks of a cache that has changed since.
+            outcome.usage.cached_tokens = None;
+        }
+        self.events.push(Event::End { id, outcome });
+    }
+
+    fn name(&self, serial: u64) -> RequestId {
+        RequestId { origin: self.replica, serial }
+    }
+}
+
+impl Open {
+    /// All that is known of it. The picker ignores what it has been told before.
+    fn events(&self, id: RequestId) -> impl Iterator<Item = Event> {
+        let load = Adopted { prompt: self.prompt.clone(), body_bytes: self.load.body_bytes, remote: true };
+        let first_byte = self.load.answered.then_some(Event::FirstByte { id, after: None });
+        std::iter::once(Event::Adopt { id, address: self.load.address, load }).chain(first_byte)
+    }
+}
+
+#[cfg(test)]
+mod tests;

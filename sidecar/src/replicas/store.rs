@@ -1,0 +1,159 @@
+//! The stream in Valkey or Redis.
+
+use std::{collections::VecDeque, fmt, time::Duration};
+
+use anyhow::{Context as _, anyhow};
+use redis::{
+    AsyncConnectionConfig, Client, FromRedisValue, RedisError, Value,
+    aio::MultiplexedConnection,
+    cmd,
+    streams::{StreamId, StreamRangeReply, StreamReadReply},
+};
+
+/// The stream is cut to about this size. It holds the fingerprints of some 600 million tokens.
+const MAX_STREAM_BYTES: u64 = 64 << 20;
+/// What the store spends on an entry beside its value.
+const ENTRY_OVERHEAD: u64 = 64;
+const MARK_SPACING: u64 = MAX_STREAM_BYTES / 64;
+/// A stream that nobody has written to for this long is deleted.
+const IDLE_LIFE: Duration = Duration::from_secs(3600);
+const FIELD: &str = "batch";
+
+/// A store that takes longer over one command has failed.
+const TIMEOUT: Duration = Duration::from_secs(5);
+const BLOCK: Duration = Duration::from_secs(1);
+pub const PAGE: usize = 128;
+
+pub struct Store {
+    client: Client,
+    key: String,
+}
+
+/// A read that waits holds up its connection, so the writer has another.
+pub struct Connection<'a> {
+    store: &'a Store,
+    inner: MultiplexedConnection,
+}
+
+impl Store {
+    pub fn new(client: Client, key: String) -> Self {
+        Self { client, key }
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Connection<'_>> {
+        let config = AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT));
+        let config = config.set_response_timeout(Some(TIMEOUT));
+        let inner = self.client.get_multiplexed_async_connection_with_config(&config).await;
+        Ok(Connection { store: self, inner: inner.map_err(|error| self.censor(error)).context("cannot connect")? })
+    }
+
+    /// A server may quote a command that it does not know, and that may be the login.
+    fn censor(&self, error: RedisError) -> anyhow::Error {
+        match self.client.get_connection_info().redis_settings().password() {
+            Some(password) if !password.is_empty() => anyhow!(error.to_string().replace(password, "***")),
+            _ => anyhow!(error.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} key {}", super::args::public_name(self.client.get_connection_info()), self.key)
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Connection<'_> {
+    pub async fn append(&mut self, entry: &[u8]) -> anyhow::Result<()> {
+        let key = &self.store.key;
+        let mut commands = redis::pipe();
+        commands.cmd("XADD").arg(key).arg("*").arg(FIELD).arg(entry);
+        commands.cmd("EXPIRE").arg(key).arg(IDLE_LIFE.as_secs());
+        commands.exec_async(&mut self.inner).await.map_err(|error| self.store.censor(error)).context("cannot write")
+    }
+
+    /// Moves the cursor back if it is past the stream's end: a store that has lost entries may use their ids again.
+    pub async fn align(&mut self, cursor: &mut Cursor) -> anyhow::Result<()> {
+        let command = cmd("XREVRANGE").arg(&self.store.key).arg(&["+", "-", "COUNT", "1"]).to_owned();
+        let newest: StreamRangeReply = self.ask(command).await?;
+        let end = newest.ids.first().map(Position::of).transpose()?.unwrap_or_default();
+        if end < cursor.at {
+            cursor.at = end;
+            cursor.marks.retain(|&mark| mark <= end);
+        }
+        Ok(())
+    }
+
+    /// Up to [`PAGE`] entries after the cursor. It also cuts off what that has made surplus.
+    pub async fn read(&mut self, cursor: &mut Cursor, wait: bool) -> anyhow::Result<Vec<Vec<u8>>> {
+        let mut command = cmd("XREAD");
+        if wait {
+            command.arg("BLOCK").arg(BLOCK.as_millis() as u64);
+        }
+        command.arg("COUNT").arg(PAGE).arg("STREAMS").arg(&self.store.key).arg(cursor.at.to_string());
+        let reply: Option<StreamReadReply> = self.ask(command).await?;
+
+        let mut entries = Vec::new();
+        for mut entry in reply.into_iter().flat_map(|reply| reply.keys).flat_map(|stream| stream.ids) {
+            let value = if let Some(Value::BulkString(value)) = entry.map.remove(FIELD) { value } else { Vec::new() };
+            cursor.advance(Position::of(&entry)?, value.len());
+            entries.push(value);
+        }
+        if let Some(start) = cursor.surplus() {
+            let trim = cmd("XTRIM").arg(&self.store.key).arg("MINID").arg(start.to_string()).to_owned();
+            self.ask::<u64>(trim).await?;
+        }
+        Ok(entries)
+    }
+
+    async fn ask<T: FromRedisValue>(&mut self, command: redis::Cmd) -> anyhow::Result<T> {
+        command.query_async(&mut self.inner).await.map_err(|error| self.store.censor(error)).context("cannot read")
+    }
+}
+
+/// The id of an entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Position(u64, u64);
+
+impl Position {
+    fn of(entry: &StreamId) -> anyhow::Result<Self> {
+        let parts = entry.id.split_once('-').and_then(|(ms, count)| Some(Self(ms.parse().ok()?, count.parse().ok()?)));
+        parts.context("an entry has an invalid id")
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.0, self.1)
+    }
+}
+
+/// How far the stream has been read. The store can cap a stream only by its number of entries, whose sizes differ a
+/// thousandfold; but every replica reads every entry, and so knows where to cut.
+#[derive(Debug, Default)]
+pub struct Cursor {
+    at: Position,
+    /// A position for every [`MARK_SPACING`] bytes that were read, oldest first.
+    marks: VecDeque<Position>,
+    unmarked_bytes: u64,
+}
+
+impl Cursor {
+    fn advance(&mut self, to: Position, bytes: usize) {
+        self.at = to;
+        self.unmarked_bytes += bytes as u64 + ENTRY_OVERHEAD;
+        self.marks.extend(std::iter::repeat_n(to, (self.unmarked_bytes / MARK_SPACING) as usize));
+        self.unmarked_bytes %= MARK_SPACING;
+    }
+
+    /// Where the stream should now begin, if that has changed.
+    fn surplus(&mut self) -> Option<Position> {
+        let excess = self.marks.len().saturating_sub((MAX_STREAM_BYTES / MARK_SPACING) as usize - 1);
+        self.marks.drain(..excess).next_back()
+    }
+}
