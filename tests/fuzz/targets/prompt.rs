@@ -1,0 +1,80 @@
+//! The prompt reader takes any bytes, agrees with serde_json, and gives equal values equal fingerprints.
+
+#![no_main]
+
+use std::fmt::Write as _;
+
+use fastrand::Rng;
+use serde_json::Value;
+use usher_picker::{Prompt, prompt::Body};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let body = Body::parse(bytes);
+    if let Some(body) = &body {
+        let prompt = body.prompt(None);
+        assert!(prompt.blocks().is_sorted_by(|a, b| a.end < b.end));
+        if let Some((model, span)) = body.model() {
+            assert_eq!(serde_json::from_slice::<String>(&bytes[span]).unwrap(), model);
+        }
+    }
+
+    let Ok(value @ Value::Object(_)) = serde_json::from_slice(bytes) else { return };
+    let body = body.expect("valid JSON is read");
+    assert_eq!(body.streams(), value["stream"] == true);
+    assert_eq!(body.includes_usage(), value["stream_options"]["include_usage"] == true);
+    // Escapes can make a name six times as long, and a name that is too long is ignored.
+    if value["model"].as_str().is_none_or(|name| name.len() < 128) {
+        assert_eq!(body.model().map(|(name, _)| name).as_deref(), value["model"].as_str());
+    }
+
+    // The input itself is no third spelling: it may repeat a key, or write a number in another way.
+    let mut respelt = String::new();
+    spell(&value, &mut Rng::with_seed(bytes.iter().copied().map(u64::from).sum()), &mut respelt);
+    assert_eq!(fingerprint(&value.to_string()), fingerprint(&respelt), "{respelt}");
+});
+
+fn fingerprint(json: &str) -> Prompt {
+    Body::parse(json.as_bytes()).expect("valid JSON is read").prompt(None)
+}
+
+/// Writes `value` with its keys in any order, and any white space and escapes.
+fn spell(value: &Value, rng: &mut Rng, json: &mut String) {
+    json.push_str(["", " ", "\r\n\t"][rng.usize(..3)]);
+    match value {
+        Value::Object(members) => {
+            let mut members: Vec<_> = members.iter().collect();
+            rng.shuffle(&mut members);
+            json.push('{');
+            for (index, (key, value)) in members.into_iter().enumerate() {
+                json.push_str(if index > 0 { " ," } else { "" });
+                spell_string(key, rng, json);
+                json.push(':');
+                spell(value, rng, json);
+            }
+            json.push('}');
+        }
+        Value::Array(items) => {
+            json.push('[');
+            for (index, item) in items.iter().enumerate() {
+                json.push_str(if index > 0 { "," } else { "" });
+                spell(item, rng, json);
+            }
+            json.push(']');
+        }
+        Value::String(text) => spell_string(text, rng, json),
+        literal => write!(json, "{literal}").unwrap(),
+    }
+}
+
+fn spell_string(text: &str, rng: &mut Rng, json: &mut String) {
+    let escaped_share = [0.0, 0.05, 0.5, 1.0][rng.usize(..4)];
+    json.push('"');
+    for character in text.chars() {
+        if character < ' ' || matches!(character, '"' | '\\') || rng.f64() < escaped_share {
+            character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| write!(json, "\\u{unit:04X}").unwrap());
+        } else {
+            json.push(character);
+        }
+    }
+    json.push('"');
+}
