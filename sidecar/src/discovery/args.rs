@@ -49,6 +49,13 @@ impl Args {
         Self { endpoints: addresses.iter().copied().map(Entry::from).collect(), ..Self::default() }
     }
 
+    /// Names the pool alike on all its replicas, and no other pool.
+    pub fn identity(&self) -> String {
+        let mut entries: Vec<_> = self.endpoints.iter().map(ToString::to_string).collect();
+        entries.sort();
+        if entries.is_empty() { format!("{}/{self}", self.namespace("")) } else { entries.join(",") }
+    }
+
     /// The name of the InferencePool, if that is the source.
     pub fn pool_name(&self) -> Option<&str> {
         self.pool_name.as_deref()

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use serde::{Serialize, Serializer};
 use usher_picker::{Policy, QueueLimits, intake::Trusted};
 
-use crate::{discovery, extproc, flags, scrape};
+use crate::{discovery, extproc, flags, replicas, scrape};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -55,6 +55,9 @@ pub struct Options {
     pub routing: Routing,
     #[command(flatten)]
     pub scrape: scrape::Args,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub replicas: replicas::Args,
 }
 
 #[derive(Clone, Debug, clap::Args, Serialize)]

@@ -31,7 +31,9 @@ use crate::{
     extproc,
     filter_door::{self, Door},
     hub::{Hub, Observer},
-    kubernetes, listener, rules,
+    kubernetes, listener,
+    replicas::Replicas,
+    rules,
     scrape::{Observation, Scrapers},
     signals::{Signals, Stop},
     telemetry::Telemetry,
@@ -89,6 +91,7 @@ impl Sidecar {
         options: &Options,
     ) -> anyhow::Result<Self> {
         let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        let replicas = Replicas::new(&options.replicas, &source.identity())?;
         let claim = dir.as_ref().map(Dir::claim).transpose()?;
         let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
         let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
@@ -98,6 +101,7 @@ impl Sidecar {
         let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
         let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
+        observers.extend(replicas.as_ref().map(Replicas::observer));
         let classifier =
             Classifier { trusted: options.routing.trust_headers.clone(), objectives: config.objectives.clone() };
         let intake = Intake { classifier, rewrites: config.model_rewrites.clone() };
@@ -113,6 +117,9 @@ impl Sidecar {
             pool.follow(discovery.listing, applied).await
         });
         tasks.spawn_on(hub.clone().keep_time(), &doors);
+        if let Some(replicas) = replicas {
+            tasks.spawn(replicas.share(hub.clone(), listing.clone()));
+        }
         if let Some(dir) = &dir {
             let (door, socket) = (Door::new(hub.clone()), filter_door::bind(dir)?);
             let socket = doors.spawn(async { UnixListener::from_std(socket) }).await??;
