@@ -1,8 +1,8 @@
 //! What is compared, and the processes behind each.
 
-use std::{net::SocketAddr, process::Command};
+use std::net::SocketAddr;
 
-use usher_harness::{Gateway, Process, free_address, peers::Peer, tool, usher};
+use usher_harness::{Gateway, Process, free_address, peers::Peer, usher, valkey::Valkey};
 use usher_picker::Policy;
 use usher_sim::{Setup, engine::Hardware};
 
@@ -24,6 +24,7 @@ pub struct Rig {
     pub entrances: Vec<SocketAddr>,
     gateways: Vec<Gateway>,
     processes: Vec<Process>,
+    store: Option<Valkey>,
 }
 
 impl Contender {
@@ -54,7 +55,9 @@ impl Contender {
         let pods = [(); PODS].map(|()| free_address());
         for pod in pods {
             let flags = ["sim-server", &format!("--listen={pod}"), &format!("--kv-tokens={KV_TOKENS}")];
-            rig.run("sim-server", usher().args(flags), pod).await;
+            let mut server = Process::spawn("sim-server", usher().args(flags));
+            server.listens_on(pod).await;
+            rig.processes.push(server);
         }
 
         let mut gateway = Gateway::builder().endpoints(pods).real_timeout();
@@ -62,11 +65,8 @@ impl Contender {
             Self::Usher => 1,
             Self::Replicas { store: false } => REPLICAS,
             Self::Replicas { store: true } => {
-                let store = free_address();
-                let mut valkey = Command::new(tool("valkey-server"));
-                valkey.args(["--bind", &store.ip().to_string(), "--port", &store.port().to_string(), "--save", ""]);
-                rig.run("valkey", &mut valkey, store).await;
-                gateway = gateway.serve([format!("--state-url=redis://{store}")]);
+                let store = rig.store.insert(Valkey::start().await);
+                gateway = gateway.serve([format!("--state-url={}", store.url())]);
                 REPLICAS
             }
             Self::Peer(peer) => {
@@ -86,12 +86,6 @@ impl Contender {
 }
 
 impl Rig {
-    async fn run(&mut self, name: &str, command: &mut Command, address: SocketAddr) {
-        let mut process = Process::spawn(name, command);
-        process.listens_on(address).await;
-        self.processes.push(process);
-    }
-
     /// Requests that went unpicked, as happens when the machine is too busy for the run to mean much.
     pub async fn failed_open(&self) -> u64 {
         futures::future::join_all(self.gateways.iter().map(Gateway::failed_open)).await.into_iter().sum()
