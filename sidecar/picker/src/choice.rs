@@ -9,8 +9,9 @@ use crate::{
     index::Overlap,
     pod::Pod,
     policy::{
-        delay::{self, Delay, Obstacle},
+        delay::{self, Delay},
         peers::Peer,
+        room::Obstacle,
     },
     pool::Pool,
 };
@@ -21,6 +22,7 @@ pub(crate) struct Question<'a> {
     pub request: &'a Request,
     pub size: Size,
     pub now: Moment,
+    pub waited_ms: f64,
     /// Whether it may still wait for the best pod, rather than take the best that has room.
     pub patient: bool,
     /// Whether a higher priority has been seen lately.

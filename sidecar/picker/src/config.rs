@@ -9,7 +9,7 @@ pub struct Config {
     pub policy: Policy,
     /// A page of metrics older than this is unknown.
     pub metrics_staleness: Duration,
-    /// How long a request may wait for a busy endpoint that is not saturated. Zero turns late binding off.
+    /// How long a request may wait for its best endpoint before it takes any with room. Zero turns late binding off.
     pub late_binding: Duration,
     pub queue: QueueLimits,
 }
@@ -19,7 +19,7 @@ impl Default for Config {
         Self {
             policy: Policy::default(),
             metrics_staleness: Duration::from_secs(2),
-            late_binding: Duration::from_secs(10),
+            late_binding: Duration::from_secs(30),
             queue: QueueLimits::default(),
         }
     }

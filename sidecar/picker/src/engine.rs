@@ -47,22 +47,42 @@ impl<const MEMORY: u32> Mean<MEMORY> {
     }
 }
 
+/// The ratio of two running sums, so that large requests count for more.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ratio<const MEMORY: u32> {
+    part: f64,
+    whole: f64,
+}
+
+impl<const MEMORY: u32> Ratio<MEMORY> {
+    pub fn add(&mut self, part: f64, whole: f64) {
+        let keep = 1.0 - 1.0 / f64::from(MEMORY);
+        *self = Self { part: self.part * keep + part, whole: self.whole * keep + whole };
+    }
+
+    pub fn known(&self) -> Option<f64> {
+        (self.whole > 0.0).then(|| self.part / self.whole)
+    }
+}
+
 /// How many times longer than the reference an engine takes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slowness {
     log: Mean<24>,
     ratio: f64,
+    /// Samples in a row that were several times slower than expected.
+    surprises: f64,
 }
 
 impl Default for Slowness {
     fn default() -> Self {
-        Self { log: Mean::assuming(0.0), ratio: 1.0 }
+        Self { log: Mean::assuming(0.0), ratio: 1.0, surprises: 0.0 }
     }
 }
 
 impl Slowness {
     /// Pods whose estimates are this close to the pool's are taken for the same hardware.
-    const SAME: f64 = 1.25;
+    const SAME: f64 = 1.4;
     /// No pod is believed to be further than this from the pool.
     const FURTHEST: f64 = 4.0;
 
@@ -75,14 +95,16 @@ impl Slowness {
     }
 
     pub fn start_from(&mut self, pool: &Self) {
-        *self = Self { log: Mean::assuming(pool.log.get()), ratio: pool.ratio };
+        *self = Self { log: Mean::assuming(pool.log.get()), ratio: pool.ratio, surprises: 0.0 };
     }
 
     pub fn add(&mut self, ratio: f64, weight: f64) {
-        // A stall or an unforeseen cache miss makes a wild sample, which must not move a settled estimate far.
-        let reach = (4.0 / (1.0 + self.log.weight)).max(0.5);
-        let error = (ratio.max(1e-4).ln() - self.log.get()).clamp(-2.0 * reach, reach);
-        self.log.add(self.log.get() + error, weight);
+        // A stall or an unforeseen cache miss makes a wild sample, which must not move a settled estimate far. Such
+        // accidents only add time, so a fast sample is believed more readily than a slow one, unless that is the rule.
+        let error = ratio.max(1e-4).ln() - self.log.get();
+        let reach = (4.0 / (1.0 + self.log.weight).powf(1.5)).max(0.25 * (1.0 + self.surprises));
+        self.surprises = if error > 1.0 { self.surprises + 1.0 } else { 0.0 };
+        self.log.add(self.log.get() + error.clamp(-2.0 * reach.max(0.5), reach), weight);
         self.ratio = self.log.get().exp();
     }
 
@@ -102,6 +124,10 @@ pub(crate) struct Norms {
     pub slowness: Slowness,
     pub tokens_per_byte: Mean<64>,
     pub output_tokens: Mean<256>,
+    /// The share of prompt tokens that are found in a cache.
+    pub hit_ratio: Ratio<256>,
+    /// How long a prefix lies idle before it is used again, in milliseconds.
+    pub reuse_gap: Ratio<256>,
 }
 
 impl Default for Norms {
@@ -110,6 +136,8 @@ impl Default for Norms {
             slowness: Slowness::default(),
             tokens_per_byte: Mean::assuming(0.25),
             output_tokens: Mean::assuming(256.0),
+            hit_ratio: Ratio::default(),
+            reuse_gap: Ratio::default(),
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     Ending, Outcome, Prompt, Usage,
     clock::{Moment, ms},
     demand::Size,
-    engine::{self, Norms},
+    engine::{self, Mean, Norms},
     index::Hit,
     pod::{Pod, PodId, Ticket},
     pool::Pool,
@@ -77,7 +77,7 @@ impl Booking {
     /// Adds it to the pod at its address, if it is on none yet.
     pub fn seat(&mut self, pool: &mut Pool, now: Moment) {
         let Some((pod, norms)) = pool.at(self.address).filter(|_| self.seat.is_none()) else { return };
-        let hit = pod.index.pin(&self.prompt);
+        let hit = pod.pin(&self.prompt, norms, now);
         let [tokens, cached] = [self.prompt.bytes(), hit.bytes].map(|n| f64::from(n) * norms.tokens_per_byte.get());
         let work = if self.answered { 0.0 } else { engine::prefill(tokens, cached) };
         let slowness = pod.slowness.within(&norms.slowness);
@@ -95,8 +95,11 @@ impl Booking {
             pod.load.unanswered_bytes += self.uncached_bytes(&seat);
         }
         pod.gauges.note_requests(pod.load.requests);
-        pod.recent_tokens.add(tokens, 1.0);
-        pod.recent_hits.add(cached, 1.0);
+        pod.hit_ratio.add(cached, tokens);
+        norms.hit_ratio.add(cached, tokens);
+        if let Some(since) = hit.idle_since {
+            norms.reuse_gap.add(now.ms_since(since) * cached, cached);
+        }
         self.seat = Some(seat);
     }
 
@@ -107,6 +110,7 @@ impl Booking {
                 pod.trim(norms);
             }
             pod.index.unpin(&self.prompt, computed.then_some(now));
+            pod.gauges.slots.note_end();
             pod.load.requests -= 1;
             pod.load.context_bytes -= u64::from(self.size.bytes);
             pod.load.opaque_bytes -= self.opaque_bytes();
@@ -118,6 +122,7 @@ impl Booking {
             }
             if pod.load.requests == 0 {
                 pod.backlog.clear();
+                pod.index.check_unpinned();
             }
         }
         self.seat = None;
@@ -149,7 +154,7 @@ impl Booking {
                 if foreseen && matches!(self.source, Source::Picked { .. }) {
                     self.learn_speed(pod, norms, &seat, outcome.duration);
                 }
-                self.learn_sizes(norms, outcome);
+                self.learn_sizes(pod, norms, outcome);
             }
         }
         let computed = match outcome.ending {
@@ -189,12 +194,17 @@ impl Booking {
         norms.slowness.add(ratio, weight);
     }
 
-    fn learn_sizes(&self, norms: &mut Norms, outcome: &Outcome) {
+    fn learn_sizes(&self, pod: &mut Pod, norms: &mut Norms, outcome: &Outcome) {
         let bytes = f64::from(self.prompt.bytes());
         // A chat template adds tokens of its own, which would swamp a short prompt.
         if let Some(tokens @ 1..) = outcome.usage.prompt_tokens.filter(|_| bytes >= FULL_SAMPLE_BYTES / 8.0) {
             let ratio = (f64::from(tokens) / bytes).clamp(0.1, 1.0);
-            norms.tokens_per_byte.add(ratio, (bytes / FULL_SAMPLE_BYTES).min(1.0));
+            let weight = (bytes / FULL_SAMPLE_BYTES).min(1.0);
+            if pod.tokens_per_byte.known().is_none() {
+                pod.tokens_per_byte = Mean::assuming(norms.tokens_per_byte.get());
+            }
+            pod.tokens_per_byte.add(ratio, weight);
+            norms.tokens_per_byte.add(ratio, weight);
         }
         if let Some(tokens) = self.output_tokens(outcome) {
             norms.output_tokens.add(f64::from(tokens.min(1 << 15)), 1.0);

@@ -3,8 +3,14 @@
 //! The index is a radix tree whose edges are runs of blocks. A block's hash covers everything before it, so the tree
 //! needs no links: a run is found under the hash of its first block. It mirrors the engine: what is in flight is
 //! pinned, and the rest goes in order of last use, tails first.
+//!
+//! Hashes can be made to collide, and other replicas' prompts are taken on trust. That may spoil a match, but every
+//! loop still ends and the sums stay true.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, hash_map::Entry},
+};
 
 use foldhash::HashMap;
 
@@ -123,20 +129,36 @@ impl Index {
                 *run = Run::new(std::mem::take(&mut run.blocks), run.start, run.pins, run.used);
                 Run::new(tail, run.end, run.pins, run.used)
             });
-            hit = Hit { bytes: run.end, idle_since: run.used.filter(|_| run.pins == 0) };
+            hit = Hit { bytes: rest[shared - 1].end, idle_since: run.used.filter(|_| run.pins == 0) };
             if let Some(turn) = run.turn(key) {
                 self.idle.remove(&turn);
                 self.pinned_bytes += run.bytes();
             }
             run.pins += 1;
             if let Some(tail) = tail {
-                let key = tail.blocks[0].hash;
-                self.idle.extend(tail.turn(key));
-                self.runs.insert(key, tail);
+                self.insert_tail(tail);
             }
             rest = &rest[shared..];
         }
         hit
+    }
+
+    fn insert_tail(&mut self, tail: Run) {
+        let key = tail.blocks[0].hash;
+        if let Entry::Vacant(entry) = self.runs.entry(key) {
+            self.idle.extend(tail.turn(key));
+            entry.insert(tail);
+        } else {
+            self.bytes -= tail.bytes();
+            self.pinned_bytes -= if tail.pins > 0 { tail.bytes() } else { 0 };
+        }
+    }
+
+    /// No prompt is pinned any more. If a collision has left a pin behind, the index starts afresh.
+    pub fn check_unpinned(&mut self) {
+        if self.idle.len() != self.runs.len() {
+            *self = Self::default();
+        }
     }
 
     /// Lets go of a pinned prompt. Without a time at which it was `computed`, what it alone brought is removed.
@@ -172,12 +194,17 @@ impl Index {
 
     /// The engine has lost something that was last used at `moment`, so it has lost all that is older too.
     pub fn forget_until(&mut self, moment: Moment) {
-        while self.oldest().is_some_and(|used| used <= moment) && self.evict(u64::MAX) {}
+        while self.idle.first().is_some_and(|turn| turn.0 <= moment) && self.evict(u64::MAX) {}
     }
 
-    /// When the run that would be evicted next was last used.
-    pub fn oldest(&self) -> Option<Moment> {
-        self.idle.first().map(|turn| turn.0)
+    /// When the latest of the next `bytes` to be evicted was last used. None if fewer than that are idle.
+    pub fn last_use_at(&self, bytes: u64) -> Option<Moment> {
+        let mut passed = 0;
+        let reached = self.idle.iter().find(|(_, _, key)| {
+            passed += self.runs.get(key).map_or(0, Run::bytes);
+            passed >= bytes
+        });
+        reached.map(|turn| turn.0)
     }
 
     /// Takes at least `bytes` off the end of the oldest run, or the whole of it.
@@ -189,7 +216,8 @@ impl Index {
         };
         self.bytes -= run.bytes();
         let keep = u64::from(run.end).saturating_sub(bytes);
-        run.blocks.truncate(run.blocks.partition_point(|block| u64::from(block.end) <= keep));
+        let kept = run.blocks.partition_point(|block| u64::from(block.end) <= keep);
+        run.blocks.truncate(kept.min(run.blocks.len() - 1));
         if run.blocks.is_empty() {
             self.idle.pop_first();
         } else {

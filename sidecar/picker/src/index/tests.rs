@@ -73,10 +73,39 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
+/// Not a chain: its hashes repeat, with other ends.
+fn forged_prompt() -> impl Strategy<Value = Prompt> {
+    prop::collection::vec((0..5u64, prop_oneof![1..9u32, Just(u32::MAX / 6)]), 0..6).prop_map(|blocks| {
+        let blocks = blocks.into_iter().scan(0, |end, (hash, bytes)| {
+            *end += bytes;
+            Some(Block { hash, end: *end })
+        });
+        serde_json::from_value(serde_json::json!({ "blocks": blocks.collect::<Vec<_>>() })).unwrap()
+    })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
     })]
+
+    #[test]
+    fn colliding_hashes_leave_nothing_behind(steps in prop::collection::vec((forged_prompt(), 0..4usize, 0..40u64), 1..30)) {
+        let (mut index, mut pinned) = (Index::default(), Vec::new());
+        for (prompt, keep, capacity) in steps {
+            prop_assert!(index.overlap(&prompt).cached <= prompt.bytes() && index.pin(&prompt).bytes <= prompt.bytes());
+            pinned.insert(0, prompt);
+            for prompt in pinned.split_off(keep.min(pinned.len())) {
+                index.unpin(&prompt, (capacity % 4 > 0).then_some(Moment::default()));
+            }
+            index.trim(capacity);
+            prop_assert_eq!(index.bytes(), index.runs.values().map(Run::bytes).sum::<u64>());
+        }
+        pinned.iter().for_each(|prompt| index.unpin(prompt, None));
+        index.check_unpinned();
+        index.trim(0);
+        prop_assert_eq!((index.bytes(), index.pinned_bytes(), index.runs.len()), (0, 0, 0));
+    }
 
     #[test]
     fn it_matches_a_cache_of_single_blocks(steps in prop::collection::vec(step(), 1..80)) {

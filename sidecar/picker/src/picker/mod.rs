@@ -3,6 +3,7 @@
 mod dispatch;
 mod lookup;
 mod reports;
+mod verdict;
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
@@ -123,7 +124,7 @@ impl Picker {
         let mut homeless: Vec<_> = self.ledger.iter_mut().filter(|(_, booking)| !booking.is_seated()).collect();
         homeless.sort_unstable_by_key(|(id, _)| **id);
         homeless.into_iter().for_each(|(_, booking)| booking.seat(&mut self.pool, now));
-        self.reconsider_all(now);
+        self.reconsider_stranded(now);
     }
 
     fn scraped(&mut self, address: SocketAddr, metrics: Metrics, now: Moment) {

@@ -2,7 +2,12 @@
 //!
 //! It drains by the clock, since a reply that is not streamed never shows its first token. Reports only correct it.
 
+use std::collections::VecDeque;
+
 use crate::clock::Moment;
+
+/// A prefill is overdue this long after it should have ended.
+const GRACE_MS: f64 = 200.0;
 
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
@@ -10,6 +15,8 @@ pub(crate) struct Backlog {
     /// All the milliseconds ever queued, and how far along them the engine is known to have come.
     queued: f64,
     confirmed: f64,
+    /// When the latest requests will be overdue.
+    overdue_at: VecDeque<Moment>,
 }
 
 /// A request's place in the backlog.
@@ -30,9 +37,17 @@ impl Backlog {
         self.clear_at.minus_ms(ms)
     }
 
+    /// How many requests may well be waiting for their prefill.
+    pub fn not_overdue(&mut self, now: Moment) -> u32 {
+        while self.overdue_at.pop_front_if(|at| *at <= now).is_some() {}
+        self.overdue_at.len() as u32
+    }
+
     pub fn push(&mut self, ms: f64, now: Moment) -> Ticket {
         self.clear_at = self.clear_at.max(now).plus_ms(ms);
         self.queued += ms;
+        self.not_overdue(now);
+        self.overdue_at.push_back(self.clear_at.plus_ms(GRACE_MS));
         Ticket { ms, mark: self.queued }
     }
 
@@ -58,6 +73,7 @@ impl Backlog {
     }
 
     pub fn clear(&mut self) {
-        *self = Self::default();
+        (self.clear_at, self.queued, self.confirmed) = Default::default();
+        self.overdue_at.clear();
     }
 }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::slots::Slots;
 use crate::{Metrics, clock::Moment};
 
 /// The ledger's account of a pod when a page arrives.
@@ -13,8 +14,8 @@ pub(crate) struct Account {
     pub requests: u32,
     pub kv_tokens: f64,
     pub kv_capacity: f64,
-    /// Whether prefill is queued, which explains a queue in the engine.
-    pub prefilling: bool,
+    /// Those whose prefill is not overdue, which explains their being in the engine's queue.
+    pub prefilling: u32,
 }
 
 #[derive(Debug, Default)]
@@ -26,11 +27,7 @@ pub(crate) struct Gauges {
     kv_error: f64,
     /// The ledger's estimate at the time, if the error is about its own requests and so ends with them.
     kv_error_of: Option<f64>,
-    /// How many requests the engine runs at once, while its queue shows that this is what limits it.
-    slots: Option<u32>,
-    /// Pages in a row with a queue that prefill does not explain, and with no queue.
-    stuck_pages: u32,
-    calm_pages: u32,
+    pub slots: Slots,
     /// The most requests that the ledger has had since the last page, any of which the next may show.
     peak_requests: u32,
     page: Option<Box<(Moment, Metrics)>>,
@@ -51,28 +48,10 @@ impl Gauges {
         self.kv_error = if waiting > 0 { error.max(0.0) } else { error };
         self.kv_error_of = (self.strangers == 0 && self.peak_requests > 0).then_some(account.kv_tokens.max(1.0));
 
-        self.learn_slots(waiting, page.running, account.prefilling);
+        self.slots.observe(page.running.unwrap_or(0), waiting, account.prefilling, now);
         self.peak_requests = account.requests;
         self.fresh_until = now + staleness;
         self.page = Some(Box::new((now, page)));
-    }
-
-    fn learn_slots(&mut self, waiting: u32, running: Option<u32>, prefilling: bool) {
-        let Some(running) = running.filter(|&running| running > 0 && waiting > 0) else {
-            // Let go by steps, or one lucky page would empty the picker's queue into the engine's.
-            (self.stuck_pages, self.calm_pages) = (0, self.calm_pages.saturating_add(1));
-            self.slots = self.slots.filter(|_| self.calm_pages < 4).map(|slots| slots.saturating_add(slots / 2 + 1));
-            return;
-        };
-        self.calm_pages = 0;
-        self.stuck_pages = if prefilling { 0 } else { self.stuck_pages.saturating_add(1) };
-        // An engine that stays at the same number of requests while others wait is at its limit too.
-        let level = self.page.as_ref().is_some_and(|page| page.1.running == Some(running) && page.1.waiting > Some(0));
-        if self.stuck_pages >= 2 || (self.slots.is_some() && (level || !prefilling)) {
-            self.slots = Some(running);
-        } else {
-            self.slots = self.slots.map(|slots| slots.max(running));
-        }
     }
 
     pub fn is_fresh(&self, now: Moment) -> bool {
@@ -98,9 +77,5 @@ impl Gauges {
     /// The error of the ledger's estimate, now that this is `kv_tokens`.
     pub fn kv_error(&self, kv_tokens: f64) -> f64 {
         self.kv_error_of.map_or(self.kv_error, |then| self.kv_error * (kv_tokens / then).min(1.0))
-    }
-
-    pub fn slots(&self, now: Moment) -> Option<u32> {
-        self.slots.filter(|_| self.is_fresh(now))
     }
 }

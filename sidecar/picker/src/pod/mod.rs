@@ -3,6 +3,7 @@
 mod backlog;
 mod gauges;
 mod health;
+mod slots;
 
 use std::time::Duration;
 
@@ -15,19 +16,26 @@ use self::{
     gauges::{Account, Gauges},
 };
 use crate::{
-    Endpoint, EndpointView, Metrics,
+    Endpoint, EndpointView, Metrics, Prompt,
     catalog::Repertoire,
     clock::Moment,
-    engine::{self, Mean, Norms, Slowness},
-    index::Index,
+    engine::{self, Mean, Norms, Ratio, Slowness},
+    index::{Hit, Index},
 };
 
 /// How long a pod that joins a working pool is eased in.
 const SLOW_START: Duration = Duration::from_secs(30);
 
+/// How far into a cache, from its oldest end, its eviction edge lies.
+const EDGE_SHARE: f64 = 0.05;
+
 /// Names one incarnation of an endpoint, so that a late report cannot touch its successor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PodId(pub u64);
+
+impl PodId {
+    pub const NONE: Self = Self(0);
+}
 
 /// The sums of a pod's requests in the ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,11 +84,16 @@ pub(crate) struct Pod {
     pub avoided: bool,
     pub kv_capacity: Option<f64>,
     pub slowness: Slowness,
+    /// Of the prompts that it has served lately, which are those in its cache.
+    pub tokens_per_byte: Mean<16>,
     /// Whether it has ever reported a cache hit. Until then its "none cached" may only mean that it does not say.
     pub reports_hits: bool,
-    pub recent_tokens: Mean<64>,
-    pub recent_hits: Mean<64>,
+    pub hit_ratio: Ratio<64>,
     warm_at: Moment,
+    /// When the prefixes that it will evict before long were last used. None while it has room to spare.
+    pub eviction_edge: Option<Moment>,
+    /// Bytes pinned since the edge was found.
+    churn: u64,
 }
 
 impl Pod {
@@ -100,9 +113,11 @@ impl Pod {
             stirred: false,
             kv_capacity: None,
             slowness: Slowness::default(),
+            tokens_per_byte: Mean::assuming(0.25),
+            eviction_edge: None,
+            churn: 0,
             reports_hits: false,
-            recent_tokens: Mean::assuming(0.0),
-            recent_hits: Mean::assuming(0.0),
+            hit_ratio: Ratio::default(),
             warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
     }
@@ -111,10 +126,15 @@ impl Pod {
         self.kv_capacity.unwrap_or(engine::ASSUMED_KV_TOKENS)
     }
 
+    /// The size in tokens of so much of its index.
+    pub fn tokens(&self, bytes: f64, norms: &Norms) -> f64 {
+        bytes * self.tokens_per_byte.known().unwrap_or(norms.tokens_per_byte.get())
+    }
+
     /// The KV cache that the ledger's requests hold.
     pub fn booked_kv_tokens(&self, norms: &Norms) -> f64 {
         let bytes = self.index.pinned_bytes() + self.load.opaque_bytes;
-        bytes as f64 * norms.tokens_per_byte.get() + self.load.output_tokens as f64
+        self.tokens(bytes as f64, norms) + self.load.output_tokens as f64
     }
 
     /// What its metrics show beyond the ledger. The tokens are negative if the ledger overestimates.
@@ -142,10 +162,30 @@ impl Pod {
         self.warm_at.ms_since(now) * (1e-3 / SLOW_START.as_secs_f64())
     }
 
-    /// Makes the index no larger than the part of the cache that can hold prompts.
+    /// The part of the cache that can hold prompts, in bytes.
+    fn index_capacity(&self, norms: &Norms) -> f64 {
+        (self.capacity() - self.load.output_tokens as f64) / self.tokens(1.0, norms)
+    }
+
+    /// Evicts what the engine has. That awaits a sign that a prompt was accepted: a rejected one evicts nothing.
     pub fn trim(&mut self, norms: &Norms) {
-        let tokens = self.capacity() - self.load.output_tokens as f64;
-        self.index.trim((tokens / norms.tokens_per_byte.get()) as u64);
+        self.index.trim(self.index_capacity(norms) as u64);
+    }
+
+    pub fn pin(&mut self, prompt: &Prompt, norms: &Norms, now: Moment) -> Hit {
+        let hit = self.index.pin(prompt);
+        self.churn += u64::from(prompt.bytes());
+        // Finding the edge is a walk, and it takes a good many small prompts to move it.
+        if self.churn as f64 > self.index_capacity(norms) * EDGE_SHARE / 8.0 {
+            self.find_edge(norms, now);
+        }
+        hit
+    }
+
+    fn find_edge(&mut self, norms: &Norms, now: Moment) {
+        let depth = self.index.bytes() as f64 - (1.0 - EDGE_SHARE) * self.index_capacity(norms);
+        self.eviction_edge = (depth > 0.0).then(|| self.index.last_use_at(depth as u64).unwrap_or(now));
+        self.churn = 0;
     }
 
     pub fn scraped(&mut self, page: Metrics, norms: &Norms, now: Moment, staleness: Duration) {
@@ -155,7 +195,7 @@ impl Pod {
             requests: self.load.requests,
             kv_tokens: self.booked_kv_tokens(norms),
             kv_capacity: self.capacity(),
-            prefilling: self.backlog.ms(now) > 0.0,
+            prefilling: self.backlog.not_overdue(now),
         };
         self.gauges.update(page, account, now, staleness);
     }
@@ -164,12 +204,11 @@ impl Pod {
     pub fn saturation(&self, now: Moment) -> Option<f64> {
         let page = self.gauges.page(now)?;
         let requests = f64::from(self.load.requests) + f64::from(self.gauges.strangers());
-        let slots = self.gauges.slots(now).map(|slots| requests / f64::from(slots));
+        let slots = self.gauges.slots.current().map(|slots| requests / f64::from(slots));
         [page.kv_usage, slots, page.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
     }
 
     pub fn view(&self, norms: &Norms, now: Moment) -> EndpointView {
-        let tokens = self.recent_tokens.known().filter(|&tokens| tokens > 0.0);
         EndpointView {
             name: self.endpoint.name.clone(),
             address: self.endpoint.address,
@@ -178,8 +217,8 @@ impl Pod {
             metrics: self.gauges.page(now).cloned(),
             metrics_age: self.gauges.age(now),
             models: self.repertoire.is_known().then(|| self.repertoire.names().cloned().collect()),
-            cache_hit_ratio: tokens.map(|tokens| self.recent_hits.get() / tokens),
-            indexed_tokens: (self.index.bytes() as f64 * norms.tokens_per_byte.get()) as u64,
+            cache_hit_ratio: self.hit_ratio.known(),
+            indexed_tokens: self.tokens(self.index.bytes() as f64, norms) as u64,
             prefill_tokens_per_second: self.slowness.known().map(|slowness| 1e3 / (engine::PREFILL_MS * slowness)),
         }
     }

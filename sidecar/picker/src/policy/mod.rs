@@ -2,6 +2,7 @@
 
 pub(crate) mod delay;
 pub(crate) mod peers;
+pub(crate) mod room;
 
 use std::{fmt, str::FromStr};
 

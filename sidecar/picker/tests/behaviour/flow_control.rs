@@ -120,11 +120,34 @@ fn higher_priorities_go_first() {
 fn lower_priorities_leave_room_while_a_higher_one_is_about() {
     let mut rig = Rig::new(1);
     send(&mut rig, 1, 0, 100);
-    rig.show(0, page(1, 0, 0.9));
+    rig.show(0, page(1, 0, 0.95));
     let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 100));
     assert!(rig.is_waiting(low) && !rig.is_waiting(high));
     rig.wait(61 * SECOND);
     assert!(!rig.is_waiting(low));
+}
+
+#[test]
+fn lower_priorities_leave_slots_free_once_the_engines_limit_has_shown() {
+    let mut rig = Rig::new(1);
+    rig.send_unrelated(44, 100);
+    rig.show(0, page(40, 1, 0.1));
+    turn_over(&mut rig, 6);
+    rig.show(0, page(38, 0, 0.1));
+    rig.wait(5 * SECOND);
+    let [high, low] = [1, 0].map(|priority| send(&mut rig, priority, 0, 100));
+    assert!(!rig.is_waiting(high) && rig.is_waiting(low));
+    assert_eq!([turn_over(&mut rig, 3), turn_over(&mut rig, 1)], [vec![], vec![low]]);
+}
+
+#[test]
+fn requests_that_only_await_their_prefill_do_not_pass_for_a_full_engine() {
+    let mut rig = Rig::new(1);
+    rig.send_unrelated(1, 400_000);
+    rig.send_unrelated(3, 100);
+    rig.show(0, page(1, 3, 0.2));
+    rig.wait(3 * SECOND);
+    rig.serve(chat(&[(1, 100)]));
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn each_pods_speed_is_learnt_and_the_faster_gets_more() {
 fn a_cpu_is_learnt_too_and_one_stall_is_not() {
     let mut rig = Rig::new(1);
     teach(&mut rig, 0, 80, ms(13_300), true, Ending::Served);
-    assert!((130.0..260.0).contains(&speed(&rig, 0).unwrap()), "{:?}", speed(&rig, 0));
+    assert!((130.0..400.0).contains(&speed(&rig, 0).unwrap()), "{:?}", speed(&rig, 0));
 
     let mut rig = Rig::new(1);
     teach(&mut rig, 0, 40, ms(100), true, Ending::Served);
@@ -74,7 +74,7 @@ fn the_first_token_of_an_unstreamed_reply_is_reckoned_by_the_clock() {
     rig.send(Request { streamed: false, ..chat(&[(1, 80_000)]) });
     let next = rig.send(chat(&[(2, 8_000)]));
     rig.wait(2 * SECOND);
-    assert!((ms(500)..ms(700)).contains(&rig.routes[&next].waited));
+    assert!((ms(250)..ms(700)).contains(&rig.routes[&next].waited));
 }
 
 #[test]

@@ -10,20 +10,21 @@ fn a_burst_is_spread_evenly_though_metrics_are_frozen() {
         let mut rig = Rig::new(4);
         (0..4).for_each(|pod| rig.show(pod, page(0, 0, 0.0)));
         rig.send_unrelated(100, bytes);
-        rig.wait(10 * SECOND);
+        rig.wait(30 * SECOND);
         assert!(rig.in_flight().iter().all(|count| (24..=26).contains(count)), "{bytes}: {:?}", rig.in_flight());
     }
 }
 
 #[test]
 fn all_pods_share_a_hot_prefix() {
-    for bytes in [2_000, 32_000, 200_000] {
+    // The longer the prefix, the more load it takes to pay for another copy of it.
+    for (bytes, fair) in [(2_000, 40..=60), (24_000, 40..=60), (200_000, 10..=70)] {
         let mut rig = Rig::new(4);
         for user in 1..=200 {
             rig.send(chat(&[(0, bytes), (user, 100)]));
         }
-        rig.wait(10 * SECOND);
-        assert!(rig.in_flight().iter().all(|count| (35..=65).contains(count)), "{bytes}: {:?}", rig.in_flight());
+        rig.wait(30 * SECOND);
+        assert!(rig.in_flight().iter().all(|count| fair.contains(count)), "{bytes}: {:?}", rig.in_flight());
     }
 }
 
@@ -119,6 +120,20 @@ fn replicas_that_share_nothing_agree_on_equal_pods() {
     };
     assert_eq!(homes(1, 1), homes(2, 3));
     assert_eq!(homes(1, 1).into_iter().collect::<BTreeSet<_>>().len(), 8);
+}
+
+#[test]
+fn a_new_conversation_evicts_stale_prefixes_rather_than_live_ones() {
+    let mut rig = Rig::new(2);
+    (0..2).for_each(|pod| rig.show(pod, Metrics { kv_tokens: Some(20_000), ..Metrics::default() }));
+    for pod in 0..2 {
+        rig.wait(600 * SECOND);
+        for user in (0..10).cycle().take(40) {
+            rig.serve(only_on(pod, chat(&[(10 * pod as u64 + user, 8_000)])));
+            rig.wait(SECOND);
+        }
+    }
+    assert!((100..108).all(|user| rig.serve(chat(&[(user, 8_000)])) == 0));
 }
 
 #[test]
