@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{child, demo, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot};
+use crate::{child, demo, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot, status};
 
 /// Picks the best model-server pod for each LLM request, from inside stock Envoy
 #[derive(Debug, Parser)]
@@ -28,6 +28,7 @@ enum Command {
     /// Run the sidecar
     Serve(Box<serve::Args>),
     Drain(drain::Args),
+    Status(status::Args),
     /// Write one JSON summary of the metrics of many components
     Snapshot(Box<snapshot::Args>),
     /// Replay a trace against a modelled pool
@@ -63,6 +64,7 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
             Command::Init(args) => init::run(&args),
             Command::Serve(args) => serve::run(*args).await,
             Command::Drain(args) => drain::run(args).await,
+            Command::Status(args) => status::run(args).await,
             Command::Snapshot(args) => snapshot::run(*args).await,
             Command::Simulate(args) => simulate::run(*args).await,
             Command::SimServer(args) => sim_server::run(*args).await,

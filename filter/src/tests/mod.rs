@@ -123,7 +123,7 @@ fn one_report_rides_on_the_next_ask_or_leaves_within_ten_milliseconds() {
 }
 
 #[test]
-fn waiters_share_one_poll_and_are_released_if_it_fails() {
+fn waiters_share_one_poll_and_are_released_if_it_keeps_failing() {
     let mut rig = Rig::new("");
     for stream in [1, 2] {
         rig.post(stream, "{}");
@@ -134,9 +134,11 @@ fn waiters_share_one_poll_and_are_released_if_it_fails() {
     rig.answer(is_poll, [(2, Verdict::Route(route()))]);
     assert_eq!(rig.envoy.exchange(2).headers[DESTINATION_HEADER], "a:1,b:1");
     assert_eq!(rig.last(is_poll).1.errand, Errand::Poll { received: vec![2] });
-    assert!(rig.envoy.exchange(1).held);
 
-    rig.fail(is_poll);
+    for _ in 0..3 {
+        assert!(rig.envoy.exchange(1).held);
+        rig.fail(is_poll);
+    }
     assert!(!rig.envoy.exchange(1).held);
     assert_eq!(rig.envoy.counted, [Counter::FailOpen]);
 }

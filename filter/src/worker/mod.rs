@@ -121,8 +121,12 @@ impl Worker {
                 match purpose {
                     Purpose::Heartbeat => self.link.heard(host),
                     // Nothing else would ever let it go.
-                    Purpose::Ask(stream) if self.requests.get(&stream).is_some_and(|request| request.asks_by(token)) => {
-                        self.release(host, stream, |worker, host| worker.fall_back(host, stream, Fallback::SidecarFailed));
+                    Purpose::Ask(stream)
+                        if self.requests.get(&stream).is_some_and(|request| request.asks_by(token)) =>
+                    {
+                        self.release(host, stream, |worker, host| {
+                            worker.fall_back(host, stream, Fallback::SidecarFailed)
+                        });
                     }
                     _ => {}
                 }
@@ -130,8 +134,9 @@ impl Worker {
             (Err(why), Purpose::Ask(stream)) => {
                 self.release(host, stream, |worker, host| worker.fall_back(host, stream, why));
             }
-            (Err(why), Purpose::Poll) => self.release_waiters(host, why),
-            (Err(_), Purpose::Heartbeat | Purpose::Report) => {}
+            // One hiccup of the sidecar must not drop its whole queue on a pool that is saturated.
+            (Err(why), Purpose::Poll) if self.link.is_bypassed() => self.release_waiters(host, why),
+            (Err(_), Purpose::Poll | Purpose::Heartbeat | Purpose::Report) => {}
         }
         if purpose == Purpose::Poll {
             self.poll(host);

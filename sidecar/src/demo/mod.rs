@@ -5,12 +5,10 @@ mod chat;
 use std::{
     io::{self, Write as _},
     net::{Ipv4Addr, SocketAddr},
-    time::Duration,
 };
 
 use anyhow::Context as _;
 use tokio::task::JoinSet;
-use usher_picker::Pick;
 
 use self::chat::{Chat, Gate};
 use crate::{
@@ -21,6 +19,7 @@ use crate::{
     listener, log,
     signals::Signals,
     sim_server,
+    telemetry::{Record, Search, Telemetry},
 };
 
 #[derive(Debug, clap::Args)]
@@ -51,10 +50,11 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
     };
 
     let (hub, mut listing) = (gateway.sidecar.hub.clone(), gateway.sidecar.listing.clone());
+    let telemetry = gateway.sidecar.telemetry.clone();
     let show = async {
         listing.wait_for(|listing| listing.members.is_some()).await?;
         let gate = Gate::new(reachable(args.options.envoy.listen));
-        tour(&args, &gate, &hub).await?;
+        tour(&args, &gate, &hub, &telemetry).await?;
         let users: JoinSet<_> = (0..args.users).map(|_| chat::user(gate.clone())).collect();
         users.join_all().await;
         std::future::pending().await
@@ -69,17 +69,14 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
 }
 
 /// Sends a few requests one by one, and says where each went and why.
-async fn tour(args: &Args, gate: &Gate, hub: &Hub) -> anyhow::Result<()> {
+async fn tour(args: &Args, gate: &Gate, hub: &Hub, telemetry: &Telemetry) -> anyhow::Result<()> {
     say(&format!("\nusher is in front of {} simulated model servers. A few requests:\n", args.pods));
     let mut chats = [("A", Chat::new(0)), ("B", Chat::new(1)), ("C", Chat::new(2))];
     for turn in 1..=2 {
         for (name, chat) in &mut chats {
-            let mut pick = None;
-            tokio::select! {
-                sent = chat.next_turn(gate) => sent.context("a request of the demo failed")?,
-                () = catch_pick(hub, &mut pick) => {}
-            }
-            say(&format!("  chat {name}, turn {turn}  {}", pick.as_ref().map_or("had no pick".into(), describe)));
+            chat.next_turn(gate).await.context("a request of the demo failed")?;
+            let newest = telemetry.picks(hub, &Search::default()).into_iter().next();
+            say(&format!("  chat {name}, turn {turn}  {}", newest.as_ref().map_or("had no pick".into(), describe)));
         }
     }
     say(&format!(
@@ -92,23 +89,8 @@ async fn tour(args: &Args, gate: &Gate, hub: &Hub) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Keeps `pick` at that of the newest open request. Never returns.
-async fn catch_pick(hub: &Hub, pick: &mut Option<Pick>) {
-    loop {
-        tokio::time::sleep(Duration::from_millis(20)).await;
-        let newest = hub.desk().journeys().max_by_key(|(_, one)| one.arrived).and_then(|(_, one)| one.pick.clone());
-        *pick = newest.or(pick.take());
-    }
-}
-
-fn describe(Pick { candidates, prompt_tokens, .. }: &Pick) -> String {
-    let [best, others @ ..] = candidates.as_slice() else { return String::new() };
-    let why = match best.cached_tokens {
-        0 => format!("no pod has its {prompt_tokens} tokens cached, so load decides"),
-        cached => format!("{cached} of its {prompt_tokens} tokens are cached there"),
-    };
-    let next = others.first().map(|next| format!(", next best {:.0}", next.cost)).unwrap_or_default();
-    format!("-> {}  {why} (cost {:.0}{next})", best.name, best.cost)
+fn describe(record: &Record) -> String {
+    format!("-> {}  {}", record.server().map_or("any pod", |pod| &pod.name), record.why())
 }
 
 /// The demo goes on if nobody reads its output.

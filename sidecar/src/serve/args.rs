@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use serde::{Serialize, Serializer};
 use usher_picker::{Policy, QueueLimits, intake::Trusted};
 
-use crate::{discovery, extproc, flags, replicas, scrape};
+use crate::{discovery, extproc, flags, replicas, scrape, telemetry};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -52,6 +52,9 @@ pub struct Options {
 
     #[command(flatten)]
     #[serde(flatten)]
+    pub telemetry: telemetry::Args,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub routing: Routing,
     #[command(flatten)]
     pub scrape: scrape::Args,
@@ -74,7 +77,7 @@ pub struct Routing {
     #[serde(serialize_with = "flags::show")]
     pub metrics_staleness_threshold: Duration,
     /// How long a request may be held back for a busy pod; 0 turns late binding off
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = flags::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     #[serde(serialize_with = "flags::show")]
     pub late_binding: Duration,
     /// How many requests may wait
@@ -114,4 +117,18 @@ impl Routing {
 
 fn name<S: Serializer>(policy: &Policy, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(policy)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches as _};
+
+    use super::*;
+
+    #[test]
+    fn the_defaults_are_those_that_the_simulator_measures() {
+        let matches = Routing::augment_args(clap::Command::new("usher")).get_matches_from(["usher"]);
+        let live = Routing::from_arg_matches(&matches).unwrap().picker();
+        assert_eq!(format!("{live:?}"), format!("{:?}", usher_picker::Config::default()));
+    }
 }

@@ -97,7 +97,7 @@ impl Sidecar {
         let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
         let discovery = discovery::start(source).await?;
 
-        let telemetry = Telemetry::new()?;
+        let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
         let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
         let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
