@@ -51,10 +51,7 @@ impl Tls {
         match tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await.ok()? {
             // A TCP probe only connects and leaves.
             Err(error) if error.kind() != io::ErrorKind::InvalidData => None,
-            result => self.handshakes.lock().observe(
-                result
-                    .map_err(|error| format!("{error}; a gateway that does not use TLS needs --secure-serving=false")),
-            ),
+            result => self.handshakes.lock().observe(result.map_err(explain)),
         }
     }
 
@@ -82,10 +79,22 @@ impl Tls {
     }
 }
 
+fn explain(error: io::Error) -> String {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidMessage(_)) => {
+            format!("{error}; a gateway without TLS needs --secure-serving=false")
+        }
+        Some(rustls::Error::AlertReceived(_)) => format!("{error}; the gateway may not accept this certificate"),
+        _ => error.to_string(),
+    }
+}
+
 impl Pem {
     fn self_signed() -> anyhow::Result<Self> {
-        let made = rcgen::generate_simple_self_signed(["usher".into()])?;
-        Ok(Self { chain: made.cert.pem(), key: made.signing_key.serialize_pem() })
+        // With its default settings Envoy refuses a certificate on any other curve.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let certificate = rcgen::CertificateParams::new(["usher".into()])?.self_signed(&key)?;
+        Ok(Self { chain: certificate.pem(), key: key.serialize_pem() })
     }
 
     fn read(folder: &Path) -> anyhow::Result<Self> {
