@@ -126,8 +126,8 @@ impl<T: Default> Roster<T> {
         let mut guests: Vec<_> = guests.map(|(key, seat)| (seat.uses_this_term, key.clone())).collect();
         guests.sort_unstable_by_key(|(uses, _)| *uses);
         // Models that have left the pool's lists are guests too, so there may be more of them than seats.
-        let leavers = guests.len().saturating_sub(GUEST_SEATS - LEAVERS_PER_TERM);
-        for (_, key) in &guests[..leavers] {
+        let leavers = guests.len().saturating_sub(GUEST_SEATS) + LEAVERS_PER_TERM;
+        for (_, key) in guests.iter().take(leavers) {
             self.seats.remove(key);
         }
     }
@@ -179,6 +179,18 @@ mod tests {
             assert_eq!((roster.has_seat(&key("real")), roster.seats.len()), (term > 0, GUEST_SEATS));
         }
         assert_eq!(*roster.seats[&key("real")].figures, 600);
+    }
+
+    #[test]
+    fn guests_make_way_when_listed_models_need_all_the_seats() {
+        let (mut roster, start) = (Roster::default(), Instant::now());
+        let listed: Arc<HashSet<Arc<str>>> = Arc::new((0..SEATS).map(|n| n.to_string().into()).collect());
+        send(&mut roster, "junk", true);
+        for term in 0..2 {
+            roster.review(&listed, start + TERM * term);
+            listed.iter().for_each(|model| send(&mut roster, model, true));
+        }
+        assert!(listed.iter().all(|model| roster.has_seat(&key(model))));
     }
 
     #[test]
