@@ -10,6 +10,7 @@ function isBeingRead() {
   return pickTable.querySelector(".costs, :focus-visible") || pickTable.matches(":hover") || holdsSelection(pickTable);
 }
 
+const tenths = known((cost) => cost.toLocaleString("en", { minimumFractionDigits: 1, maximumFractionDigits: 1 }));
 const heading = (className) => (title) => element("th", className, title);
 
 function costTable(pick) {
@@ -21,7 +22,7 @@ function costTable(pick) {
       candidate.address === pick.endpoint ? "chosen" : "",
       textCell("name", candidate.name),
       numberCell(count(candidate.cached_tokens)),
-      ...[candidate.cost, ...terms.map((name) => candidate.terms[name])].map((cost) => numberCell(cost.toFixed(1))),
+      ...[candidate.cost, ...terms.map((name) => candidate.terms[name])].map((cost) => numberCell(tenths(cost))),
     );
   const titles = ["Cached tokens", "Cost", ...terms.map((name, index) => `${index ? "+" : "="} ${name}`)];
   const head = element("tr", "", heading("")("Candidate"), ...titles.map(heading("number")));

@@ -18,7 +18,8 @@ function growth(totals) {
   if (totals.requests < recentTotals.at(-1)?.requests) recentTotals.length = 0; // The sidecar has restarted.
   recentTotals.push({ ...totals, seconds: performance.now() / 1000 });
   if (recentTotals.length > RATE_SAMPLES + 1) recentTotals.shift();
-  return Object.fromEntries(Object.entries(recentTotals.at(-1)).map(([name, now]) => [name, now - recentTotals[0][name]]));
+  const [first, last] = [recentTotals[0], recentTotals.at(-1)];
+  return Object.fromEntries(Object.keys(last).map((name) => [name, last[name] - first[name]]));
 }
 
 function drawTiles() {
@@ -53,7 +54,7 @@ function podColumns() {
   const charted = (title, field, format, top) => ({
     title,
     value: (pod) => pod[field],
-    cell: (pod) => numberCell(format(pod[field]), chart(podSeries.get(podKey(pod))[field], top)),
+    cell: (pod) => numberCell(chart(podSeries.get(podKey(pod))[field], top), element("span", "", format(pod[field]))),
   });
   const customNames = new Set(pool.endpoints.flatMap((pod) => Object.keys(pod.custom)));
   return [

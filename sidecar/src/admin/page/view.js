@@ -89,7 +89,8 @@ function showFailure(error) {
 /** Calls `update` for ever, one call at a time, while somebody is looking. */
 async function poll(update) {
   for (;;) {
+    const period = new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
     if (!paused && !document.hidden) await update();
-    await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
+    await period;
   }
 }
