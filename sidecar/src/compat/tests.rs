@@ -1,0 +1,153 @@
+use super::*;
+
+const HEAD: &str = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\n";
+
+fn run(words: &[&str], variables: &[&str]) -> Result<(String, Vec<String>), String> {
+    let arguments = ["usher"].iter().chain(words).map(OsString::from).collect();
+    let translation = translate(arguments, |name| variables.contains(&name)).map_err(|error| format!("{error:#}"))?;
+    Ok((translation.arguments[1..].join(" ".as_ref()).into_string().unwrap(), translation.notes))
+}
+
+fn line(line: &str) -> Result<(String, Vec<String>), String> {
+    run(&Vec::from_iter(line.split_whitespace()), &[])
+}
+
+fn config(yaml: &str) -> Result<(String, Vec<String>), String> {
+    run(&["serve", "--config-text", &format!("{HEAD}{yaml}")], &[])
+}
+
+#[test]
+fn other_commands_and_usher_s_own_flags_are_left_alone() {
+    for same in
+        ["", "--help", "-V", "--dir d", "simulate -v", "--log-level debug init --dir d", "serve --dir d --supervise -h"]
+    {
+        assert_eq!(line(same), Ok((same.into(), vec![])));
+    }
+    assert_eq!(line("--log-format=json serve --dir d").unwrap().0, "serve --log-format=json --dir d");
+}
+
+#[test]
+fn go_s_ways_to_write_a_flag_are_understood() {
+    for (go, usher) in [
+        ("-pool-name a --pool-name=b", "--pool-name=b"),
+        ("-poolName p -grpcHealthPort 7", "--grpc-health-port=7 --pool-name=p"),
+        ("--secure-serving --dir d", "--secure-serving=true --dir d"),
+        ("-secure-serving=F", "--secure-serving=false"),
+        ("--secure-serving false", "--secure-serving=false"),
+        ("--cert-path= --dir d", "--dir d"),
+        ("--endpoint-target-ports 1 --endpoint-target-ports=2", "--endpoint-target-ports=1 --endpoint-target-ports=2"),
+        ("--endpoint-selector a=b", "--endpoint-selector=a=b"),
+        ("--drain-timeout .5m", "--drain-timeout=30s"),
+        ("--drain-timeout +1h0m0s", "--drain-timeout=1h"),
+        ("--metrics-staleness-threshold 2000\u{b5}s", "--metrics-staleness-threshold=2ms"),
+        ("--refresh-metrics-interval 0", "--refresh-metrics-interval=50ms"),
+        ("--metrics-port 9", "--metrics-listen=0.0.0.0:9"),
+        ("-v 2", "--log-level=info"),
+        ("--v=4 --zap-encoder console", "--log-format=text --log-level=debug"),
+        ("-v9", "--log-level=trace"),
+        ("-v 5 --zap-log-level error", "--log-level=error"),
+        ("--destination-endpoint-hint-metadata-namespace envoy.lb -dir d", "--dir d"),
+    ] {
+        assert_eq!(line(&format!("serve {go}")).unwrap().0, format!("serve {usher}"));
+    }
+}
+
+#[test]
+fn without_a_subcommand_go_s_defaults_apply_unless_something_else_is_set() {
+    let (arguments, notes) = line("--pool-name p").unwrap();
+    let defaults = "--compat-metrics=both --grpc-port=9002 --metrics-endpoint-auth=true";
+    assert_eq!(arguments, format!("serve {defaults} --pool-name=p --pool-namespace=default"));
+    assert!(matches!(&notes[..], [note] if note.contains("--trust-headers")));
+
+    let words = ["--pool-name=p", "--metrics-endpoint-auth=false", "--compat-metrics", "old"];
+    let (arguments, notes) = run(&words, &["NAMESPACE", "USHER_GRPC_PORT", "USHER_TRUST_HEADERS"]).unwrap();
+    assert_eq!(arguments, "serve --metrics-endpoint-auth=false --pool-name=p --compat-metrics old");
+    assert_eq!(notes, [""; 0]);
+}
+
+#[test]
+fn a_flag_without_meaning_gets_one_line() {
+    let (arguments, notes) = line("serve --tracing=false --enable-pprof --lora-info-metric x --dir d").unwrap();
+    assert_eq!(arguments, "serve --dir d");
+    let named = Vec::from_iter(notes.iter().filter_map(|note| Some(note.split_once(" has no effect: ")?.0)));
+    assert_eq!(named, ["--tracing", "--enable-pprof", "--lora-info-metric"]);
+}
+
+#[test]
+fn what_is_unsafe_to_ignore_or_is_wrong_is_refused_by_name() {
+    for bad in [
+        "--metrics-client-ca-file ca.crt",
+        "--metrics-cert-dir /tls",
+        "--kubeconfig other",
+        "--destination-endpoint-hint-key x-mine",
+        "--secure-serving false",
+        "--secure-serving=no",
+        "--drain-timeout 5",
+        "--metrics-port 99999",
+        "--v --pool-name",
+        "--pool-name",
+        "--config-file a --config-text b",
+    ] {
+        let error = line(bad).unwrap_err();
+        assert!(error.contains(bad.split([' ', '=']).next().unwrap()), "{bad}: {error}");
+    }
+}
+
+#[test]
+fn the_default_and_recommended_plugins_are_replaced_in_one_message() {
+    let kinds = ["queue-scorer", "prefix-cache-affinity-filter", "inflight-load-producer", "single-profile-handler"];
+    let (arguments, notes) = config(&format!("plugins: [{{type: {}}}]", kinds.join("}, {type: "))).unwrap();
+    assert_eq!(arguments, "serve");
+    let replaced = kinds.join(", ");
+    assert_eq!(
+        notes,
+        [format!("EndpointPickerConfig read. Mapped: nothing. Replaced by usher's own policy: {replaced}.")]
+    );
+}
+
+#[test]
+fn limits_fairness_and_sources_become_flags() {
+    let yaml = "
+plugins:
+- {type: max-score-picker, parameters: {maxNumOfEndpoints: 9}}
+- {type: round-robin-fairness-policy}
+- {type: metrics-data-source, parameters: {path: /stats, insecureSkipVerify: false}}
+flowControl: {maxBytes: 1.5Ki, maxRequests: 1e3, defaultRequestTTL: 30s, priorityBands: []}
+";
+    let always = "--grpc-destinations=4 --model-server-metrics-https-insecure-skip-verify=false --model-server-metrics-path=/stats";
+    let (arguments, notes) = config(&format!("{yaml}featureGates: [flowControl]")).unwrap();
+    let queue = "--queue-max-bytes=1536 --queue-max-requests=1000 --queue-max-wait=30s --trust-headers=tenant";
+    assert_eq!(arguments, format!("serve --empty-pool-wait=30s {always} {queue}"));
+    assert!(notes[0].contains("--trust-headers=tenant") && notes[0].ends_with("Not used: flowControl.priorityBands."));
+
+    let (arguments, notes) = config(&format!("{yaml}featureGates: [flowControl=false]")).unwrap();
+    assert_eq!(arguments, format!("serve {always}"));
+    assert!(notes[0].contains("feature gate is off"));
+}
+
+#[test]
+fn a_flag_beats_the_config() {
+    let yaml = format!("{HEAD}featureGates: [flowControl]");
+    let (arguments, notes) = run(&["serve", "--config-text", &yaml, "--queue-max-wait", "1s"], &[]).unwrap();
+    assert_eq!(arguments, "serve --empty-pool-wait=1m --queue-max-wait 1s");
+    assert!(!notes[0].contains("queue-max-wait"));
+}
+
+#[test]
+fn a_config_that_needs_more_or_is_wrong_is_refused_by_name() {
+    for (yaml, cause) in [
+        ("plugins: [{type: disagg-profile-handler}]", "disagg-profile-handler (usher has no prefill/decode"),
+        ("plugins: [{type: decode-filter}, {type: by-label}]", "by-label (usher has no pod filters"),
+        ("plugins: [{type: label-selector-filter}]", "label-selector-filter"),
+        ("plugins: [{type: context-length-aware, parameters: {enableFiltering: true}}]", "context-length-aware"),
+        ("plugins: [{type: home-made}]", "home-made"),
+        ("plugins: [{type: metrics-data-source, parameters: {clientCertPath: a}}]", "clientCertPath"),
+        ("plugins: [{name: a}]", "plugins[0]"),
+        ("schedulingProfiles: [{name: a}, {name: b}]", "schedulingProfiles"),
+        ("featureGates: [flowControl]\nflowControl: {maxBytes: lots}", "flowControl.maxBytes"),
+    ] {
+        let error = config(yaml).unwrap_err();
+        assert!(error.contains(cause), "{yaml}: {error}");
+    }
+    assert!(run(&["serve", "--config-text", "objectives: {}"], &[]).unwrap_err().contains("goes in --config"));
+}
