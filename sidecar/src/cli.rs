@@ -1,11 +1,11 @@
 //! The command line.
 
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
-use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
+use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand, error::ErrorKind};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{child, demo, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot, status};
+use crate::{child, compat, demo, drain, envoy::init, gateway, log, serve, sim_server, simulate, snapshot, status};
 
 /// Picks the best model-server pod for each LLM request, from inside stock Envoy
 #[derive(Debug, Parser)]
@@ -40,8 +40,12 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&definition().get_matches()).unwrap_or_else(|error| error.exit());
+    let line = compat::translate(env::args_os().collect(), |name| env::var_os(name).is_some_and(|set| !set.is_empty()))
+        .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
+    let cli =
+        Cli::from_arg_matches(&definition().get_matches_from(line.arguments)).unwrap_or_else(|error| error.exit());
     log::start(cli.log);
+    line.notes.iter().for_each(|note| tracing::info!("{note}"));
     match run(cli) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
+    compat::MetricsAuth,
     discovery::Listing,
     hub::Hub,
     listener,
@@ -36,6 +37,7 @@ pub struct State {
     pub usage: watch::Receiver<crate::usage::Values>,
     /// The effective settings, without secrets.
     pub settings: Value,
+    pub metrics_auth: Option<MetricsAuth>,
 }
 
 impl State {
@@ -46,7 +48,7 @@ impl State {
 
 pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, gauge_period: Duration) -> Infallible {
     let on_loopback = debug.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
-    let probes = call::routes(state.clone(), |state, call| async move { probes::answer(&state, &call) });
+    let probes = call::routes(state.clone(), |state, call| async move { probes::answer(&state, call).await });
     let views = call::routes(state.clone(), move |state, call| async move {
         guard::check(&call, on_loopback)?;
         debug::answer(&state, call).await

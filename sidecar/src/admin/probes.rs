@@ -8,7 +8,7 @@ use warp::{
 
 use super::{
     State,
-    call::{Answer, Call},
+    call::{Answer, Call, Problem},
 };
 use crate::{discovery::Member, serve::Stage};
 
@@ -16,9 +16,12 @@ const ROUTES: [(&str, &str); 3] = [("/metrics", "GET"), ("/healthz", "GET"), ("/
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// A query is ignored: a probe or a scrape must not fail for one.
-pub fn answer(state: &State, call: &Call) -> Answer {
+pub async fn answer(state: &State, call: Call) -> Answer {
     match (&call.method, call.path()) {
         (&Method::GET, "/metrics") => {
+            if let Some(auth) = &state.metrics_auth {
+                auth.check(&call.headers).await.map_err(|(status, message)| Problem::new(status, message))?;
+            }
             Ok(reply::with_header(state.telemetry.metrics(&state.hub), header::CONTENT_TYPE, PROMETHEUS_TEXT)
                 .into_response())
         }

@@ -36,6 +36,10 @@ pub struct Options {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:9090", value_parser = flags::address)]
     pub metrics_listen: SocketAddr,
+    /// Give /metrics only to a Kubernetes account that may get that URL
+    #[arg(long, value_name = "BOOL", default_value_t = false, action = clap::ArgAction::Set)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    pub metrics_endpoint_auth: bool,
     /// Where to serve the debug page and /debug/*, which have no authentication
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091", value_parser = flags::address)]
     pub debug_listen: SocketAddr,

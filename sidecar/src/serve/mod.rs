@@ -25,6 +25,7 @@ pub use self::args::{Args, Options};
 use self::{pool::Pool, recording::Recording};
 use crate::{
     admin,
+    compat::MetricsAuth,
     config::Config,
     discovery::{self, Listing},
     envoy::Dir,
@@ -95,6 +96,7 @@ impl Sidecar {
         let claim = dir.as_ref().map(Dir::claim).transpose()?;
         let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
         let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
+        let metrics_auth = MetricsAuth::new(options.metrics_endpoint_auth).await?;
         let discovery = discovery::start(source).await?;
 
         let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
@@ -151,6 +153,7 @@ impl Sidecar {
             stage: stage.subscribe(),
             usage,
             settings,
+            metrics_auth,
         });
         tasks.spawn(admin::serve(state, metrics_socket, debug_socket, options.refresh_prometheus_metrics_interval));
 
