@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
+use serde_json::Value;
 
 use crate::{
     flags,
@@ -82,6 +83,7 @@ pub struct Rule {
     #[serde(default, deserialize_with = "multiplier")]
     pub multiplier: Option<f64>,
     /// A pod whose value is above this is avoided while others are not.
+    #[serde(default, deserialize_with = "number")]
     pub ceiling: Option<f64>,
 }
 
@@ -101,7 +103,10 @@ impl TryFrom<WrittenSource> for Source {
     fn try_from(written: WrittenSource) -> anyhow::Result<Self> {
         let WrittenSource { namespace, port_name, metrics, .. } = written;
         let in_label = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-        ensure!(!namespace.is_empty() && namespace.bytes().all(in_label), "namespace: {namespace:?} cannot be one");
+        ensure!(
+            !namespace.is_empty() && namespace.bytes().all(in_label),
+            "namespace: {namespace:?} is not a valid name"
+        );
         let selector =
             (written.endpoint_selector, written.endpoint_selector_label_name, written.endpoint_selector_label_value);
         let endpoint_selector = match selector {
@@ -126,7 +131,6 @@ impl Rule {
         for label in self.prometheus_namespace_label.iter().chain([&self.prometheus_pod_name_label]) {
             ensure!(usher_promtext::is_name(label), "rule {name:?}: {label:?} cannot be the name of a label");
         }
-        ensure!(self.ceiling.is_none_or(f64::is_finite), "rule {name:?}: ceiling is not a finite number");
         Ok(())
     }
 }
@@ -135,10 +139,19 @@ fn pod() -> String {
     "pod".into()
 }
 
+/// It may be in quotes, since `helm --set` makes text of every fraction.
+fn number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    let written = Value::deserialize(deserializer)?;
+    match written.as_f64().or_else(|| written.as_str()?.trim().parse().ok()).filter(|number| number.is_finite()) {
+        None if !written.is_null() => Err(D::Error::custom(format!("{written} is not a number such as 0.5"))),
+        number => Ok(number),
+    }
+}
+
 /// To Armada, a multiplier of 0 is none.
 fn multiplier<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
-    match Option::<f64>::deserialize(deserializer)?.filter(|&factor| factor != 0.0) {
-        Some(factor) if factor < 0.0 || !factor.is_finite() => Err(D::Error::custom("multiplier must be above 0")),
+    match number(deserializer)?.filter(|&factor| factor != 0.0) {
+        Some(factor) if factor < 0.0 => Err(D::Error::custom("multiplier must be above 0")),
         factor => Ok(factor),
     }
 }
@@ -171,11 +184,19 @@ mod tests {
     }
 
     #[test]
+    fn a_number_may_be_in_quotes() {
+        let sources = load(&ARMADA.replace("multiplier: 0", "multiplier: '0.01', ceiling: \"85\"")).unwrap();
+        assert_eq!((sources[0].metrics[0].multiplier, sources[0].metrics[0].ceiling), (Some(0.01), Some(85.0)));
+    }
+
+    #[test]
     fn a_mistake_is_refused_at_load_by_name() {
         for (right, wrong, message) in [
             ("Sum", "Median", "Median"),
             ("aggregateType: Sum,", "", "aggregateType"),
             ("multiplier: 0", "multiplier: -1", "multiplier must be above 0"),
+            ("multiplier: 0", "ceiling: 85%", "\"85%\" is not a number"),
+            ("multiplier: 0", "ceiling: .nan", "ceiling"),
             ("multiplier", "multiplyer", "multiplyer"),
             ("endpointSelectorLabelValue: dcgm", "", "give either endpointSelector"),
             ("gpu-operator", "a/b", "namespace: \"a/b\""),

@@ -9,7 +9,7 @@ mod scene;
 use pages::{Pages, Reply};
 use scene::{Scene, sample};
 use serde_json::json;
-use usher_harness::{chat, control_plane::ControlPlane, until};
+use usher_harness::{chat, control_plane::ControlPlane, get, until};
 
 const UTIL: &str = "DCGM_FI_DEV_GPU_UTIL";
 const GPU: &str = "{name: gpu, prometheusMetricName: DCGM_FI_DEV_GPU_UTIL, aggregateType: Sum}";
@@ -64,6 +64,12 @@ async fn dcgms_samples_become_values_of_the_right_pods(plane: &ControlPlane) {
     let gateway = scene.gateway_with(armada).await;
     let expected = [json!({"gpu": 0.57, "memory-celsius": 61.0}), json!({"gpu": 0.5, "memory-celsius": null})];
     scene.shows(&gateway, expected).await;
+    until("a gauge for each known value, and no other", async || {
+        let page = get(gateway.metrics, "/metrics").await.body;
+        let gauges = usher_promtext::samples_named(&page, |name| name == b"usher_endpoint_custom_usage");
+        gauges.map(|gauge| gauge.value).eq([0.57, 61.0, 0.5])
+    })
+    .await;
 }
 
 async fn only_ready_exporters_on_the_pools_nodes_are_scraped(plane: &ControlPlane) {
