@@ -26,7 +26,7 @@ use self::{
     batch::{Batch, Note},
     outbox::Outbox,
     peers::{Age, CENSUS_PERIOD, Incarnations, Peers},
-    store::{Connection, Cursor, PAGE, Store},
+    store::{Connection, Cursor, Page, Store},
 };
 use crate::{
     discovery::Listing,
@@ -126,12 +126,12 @@ impl Exchange {
     async fn catch_up(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<()> {
         reader.align(cursor).await?;
         loop {
-            let entries = reader.read(cursor, false).await?;
+            let Page { entries, is_last } = reader.read(cursor, false).await?;
             let servers = self.incarnations();
             for batch in entries.iter().filter_map(|entry| Batch::decode(entry).ok()) {
                 self.receive(batch, Age::Past(&servers));
             }
-            if entries.len() < PAGE {
+            if is_last {
                 return Ok(());
             }
         }
@@ -139,7 +139,7 @@ impl Exchange {
 
     async fn listen(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<Infallible> {
         loop {
-            for entry in reader.read(cursor, true).await? {
+            for entry in reader.read(cursor, true).await?.entries {
                 match Batch::decode(&entry) {
                     Ok(batch) => self.receive(batch, Age::Fresh),
                     Err(why) => {

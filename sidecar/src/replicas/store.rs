@@ -22,7 +22,9 @@ const FIELD: &str = "batch";
 /// A store that takes longer over one command has failed.
 const TIMEOUT: Duration = Duration::from_secs(5);
 const BLOCK: Duration = Duration::from_secs(1);
-pub const PAGE: usize = 128;
+/// A read asks for about this many bytes, so that even a slow link delivers them in time.
+const PAGE_BYTES: usize = 1 << 20;
+const MAX_PAGE_ENTRIES: usize = 128;
 
 pub struct Store {
     client: Client,
@@ -33,6 +35,13 @@ pub struct Store {
 pub struct Connection<'a> {
     store: &'a Store,
     inner: MultiplexedConnection,
+    /// How many entries to ask for, going by the size of the last ones.
+    page_entries: usize,
+}
+
+pub struct Page {
+    pub entries: Vec<Vec<u8>>,
+    pub is_last: bool,
 }
 
 impl Store {
@@ -44,7 +53,8 @@ impl Store {
         let config = AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT));
         let config = config.set_response_timeout(Some(TIMEOUT));
         let inner = self.client.get_multiplexed_async_connection_with_config(&config).await;
-        Ok(Connection { store: self, inner: inner.map_err(|error| self.censor(error)).context("cannot connect")? })
+        let inner = inner.map_err(|error| self.censor(error)).context("cannot connect")?;
+        Ok(Connection { store: self, inner, page_entries: 1 })
     }
 
     /// A server may quote a command that it does not know, and that may be the login.
@@ -89,13 +99,13 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// Up to [`PAGE`] entries after the cursor. It also cuts off what that has made surplus.
-    pub async fn read(&mut self, cursor: &mut Cursor, wait: bool) -> anyhow::Result<Vec<Vec<u8>>> {
+    /// The entries after the cursor. It also cuts off what that has made surplus.
+    pub async fn read(&mut self, cursor: &mut Cursor, wait: bool) -> anyhow::Result<Page> {
         let mut command = cmd("XREAD");
         if wait {
             command.arg("BLOCK").arg(BLOCK.as_millis() as u64);
         }
-        command.arg("COUNT").arg(PAGE).arg("STREAMS").arg(&self.store.key).arg(cursor.at.to_string());
+        command.arg("COUNT").arg(self.page_entries).arg("STREAMS").arg(&self.store.key).arg(cursor.at.to_string());
         let reply: Option<StreamReadReply> = self.ask(command).await?;
 
         let mut entries = Vec::new();
@@ -108,7 +118,11 @@ impl Connection<'_> {
             let trim = cmd("XTRIM").arg(&self.store.key).arg("MINID").arg(start.to_string()).to_owned();
             self.ask::<u64>(trim).await?;
         }
-        Ok(entries)
+        let is_last = entries.len() < self.page_entries;
+        if let Some(largest) = entries.iter().map(Vec::len).max() {
+            self.page_entries = (PAGE_BYTES / largest.max(1)).clamp(1, MAX_PAGE_ENTRIES);
+        }
+        Ok(Page { entries, is_last })
     }
 
     async fn ask<T: FromRedisValue>(&mut self, command: redis::Cmd) -> anyhow::Result<T> {

@@ -207,7 +207,7 @@ async fn entries_of_another_version_cost_one_line_and_the_stream_stays_small() {
     add("another program's", b"entry");
     assert_shared(&gateways, &pods).await;
 
-    assert_eq!([lines(&gateways[1], "WARN"), lines(&gateways[1], "writes version 99")], [1, 1]);
+    assert_eq!([lines(&gateways[1], "entries failed"), lines(&gateways[1], "writes version 99")], [1, 1]);
     let bytes = || {
         let stream: StreamRangeReply = ask(&store, cmd("XRANGE").arg(&["pool", "-", "+"]));
         stream.ids.iter().filter_map(|entry| entry.get::<Vec<u8>>("batch")).map(|value| value.len()).sum::<usize>()

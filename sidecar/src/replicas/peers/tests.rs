@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use serde_json::json;
 use usher_picker::{Config, Ending, Endpoint, Picker, Usage};
 
 use super::*;
@@ -114,10 +115,15 @@ fn a_replica_cannot_fill_the_memory() {
     assert_eq!(events.len(), MAX_WEIGHT / batch::weight(&prompt));
 }
 
+/// Any note that passes [`Batch::decode`]. Its hashes need not be a chain: they repeat, with other ends.
 fn any_note() -> impl Strategy<Value = Note> {
-    let pieces = prop::collection::vec(prop_oneof![1..3u32, Just(u32::MAX / 6)], 0..6);
-    let booked = (0..6u64, 0..3u16, pieces, any::<u64>()).prop_map(|(id, pod, pieces, body_bytes)| {
-        let prompt = Prompt::chain(0, pieces.into_iter().map(|bytes| (bytes.into(), bytes))).into();
+    let blocks = prop::collection::vec((0..5u64, prop_oneof![1..9u32, Just(u32::MAX / 6)]), 0..6);
+    let booked = (0..6u64, 0..3u16, blocks, any::<u64>()).prop_map(|(id, pod, blocks, body_bytes)| {
+        let blocks = blocks.into_iter().scan(0, |end, (hash, bytes)| {
+            *end += bytes;
+            Some(json!({"hash": hash, "end": *end}))
+        });
+        let prompt = serde_json::from_value(json!({"blocks": blocks.collect::<Vec<_>>()})).unwrap();
         Note::Booked { load: Load { body_bytes, ..load(id, pod) }, prompt, incarnation: None }
     });
     let ended = (0..6u64, any::<bool>(), any::<[Option<u32>; 3]>()).prop_map(|(id, served, [a, b, c])| Note::Ended {

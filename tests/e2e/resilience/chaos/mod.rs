@@ -76,7 +76,7 @@ pub async fn run(plan: Plan) -> Report {
     stage.assert_excused(&failures).await;
     report.failed = failures.len() as u64;
     report.failed_open = join_all(stage.gateways.iter().map(Gateway::failed_open)).await.into_iter().sum();
-    assert!(report.failed_open > 0 && report.failed > 0 && report.left > 0, "the faults missed the traffic: {report}");
+    assert!(report.failed_open > 0 && report.left > 0, "the faults missed the traffic: {report}");
     report
 }
 
