@@ -36,7 +36,7 @@ pub use self::{
     history::Search,
     native::Totals,
     pool::{Endpoint, Pool, Queue, State},
-    reason::{why, why_first},
+    reason::why_first,
     record::{Outcome, Record, clip, milliseconds},
 };
 use crate::hub::{Finish, Hub, Journey, Observer};

@@ -2,23 +2,17 @@
 
 use std::time::Duration;
 
-use usher_picker::{Candidate, RequestId};
+use usher_picker::Candidate;
 use usher_wire::Fallback;
 
 use super::record::Record;
-use crate::hub::Journey;
 
 /// A lead in cached tokens that is below this share of the prompt is not worth a mention.
 const NOTABLE_SHARE: f64 = 0.05;
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
-/// One short line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
-pub fn why(journey: &Journey) -> String {
-    Record::new(RequestId { origin: 0, serial: 0 }, journey, None).why()
-}
-
 impl Record {
-    /// See [`why`].
+    /// One short line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
     pub fn why(&self) -> String {
         if let Some(refusal) = self.refusal {
             return format!("refused: {}", refusal.code().replace('_', " "));
@@ -92,7 +86,14 @@ fn excuse(fallback: Fallback) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::telemetry::record::tests::{candidate, journey};
+    use crate::{
+        hub::Journey,
+        telemetry::record::tests::{ID, candidate, journey},
+    };
+
+    fn why(journey: &Journey) -> String {
+        Record::new(ID, journey, None).why()
+    }
 
     /// Each pod has cached tokens, a queue and a prefill.
     fn pick(pods: &[(u32, f64, f64)], waited_ms: u64) -> Journey {
