@@ -46,7 +46,7 @@ async fn series_and_memory_level_off_under_a_hundred_thousand_names() {
     levels_off(100_000, 1 << 10).await;
 }
 
-/// Each request has a new model, tenant and id, and is served. Every other one's model and id are long.
+/// Each request has a new model, tenant and long id, and is served. Every other model's name is too long for a label.
 async fn levels_off(requests: usize, long_id: usize) {
     let pods = MockPod::pool(1);
     pods[0].state().metrics = Some("vllm:num_requests_waiting{model_name=\"real\"} 0\n".into());
@@ -56,7 +56,7 @@ async fn levels_off(requests: usize, long_id: usize) {
         let total = names.end as f64;
         let send = async |n: usize| {
             let name = format!("junk-{n}-{}", "x".repeat(n % 2 * 900));
-            let (tenant, id) = (n.to_string(), format!("{n}{}", "x".repeat(n % 2 * long_id)));
+            let (tenant, id) = (n.to_string(), format!("{n}{}", "x".repeat(long_id)));
             let headers = [("x-gateway-inference-fairness-id", &*tenant), ("x-request-id", &id)];
             gateway.send(client::post(&for_model(&name), &headers)).await.pod();
             pods[0].state().requests.clear();
@@ -76,10 +76,13 @@ async fn levels_off(requests: usize, long_id: usize) {
     };
     let (early, late) = (flood(0..requests / 2).await, flood(requests / 2..requests).await);
     eprintln!("resident after half of the names: {} KiB; after all: {} KiB", early >> 10, late >> 10);
-    let if_kept = (requests / 4 * long_id) as u64;
+    // Writing a page of metrics moves the figure by a few megabytes either way.
+    let if_kept = (requests / 2 * long_id) as u64;
     assert!(late.saturating_sub(early) < if_kept / 2, "from {early} to {late} bytes");
 
     gateway.post(&for_model("real")).await.pod();
     metrics_with(&gateway, r#"usher_requests_total{model="real",outcome="served"} 1"#).await;
-    assert!(picks(&gateway, "limit=1000").await.iter().all(|pick| pick["model"].as_str().unwrap().len() <= 256));
+    for pick in picks(&gateway, "limit=1000").await {
+        assert!(["model", "request_id"].iter().all(|field| pick[field].as_str().unwrap().len() <= 256));
+    }
 }
