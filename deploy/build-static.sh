@@ -7,6 +7,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Naming the target keeps the flags away from build scripts and macros, which cannot be static.
 target=$(rustc --print host-tuple)
 target_dir=${CARGO_TARGET_DIR:-$PWD/target}
-RUSTFLAGS="-C target-feature=+crt-static -C strip=symbols" \
+RUSTFLAGS="-C target-feature=+crt-static" \
   cargo build --locked --release --package usher --target "$target" --target-dir "$target_dir" >&2
 echo "$target_dir/$target/release/usher"
