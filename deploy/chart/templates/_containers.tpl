@@ -68,6 +68,7 @@ args:
   - --grpc-bind={{ .Values.bindAddress }}
   - --grpc-port=9002
   - --grpc-health-port=9003
+  - --drain-timeout={{ sub .Values.drain.timeoutSeconds .Values.drain.graceSeconds }}s
   {{- if .Values.tls.secretName }}
   - --cert-path=/etc/usher/tls
   {{- end }}

@@ -32,7 +32,8 @@ spec:
       {{- include "usher.selectorLabels" . | nindent 6 }}
       app.kubernetes.io/component: metrics
   endpoints:
-    - {port: metrics, interval: {{ quote .Values.serviceMonitor.interval }}}
+    # The operator gives every target a label `endpoint`, which would displace usher's.
+    - {port: metrics, honorLabels: true, interval: {{ quote .Values.serviceMonitor.interval }}}
     {{- if eq .Values.mode "gateway" }}
     - {port: envoy, path: /stats/prometheus, interval: {{ quote .Values.serviceMonitor.interval }}}
     {{- end }}

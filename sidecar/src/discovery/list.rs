@@ -38,12 +38,12 @@ struct Wanted {
 
 pub async fn follow(entries: Vec<Entry>, publisher: Publisher) {
     let (_unchanging, wanted) = watch::channel(Wanted { entries, problem: None });
-    resolve(wanted, publisher).await;
+    resolve(wanted, publisher, look_up).await;
 }
 
 pub async fn follow_file(file: File, publisher: Publisher) {
     let wanted = file.wanted.subscribe();
-    tokio::join!(file.reload(), resolve(wanted, publisher));
+    tokio::join!(file.reload(), resolve(wanted, publisher, look_up));
 }
 
 #[derive(Debug)]
@@ -109,8 +109,8 @@ impl Host {
     }
 
     /// A failure keeps the last addresses: the servers are more likely to be there still than not.
-    async fn refresh(mut self) -> Self {
-        let found = look_up(&self.entry).await;
+    async fn refresh(mut self, look_up: impl Future<Output = Found>) -> Self {
+        let found = look_up.await;
         self.failure = found.as_ref().err().map(|error| format!("cannot resolve {}: {error}", self.entry));
         if let Some(addresses) = self.fault.observe(found) {
             self.addresses = addresses;
@@ -133,7 +133,9 @@ impl Host {
     }
 }
 
-async fn look_up(entry: &Entry) -> anyhow::Result<Vec<SocketAddr>> {
+type Found = anyhow::Result<Vec<SocketAddr>>;
+
+async fn look_up(entry: Entry) -> Found {
     if let Some(address) = entry.address() {
         return Ok(vec![address]);
     }
@@ -153,7 +155,11 @@ fn one_family(mut addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     addresses
 }
 
-async fn resolve(mut wanted: watch::Receiver<Wanted>, mut publisher: Publisher) {
+async fn resolve<F: Future<Output = Found>>(
+    mut wanted: watch::Receiver<Wanted>,
+    mut publisher: Publisher,
+    look_up: impl Fn(Entry) -> F,
+) {
     let mut hosts = BTreeMap::<Entry, Host>::new();
     let mut listed = false;
     loop {
@@ -162,7 +168,11 @@ async fn resolve(mut wanted: watch::Receiver<Wanted>, mut publisher: Publisher) 
         entries.dedup();
         let kept: Vec<_> =
             entries.iter().map(|entry| hosts.remove(entry).unwrap_or_else(|| Host::new(entry))).collect();
-        let refreshed = stream::iter(kept).map(Host::refresh).buffer_unordered(LOOKUPS_AT_ONCE);
+        let refreshed = stream::iter(kept).map(|host| {
+            let found = look_up(host.entry.clone());
+            host.refresh(found)
+        });
+        let refreshed = refreshed.buffer_unordered(LOOKUPS_AT_ONCE);
         hosts = refreshed.map(|host| (host.entry.clone(), host)).collect().await;
 
         let problem = problem.or_else(|| hosts.values().find_map(|host| host.failure.clone()));
@@ -179,12 +189,34 @@ async fn resolve(mut wanted: watch::Receiver<Wanted>, mut publisher: Publisher) 
 
 #[cfg(test)]
 mod tests {
+    use parking_lot::Mutex;
+
     use super::*;
+
+    fn parse(list: &str) -> Vec<SocketAddr> {
+        list.split(' ').map(|address| address.parse().unwrap()).collect()
+    }
 
     #[test]
     fn a_name_gives_each_address_of_one_family_once() {
-        let parse = |list: &str| list.split(' ').map(|address| address.parse().unwrap()).collect::<Vec<SocketAddr>>();
         assert_eq!(one_family(parse("[::1]:1 10.0.0.2:1 10.0.0.1:1 10.0.0.2:1")), parse("10.0.0.1:1 10.0.0.2:1"));
         assert_eq!(one_family(parse("[fd00::2]:1 [fd00::1]:1")), parse("[fd00::1]:1 [fd00::2]:1"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_name_is_followed_and_a_dns_outage_empties_nothing() {
+        let (one, two) = (Some("10.0.0.1:1"), Some("10.0.0.2:1 10.0.0.3:1"));
+        let answers = Mutex::new([None, one, two, None, one].into_iter());
+        let look_up = move |_| std::future::ready(answers.lock().next().flatten().map(parse).context("DNS is down"));
+        let (_entries, wanted) = watch::channel(Wanted { entries: vec!["vllm:1".parse().unwrap()], problem: None });
+        let (publisher, mut listing) = Publisher::new("test".into());
+        tokio::spawn(resolve(wanted, publisher, look_up));
+
+        for (expected, is_stale) in [(None, true), (one, false), (two, false), (two, true), (one, false)] {
+            listing.changed().await.unwrap();
+            let listing = listing.borrow_and_update();
+            let pool = listing.members.as_ref().map(|members| members.iter().filter_map(Member::eligible).collect());
+            assert_eq!((pool, listing.problem.is_some()), (expected.map(parse), is_stale));
+        }
     }
 }

@@ -121,7 +121,11 @@ where
                         pause = OPTIONAL_PAUSE;
                     }
                 }
-                Err(problem) => self.report(Some(problem)),
+                Err(problem) => {
+                    // The version may be what it refuses, as after a restore of etcd. An overloaded server is spared.
+                    self.version.take_if(|_| matches!(problem, Problem::Refused { code, .. } if code != 429));
+                    self.report(Some(problem));
+                }
             }
             // Whatever ends an attempt early, even a proxy that closes watches politely, slows the next one.
             if started.elapsed() > LONGEST_PAUSE {

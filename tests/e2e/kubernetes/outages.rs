@@ -4,7 +4,10 @@ use std::fs;
 
 use usher_harness::{chat, control_plane::ControlPlane, get, process::Signal, until};
 
-use crate::{observed::Observed as _, site::Site};
+use crate::{
+    observed::Observed as _,
+    site::{APP, Site},
+};
 
 #[tokio::test]
 async fn a_mute_api_server_is_noticed_and_outlasted() {
@@ -43,6 +46,10 @@ async fn restarts_lose_neither_the_pool_nor_a_delete() {
     let mut gateway = site.selecting().serve(["--log-level=trace"]).start().await;
     gateway.routes_to(&site.addresses).await;
 
+    plane.install_pool_crd().await;
+    site.namespace.create_pool("main", APP, &[site.addresses[0].port()]).await;
+    let by_pool = site.gateway().serve(["--pool-name=main"]).start().await;
+
     // The sidecar restarts while the API server is down.
     let list = gateway.dir.path().join("endpoints.json");
     let last_list = fs::read(&list).unwrap();
@@ -77,4 +84,9 @@ async fn restarts_lose_neither_the_pool_nor_a_delete() {
     .await;
     gateway.sidecar.logs("the watch has expired").await;
     gateway.routes_to(&site.addresses[1..]).await;
+
+    // A starting API server serves its custom resources last, which must not pass for a deleted pool.
+    by_pool.routes_to(&site.addresses[1..]).await;
+    assert!(by_pool.lines("ready pods changed").iter().all(|line| line["to"] != 0));
+    assert!(by_pool.lines("finding endpoints failed").is_empty());
 }
