@@ -189,6 +189,8 @@ spec:
             - name: POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
+            # A variable, so that the flag can still be given.
+            - {name: USHER_QUEUE_MAX_BYTES, value: "256Mi"}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -72,6 +72,9 @@ state:
   caSecret: {name: "", key: ca.crt}
 
 usher:
+  # How large the bodies of queued requests may be, together. Envoy holds them, so keep this at about a quarter of its
+  # memory limit: usher then sheds the least important requests before Envoy refuses them all.
+  queueMaxBytes: 256Mi
   # No memory limit: reaching one kills the whole container, which takes the pod out of its Service.
   resources:
     requests: {cpu: 100m, memory: 128Mi}

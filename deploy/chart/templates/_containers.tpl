@@ -102,6 +102,8 @@ env:
   - name: POD_UID
     valueFrom:
       fieldRef: {fieldPath: metadata.uid}
+  # A variable, so that the flag can still be given.
+  - {name: USHER_QUEUE_MAX_BYTES, value: {{ quote .Values.usher.queueMaxBytes }}}
   {{- if .Values.state.urlSecret.name }}
   - name: USHER_STATE_URL
     valueFrom:

@@ -28,10 +28,11 @@ async fn the_chart_installs_and_serves() {
     let plane = ControlPlane::start().await;
     for_a_selector(&plane).await;
     for_an_inference_pool_with_every_option(&plane).await;
+    crate::picker::with_rewrites_and_shared_state(&plane).await;
     apply(&plane, &restricted(&plane, "usher").await, "deploy/manifests.yaml");
 }
 
-async fn model_server(namespace: &Namespace) -> MockPod {
+pub async fn model_server(namespace: &Namespace) -> MockPod {
     let server = MockPod::at(pod_addresses(1)[0]);
     namespace.ready_pod("vllm-0", "vllm", server.address.ip()).await;
     server
@@ -51,6 +52,8 @@ async fn for_a_selector(plane: &ControlPlane) {
     assert_eq!(status(CHAT).await, 503);
     namespace.ready_pod("vllm-0", "vllm", server.address.ip()).await;
     until("a request to be served", async || status(CHAT).await == 200).await;
+
+    assert_eq!(get(pod.address(9091), "/debug/config").await.json()["queueMaxBytes"], 256 << 20);
 
     let served = server.received();
     for path in ["/pause", "/metrics", "/v1/load_lora_adapter", "/v1/models/../load_lora_adapter"] {

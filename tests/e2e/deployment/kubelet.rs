@@ -9,6 +9,7 @@ use std::{
     process::Command,
 };
 
+use http::{Method, Version};
 use k8s_openapi::api::core::v1::{self as api, Container, EnvVar, Probe};
 use k8s_openapi::{api::apps::v1::Deployment, apimachinery::pkg::util::intstr::IntOrString};
 use serde::de::DeserializeOwned;
@@ -17,6 +18,7 @@ use tempfile::TempDir;
 use usher::client::Client;
 use usher_harness::{
     Process,
+    client::{self, full},
     control_plane::{ControlPlane, Namespace, pod_addresses},
     process::{Signal, usher_path},
     tool, until,
@@ -112,9 +114,14 @@ impl Pod {
         Process::spawn("preStop", &mut self.command(container, &hook).await)
     }
 
-    /// Waits for the hook, and then ends the containers in the reverse order of their start.
-    pub async fn stop(mut self, mut hook: Process) {
+    /// Waits for the hook, and then ends the containers.
+    pub async fn stop(self, mut hook: Process) {
         assert!(hook.exit().await.success(), "the preStop hook failed");
+        self.terminate().await;
+    }
+
+    /// Ends the containers in the reverse order of their start.
+    pub async fn terminate(mut self) {
         while let Some((container, mut process)) = self.running.pop() {
             process.signal(Signal::TERM);
             assert!(process.exit().await.success(), "{} did not stop cleanly", container.name);
@@ -205,6 +212,8 @@ impl Pod {
         if let Some(get) = &probe.http_get {
             let url = format!("http://{}{}", address(&get.port), get.path.as_ref().unwrap());
             Client::plain().get(&url).await.is_ok()
+        } else if let Some(grpc) = &probe.grpc {
+            is_serving(self.address(grpc.port as u16), grpc.service.as_ref().unwrap()).await
         } else {
             tokio::net::TcpStream::connect(address(&probe.tcp_socket.as_ref().unwrap().port)).await.is_ok()
         }
@@ -213,6 +222,16 @@ impl Pod {
 
 async fn get<T: DeserializeOwned>(namespace: &Namespace, api_version: &str, rest: &str) -> T {
     serde_json::from_value(namespace.api.get(&namespace.path(api_version, rest)).await).unwrap()
+}
+
+/// A gRPC health check. Each message is a frame of five bytes and one protobuf field.
+async fn is_serving(address: SocketAddr, service: &str) -> bool {
+    let length = service.len() as u8;
+    let message = full([&[0, 0, 0, 0, length + 2, 0x0a, length], service.as_bytes()].concat());
+    let headers = [("content-type", "application/grpc")];
+    let mut request = client::request(Method::POST, "/grpc.health.v1.Health/Check", &headers, message);
+    *request.version_mut() = Version::HTTP_2;
+    client::try_send(address, request).await.is_ok_and(|reply| reply.body[..] == [0, 0, 0, 0, 2, 0x08, 1])
 }
 
 /// A quantity, rounded up as the downward API does.
