@@ -46,7 +46,7 @@ pub async fn run() {
     let calm = urgent_p99(&gateway, capacity, 0.5).await;
     let overloaded = urgent_p99(&gateway, capacity, 2.0).await;
     let ratio = overloaded.div_duration_f64(calm);
-    println!("High priority's p99 TTFT is {calm:.0?} at half load and {overloaded:.0?} at double: {ratio:.2} times");
+    println!("High priority's p99 TTFT is {calm:.2?} at half load and {overloaded:.2?} at double: {ratio:.2} times");
     let share = calm_tenants_share(&gateway, capacity).await;
     println!("Beside a flood, a tenant gets {:.1}% of the served tokens", share * 100.0);
     assert_eq!(gateway.failed_open().await, 0, "the machine is too busy for these figures to mean anything");
