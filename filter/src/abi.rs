@@ -15,7 +15,7 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, BufferType, ContextType, LogLevel, MapType, MetricType},
 };
-use usher_wire::Refusal;
+use usher_wire::{LINE_METHOD, Refusal};
 
 use crate::{Config, Counter, Flow, Host, Level, Stream, Worker};
 
@@ -50,6 +50,15 @@ impl Context for Callbacks {
     fn on_http_call_response(&mut self, token: u32, _: usize, size: usize, _: usize) {
         let frame = if size == 0 { Vec::new() } else { buffer(BufferType::HttpCallResponseBody, 0..size) };
         self.with(|worker, host| worker.answered(host, token, &frame));
+    }
+
+    fn on_grpc_stream_message(&mut self, _: u32, size: usize) {
+        let frame = buffer(BufferType::GrpcReceiveBuffer, 0..size);
+        self.with(|worker, host| worker.line_spoke(host, &frame));
+    }
+
+    fn on_grpc_stream_close(&mut self, line: u32, _: u32) {
+        self.with(|worker, host| worker.line_broke(host, line));
     }
 }
 
@@ -187,6 +196,19 @@ impl Host for Envoy {
     fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32> {
         let headers = vec![(":method", "POST"), (":path", "/"), (":authority", "usher")];
         envoy::dispatch_http_call(cluster, headers, Some(frame), Vec::new(), timeout).ok()
+    }
+
+    /// A gRPC stream is the only kind that a filter can keep open. Envoy runs it over HTTP/1.1 if the cluster says so.
+    fn open_line(&mut self, cluster: &str) -> Option<u32> {
+        envoy::open_grpc_stream(cluster, "usher", LINE_METHOD, Vec::new()).ok()
+    }
+
+    fn send(&mut self, line: u32, frame: &[u8]) -> bool {
+        envoy::send_grpc_stream_message(line, Some(frame), false).is_ok()
+    }
+
+    fn close_line(&mut self, line: u32) {
+        let _ = envoy::cancel_grpc_stream(line);
     }
 
     fn request_header(&mut self, stream: Stream, name: &str) -> Option<String> {

@@ -44,6 +44,11 @@ pub trait Host {
     /// made from the callback of a request that ends first.
     fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32>;
 
+    /// Opens a stream to the sidecar, whose messages and end are given to the worker.
+    fn open_line(&mut self, cluster: &str) -> Option<u32>;
+    fn send(&mut self, line: u32, frame: &[u8]) -> bool;
+    fn close_line(&mut self, line: u32);
+
     fn request_header(&mut self, stream: Stream, name: &str) -> Option<String>;
     fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>);
     /// The first `length` bytes of the body.

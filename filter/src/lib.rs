@@ -9,6 +9,7 @@
 mod abi;
 mod config;
 mod host;
+mod line;
 mod link;
 mod models;
 mod request;

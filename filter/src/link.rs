@@ -1,13 +1,15 @@
-//! The line to the sidecar: the calls in flight, and whether it is worth calling.
+//! The way to the sidecar: the calls in flight, and whether it is worth calling.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use usher_wire::{Answer, Call, Directions, Errand, Fallback, FrameError, POLL_PERIOD, Report, Verdict};
 
-use crate::{Config, Host, Level, Stream};
+use crate::{Config, Host, Level, Stream, line::Line};
 
 /// After this many requests in a row without a verdict, requests stop waiting for one.
 const FAILURES_BEFORE_BYPASS: u32 = 3;
+/// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line of log.
+const MENDED_US: u64 = 1_000_000;
 
 /// Why a call was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +20,24 @@ pub enum Purpose {
     Report,
 }
 
+/// Names a call that is in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Token {
+    /// An HTTP call of its own, by Envoy's number.
+    Http(u32),
+    /// A message on the [`Line`], by its sequence number.
+    Line(u64),
+}
+
 #[derive(Debug, Default)]
 pub struct Link {
     vm: u64,
     seq: u64,
-    calls: BTreeMap<u32, Purpose>,
+    /// Each with the time when it was made, if Envoy does not time it out.
+    calls: BTreeMap<Token, (Purpose, Option<u64>)>,
     failures: u32,
     outage: Option<Outage>,
+    pub line: Line,
     pub directions: Directions,
 }
 
@@ -36,9 +49,6 @@ struct Outage {
     mending_since_us: Option<u64>,
 }
 
-/// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line.
-const MENDED_US: u64 = 1_000_000;
-
 impl Link {
     pub fn new(vm: u64) -> Self {
         Self { vm, ..Self::default() }
@@ -49,7 +59,7 @@ impl Link {
     }
 
     pub fn awaits(&self, purpose: Purpose) -> bool {
-        self.calls.values().any(|&open| open == purpose)
+        self.calls.values().any(|&(open, _)| open == purpose)
     }
 
     /// Makes a call, and returns its token if Envoy took it.
@@ -59,24 +69,41 @@ impl Link {
         config: &Config,
         purpose: Purpose,
         (errand, reports, body): (Errand, Vec<Report>, Vec<u8>),
-    ) -> Option<u32> {
+    ) -> Option<Token> {
         self.seq += 1;
-        let call = Call { vm: self.vm, seq: self.seq, directions: self.directions.version, reports, errand };
+        let frame =
+            Call { vm: self.vm, seq: self.seq, directions: self.directions.version, reports, errand }.encode(body);
+        // A poll would hold up the line, and a heartbeat is what shows that one can be opened.
+        if matches!(purpose, Purpose::Ask(_) | Purpose::Report) && self.line.send(host, &frame) {
+            if purpose != Purpose::Report {
+                self.calls.insert(Token::Line(self.seq), (purpose, Some(host.now_us())));
+            }
+            return Some(Token::Line(self.seq));
+        }
         let held = if purpose == Purpose::Poll { POLL_PERIOD } else { Duration::ZERO };
-        let token = host.call(&config.cluster, &call.encode(body), config.timeout() + held)?;
-        self.calls.insert(token, purpose);
+        let token = Token::Http(host.call(&config.cluster, &frame, config.timeout() + held)?);
+        self.calls.insert(token, (purpose, None));
         Some(token)
     }
 
     /// Closes a call, and says what it was for.
-    pub fn hang_up(&mut self, token: u32) -> Option<Purpose> {
-        self.calls.remove(&token)
+    pub fn hang_up(&mut self, token: Token) -> Option<Purpose> {
+        self.calls.remove(&token).map(|(purpose, _)| purpose)
     }
 
-    /// Reads the answer to a call. A call that failed has an empty frame, or an error page of Envoy's.
-    pub fn read(&mut self, purpose: Purpose, frame: &[u8]) -> Result<Vec<(u64, Verdict)>, Fallback> {
-        match Answer::decode(frame) {
-            Ok(Answer { verdicts, directions }) => {
+    /// The unanswered calls on the line, oldest first, and when each was made.
+    pub fn on_line(&self) -> impl Iterator<Item = (Token, u64)> {
+        self.calls.range(Token::Line(0)..).filter_map(|(&token, &(_, made_us))| Some((token, made_us?)))
+    }
+
+    /// Takes note of how a call ended. What a failed one brings, nothing or an error page of Envoy's, is malformed.
+    pub fn read(
+        &mut self,
+        purpose: Purpose,
+        answer: Result<Answer, FrameError>,
+    ) -> Result<Vec<(u64, Verdict)>, Fallback> {
+        match answer {
+            Ok(Answer { verdicts, directions, .. }) => {
                 self.failures = 0;
                 if let Some(directions) = directions {
                     self.directions = directions;

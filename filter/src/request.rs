@@ -2,7 +2,7 @@
 
 use usher_wire::{DESTINATION_HEADER, Edit, End, Head, Note, Phase, Report, Route, Tail};
 
-use crate::{Host, Stream};
+use crate::{Host, Stream, link::Token};
 
 /// Longer header values are cut, so that a client cannot make the sidecar keep much.
 const HEADER_BYTES: usize = 256;
@@ -19,7 +19,7 @@ pub struct Request {
     /// That size, and when it was first seen by [`Request::is_stalled`].
     progress: (usize, u64),
     /// The open ask.
-    pub call: Option<u32>,
+    pub call: Option<Token>,
     /// Whether the report has changed since it was last sent.
     pub dirty: bool,
     pub head: Head,
@@ -55,7 +55,7 @@ impl Request {
     }
 
     /// Whether it still needs an answer from this call.
-    pub fn asks_by(&self, token: u32) -> bool {
+    pub fn asks_by(&self, token: Token) -> bool {
         self.report.phase == Phase::Asking && self.call == Some(token)
     }
 

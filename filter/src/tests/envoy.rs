@@ -15,6 +15,10 @@ pub struct Envoy {
     /// A call's token is its index.
     pub calls: Vec<(Call, Vec<u8>)>,
     pub refuses_calls: bool,
+    /// Whether a line can be opened, the number of the one that is open, and the calls that were sent on any.
+    pub has_lines: bool,
+    pub line: Option<u32>,
+    pub sent: Vec<Call>,
     pub requests: BTreeMap<Stream, Exchange>,
 }
 
@@ -63,6 +67,22 @@ impl Host for Envoy {
         let (call, body) = Call::decode(frame).ok().filter(|_| !self.refuses_calls)?;
         self.calls.push((call, body.into()));
         Some(self.calls.len() as u32 - 1)
+    }
+
+    fn open_line(&mut self, _: &str) -> Option<u32> {
+        assert_eq!(self.line, None, "a line is leaked");
+        self.line = self.has_lines.then_some(self.calls.len() as u32);
+        self.line
+    }
+
+    fn send(&mut self, line: u32, frame: &[u8]) -> bool {
+        assert_eq!(self.line, Some(line), "the stream is gone");
+        self.sent.push(Call::decode(frame).unwrap().0);
+        true
+    }
+
+    fn close_line(&mut self, line: u32) {
+        self.line.take_if(|open| *open == line);
     }
 
     fn request_header(&mut self, stream: Stream, name: &str) -> Option<String> {

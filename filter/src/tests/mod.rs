@@ -50,7 +50,7 @@ impl Rig {
     }
 
     fn answer(&mut self, wanted: impl Fn(&Errand) -> bool, verdicts: impl Into<Vec<(u64, Verdict)>>) {
-        let (token, frame) = (self.last(wanted).0, Answer { verdicts: verdicts.into(), directions: None }.encode());
+        let (token, frame) = (self.last(wanted).0, Answer { verdicts: verdicts.into(), ..Answer::default() }.encode());
         self.worker.answered(&mut self.envoy, token, &frame);
     }
 
@@ -62,6 +62,19 @@ impl Rig {
     fn tick(&mut self) {
         self.envoy.now_us += self.envoy.tick.as_micros() as u64;
         self.worker.tick(&mut self.envoy);
+    }
+
+    fn open_line(&mut self) {
+        self.envoy.has_lines = true;
+        self.envoy.now_us += 1_000_000;
+        self.tick();
+        self.answer(is_heartbeat, []);
+    }
+
+    fn break_line(&mut self) {
+        if let Some(line) = self.envoy.line.take() {
+            self.worker.line_broke(&mut self.envoy, line);
+        }
     }
 
     fn chunk(&mut self, stream: Stream, text: &str, end: bool) -> String {
@@ -173,6 +186,29 @@ fn repeated_failures_bypass_the_sidecar_until_a_heartbeat_is_answered() {
 }
 
 #[test]
+fn small_asks_take_the_line_and_fail_open_if_it_breaks_or_is_mute() {
+    let mut rig = Rig::new("");
+    rig.open_line();
+    rig.post(1, &" ".repeat(usher_wire::MAX_LINE_BYTES));
+    rig.post(2, "{}");
+    rig.post(3, "{}");
+    assert_eq!(rig.envoy.sent.len(), 2);
+    let answer = Answer { seq: rig.envoy.sent[0].seq, verdicts: vec![(2, Verdict::Route(route()))], directions: None };
+    rig.worker.line_spoke(&mut rig.envoy, &answer.encode());
+    rig.break_line();
+    assert_eq!([1, 2, 3].map(|stream| rig.envoy.exchange(stream).held), [true, false, false]);
+    assert_eq!(rig.envoy.counted, [Counter::FailOpen]);
+
+    rig.open_line();
+    rig.post(4, "{}");
+    let asked_at = rig.envoy.now_us;
+    while rig.envoy.exchange(4).held {
+        rig.tick();
+    }
+    assert!((1_000_000..=1_250_000).contains(&(rig.envoy.now_us - asked_at)) && rig.envoy.line.is_none());
+}
+
+#[test]
 fn an_edit_changes_its_bytes_and_the_length() {
     let mut rig = Rig::new("");
     rig.post(1, r#"{"model":"a","n":1.0}"#);
@@ -199,15 +235,23 @@ proptest! {
     #[test]
     fn no_order_of_events_traps_or_strands_a_request(
         fail_closed: bool,
-        steps in prop::collection::vec((0..11u8, any::<prop::sample::Index>(), 0..12u64), 0..300),
+        steps in prop::collection::vec((0..13u8, any::<prop::sample::Index>(), 0..12u64), 0..300),
     ) {
         let mut rig = Rig::new(&format!(r#"{{"fail_closed":{fail_closed},"inspect_limit_bytes":90000,"buffer_budget_bytes":99000}}"#));
+        rig.open_line();
         let (mut last, mut uploading) = (0, Vec::new());
         for (step, choice, id) in steps {
             let open: Vec<_> = rig.envoy.requests.keys().copied().collect();
             let stream = (!open.is_empty()).then(|| *choice.get(&open));
             let token = choice.index(rig.envoy.calls.len() + 1) as u32;
-            let mut answer = |verdict| rig.worker.answered(&mut rig.envoy, token, &Answer { verdicts: vec![(id, verdict)], directions: None }.encode());
+            let mut answer = |verdict| {
+                let on_line = rig.envoy.sent.last().filter(|_| id % 2 == 0).map(|call| call.seq);
+                let frame = Answer { seq: on_line.unwrap_or(0), verdicts: vec![(id, verdict)], directions: None }.encode();
+                match on_line {
+                    Some(_) => rig.worker.line_spoke(&mut rig.envoy, &frame),
+                    None => rig.worker.answered(&mut rig.envoy, token, &frame),
+                }
+            };
             match (step, stream) {
                 (0, _) => {
                     last += 1;
@@ -225,11 +269,13 @@ proptest! {
                 (7, Some(stream)) => rig.reply(stream, 408),
                 (8, Some(stream)) => rig.finish(stream),
                 (9, _) => rig.envoy.refuses_calls = id < 3,
+                (10, _) => rig.break_line(),
                 _ => rig.tick(),
             }
         }
         // The sidecar dies: every call fails, those still to be made too.
         rig.envoy.refuses_calls = true;
+        rig.break_line();
         for token in 0..rig.envoy.calls.len() {
             rig.worker.answered(&mut rig.envoy, token as u32, b"");
         }

@@ -61,6 +61,7 @@ impl Worker {
     pub fn tick(&mut self, host: &mut impl Host) {
         self.enrol(host);
         let now = host.now_us();
+        self.time_line_out(host, now);
         let bypassed = self.link.is_bypassed();
         let period = if bypassed { PROBE_PERIOD } else { HEARTBEAT_PERIOD };
         // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence it.

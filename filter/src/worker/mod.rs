@@ -1,10 +1,11 @@
 //! The filter's state on one Envoy worker, and the life of a request on it.
 
+mod answers;
 mod clock;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use usher_wire::{Ask, Errand, Fallback, Phase, Refusal, Report, Verdict};
+use usher_wire::{Ask, Errand, Fallback, Phase, Refusal, Report};
 
 use crate::{
     Config, Counter, Flow, Host, Stream,
@@ -105,44 +106,6 @@ impl Worker {
         self.flow(stream)
     }
 
-    /// A call has ended, with this body or none.
-    pub fn answered(&mut self, host: &mut impl Host, token: u32, frame: &[u8]) {
-        let Some(purpose) = self.link.hang_up(token) else { return };
-        match (self.link.read(purpose, frame), purpose) {
-            (Ok(verdicts), _) => {
-                for (id, verdict) in verdicts {
-                    if purpose == Purpose::Poll {
-                        self.outbox.verdicts_received.push(id);
-                    }
-                    if let Some(&stream) = self.undecided.get(&id) {
-                        self.release(host, stream, |worker, host| worker.obey(host, stream, verdict));
-                    }
-                }
-                match purpose {
-                    Purpose::Heartbeat => self.link.heard(host),
-                    // Nothing else would ever let it go.
-                    Purpose::Ask(stream)
-                        if self.requests.get(&stream).is_some_and(|request| request.asks_by(token)) =>
-                    {
-                        self.release(host, stream, |worker, host| {
-                            worker.fall_back(host, stream, Fallback::SidecarFailed)
-                        });
-                    }
-                    _ => {}
-                }
-            }
-            (Err(why), Purpose::Ask(stream)) => {
-                self.release(host, stream, |worker, host| worker.fall_back(host, stream, why));
-            }
-            // One hiccup of the sidecar must not drop its whole queue on a pool that is saturated.
-            (Err(why), Purpose::Poll) if self.link.is_bypassed() => self.release_waiters(host, why),
-            (Err(_), Purpose::Poll | Purpose::Heartbeat | Purpose::Report) => {}
-        }
-        if purpose == Purpose::Poll {
-            self.poll(host);
-        }
-    }
-
     pub fn reply_headers(&mut self, host: &mut impl Host, stream: Stream, end_of_stream: bool) {
         // Envoy answers by itself on a timeout, even while the request is held.
         if self.requests.get(&stream).is_some_and(Request::is_held) {
@@ -199,26 +162,6 @@ impl Worker {
         }
     }
 
-    fn obey(&mut self, host: &mut impl Host, stream: Stream, verdict: Verdict) {
-        match verdict {
-            Verdict::Route(route) => {
-                self.set_phase(stream, Phase::Routed);
-                if let Some(request) = self.requests.get_mut(&stream) {
-                    request.follow(host, route);
-                }
-            }
-            Verdict::Refuse(refusal) => self.refuse(host, stream, &refusal),
-            Verdict::Wait => {
-                self.set_phase(stream, Phase::Waiting);
-                if !self.clock.polling {
-                    self.clock.tick_within(host, Duration::from_millis(1));
-                }
-            }
-            Verdict::Unknown if self.phase(stream) == Some(Phase::Waiting) => self.ask(host, stream),
-            Verdict::Unknown => {}
-        }
-    }
-
     /// Lets a request go on without a verdict, or refuses it if the operator prefers that to a missing sidecar.
     fn fall_back(&mut self, host: &mut impl Host, stream: Stream, why: Fallback) {
         let unread = matches!(why, Fallback::TooLarge | Fallback::BufferFull);
@@ -249,24 +192,6 @@ impl Worker {
     fn refuse(&mut self, host: &mut impl Host, stream: Stream, refusal: &Refusal) {
         self.set_phase(stream, Phase::Refused);
         host.refuse(stream, refusal);
-    }
-
-    /// Takes a step for a held request from outside its own callbacks, and resumes it if the step lets it go.
-    fn release<H: Host>(&mut self, host: &mut H, stream: Stream, step: impl FnOnce(&mut Self, &mut H)) {
-        if self.requests.get(&stream).is_some_and(Request::is_held) {
-            step(self, host);
-            if self.flow(stream) == Flow::Continue {
-                host.resume(stream);
-            }
-        }
-    }
-
-    fn release_waiters(&mut self, host: &mut impl Host, why: Fallback) {
-        let undecided = self.undecided.values().copied();
-        let waiters: Vec<_> = undecided.filter(|&stream| self.phase(stream) == Some(Phase::Waiting)).collect();
-        for stream in waiters {
-            self.release(host, stream, |worker, host| worker.fall_back(host, stream, why));
-        }
     }
 
     /// The one place where a phase changes, so that what is counted by phase stays right.

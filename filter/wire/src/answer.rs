@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
+    /// That of the call.
+    pub seq: u64,
     pub verdicts: Vec<(u64, Verdict)>,
     /// Present if the caller's are out of date.
     pub directions: Option<Directions>,

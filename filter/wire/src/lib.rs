@@ -1,6 +1,6 @@
 //! The messages between the filter and the sidecar.
 //!
-//! There is one exchange: the filter posts a [`Call`] and gets an [`Answer`]. Calls travel on several connections, so
+//! There is one exchange: the filter sends a [`Call`] and gets an [`Answer`]. Calls travel on several connections, so
 //! they may be lost, repeated or reordered. Nothing in them depends on an earlier call having arrived.
 
 mod answer;
@@ -21,6 +21,13 @@ pub const ATTEMPTS: usize = 4;
 
 /// The largest body that a call may carry.
 pub const MAX_BODY_BYTES: u64 = 64 << 20;
+
+/// The end of the path on which a VM keeps a stream open, for small asks and reports. Each message has gRPC's prefix of
+/// five bytes, and only asks are answered.
+pub const LINE_METHOD: &str = "line";
+
+/// The largest frame on that stream.
+pub const MAX_LINE_BYTES: usize = 128 << 10;
 
 /// How often each filter VM sends a [`Heartbeat`].
 pub const HEARTBEAT_PERIOD: std::time::Duration = std::time::Duration::from_secs(1);

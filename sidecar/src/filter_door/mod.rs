@@ -1,5 +1,6 @@
 //! The front door for the wasm filter: HTTP on a Unix socket.
 
+mod line;
 mod session;
 mod sessions;
 #[cfg(test)]
@@ -14,7 +15,8 @@ use std::{
 
 use anyhow::Context as _;
 use bytes::{Bytes, BytesMut};
-use http_body_util::{BodyExt as _, Full};
+use http::{Request, Response, header::CONTENT_TYPE};
+use http_body_util::{BodyExt as _, Full, combinators::UnsyncBoxBody};
 use hyper::{
     body::{Body as _, Incoming},
     server::conn::http1,
@@ -23,7 +25,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{net::UnixListener, sync::Semaphore};
-use usher_wire::{Answer, Call, Errand, MAX_BODY_BYTES, POLL_PERIOD};
+use usher_wire::{Answer, Call, Errand, LINE_METHOD, MAX_BODY_BYTES, POLL_PERIOD};
 
 use self::sessions::Sessions;
 use crate::{envoy::Dir, fault::Fault, hub::Hub, listener};
@@ -65,7 +67,7 @@ impl Door {
             let (stream, _) = listener::accept(&mut fault, || socket.accept()).await;
             let door = self.clone();
             tokio::spawn(async move {
-                let service = service_fn(|request: http::Request<Incoming>| door.exchange(request.into_body()));
+                let service = service_fn(|request| door.route(request));
                 let mut http = http1::Builder::new();
                 // Envoy closes the connection of a call that has timed out, and that is no news here.
                 let _ = http.auto_date_header(false).serve_connection(TokioIo::new(stream), service).await;
@@ -89,19 +91,33 @@ impl Door {
     }
 
     /// An error closes the connection, which to the filter is a failed call like any other.
-    async fn exchange(self: &Arc<Self>, body: Incoming) -> io::Result<http::Response<Full<Bytes>>> {
+    async fn route(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+    ) -> io::Result<Response<UnsyncBoxBody<Bytes, Infallible>>> {
+        if request.uri().path().ends_with(LINE_METHOD) {
+            let answers = line::serve(self.clone(), request.into_body()).boxed_unsync();
+            return Response::builder()
+                .header(CONTENT_TYPE, "application/grpc")
+                .body(answers)
+                .map_err(io::Error::other);
+        }
+        Ok(Response::new(Full::from(self.exchange(request.into_body()).await?.encode()).boxed_unsync()))
+    }
+
+    async fn exchange(&self, body: Incoming) -> io::Result<Answer> {
         let size = body.size_hint().exact().and_then(|size| usize::try_from(size).ok());
         let size = size.filter(|&size| size <= MAX_CALL_BYTES).ok_or(io::ErrorKind::InvalidInput)?;
         let _turn = if size > SMALL_CALL_BYTES { self.memory.acquire_many(size as u32).await.ok() } else { None };
         let frame = read(body, size).await.map_err(io::Error::other)?;
-        Ok(http::Response::new(Full::from(self.answer(frame).await.encode())))
+        Ok(self.answer(frame).await)
     }
 
     /// Even an answer that says nothing carries this sidecar's version.
     async fn answer(&self, frame: Bytes) -> Answer {
         let Some((call, body)) = self.garbled.lock().observe(Call::decode(&frame)) else { return Answer::default() };
         let now = Instant::now();
-        let mut answer = Answer::default();
+        let mut answer = Answer { seq: call.seq, ..Answer::default() };
         let mailbox = {
             let (mut sessions, mut desk) = (self.sessions.lock(), self.hub.desk());
             let session = sessions.of(call.vm, now);

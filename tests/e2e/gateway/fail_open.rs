@@ -163,7 +163,7 @@ async fn trap(gateway: &Gateway) {
 #[tokio::test]
 async fn after_a_trap_streams_complete_and_picking_resumes_by_itself() {
     let pods = MockPod::pool(2);
-    let gateway = Gateway::builder().pods(&pods).module(module_that_traps()).start().await;
+    let mut gateway = Gateway::builder().pods(&pods).module(module_that_traps()).start().await;
     let stream = gateway.stream(&chat(["open all along"])).await;
     trap(&gateway).await;
     gateway.post(&chat(["unfiltered"])).await.pod();
@@ -173,6 +173,11 @@ async fn after_a_trap_streams_complete_and_picking_resumes_by_itself() {
     assert_eq!(stream.finish().await.unwrap().text(), [FIRST_CHUNK, LAST_CHUNK].concat());
     gateway.settled().await;
     gateway.sidecar.logs("filter VM recovered").await;
+
+    // A VM that dies just before its sidecar does is found by the next.
+    let _ = client::try_send(gateway.listen, client::post(&chat(["a"]), &[("x-usher-trap", "1")])).await;
+    gateway.restart_sidecar().await;
+    picking_resumes(&gateway, &pods).await;
 }
 
 #[tokio::test]
