@@ -3,6 +3,7 @@
 //! The payload is the client's body. It comes first so that the filter can append to the buffer that Envoy gave it,
 //! without copying the body again. The last two bytes keep their place in every version.
 
+use postcard::ser_flavors::Size;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Answer, Call};
@@ -43,11 +44,12 @@ impl Answer {
 }
 
 fn encode(message: &impl Serialize, mut frame: Vec<u8>) -> Vec<u8> {
-    // These types always serialise; if one did not, the peer would find an empty message malformed.
-    let message = postcard::to_extend(message, Vec::with_capacity(256)).unwrap_or_default();
-    frame.reserve_exact(message.len() + 6);
-    frame.extend_from_slice(&message);
-    frame.extend_from_slice(&(message.len() as u32).to_le_bytes());
+    // These types always serialise; if one did not, the peer would find the frame malformed.
+    let length = postcard::serialize_with_flavor(message, Size::default()).unwrap_or_default();
+    // Before anything else is allocated, so that a large body can grow where it lies.
+    frame.reserve_exact(length + 6);
+    frame = postcard::to_extend(message, frame).unwrap_or_default();
+    frame.extend_from_slice(&(length as u32).to_le_bytes());
     frame.extend_from_slice(&[MAGIC, VERSION]);
     frame
 }
