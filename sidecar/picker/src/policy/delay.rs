@@ -42,6 +42,8 @@ pub(crate) const NAMES: [&str; 9] =
 pub(crate) struct Delay {
     /// The prefill on the pod with the longest match.
     least_work: f64,
+    /// The prefill beyond the longest prefix that requests in flight are using.
+    work_beyond_hot: f64,
     /// Stands in for the metrics of a pod that has none.
     typical: Unbooked,
     eviction_ms_per_token: f64,
@@ -59,6 +61,7 @@ impl Delay {
         let norms = &question.pool.norms;
         let longest = offers.iter().map(|offer| offer.overlap.cached).max().unwrap_or(0);
         let least_work = engine::prefill(question.size.tokens, question.tokens(longest));
+        let hot = offers.iter().map(|offer| offer.overlap.pinned).max().unwrap_or(0);
         let blocks = question.request.prompt.blocks();
         let first_new = blocks.get(blocks.partition_point(|block| block.end <= longest));
         let key = first_new.map_or(question.salt, |block| block.hash);
@@ -69,6 +72,7 @@ impl Delay {
         let home = || offers.iter().min_by_key(|offer| mix(key, question.pod(offer).key)).map(|offer| offer.pod);
         Self {
             least_work,
+            work_beyond_hot: engine::prefill(question.size.tokens, question.tokens(hot)),
             typical,
             eviction_ms_per_token: EVICTION_FACTOR * PREFILL_MS * hit_ratio * hit_ratio,
             stale_after_ms: STALE_AFTER_GAPS * norms.reuse_gap.known().unwrap_or(0.0).max(1.0),
@@ -91,6 +95,8 @@ impl Delay {
 
         let queue = QUEUE_FACTOR * room.queue_ms;
         let work = engine::prefill(tokens, cached);
+        // To copy a prefix that is in use to an idle pod delays nobody, and the requests that follow repay it.
+        let repeated = if requests < 1.0 { work.min(self.work_beyond_hot) } else { work } - self.least_work;
         let stall = STALL_SHARE * requests * work * slowness;
         let suffered = STEPS_SUFFERED * (CONTEXT_MS * context + SEQUENCE_MS * requests);
         let caused = STEPS_CAUSED * (CONTEXT_MS * tokens + SEQUENCE_MS) * requests;
@@ -104,7 +110,7 @@ impl Delay {
         let terms = [
             queue,
             work * slowness + stall,
-            REPEAT_FACTOR * (work - self.least_work) * pool_slowness,
+            REPEAT_FACTOR * repeated * pool_slowness,
             self.eviction_ms_per_token * (tokens - cached) * liveness * slowness,
             decode,
             (OVERFLOW_FACTOR * PREFILL_MS * room.overflow + if room.full { FULL_MS } else { 0.0 }) * slowness,

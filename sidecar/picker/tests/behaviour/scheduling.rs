@@ -29,6 +29,31 @@ fn all_pods_share_a_hot_prefix() {
 }
 
 #[test]
+fn a_few_chats_with_one_system_prompt_use_every_pod_and_keep_to_it() {
+    for (chats, system_bytes, own_bytes) in [(20, 800, 200), (40, 90_000, 4_000)] {
+        for gap in [ms(0), ms(20), SECOND] {
+            let mut rig = Rig::new(4);
+            let opening = |user| [(0, system_bytes), (user, own_bytes)];
+            let start = |user| {
+                rig.wait(gap);
+                rig.send(chat(&opening(user)))
+            };
+            let ids: Vec<_> = (1..=chats).map(start).collect();
+            rig.wait(30 * SECOND);
+            assert!(rig.in_flight().iter().all(|&count| count >= 3), "{chats}, {gap:?}: {:?}", rig.in_flight());
+
+            for first_turns_are_open in [true, false] {
+                for (user, &id) in (1..).zip(&ids) {
+                    let next_turn = chat(&[&opening(user)[..], &[(100, 50)]].concat());
+                    assert_eq!(rig.serve(next_turn), rig.pod_of(id), "{chats}, {gap:?}, {first_turns_are_open}");
+                }
+                ids.iter().filter(|_| first_turns_are_open).for_each(|&id| rig.end(id, Ending::Served));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_turn_returns_to_its_pod_for_fifty_bytes_of_its_own() {
     for system_bytes in [0, 200, 80_000] {
         let mut rig = Rig::new(4);
