@@ -115,11 +115,10 @@ impl Process {
         line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
     }
 
-    /// The CPU time of its live threads.
+    /// The CPU time of all its threads, those that have ended too.
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let stats = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        Duration::from_nanos(stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
+        let pid = nix::unistd::Pid::from_raw(self.id() as i32);
+        nix::time::clock_getcpuclockid(pid).unwrap().now().unwrap().into()
     }
 }
 
