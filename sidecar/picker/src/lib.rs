@@ -26,7 +26,7 @@ mod view;
 pub use config::*;
 pub use effect::*;
 pub use event::*;
-pub use picker::Picker;
+pub use picker::{MODEL_REFRESH_GAP, MODEL_WAIT, Picker};
 pub use policy::{Policy, UnknownPolicy};
 pub use prompt::Prompt;
 pub use view::*;

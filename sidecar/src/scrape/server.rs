@@ -4,15 +4,18 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use http::{StatusCode, Uri};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
-use usher_picker::{Endpoint, Event};
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP};
 
 use super::{Observation, Shared, models::Catalogue, token::Token};
 use crate::client::Error;
 
 const MODELS_PERIOD: Duration = Duration::from_secs(5);
-/// However often a refresh is asked for, a server's list is read no more often than this.
-const MODELS_GAP: Duration = Duration::from_secs(1);
+/// How often a serving port that refuses connections is tried, if no scrape does that.
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
 const PAGE_MIB: usize = 4;
 const MODELS_MIB: usize = 2;
 const UNRECOGNISED: &str =
@@ -94,14 +97,8 @@ impl Server {
             let is_probe =
                 matches!(reply, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
             self.note_models(url, reply.map(|body| Catalogue::parse(&body)));
-            let pause = async {
-                sleep(MODELS_GAP).await;
-                if !is_probe {
-                    let _ = tokio::time::timeout(jittered(MODELS_PERIOD - MODELS_GAP), asked.changed()).await;
-                }
-            };
             tokio::select! {
-                () = pause => {}
+                () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}
                 () = self.reopened.notified() => {}
             }
         }
@@ -148,6 +145,12 @@ impl Server {
     }
 }
 
+/// Waits until a server's list is due, or is asked for.
+async fn next_reading(period: Duration, asked: &mut watch::Receiver<()>) {
+    sleep(MODEL_REFRESH_GAP).await;
+    let _ = timeout(jittered(period - MODEL_REFRESH_GAP), asked.changed()).await;
+}
+
 /// Adds the likely fix.
 pub fn explain(error: Error) -> String {
     let fix = match &error {
@@ -166,4 +169,24 @@ pub fn explain(error: Error) -> String {
 /// Within a fifth of `period`, so that servers that were found together drift apart.
 pub fn jittered(period: Duration) -> Duration {
     period.mul_f64(0.8 + 0.4 * fastrand::f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+    use usher_picker::MODEL_WAIT;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_list_that_was_just_read_is_read_again_while_the_request_that_needs_it_still_waits() {
+        let (refresh, mut asked) = watch::channel(());
+        let start = Instant::now();
+        refresh.send_replace(());
+        next_reading(MODELS_PERIOD, &mut asked).await;
+        assert!(start.elapsed() <= MODEL_WAIT / 2, "the reply needs time too");
+
+        next_reading(MODELS_PERIOD, &mut asked).await;
+        assert!(start.elapsed() > MODELS_PERIOD * 4 / 5, "nobody asked a second time");
+    }
 }

@@ -6,8 +6,10 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use super::Picker;
 use crate::{Effect, Ending, Policy, Request, RequestId, clock::Moment, ledger::Booking};
 
-const MAX_WAIT: Duration = Duration::from_millis(500);
-const REFRESH_PAUSE: Duration = Duration::from_millis(250);
+/// How long a request waits for a pod to list its model.
+pub const MODEL_WAIT: Duration = Duration::from_millis(500);
+/// The least time between two [`Effect::RefreshModels`]. Whoever reads the lists must keep this pace.
+pub const MODEL_REFRESH_GAP: Duration = Duration::from_millis(250);
 const MAX_PARKED: usize = 256;
 
 #[derive(Debug)]
@@ -43,7 +45,7 @@ impl Lookup {
     }
 
     pub fn deadline(&self) -> Option<Moment> {
-        self.first_arrival().map(|arrived| arrived + MAX_WAIT).into_iter().chain(self.next_refresh).min()
+        self.first_arrival().map(|arrived| arrived + MODEL_WAIT).into_iter().chain(self.next_refresh).min()
     }
 
     pub fn contains(&self, id: RequestId) -> bool {
@@ -60,7 +62,7 @@ impl Lookup {
     }
 
     fn want_refresh(&mut self, now: Moment) {
-        self.next_refresh = Some(self.asked.map_or(now, |asked| now.max(asked + REFRESH_PAUSE)));
+        self.next_refresh = Some(self.asked.map_or(now, |asked| now.max(asked + MODEL_REFRESH_GAP)));
     }
 }
 
@@ -98,7 +100,7 @@ impl Picker {
         let oldest_list = listing.filter_map(|pod| pod.repertoire.answered).min();
         for parked in std::mem::take(&mut self.lookup.parked) {
             let fresh = oldest_list.is_none_or(|answered| answered > parked.arrived);
-            if fresh || now >= parked.arrived + MAX_WAIT || !self.is_unlisted(&parked.request) {
+            if fresh || now >= parked.arrived + MODEL_WAIT || !self.is_unlisted(&parked.request) {
                 self.admit(parked.id, parked.request, parked.arrived, now);
             } else {
                 self.lookup.parked.push_back(parked);

@@ -10,6 +10,7 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 use foldhash::HashMap;
 
 use self::lookup::Lookup;
+pub use self::lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
 use crate::{
     Config, Effect, Endpoint, EndpointView, Event, Metrics, Model, QueueView, RequestId,
     choice::Ranking,
