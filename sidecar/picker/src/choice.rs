@@ -27,6 +27,8 @@ pub(crate) struct Question<'a> {
     pub patient: bool,
     /// Whether a higher priority has been seen lately.
     pub outranked: bool,
+    /// Whether a lower priority is waiting.
+    pub outranks: bool,
     /// How many requests have been routed, and a random number that changes with it.
     pub turn: u64,
     pub salt: u64,

@@ -94,6 +94,10 @@ impl Queue {
         first.filter(|entry| entry.0 == pod).map(|entry| entry.3)
     }
 
+    pub fn has_lower_than(&self, priority: i32) -> bool {
+        self.lanes_by_length.first().is_some_and(|&(lowest, ..)| lowest < priority)
+    }
+
     /// Who gives way when the queue is full: the last in the longest lane of the lowest priority.
     pub fn most_expendable(&self) -> Option<RequestId> {
         let &(priority, _, tenant) = self.lanes_by_length.first()?;

@@ -100,6 +100,7 @@ impl Picker {
             waited_ms: now.ms_since(case.arrived),
             patient: case.may_linger && now < self.patient_until(case),
             outranked: case.request.priority < self.top_priority.0 && now < self.top_priority.1,
+            outranks: self.queue.has_lower_than(case.request.priority),
             turn: self.turn,
             salt: mix(self.seed, self.turn),
         }
@@ -115,12 +116,16 @@ impl Picker {
     }
 
     pub(super) fn route(&mut self, id: RequestId, request: Request, pick: Pick, now: Moment) {
+        let outranks = self.queue.has_lower_than(request.priority);
         let (lane, size) = (LaneId::of(&request), Size::of(&request, &self.pool.norms));
         let source = Source::Picked { lane, model: request.model, streamed: request.streamed };
         let mut booking = Booking::new(pick.candidates[0].address, source, request.prompt, size, now);
         booking.seat(&mut self.pool, now);
         if let Some((pod, _)) = booking.pod(&mut self.pool) {
             pod.health.note_request(now);
+            if outranks {
+                pod.backlog.shield_last(request.priority, request.streamed);
+            }
         }
         self.ledger.insert(id, booking);
         self.queue.charge(lane, size.total_tokens() as i64);

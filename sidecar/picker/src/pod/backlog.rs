@@ -17,6 +17,16 @@ pub(crate) struct Backlog {
     confirmed: f64,
     /// When the latest requests will be overdue.
     overdue_at: VecDeque<Moment>,
+    shield: Option<Shield>,
+}
+
+/// Keeps lower priorities off a pod until a prefill is done. An engine would batch theirs with the end of it, and its
+/// first token would wait for the whole batch.
+#[derive(Clone, Copy, Debug)]
+struct Shield {
+    priority: i32,
+    mark: f64,
+    until: Moment,
 }
 
 /// A request's place in the backlog.
@@ -51,10 +61,25 @@ impl Backlog {
         Ticket { ms, mark: self.queued }
     }
 
+    /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
+    pub fn shield_last(&mut self, priority: i32, streamed: bool) {
+        let until = self.clear_at.plus_ms(if streamed { GRACE_MS } else { 0.0 });
+        self.shield = Some(Shield { priority, mark: self.queued, until });
+    }
+
+    pub fn is_shielded_from(&self, priority: i32, now: Moment) -> bool {
+        self.shield.is_some_and(|shield| priority < shield.priority && now < shield.until)
+    }
+
+    pub fn shielded_until(&self) -> Moment {
+        self.shield.map_or(Moment::default(), |shield| shield.until)
+    }
+
     /// The request's prefill ended at `moment`. Engines go first come, first served, so those behind it start then.
     pub fn done_at(&mut self, ticket: Ticket, moment: Moment) {
         if ticket.mark > self.confirmed {
             self.confirmed = ticket.mark;
+            self.shield.take_if(|shield| shield.mark <= ticket.mark);
             self.clear_at = moment.plus_ms(self.queued - ticket.mark);
         }
     }
@@ -68,12 +93,13 @@ impl Backlog {
 
     /// What is left of the request's prefill will not be done.
     pub fn cancel(&mut self, ticket: Ticket, now: Moment) {
+        self.shield.take_if(|shield| shield.mark == ticket.mark);
         let left = self.ms(now) - (self.queued - ticket.mark);
         self.clear_at = self.clear_at.minus_ms(left.min(ticket.ms));
     }
 
     pub fn clear(&mut self) {
-        (self.clear_at, self.queued, self.confirmed) = Default::default();
+        (self.clear_at, self.queued, self.confirmed, self.shield) = Default::default();
         self.overdue_at.clear();
     }
 }

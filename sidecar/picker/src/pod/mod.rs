@@ -152,9 +152,11 @@ impl Pod {
         self.id
     }
 
-    /// When time alone may next open it to a waiter: its backlog falls below `slack_ms`, or its metrics go stale.
+    /// When time alone may next open it to a waiter: its backlog falls below `slack_ms`, a shield lapses, or its
+    /// metrics go stale.
     pub fn next_change(&self, slack_ms: f64, after: Moment) -> Option<Moment> {
-        [self.backlog.falls_to(slack_ms - 1.0), self.gauges.fresh_until()].into_iter().filter(|&at| at > after).min()
+        let changes = [self.backlog.falls_to(slack_ms - 1.0), self.backlog.shielded_until(), self.gauges.fresh_until()];
+        changes.into_iter().filter(|&at| at > after).min()
     }
 
     /// Falls from 1 to 0 as a new pod is eased in.

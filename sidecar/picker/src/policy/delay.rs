@@ -21,6 +21,9 @@ const STALE_AFTER_GAPS: f64 = 5.0;
 /// For how many decoding steps a request is slowed by those on its pod, and slows them. They are partly done already.
 const STEPS_SUFFERED: f64 = 90.0;
 const STEPS_CAUSED: f64 = 30.0;
+/// While lower priorities wait, they take whatever room a request leaves, so its choice hardly changes who shares a pod
+/// with whom. It goes for the earliest first token, and the requests in flight count only this much.
+const OUTRANKING_SHARE: f64 = 0.1;
 /// What does not fit in the KV cache waits for other requests to end.
 const OVERFLOW_FACTOR: f64 = 5.0;
 /// The wait for a place on a full pod. Only a long cached prefix is worth that.
@@ -97,10 +100,11 @@ impl Delay {
         let work = engine::prefill(tokens, cached);
         // To copy a prefix that is in use to an idle pod delays nobody, and the requests that follow repay it.
         let repeated = if requests < 1.0 { work.min(self.work_beyond_hot) } else { work } - self.least_work;
-        let stall = STALL_SHARE * requests * work * slowness;
+        let sharing = if question.outranks { OUTRANKING_SHARE } else { 1.0 };
+        let stall = sharing * STALL_SHARE * requests * work * slowness;
         let suffered = STEPS_SUFFERED * (CONTEXT_MS * context + SEQUENCE_MS * requests);
         let caused = STEPS_CAUSED * (CONTEXT_MS * tokens + SEQUENCE_MS) * requests;
-        let decode = (suffered + caused) * slowness;
+        let decode = sharing * (suffered + caused) * slowness;
         let liveness = pod.eviction_edge.map_or(0.0, |used| {
             let (age, stale) = (now.ms_since(used), self.stale_after_ms);
             stale * stale / (stale * stale + age * age)

@@ -57,7 +57,7 @@ impl Room {
         }
 
         let extra_slack = if question.outranked { 0.0 } else { question.waited_ms.min(MAX_EXTRA_SLACK_MS) };
-        let busy = queue_ms > SLACK_MS + extra_slack;
+        let busy = queue_ms > SLACK_MS + extra_slack || pod.backlog.is_shielded_from(question.request.priority, now);
         if busy && question.size.tokens - question.tokens(offer.overlap.cached) > SMALL_TOKENS {
             room.obstacle = Obstacle::Busy;
         }

@@ -141,6 +141,42 @@ fn lower_priorities_leave_slots_free_once_the_engines_limit_has_shown() {
 }
 
 #[test]
+fn a_lower_priority_is_not_batched_with_the_end_of_a_higher_ones_prefill() {
+    for release in ["first token", "client leaves", "overdue"] {
+        let mut rig = Rig::new(1);
+        send(&mut rig, 0, 0, 16_000);
+        let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 16_000));
+        // By the clock both prefills are done, but the engine has not said so.
+        rig.wait(ms(250));
+        assert!(!rig.is_waiting(high) && rig.is_waiting(low));
+        match release {
+            "first token" => rig.tell(Event::FirstByte { id: high, after: Some(ms(190)) }),
+            "client leaves" => rig.end(high, Ending::Abandoned),
+            _ => rig.wait(ms(200)),
+        }
+        assert!(!rig.is_waiting(low), "{release}");
+    }
+}
+
+#[test]
+fn a_higher_priority_takes_the_earliest_first_token_while_lower_ones_wait() {
+    for (priority, expected) in [(0, None), (1, Some(0))] {
+        let mut rig = Rig::new(2);
+        for _ in 0..20 {
+            let request = rig.unrelated(16_000);
+            rig.send(only_on(0, request));
+        }
+        rig.wait(10 * SECOND);
+        // Pod 0 decodes many replies, and pod 1 has one prefill under way and another waiting.
+        for user in 1..=2 {
+            rig.send(only_on(1, chat(&[(user, 24_000)])));
+        }
+        let id = send(&mut rig, priority, 0, 16_000);
+        assert_eq!((!rig.is_waiting(id)).then(|| rig.pod_of(id)), expected);
+    }
+}
+
+#[test]
 fn requests_that_only_await_their_prefill_do_not_pass_for_a_full_engine() {
     let mut rig = Rig::new(1);
     rig.send_unrelated(1, 400_000);

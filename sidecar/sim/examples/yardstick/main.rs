@@ -78,6 +78,7 @@ fn main() -> ExitCode {
     };
     comparison::against_peers(&options);
     overload::priority(&options);
+    overload::priority_in_prefill(&options);
     overload::flood(&options);
     comparison::replicas(&options);
     ExitCode::SUCCESS

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use usher_picker::Policy;
-use usher_sim::{Client, Fate, Sample, Setup, Summary, Trace, Workload, engine::Hardware, replay};
+use usher_sim::{Client, Content, Fate, Sample, Setup, Summary, Trace, Turn, Workload, engine::Hardware, replay};
 
 use crate::{AZURE, CHAT, Options, PODS, mark};
 
@@ -15,7 +15,7 @@ pub fn capacity(trace: &Trace, pods: &[Hardware]) -> f64 {
     let Trace::Arrivals(turns) = trace else { panic!("only a trace with times has a speed-up") };
     let mut clients = vec![Client::default(); CLIENTS_PER_POD * pods.len()];
     for (turn, client) in turns.iter().zip((0..clients.len()).cycle()) {
-        clients[client].turns.push(usher_sim::Turn { pause: Duration::ZERO, ..turn.clone() });
+        clients[client].turns.push(Turn { pause: Duration::ZERO, ..turn.clone() });
     }
     let setup = Setup { pods: pods.into(), ..Setup::new(Policy::LeastRequest, 0, 0) };
     let samples = replay(&Workload { clients }, &setup, || ());
@@ -64,6 +64,44 @@ pub fn priority(options: &Options) {
         print!("{name:<15} load {load:5.2}  p99 {ratio:.3} {}", mark(ratio <= 2.0 && refused == 0.0));
         println!(" ({overloaded:.0} ms, and {calm:.0} ms at half load) high priority refused {refused:.0}");
     }
+}
+
+/// The workload of the live `overload` benchmark: few pods, whose time goes on prefill.
+pub fn priority_in_prefill(options: &Options) {
+    const NAME: &str = "priority-prefill";
+    const FEW_PODS: usize = 4;
+    if !options.wants("flow", NAME) {
+        return;
+    }
+    let capacity = capacity(&Trace::Arrivals(long_prompts(1.0, 6000.0, 0)), &[Hardware::default(); FEW_PODS]);
+    let [calm, overloaded, served] = options.average(|seed| {
+        let [calm, overloaded] = [0.5, 2.0].map(|load| {
+            let mut workload = Workload::arrivals(long_prompts(0.2 * capacity, 200.0, 2 * seed));
+            workload.clients.iter_mut().for_each(|client| client.priority = 1);
+            let others = long_prompts((load - 0.2) * capacity, 200.0, 2 * seed + 1);
+            workload.clients.extend(Workload::arrivals(others).clients);
+            let setup = Setup { usage: false, ..Setup::new(Policy::Usher, FEW_PODS, seed) };
+            let mut samples = replay(&workload, &setup, || ());
+            let served = samples.iter().filter_map(ended).filter(|at| (20..200).contains(&at.as_secs())).count();
+            samples.retain(|sample| sample.priority > 0);
+            (Summary::of(&samples).ttft_p99_ms, served as f64 / 180.0 / capacity)
+        });
+        [calm.0, overloaded.0, overloaded.1]
+    });
+    let (load, ratio) = (2.0 * capacity, overloaded / calm);
+    print!("{NAME:<15} load {load:5.2}  p99 {ratio:.3} {}", mark(ratio <= 2.0));
+    println!(" ({overloaded:.0} ms, and {calm:.0} ms at half load) the pool serves {served:.3} of its capacity");
+}
+
+/// Poisson arrivals that share nothing and get short replies.
+fn long_prompts(per_second: f64, seconds: f64, seed: u64) -> Vec<Turn> {
+    let (mut rng, mut at) = (Rng::with_seed(seed), 0.0);
+    let turn = || {
+        at -= (1.0 - rng.f64()).ln() / per_second;
+        let prompt = Content::new(rng.u32(1000..9000), 512, [], rng.u64(..));
+        (at < seconds).then(|| Turn { pause: Duration::from_secs_f64(at), prompt, output_tokens: rng.u32(20..120) })
+    };
+    std::iter::from_fn(turn).collect()
 }
 
 /// One tenant asks for 0.6 of capacity, which is more than its half, and the other for 1.4.
