@@ -7,6 +7,9 @@ target=wasm32-unknown-unknown
 # A folder of its own: when the sidecar's build script runs this, the usual one is locked.
 target_dir=${USHER_WASM_TARGET_DIR:-$PWD/target/filter}
 
+# Flags meant for the host, such as its linker, are wrong for wasm. An empty value also beats those in config files.
+export CARGO_ENCODED_RUSTFLAGS=
+
 has_target() {
   [[ -d $(rustc --print target-libdir --target $target 2>/dev/null) ]]
 }

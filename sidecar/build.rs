@@ -9,16 +9,8 @@ use std::{
 };
 
 /// Settings of the outer build that are wrong for wasm, or would make the inner build a clippy run.
-const NOT_INHERITED: [&str; 8] = [
-    "CARGO_BUILD_RUSTFLAGS",
-    "CARGO_BUILD_TARGET",
-    "CARGO_ENCODED_RUSTFLAGS",
-    "CARGO_MAKEFLAGS",
-    "RUSTC",
-    "RUSTC_WORKSPACE_WRAPPER",
-    "RUSTC_WRAPPER",
-    "RUSTFLAGS",
-];
+const NOT_INHERITED: [&str; 5] =
+    ["CARGO_BUILD_TARGET", "CARGO_MAKEFLAGS", "RUSTC", "RUSTC_WORKSPACE_WRAPPER", "RUSTC_WRAPPER"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);

@@ -27,22 +27,17 @@ once() {
 }
 
 from_pypi() {
-  local folder=$1
+  local folder=$1 pip=(-m pip)
   shift
-  if python3 -m pip --version >/dev/null 2>&1; then
-    python3 -m pip install --quiet --no-compile --root-user-action ignore --target "$folder" "$@" 2>/dev/null ||
-      python3 -m pip install --quiet --no-compile --target "$folder" "$@"
-  else
-    once pip python3_venv
-    "$tools/pip/bin/pip" install --quiet --no-compile --target "$folder" "$@"
+  if ! python3 -m pip --version >/dev/null 2>&1; then
+    once pip download_pip
+    pip=("$tools/pip/pip.whl/pip")
   fi
+  PIP_ROOT_USER_ACTION=ignore python3 "${pip[@]}" install --quiet --no-compile --target "$folder" "$@"
 }
 
-python3_venv() {
-  python3 -m venv "$1" || {
-    echo "Python 3 has neither pip nor venv here. On Debian and Ubuntu: apt install python3-venv" >&2
-    return 1
-  }
+download_pip() {
+  python3 "$root/tests/get_pip.py" "$1/pip.whl"
 }
 
 from_conda_forge() {

@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 /// Ctrl-C reaches usher alone and usher decides the order of stopping.
 pub fn command(program: &OsStr) -> anyhow::Result<Command> {
     let mut command = Command::new(std::env::current_exe().context("cannot find this program's own file")?);
-    command.arg("tethered").arg(std::process::id().to_string()).arg(program);
+    command.arg("tethered").arg(std::process::id().to_string()).arg("--").arg(program);
     command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
     Ok(command)
 }

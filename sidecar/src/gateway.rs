@@ -1,6 +1,6 @@
 //! `usher gateway`: `init`, `serve` and Envoy as one foreground program.
 
-use std::{path::PathBuf, time::Duration};
+use std::{fs::Permissions, os::unix::fs::PermissionsExt as _, path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, anyhow, bail};
 use clap::value_parser;
@@ -70,6 +70,11 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
     drained
 }
 
+fn private_folder() -> anyhow::Result<TempDir> {
+    let folder = tempfile::Builder::new().prefix("usher-").permissions(Permissions::from_mode(0o700)).tempdir();
+    folder.context("cannot make a temporary folder")
+}
+
 /// Dropping it kills Envoy.
 #[derive(Debug)]
 pub struct Gateway {
@@ -91,7 +96,7 @@ impl Gateway {
         let mut scratch = None;
         let dir = Dir::open(match &options.dir {
             Some(dir) => dir,
-            None => scratch.insert(TempDir::with_prefix("usher-").context("cannot make a temporary folder")?).path(),
+            None => scratch.insert(private_folder()?).path(),
         })?;
         // Before any file is written, in case the folder is another gateway's.
         drop(dir.claim()?);

@@ -209,6 +209,20 @@ fn small_asks_take_the_line_and_fail_open_if_it_breaks_or_is_mute() {
 }
 
 #[test]
+fn a_mute_sidecar_is_bypassed_even_if_every_client_leaves_first() {
+    let mut rig = Rig::new("");
+    rig.open_line();
+    for stream in 1..=3 {
+        rig.post(stream, "{}");
+        rig.finish(stream);
+    }
+    rig.envoy.now_us += 1_000_000;
+    rig.tick();
+    rig.post(4, "{}");
+    assert!(!rig.envoy.exchange(4).held);
+}
+
+#[test]
 fn an_edit_changes_its_bytes_and_the_length() {
     let mut rig = Rig::new("");
     rig.post(1, r#"{"model":"a","n":1.0}"#);

@@ -9,7 +9,7 @@ use usher_wire::{Ask, Errand, Fallback, Phase, Refusal, Report};
 
 use crate::{
     Config, Counter, Flow, Host, Stream,
-    link::{Link, Purpose},
+    link::{Link, Purpose, Token},
     models,
     request::Request,
 };
@@ -138,7 +138,10 @@ impl Worker {
             self.set_phase(stream, Phase::Refused);
         }
         let Some(request) = self.requests.remove(&stream) else { return };
-        request.call.and_then(|token| self.link.hang_up(token));
+        // The answer to its own HTTP call will never be shown. One on the line will, or will count as a failure.
+        if let Some(token @ Token::Http(_)) = request.call {
+            self.link.hang_up(token);
+        }
         if phase != Phase::Receiving {
             self.outbox.finished.push(request.finish(host, self.config.annotate));
             self.clock.report_soon(host);

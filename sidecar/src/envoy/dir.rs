@@ -64,6 +64,12 @@ impl Dir {
         }
     }
 
+    /// That of the filter as it is now configured.
+    pub fn generation(&self) -> Option<u64> {
+        let text = fs::read_to_string(&self.filter).ok()?;
+        text.split_once("\"usher-generation-")?.1.split('"').next()?.parse().ok()
+    }
+
     /// Has Envoy load the filter afresh, if `generation` is still the current one. Says whether it was.
     pub fn reload_filter(&self, generation: u64) -> anyhow::Result<bool> {
         let old = match fs::read_to_string(&self.filter) {

@@ -91,6 +91,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 pub fn write(dir: &Dir, options: &Options) -> anyhow::Result<()> {
     let values = json!({
         "files": dir,
+        // A running Envoy then loads the filter afresh, even if only the module has changed.
+        "generation": dir.generation().map_or(0, |last| last.wrapping_add(1)),
         "min_envoy": format!("{}.{}", MIN_VERSION.0, MIN_VERSION.1),
         "retries": usher_wire::ATTEMPTS - 1,
         "gateway": rustix::system::uname().nodename().to_string_lossy().replace('%', "%%"),

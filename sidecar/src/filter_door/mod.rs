@@ -8,7 +8,9 @@ mod tests;
 
 use std::{
     convert::Infallible,
-    fs, io,
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt as _,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,7 +26,10 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::{net::UnixListener, sync::Semaphore};
+use tokio::{
+    net::UnixListener,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 use usher_wire::{Answer, Call, Errand, LINE_METHOD, MAX_BODY_BYTES, POLL_PERIOD};
 
 use self::sessions::Sessions;
@@ -40,7 +45,7 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 pub struct Door {
     hub: Arc<Hub>,
     sessions: Mutex<Sessions>,
-    memory: Semaphore,
+    memory: Arc<Semaphore>,
     garbled: Mutex<Fault>,
 }
 
@@ -50,6 +55,8 @@ pub fn bind(dir: &Dir) -> anyhow::Result<std::os::unix::net::UnixListener> {
         fs::remove_file(&dir.socket)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         let socket = std::os::unix::net::UnixListener::bind(&dir.socket)?;
+        // Envoy may be another user. Whoever may enter the folder may connect.
+        fs::set_permissions(&dir.socket, Permissions::from_mode(0o666))?;
         socket.set_nonblocking(true).map(|()| socket)
     };
     bind().with_context(|| format!("cannot listen on {}", dir.socket.display()))
@@ -58,7 +65,7 @@ pub fn bind(dir: &Dir) -> anyhow::Result<std::os::unix::net::UnixListener> {
 impl Door {
     pub fn new(hub: Arc<Hub>) -> Arc<Self> {
         let garbled = Mutex::new(Fault::new("reading the filter's calls", "filter"));
-        Arc::new(Self { hub, sessions: Mutex::default(), memory: Semaphore::new(MAX_CALL_BYTES), garbled })
+        Arc::new(Self { hub, sessions: Mutex::default(), memory: Semaphore::new(MAX_CALL_BYTES).into(), garbled })
     }
 
     pub async fn serve(self: Arc<Self>, socket: UnixListener) -> Infallible {
@@ -108,9 +115,10 @@ impl Door {
     async fn exchange(&self, body: Incoming) -> io::Result<Answer> {
         let size = body.size_hint().exact().and_then(|size| usize::try_from(size).ok());
         let size = size.filter(|&size| size <= MAX_CALL_BYTES).ok_or(io::ErrorKind::InvalidInput)?;
-        let _turn = if size > SMALL_CALL_BYTES { self.memory.acquire_many(size as u32).await.ok() } else { None };
+        let turn =
+            if size > SMALL_CALL_BYTES { self.memory.clone().acquire_many_owned(size as u32).await.ok() } else { None };
         let frame = read(body, size).await.map_err(io::Error::other)?;
-        Ok(self.answer(frame).await)
+        Ok(self.answer(Bytes::from_owner(Counted { frame, _turn: turn })).await)
     }
 
     /// Even an answer that says nothing carries this sidecar's version.
@@ -138,6 +146,18 @@ impl Door {
             Errand::Heartbeat(_) | Errand::Report => {}
         }
         answer
+    }
+}
+
+/// A frame keeps its share of the memory for as long as it lives, which on a helper thread may be longer than its call.
+struct Counted {
+    frame: Bytes,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.frame
     }
 }
 

@@ -171,6 +171,8 @@ impl Sidecar {
     /// Its tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
     pub async fn failure(&mut self) -> anyhow::Error {
         match self.tasks.join_next().await {
+            // As a crash, which a supervisor tells from wrong settings.
+            Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),
             _ => std::future::pending().await,
         }

@@ -1,15 +1,13 @@
 //! Criterion benchmarks of the fingerprint, the pick and the scrape parser, and the ratios between them.
 
-#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
-
 mod pool;
 
 use std::{fs, hint::black_box, path::PathBuf};
 
 use criterion::{Criterion, Throughput};
-use usher::scrape::page::Parser;
 use usher_harness::bodies::Chats;
 use usher_picker::prompt::Body;
+use usher_promtext::{samples, samples_named};
 
 use self::pool::{PROMPT_BYTES, Pool};
 
@@ -33,6 +31,7 @@ fn main() {
         ("fingerprint/3200 KB", "fingerprint/320 KB"),
         ("fingerprint/320 KB", "fingerprint/32 KB"),
         ("fingerprint/32 KB", "fingerprint/32 KB by serde_json"),
+        ("scrape/the gauges", "scrape/every sample"),
         ("queue/10000 waiting", "queue/1000 waiting"),
     ] {
         if let Some((a, b)) = median(ours).zip(median(theirs)) {
@@ -90,7 +89,12 @@ fn scrape(criterion: &mut Criterion) {
             "vllm:time_to_first_token_seconds_bucket{engine=\"0\",le=\"0.25\",model_name=\"some/model\"} 1234.0\n";
         other.repeat(500) + include_str!("../../../sidecar/src/scrape/page/fixtures/vllm.txt")
     });
-    let (parser, mut group) = (Parser::default(), criterion.benchmark_group("scrape"));
+    let mut group = criterion.benchmark_group("scrape");
     group.throughput(Throughput::Bytes(page.len() as u64));
-    group.bench_function("vLLM page", |bench| bench.iter(|| parser.parse(black_box(page.as_bytes())).unwrap()));
+    let wanted = |name: &[u8]| {
+        [&b"vllm:num_requests_"[..], b"vllm:kv_cache_", b"vllm:cache_"].iter().any(|start| name.starts_with(start))
+    };
+    group
+        .bench_function("the gauges", |bench| bench.iter(|| samples_named(black_box(page.as_bytes()), wanted).count()));
+    group.bench_function("every sample", |bench| bench.iter(|| samples(black_box(page.as_bytes())).count()));
 }

@@ -107,11 +107,14 @@ fn each_mistake_gets_one_clear_message() {
 async fn a_second_sidecar_cannot_take_the_folder() {
     let pods = MockPod::pool(1);
     let gateway = Gateway::over(&pods).await;
+    let mode = fs::metadata(gateway.dir.path().join("usher.sock")).unwrap().permissions().mode();
+    assert_eq!(mode & 0o666, 0o666, "an Envoy that runs as another user can connect");
     let flags = ["--endpoints", "--metrics-listen", "--debug-listen"].map(|flag| format!("{flag}={}", free_address()));
     refuses(usher().arg("serve").arg("--dir").arg(gateway.dir.path()).args(flags), &["another `usher serve`"]);
 
-    // Nor does `init` empty the list that Envoy is serving from.
+    // Nor does `init` empty the list that Envoy is serving from. It has the filter loaded afresh.
     assert!(usher().arg("init").arg("--dir").arg(gateway.dir.path()).output().unwrap().status.success());
+    assert!(fs::read_to_string(gateway.dir.path().join("filter.yaml")).unwrap().contains("usher-generation-1"));
     let endpoints = fs::read_to_string(gateway.dir.path().join("endpoints.json")).unwrap();
     assert!(endpoints.contains(&pods[0].address.to_string()));
     gateway.post(&chat(["a"])).await.pod();

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::atomic::{AtomicU16, Ordering},
@@ -12,6 +12,7 @@ use std::{
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
+use tokio::net::TcpSocket;
 
 use crate::wait::{eventually, until};
 
@@ -48,7 +49,10 @@ pub fn free_address() -> SocketAddr {
     let ip = Ipv4Addr::new(127, 64 + a, b, c);
     loop {
         let address = SocketAddr::from((ip, NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
-        if TcpListener::bind(address).is_ok() {
+        // Without listening: a process that another thread spawns just now would keep a listener alive for a moment.
+        let probe = TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).unwrap();
+        if probe.bind(address).is_ok() {
             return address;
         }
     }
@@ -90,8 +94,17 @@ impl Process {
         .await;
     }
 
+    /// For a stop or a kill, returns once no thread runs.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+        let runs = || {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.id())).into_iter().flatten().flatten();
+            let mut stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+            stats.any(|stat| !stat.contains(") T ") && !stat.contains(") Z "))
+        };
+        while [Signal::STOP, Signal::KILL].contains(&signal) && runs() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub fn is_running(&mut self) -> bool {

@@ -26,6 +26,8 @@ const MEDIA_PARTS: [&str; 9] =
 const MEDIA_BYTES: u32 = 4096;
 /// A number in a prompt is a token id.
 const LITERAL_BYTES: u32 = 4;
+/// Past this many blocks none is cut short, or a list of tiny items would make a fingerprint larger than its body.
+const MAX_SHORT_BLOCKS: usize = 4096;
 /// No model has a longer name, and the picker keeps names.
 const MAX_MODEL_BYTES: usize = 1024;
 
@@ -72,7 +74,7 @@ impl<'a> Body<'a> {
                 for item in field.children() {
                     blocks.value(item);
                     // The next turn of a conversation repeats whole messages, so a block ends with each.
-                    if item.kind() != Kind::Literal {
+                    if item.kind() != Kind::Literal && blocks.done.len() < MAX_SHORT_BLOCKS {
                         blocks.close();
                     }
                 }

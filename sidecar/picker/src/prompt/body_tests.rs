@@ -87,6 +87,12 @@ fn what_clients_change_between_turns_does_not_count() {
 }
 
 #[test]
+fn tiny_items_make_a_small_fingerprint() {
+    let prompt = fingerprint(json!({"input": vec!["a"; 500_000]}));
+    assert!(prompt.bytes() == 500_000 && prompt.blocks().len() < MAX_SHORT_BLOCKS + 1000);
+}
+
+#[test]
 fn the_options_are_read() {
     let text =
         r#"{"model":"x","stream":true,"stream_options":{"include_usage":true},"max_tokens":9, "model" : "a\"b"}"#;
