@@ -9,6 +9,8 @@ const FAILURES_TO_EJECT: u32 = 3;
 /// A probe is a user's request, so the pause between them doubles up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// A pod that is ejected again this soon had not recovered, so its pause goes on from where it was.
+const PROBATION: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct Health {
@@ -16,6 +18,8 @@ pub(crate) struct Health {
     failures: u32,
     refusing: bool,
     ejection: Option<Ejection>,
+    /// When its probation ends, and the pause that it had reached.
+    probation: Option<(Moment, Duration)>,
 }
 
 #[derive(Debug)]
@@ -68,14 +72,16 @@ impl Health {
             true => "it refuses connections".to_owned(),
             false => format!("{} requests in a row failed", self.failures),
         };
-        self.ejection =
-            Some(Ejection { since: now, reason: reason.clone(), next_probe: now + FIRST_PAUSE, pause: FIRST_PAUSE });
+        let pause = self.probation.filter(|&(until, _)| now < until).map_or(FIRST_PAUSE, |(_, pause)| pause);
+        self.ejection = Some(Ejection { since: now, reason: reason.clone(), next_probe: now + pause, pause });
         reason
     }
 
     /// Returns how long it was ejected.
     pub fn restore(&mut self, now: Moment) -> Option<Duration> {
-        self.ejection.take().map(|ejection| now.since(ejection.since))
+        let ejection = self.ejection.take()?;
+        self.probation = Some((now + PROBATION, ejection.pause));
+        Some(now.since(ejection.since))
     }
 
     pub fn wants_probe(&self, now: Moment) -> bool {

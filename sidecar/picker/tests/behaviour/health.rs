@@ -27,6 +27,25 @@ fn a_black_hole_is_ejected_once_and_returns_when_it_recovers() {
 }
 
 #[test]
+fn a_pod_that_relapses_stays_out_for_longer_until_it_has_been_well_for_a_minute() {
+    let mut rig = Rig::new(4);
+    let seconds_out = |rig: &mut Rig| {
+        for _ in 0..3 {
+            rig.run(only_on(2, Request::default()), Ending::Failed);
+        }
+        let ejected = rig.now;
+        while rig.views()[2].ejected.is_some() {
+            rig.wait(ms(100));
+            rig.serve(Request::default());
+        }
+        (rig.now - ejected).as_secs()
+    };
+    assert_eq!([(); 6].map(|()| seconds_out(&mut rig)), [1, 2, 4, 8, 16, 16]);
+    rig.wait(60 * SECOND);
+    assert_eq!(seconds_out(&mut rig), 1);
+}
+
+#[test]
 fn clients_faults_eject_nobody() {
     let mut rig = Rig::new(4);
     for ending in [Ending::Rejected, Ending::Abandoned] {
