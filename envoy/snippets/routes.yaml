@@ -9,7 +9,7 @@
 
 - match: { prefix: /v1/ }
   # Above the filter's inspection limit (16 MiB) plus the listener's per_connection_buffer_limit_bytes.
-  request_body_buffer_limit: 20971520
+  request_body_buffer_limit: 67108864
   route:
     cluster: usher_pool
     timeout: 0s

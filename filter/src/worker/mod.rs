@@ -186,7 +186,7 @@ impl Worker {
             known => models::destinations(known, &request.body(host), request.report.id),
         };
         request.address(host, destinations.as_deref());
-        if why == Fallback::BufferFull {
+        if unread {
             host.set_request_header(stream, UNBUFFERED_HEADER, Some("1"));
         }
         self.changed(host, stream);

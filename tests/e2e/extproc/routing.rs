@@ -158,7 +158,7 @@ async fn a_list_is_walked_and_the_request_is_booked_where_it_was_served() {
     let pods = MockPod::pool(2);
     let picker = Picker::over(&pods, &["--grpc-destinations=2"]).await;
     // Envoy knows only one of the two, so whenever the other is named first the second serves.
-    let proxy = Host::default().overriding(&pods[..1]).start(picker.grpc).await;
+    let proxy = Host { reports_served: true, ..Host::default() }.overriding(&pods[..1]).start(picker.grpc).await;
     let mut streams = Vec::new();
     for number in 0..4 {
         let request = post(&conversation(number, 2), &[(SCRIPT_HEADER, "stream")]);

@@ -18,7 +18,7 @@ use crate::{prose, was_picked};
 
 const MIB: usize = 1 << 20;
 const INSPECTION_LIMIT: usize = 16 * MIB;
-const BUFFER_LIMIT: usize = 20 * MIB;
+const BUFFER_LIMIT: usize = 32 * MIB;
 
 fn body_of(size: usize) -> Bytes {
     let mut body = br#"{"model":"mock","prompt":""#.to_vec();

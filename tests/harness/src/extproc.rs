@@ -80,6 +80,8 @@ pub struct Host {
     /// Whether to call the picker over TLS.
     pub tls: bool,
     pub subsets: bool,
+    /// Whether `override_host` tells the picker who served, which Envoy 1.36 cannot.
+    pub reports_served: bool,
     pub retries: bool,
     pub buffer_bytes: u32,
     pub workers: u32,
@@ -100,7 +102,16 @@ impl Host {
             "response_header_mode": "SEND", "response_body_mode": reply, "response_trailer_mode": trailers(reply),
         });
         let buffer_bytes = if request == "BUFFERED" { 32 << 20 } else { 32 << 10 };
-        Self { mode, members: Vec::new(), tls: false, subsets: false, retries: false, buffer_bytes, workers: 1 }
+        Self {
+            mode,
+            members: Vec::new(),
+            tls: false,
+            subsets: false,
+            reports_served: false,
+            retries: false,
+            buffer_bytes,
+            workers: 1,
+        }
     }
 
     pub fn overriding(self, pods: &[MockPod]) -> Self {
@@ -172,11 +183,13 @@ impl Host {
                 json!({"policies": [{"typed_extension_config": policy}]})
             };
             let key = |name: &str| json!({"key": "envoy.lb", "path": [{"key": name}]});
-            let config = json!({
+            let mut config = json!({
                 "override_host_sources": [{"metadata": key(DESTINATION)}],
-                "selected_host_key": key(&format!("{DESTINATION}-served")),
                 "fallback_policy": policy("round_robin.v3.RoundRobin", json!({})),
             });
+            if self.reports_served {
+                config["selected_host_key"] = key(&format!("{DESTINATION}-served"));
+            }
             pool["load_balancing_policy"] = policy("override_host.v3.OverrideHost", config);
         }
         pool
