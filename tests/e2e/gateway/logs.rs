@@ -11,8 +11,9 @@ use crate::prose;
 async fn a_healthy_steady_state_logs_nothing_at_debug_level() {
     let pods = MockPod::pool(1);
     // Ten minutes' worth of refreshes.
-    let fast = ["--log-level=debug", "--refresh-metrics-interval=2ms", "--refresh-prometheus-metrics-interval=20ms"];
-    let gateway = Gateway::builder().pods(&pods).serve(fast).start().await;
+    let fast = ["--log-level=debug", "--refresh-prometheus-metrics-interval=20ms"];
+    // As a flag, so short a period would be raised to the Go picker's least.
+    let gateway = Gateway::builder().pods(&pods).serve(fast).env("USHER_REFRESH_METRICS_INTERVAL", "2ms").start().await;
     gateway.sidecar.logs("ready endpoints changed").await;
     let before = (gateway.sidecar.log(), gateway.envoy.log());
 

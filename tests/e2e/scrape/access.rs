@@ -83,7 +83,7 @@ async fn a_wrong_setting_stops_the_start_and_is_named() {
         ("--model-server-metrics-ca-file=lines", "needs --model-server-metrics-scheme https"),
         ("--model-server-metrics-ca-file=lines --model-server-metrics-scheme=https", "holds no PEM certificate"),
         ("--model-server-metrics-path=metrics", "such as /metrics"),
-        ("--refresh-metrics-interval=0s", "more than zero"),
+        ("--refresh-metrics-interval=soon", "--refresh-metrics-interval"),
         ("--config=spec.yaml", "modelServerMetrics.waiting"),
         ("--config=field.yaml", "queued"),
     ] {
