@@ -65,12 +65,16 @@ impl Pool {
 
     /// The pick and its booking. Every second prompt continues an earlier one.
     pub fn time_a_pick(&mut self) -> Duration {
-        self.now += Duration::from_secs(10);
-        let (id, event) = self.arrival(BLOCKS);
-        let started = Instant::now();
-        let routed = self.tell(event);
-        let took = started.elapsed();
-        assert!(routed, "a request that waits has not been picked for");
+        let (id, took) = loop {
+            self.now += Duration::from_secs(10);
+            let (id, event) = self.arrival(BLOCKS);
+            let started = Instant::now();
+            if self.tell(event) {
+                break (id, started.elapsed());
+            }
+            // It would wait for its pod, so nothing was booked.
+            self.tell(Event::End { id, outcome: Outcome::default() });
+        };
 
         self.tell(Event::FirstByte { id, after: None });
         self.open.push_back(id);

@@ -220,6 +220,8 @@ impl Index {
         run.blocks.truncate(kept.min(run.blocks.len() - 1));
         if run.blocks.is_empty() {
             self.idle.pop_first();
+            // A table that is cluttered with the marks of removed entries doubles itself, although it holds no more.
+            self.runs.shrink_to(self.runs.len() + self.runs.len() / 16);
         } else {
             run.blocks.shrink_to(2 * run.blocks.len());
             let run = Run::new(run.blocks, run.start, 0, run.used);
