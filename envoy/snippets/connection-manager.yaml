@@ -13,9 +13,9 @@ early_header_mutation_extensions:
 # The default is five minutes, and a reply that is not streamed may be silent for longer.
 stream_idle_timeout: 3600s
 
-# Envoy 1.36 lets a filter hold no more of a body than this, whatever the route says. On that version, also set the
-# listener's per_connection_buffer_limit_bytes to the same, or bodies over 1 MiB get 413.
-http2_protocol_options: { initial_stream_window_size: 33554432, initial_connection_window_size: 33554432 }
+# Small, so that many uploads at once take little memory. Envoy 1.36 answers 413 to a larger body whatever the route says,
+# so before 1.40 set this and the listener's per_connection_buffer_limit_bytes to 33554432.
+http2_protocol_options: { initial_stream_window_size: 262144 }
 
 http_filters:
   # After your authentication and just before the router. Disable it on routes that do not lead to the pool.

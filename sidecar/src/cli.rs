@@ -65,7 +65,7 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
         match command {
             Command::Demo(args) => demo::run(*args, log.log_format).await,
             Command::Gateway(args) => gateway::run(*args, log.log_format).await,
-            Command::Init(args) => init::run(&args),
+            Command::Init(args) => init::run(&args).await,
             Command::Serve(args) => serve::run(*args).await,
             Command::Drain(args) => drain::run(args).await,
             Command::Status(args) => status::run(args).await,

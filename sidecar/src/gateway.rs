@@ -100,7 +100,7 @@ impl Gateway {
         })?;
         // Before any file is written, in case the folder is another gateway's.
         drop(dir.claim()?);
-        init::write(&dir, &options.envoy)?;
+        init::write(&dir, &options.envoy, program.version)?;
         let sidecar = Sidecar::start(Some(dir.clone()), None, source, &options.sidecar).await?;
         drop(ports);
 

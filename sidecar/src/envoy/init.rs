@@ -11,7 +11,12 @@ use anyhow::{Context as _, ensure};
 use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use serde_json::{Value, json};
 
-use super::{Dir, MIN_VERSION, dir::replace, endpoints, health};
+use super::{
+    Dir, MIN_VERSION, ROUTE_BUFFER_VERSION, Version,
+    dir::replace,
+    endpoints, health,
+    process::{self, Program},
+};
 use crate::{flags, text};
 
 const MODULE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/usher.wasm"));
@@ -27,6 +32,9 @@ pub struct Args {
     /// Also put this program in the folder, for a preStop hook in Envoy's container
     #[arg(long)]
     copy_binary: bool,
+    /// The Envoy that will run; before 1.40 it needs larger buffers [default: that of $ENVOY_BIN or the PATH, else 1.40]
+    #[arg(long, value_name = "VERSION", value_parser = process::parse_version)]
+    envoy_version: Option<Version>,
     #[command(flatten)]
     options: Options,
 }
@@ -73,9 +81,13 @@ pub struct Options {
     envoy_memory_limit: u64,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub async fn run(args: &Args) -> anyhow::Result<()> {
     let dir = Dir::open(&args.dir)?;
-    write(&dir, &args.options)?;
+    let version = match args.envoy_version {
+        Some(version) => version,
+        None => Program::find().await.map_or(ROUTE_BUFFER_VERSION, |envoy| envoy.version),
+    };
+    write(&dir, &args.options, version)?;
     if args.copy_binary {
         // By rename, since a running program cannot be written over.
         let staged = dir.root.join("usher.new");
@@ -88,12 +100,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn write(dir: &Dir, options: &Options) -> anyhow::Result<()> {
+pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()> {
     let values = json!({
         "files": dir,
         // A running Envoy then loads the filter afresh, even if only the module has changed.
         "generation": dir.generation().map_or(0, |last| last.wrapping_add(1)),
         "min_envoy": format!("{}.{}", MIN_VERSION.0, MIN_VERSION.1),
+        "old_envoy": envoy < ROUTE_BUFFER_VERSION,
         "retries": usher_wire::ATTEMPTS - 1,
         "gateway": rustix::system::uname().nodename().to_string_lossy().replace('%', "%%"),
         "listen": socket(options.listen),

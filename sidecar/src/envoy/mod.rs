@@ -9,4 +9,10 @@ pub mod process;
 pub use dir::Dir;
 
 /// The oldest Envoy that has every setting in the bootstrap, and the oldest that the tests run on.
-pub const MIN_VERSION: (u32, u32) = (1, 36);
+pub const MIN_VERSION: Version = (1, 36);
+
+/// The oldest Envoy that is known to apply a route's buffer limit to a filter that holds the body. 1.36 does not.
+pub const ROUTE_BUFFER_VERSION: Version = (1, 40);
+
+/// Major and minor.
+pub type Version = (u32, u32);

@@ -5,14 +5,17 @@ use std::{ffi::OsString, io, process::Stdio};
 use anyhow::{Context as _, anyhow, ensure};
 use tokio::process::{Child, Command};
 
-use super::{Dir, MIN_VERSION};
+use super::{Dir, MIN_VERSION, Version};
 use crate::{child, log};
 
 const JSON_LOG: &str = r#"{"timestamp":"%Y-%m-%dT%T.%e%z","level":"%l","target":"envoy","message":"%j"}"#;
 
 /// An Envoy that is new enough.
 #[derive(Debug)]
-pub struct Program(OsString);
+pub struct Program {
+    path: OsString,
+    pub version: Version,
+}
 
 impl Program {
     /// `$ENVOY_BIN`, else `envoy` on the `PATH`.
@@ -38,11 +41,11 @@ impl Program {
             found.0,
             found.1
         );
-        Ok(Self(program))
+        Ok(Self { path: program, version: found })
     }
 
     pub fn start(&self, dir: &Dir, workers: Option<u16>, format: log::Format) -> anyhow::Result<Child> {
-        let mut envoy = child::command(&self.0)?;
+        let mut envoy = child::command(&self.path)?;
         envoy.arg("--config-path").arg(&dir.bootstrap).args(["--disable-hot-restart", "--skip-deprecated-logs"]);
         envoy.args(["--drain-time-s", "1", "--drain-strategy", "immediate", "--file-flush-interval-msec", "1000"]);
         envoy.args(["--log-level", "warn", "--component-log-level", "wasm:info"]);
@@ -57,7 +60,11 @@ impl Program {
 }
 
 /// From `envoy  version: 0123abc/1.36.4/Clean/RELEASE/BoringSSL`.
-fn version(said: &str) -> Option<(u32, u32)> {
-    let mut numbers = said.split_once("version:")?.1.split('/').nth(1)?.split('.').map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+fn version(said: &str) -> Option<Version> {
+    parse_version(said.split_once("version:")?.1.split('/').nth(1)?).ok()
+}
+
+pub fn parse_version(text: &str) -> Result<Version, &'static str> {
+    let mut numbers = text.trim_start_matches('v').split('.').map(|number| number.parse().ok());
+    numbers.next().flatten().zip(numbers.next().flatten()).ok_or("expected a version such as 1.36")
 }

@@ -79,7 +79,7 @@ impl Builder {
         let dir = TempDir::with_prefix("usher-").unwrap();
         let [listen, admin, health, metrics, debug] = [(); 5].map(|()| free_address());
         let mut init = usher();
-        init.arg("init").arg("--dir").arg(dir.path()).args(&self.init);
+        init.env("ENVOY_BIN", tool("envoy")).arg("init").arg("--dir").arg(dir.path()).args(&self.init);
         init.args([
             format!("--listen={listen}"),
             format!("--envoy-admin={admin}"),
