@@ -17,7 +17,7 @@ use super::{
     endpoints, health,
     process::{self, Program},
 };
-use crate::{flags, text};
+use crate::base::{flags, text};
 
 const MODULE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/usher.wasm"));
 const BOOTSTRAP: &str = include_str!("../../../envoy/bootstrap.yaml.j2");

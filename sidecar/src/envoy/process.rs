@@ -6,7 +6,7 @@ use anyhow::{Context as _, anyhow, ensure};
 use tokio::process::{Child, Command};
 
 use super::{Dir, MIN_VERSION, Version};
-use crate::{child, log};
+use crate::base::{child, log};
 
 const JSON_LOG: &str = r#"{"timestamp":"%Y-%m-%dT%T.%e%z","level":"%l","target":"envoy","message":"%j"}"#;
 

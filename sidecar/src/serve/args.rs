@@ -5,7 +5,12 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use serde::{Serialize, Serializer};
 use usher_picker::{Policy, QueueLimits, intake::Trusted};
 
-use crate::{discovery, extproc, flags, replicas, scrape, telemetry};
+use crate::{
+    base::flags,
+    frontend::extproc,
+    observe::telemetry,
+    sources::{discovery, replicas, scrape},
+};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

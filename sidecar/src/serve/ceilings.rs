@@ -6,9 +6,11 @@ use tokio::sync::watch;
 use usher_picker::Event;
 
 use crate::{
-    discovery::{Listing, Member},
-    hub::Hub,
-    usage::Values,
+    scheduler::Hub,
+    sources::{
+        discovery::{Listing, Member},
+        node_metrics::Values,
+    },
 };
 
 pub async fn enforce(

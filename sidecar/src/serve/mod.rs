@@ -5,8 +5,8 @@
 
 mod args;
 mod ceilings;
+mod config;
 mod pool;
-mod recording;
 mod supervise;
 
 use std::{
@@ -22,23 +22,29 @@ use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
 use usher_picker::intake::{Classifier, Intake};
 
 pub use self::args::{Args, Options};
-use self::{pool::Pool, recording::Recording};
+use self::{config::Config, pool::Pool};
 use crate::{
-    admin,
-    compat::MetricsAuth,
-    config::Config,
-    discovery::{self, Listing},
+    base::{
+        kubernetes, listener,
+        signals::{Signals, Stop},
+    },
     envoy::Dir,
-    extproc,
-    filter_door::{self, Door},
-    hub::{Hub, Observer},
-    kubernetes, listener,
-    replicas::Replicas,
-    rules,
-    scrape::{Observation, Scrapers},
-    signals::{Signals, Stop},
-    telemetry::Telemetry,
-    usage,
+    frontend::{
+        extproc,
+        wasm::{self, Door},
+    },
+    observe::{
+        admin::{self, MetricsAuth},
+        recording::Recording,
+        telemetry::Telemetry,
+    },
+    scheduler::{Hub, Observer},
+    sources::{
+        discovery::{self, Listing},
+        node_metrics, objectives,
+        replicas::Replicas,
+        scrape::{Observation, Scrapers},
+    },
 };
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -113,7 +119,7 @@ impl Sidecar {
         let (mut tasks, doors) = (JoinSet::new(), door_thread()?);
         let (applied, listing) = watch::channel(Listing::default());
         let pool = Pool::resume(hub.clone(), scrapers.clone(), dir.clone());
-        let rules = rules::load(hub.clone(), source.clone(), discovery.cluster.clone());
+        let rules = objectives::load(hub.clone(), source.clone(), discovery.cluster.clone());
         tasks.spawn(async move {
             rules.await;
             pool.follow(discovery.listing, applied).await
@@ -123,15 +129,15 @@ impl Sidecar {
             tasks.spawn(replicas.share(hub.clone(), listing.clone()));
         }
         if let Some(dir) = &dir {
-            let (door, socket) = (Door::new(hub.clone()), filter_door::bind(dir)?);
+            let (door, socket) = (Door::new(hub.clone()), wasm::bind(dir)?);
             let socket = doors.spawn(async { UnixListener::from_std(socket) }).await??;
             tasks.spawn_on(door.clone().serve(socket), &doors);
             tasks.spawn(door.watch_over(dir.clone()));
         }
 
         let usage = match config.usage_sources() {
-            sources if sources.is_empty() => watch::channel(usage::Values::default()).1,
-            sources => usage::start(sources, kubernetes::client().await?, listing.clone()),
+            sources if sources.is_empty() => watch::channel(node_metrics::Values::default()).1,
+            sources => node_metrics::start(sources, kubernetes::client().await?, listing.clone()),
         };
         tasks.spawn(ceilings::enforce(hub.clone(), listing.clone(), usage.clone()));
 

@@ -6,11 +6,13 @@ use tokio::sync::watch;
 use usher_picker::{Endpoint, Event};
 
 use crate::{
-    discovery::{Listing, Member},
+    base::fault::Fault,
     envoy::{Dir, endpoints, health},
-    fault::Fault,
-    hub::Hub,
-    scrape::Scrapers,
+    scheduler::Hub,
+    sources::{
+        discovery::{Listing, Member},
+        scrape::Scrapers,
+    },
 };
 
 /// Envoy applies a new endpoints file in about 5 ms, and until then would ignore a pick of a new endpoint.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 
-use crate::{child, fault::Fault, signals::Signals};
+use crate::base::{child, fault::Fault, signals::Signals};
 
 /// Set for the sidecar itself, which gets the same flags.
 const SUPERVISED: &str = "USHER_IS_SUPERVISED";

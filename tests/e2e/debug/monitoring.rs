@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, ffi::OsStr, fs, process::Stdio};
 
 use tokio::process::Command;
 use usher::{
-    hub::Hub,
-    telemetry::{self, Pool, Telemetry},
+    observe::telemetry::{self, Pool, Telemetry},
+    scheduler::Hub,
 };
 use usher_harness::{MockPod, root, tool};
 

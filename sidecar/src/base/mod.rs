@@ -1,0 +1,13 @@
+//! Sockets, files, processes and the log. Nothing here knows about routing.
+
+pub mod child;
+pub mod client;
+pub mod fault;
+pub mod flags;
+pub mod kubernetes;
+pub mod listener;
+pub mod log;
+pub mod outages;
+pub mod signals;
+pub mod text;
+pub mod token;

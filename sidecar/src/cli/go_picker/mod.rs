@@ -1,0 +1,159 @@
+//! Lets usher start with the command line and the EndpointPickerConfig of the Go endpoint picker. Both are translated
+//! into usher's own flags before clap sees them, so nothing else knows of them.
+
+mod flags;
+mod picker_config;
+mod plugins;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::{collections::BTreeMap, ffi::OsString, path::Path};
+
+use anyhow::{Context as _, bail, ensure};
+
+use self::flags::{Fate, Shape};
+use crate::base::text;
+
+/// The flags that may come before a subcommand.
+const GLOBAL: [&str; 2] = ["--log-level", "--log-format"];
+
+#[derive(Debug, Default)]
+pub struct Translation {
+    pub arguments: Vec<OsString>,
+    /// Lines for the log, once there is one.
+    pub notes: Vec<String>,
+}
+
+/// Changes only `usher serve`, and a line with Go flags but no subcommand, which is what is left when only a container's
+/// image is swapped. `is_set` tells whether a variable of the environment is.
+pub fn translate(arguments: Vec<OsString>, is_set: impl Fn(&str) -> bool) -> anyhow::Result<Translation> {
+    let mut at = 1;
+    let word = |at: usize| arguments.get(at).and_then(|word| word.to_str()).unwrap_or_default();
+    while let Some(rest) = GLOBAL.iter().find_map(|flag| word(at).strip_prefix(flag)) {
+        at += if rest.is_empty() { 2 } else { 1 };
+    }
+    let is_go_flag = |at| flags::split(word(at)).is_some_and(|(name, _)| flags::find(&name).is_some());
+    let swapped = word(at).starts_with('-') && (at..arguments.len()).any(is_go_flag);
+    if !swapped && word(at) != "serve" {
+        return Ok(Translation { arguments, notes: Vec::new() });
+    }
+
+    let mut line = Line { swapped, is_set: &is_set, words: Vec::new(), flags: BTreeMap::new(), notes: Vec::new() };
+    let words = arguments.iter().enumerate().filter(|&(place, _)| place != 0 && (swapped || place != at));
+    let held = line.read(words.map(|(_, word)| word.clone()))?;
+    line.derive(&held)?;
+    if swapped {
+        line.take_go_defaults();
+    }
+    let flags = line.flags.into_iter().map(|(name, value)| format!("--{name}={value}").into());
+    let arguments = arguments.into_iter().take(1).chain(["serve".into()]).chain(flags).chain(line.words).collect();
+    Ok(Translation { arguments, notes: line.notes })
+}
+
+struct Line<'a> {
+    swapped: bool,
+    is_set: &'a dyn Fn(&str) -> bool,
+    /// What only usher knows, or nobody: it is for clap to judge.
+    words: Vec<OsString>,
+    /// As in Go, the last value of a flag counts.
+    flags: BTreeMap<&'static str, String>,
+    notes: Vec<String>,
+}
+
+/// The Go flags that become others.
+type Held = BTreeMap<&'static str, String>;
+
+impl Line<'_> {
+    fn read(&mut self, words: impl Iterator<Item = OsString>) -> anyhow::Result<Held> {
+        let (mut words, mut held) = (words.peekable(), Held::new());
+        while let Some(word) = words.next() {
+            let Some((name, attached)) = word.to_str().and_then(flags::split) else {
+                self.words.push(word);
+                continue;
+            };
+            let Some((name, shape, fate)) = flags::find(&name) else {
+                self.words.push(attached.map_or(format!("--{name}"), |value| format!("--{name}={value}")).into());
+                continue;
+            };
+            let value = match (attached, shape) {
+                (Some(value), _) => value.to_owned(),
+                (None, Shape::Switch) => {
+                    let apart = words.next_if(|next| next == "true" || next == "false");
+                    let on = apart.is_none_or(|value| value == "true");
+                    ensure!(on || !self.swapped, "the Go picker reads `--{name} false` as true: write --{name}=false");
+                    on.to_string()
+                }
+                (None, _) => {
+                    let value = words.next().with_context(|| format!("--{name} needs a value"))?;
+                    value.into_string().ok().with_context(|| format!("the value of --{name} is not UTF-8"))?
+                }
+            };
+            let value = shape.read(&value).with_context(|| format!("bad value {value:?} for --{name}"))?;
+            match fate {
+                // In Go an empty value is the same as none.
+                _ if value.is_empty() => _ = (self.flags.remove(name), held.remove(name)),
+                Fate::Kept if shape == Shape::List => self.words.push(format!("--{name}={value}").into()),
+                Fate::Kept => _ = self.flags.insert(name, value),
+                Fate::Translated => _ = held.insert(name, value),
+                Fate::Idle(why) => self.notes.push(format!("--{name} has no effect: {why}")),
+                Fate::Refused(why) => bail!("--{name} is not supported: {why}"),
+                Fate::Fixed(only) => ensure!(value == only, "--{name} is not supported with any value but {only}"),
+            }
+        }
+        Ok(held)
+    }
+
+    fn derive(&mut self, held: &Held) -> anyhow::Result<()> {
+        // The first offer wins, and zap's level overrides -v.
+        for (name, value) in
+            ["zap-log-level", "v", "zap-encoder", "metrics-port"].iter().filter_map(|&name| held.get_key_value(name))
+        {
+            let (flag, value) =
+                values::counterpart(name, value).with_context(|| format!("bad value {value:?} for --{name}"))?;
+            if !self.offer(flag, value) {
+                self.notes.push(format!("--{name} has no effect: --{flag} is set"));
+            }
+        }
+        let (yaml, source) = match (held.get("config-file"), held.get("config-text")) {
+            (Some(_), Some(_)) => bail!("give --config-file or --config-text, not both"),
+            (Some(path), None) => (text::read(Path::new(path))?, path.as_str()),
+            (None, Some(yaml)) => (yaml.clone(), "--config-text"),
+            (None, None) => return Ok(()),
+        };
+        let mut mapping = picker_config::read(&yaml).with_context(|| format!("cannot use {source}"))?;
+        mapping.flags.retain(|(flag, value)| self.offer(flag, value.clone()));
+        self.notes.push(mapping.to_string());
+        Ok(())
+    }
+
+    fn take_go_defaults(&mut self) {
+        self.offer("grpc-port", "9002");
+        self.offer("compat-metrics", "both");
+        if self.has("pool-name") || self.has("endpoint-selector") {
+            self.offer("metrics-endpoint-auth", "true");
+            if !(self.is_set)("NAMESPACE") {
+                self.offer("pool-namespace", "default");
+            }
+        }
+        let https = self.flags.get("model-server-metrics-scheme").is_some_and(|scheme| scheme == "https");
+        if https && !self.has("model-server-metrics-ca-file") {
+            self.offer("model-server-metrics-https-insecure-skip-verify", "true");
+        }
+        if !self.has("trust-headers") {
+            self.notes.push("the fairness and rewrite headers count only with --trust-headers=tenant,rewrite".into());
+        }
+    }
+
+    /// Sets a flag unless it is set, and says whether it did.
+    fn offer(&mut self, flag: &'static str, value: impl Into<String>) -> bool {
+        !self.has(flag) && self.flags.insert(flag, value.into()).is_none()
+    }
+
+    fn has(&self, flag: &str) -> bool {
+        let mut names = self.words.iter().filter_map(|word| word.to_str()?.strip_prefix("--")?.split('=').next());
+        self.flags.contains_key(flag)
+            || names.any(|name| name == flag)
+            || (self.is_set)(&format!("USHER_{}", flag.to_uppercase().replace('-', "_")))
+    }
+}

@@ -1,0 +1,125 @@
+//! The command line, and a module for each command but `serve` and `init`.
+
+mod demo;
+mod drain;
+mod gateway;
+mod go_picker;
+mod sim_server;
+mod simulate;
+mod snapshot;
+mod status;
+
+use std::{env, process::ExitCode};
+
+use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand, error::ErrorKind};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{
+    base::{child, log},
+    envoy::init,
+    serve,
+};
+
+/// Picks the best model-server pod for each LLM request, from inside stock Envoy
+#[derive(Debug, Parser)]
+#[command(name = "usher", version, max_term_width = 120)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: log::Args,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run a gateway on simulated model servers, with traffic
+    Demo(Box<demo::Args>),
+    /// Run Envoy and the sidecar together, on loopback unless told otherwise
+    Gateway(Box<gateway::Args>),
+    /// Write Envoy's configuration and the filter module to a folder
+    Init(Box<init::Args>),
+    /// Run the sidecar
+    Serve(Box<serve::Args>),
+    Drain(drain::Args),
+    Status(status::Args),
+    /// Write one JSON summary of the metrics of many components
+    Snapshot(Box<snapshot::Args>),
+    /// Replay a trace against a modelled pool
+    Simulate(Box<simulate::Args>),
+    /// Run one simulated OpenAI-compatible model server
+    SimServer(Box<sim_server::Args>),
+    #[command(hide = true)]
+    Tethered(child::Args),
+}
+
+pub fn main() -> ExitCode {
+    let line =
+        go_picker::translate(env::args_os().collect(), |name| env::var_os(name).is_some_and(|set| !set.is_empty()))
+            .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
+    let cli =
+        Cli::from_arg_matches(&definition().get_matches_from(line.arguments)).unwrap_or_else(|error| error.exit());
+    log::start(cli.log);
+    line.notes.iter().for_each(|note| tracing::info!("{note}"));
+    match run(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
+    // Each stream and each pod takes descriptors, in Envoy too, and the usual soft limit is 1,024.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => demo::run(*args, log.log_format).await,
+            Command::Gateway(args) => gateway::run(*args, log.log_format).await,
+            Command::Init(args) => init::run(&args).await,
+            Command::Serve(args) => serve::run(*args).await,
+            Command::Drain(args) => drain::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Snapshot(args) => snapshot::run(*args).await,
+            Command::Simulate(args) => simulate::run(*args).await,
+            Command::SimServer(args) => sim_server::run(*args).await,
+            Command::Tethered(args) => child::run(&args),
+        }
+    });
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn definition() -> clap::Command {
+    let on_loopback = |command: clap::Command| {
+        command
+            .mut_arg("listen", |flag| flag.default_value("127.0.0.1:8080"))
+            .mut_arg("metrics_listen", |flag| flag.default_value("127.0.0.1:9090"))
+    };
+    Cli::command()
+        .mut_subcommand("gateway", on_loopback)
+        .mut_subcommand("demo", on_loopback)
+        .mut_args(with_variable)
+        .mut_subcommands(|command| command.mut_args(with_variable))
+}
+
+/// `--pool-name` can also be given as `USHER_POOL_NAME`.
+fn with_variable(flag: Arg) -> Arg {
+    match flag.get_long().map(|long| format!("USHER_{}", long.to_uppercase().replace('-', "_"))) {
+        // A value may be a password.
+        Some(variable) => flag.env(variable).hide_env_values(true),
+        None => flag,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        super::definition().debug_assert();
+    }
+}

@@ -1,0 +1,103 @@
+//! `usher status`: the pool as a table.
+
+mod table;
+
+use std::{
+    io::{self, IsTerminal as _, Write as _},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context as _;
+use http::Uri;
+use serde::Deserialize as _;
+use serde_json::Value;
+
+use crate::{
+    base::{
+        client::{self, Client, Trust},
+        fault::Fault,
+        signals::Signals,
+    },
+    observe::telemetry::Pool,
+};
+
+const WATCH_PERIOD: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// Show the pool of a running gateway as a table
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The gateway's debug listener
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:9091", value_parser = base_url)]
+    debug_url: Uri,
+    /// Show it again every second, until Ctrl-C
+    #[arg(long, short)]
+    watch: bool,
+    /// Print /debug/endpoints; with --watch, one line each time
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let is_secure = args.debug_url.scheme_str() == Some("https");
+    let client = if is_secure { Client::secure(&Trust::default())? } else { Client::plain() };
+    // A wrong address is an error at once. Only a gateway that has answered is waited for.
+    if !show(&args.look(&client).await?)? || !args.watch {
+        return Ok(());
+    }
+    let mut signals = Signals::catch()?;
+    tokio::select! {
+        result = watch(&args, &client) => result,
+        _ = signals.next() => Ok(()),
+    }
+}
+
+async fn watch(args: &Args, client: &Client) -> anyhow::Result<()> {
+    let mut fault = Fault::new("reading the pool", "usher status");
+    loop {
+        tokio::time::sleep(WATCH_PERIOD).await;
+        if let Some(text) = fault.observe(args.look(client).await.map_err(|error| format!("{error:#}")))
+            && !show(&text)?
+        {
+            return Ok(());
+        }
+    }
+}
+
+impl Args {
+    async fn look(&self, client: &Client) -> anyhow::Result<String> {
+        let (scheme, url) = (self.debug_url.scheme_str().unwrap_or_default(), &self.debug_url);
+        // Without any user and password, which the client would not send.
+        let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
+        let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/'));
+        let failure = || format!("found no gateway's debug listener at {base} (--debug-url)");
+
+        let reply = client.fetch(&format!("{base}/debug/endpoints").parse()?, None).await.with_context(failure)?;
+        let parsed =
+            serde_json::from_slice(&reply).ok().and_then(|json: Value| Some((Pool::deserialize(&json).ok()?, json)));
+        let (pool, json) = parsed.context("the reply is not usher's").with_context(failure)?;
+        Ok(match (self.json, self.watch) {
+            (true, false) => table::harmless_json(&format!("{json:#}\n")),
+            (true, true) => table::harmless_json(&format!("{json}\n")),
+            (false, false) => table::render(&pool),
+            (false, true) => {
+                let start = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+                format!("{start}{}  {}\n", humantime::format_rfc3339_seconds(SystemTime::now()), table::render(&pool))
+            }
+        })
+    }
+}
+
+/// Says whether anyone is still reading.
+fn show(text: &str) -> anyhow::Result<bool> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
+/// `HOST:PORT` will do, as `--debug-listen` has it.
+fn base_url(text: &str) -> anyhow::Result<Uri> {
+    if text.contains("://") { client::parse_url(text) } else { client::parse_url(&format!("http://{text}")) }
+}

@@ -1,0 +1,106 @@
+//! The pool, in the manner of kubectl.
+
+use std::collections::BTreeSet;
+
+use crate::observe::telemetry::{Endpoint, Pool};
+
+const UNKNOWN: &str = "-";
+const COLUMNS: [&str; 9] =
+    ["NAME", "ADDRESS", "STATE", "IN-FLIGHT", "WAITING", "RUNNING", "KV-USAGE", "CACHE-HITS", "METRICS-AGE"];
+
+pub fn render(pool: &Pool) -> String {
+    let ready = match pool.ready.zip(pool.total) {
+        Some((ready, total)) => format!("{ready}/{total} ready"),
+        None => "Waiting for the first list of endpoints".into(),
+    };
+    let mut text = format!("{ready}, {} in flight, {} queued", pool.queue.in_flight, pool.queue.requests);
+    if pool.queue.requests > 0 {
+        text += &format!(" (the oldest for {})", seconds(pool.queue.longest_wait_ms));
+    }
+    if let Some(problem) = &pool.problem {
+        text += &format!("\nProblem: {}", harmless(problem));
+    }
+    if pool.endpoints.is_empty() { text + "\n" } else { format!("{text}\n\n{}", table(&pool.endpoints)) }
+}
+
+fn table(endpoints: &[Endpoint]) -> String {
+    let custom: BTreeSet<_> = endpoints.iter().flat_map(|endpoint| endpoint.custom.keys()).collect();
+    let mut heading = Vec::from(COLUMNS.map(String::from));
+    heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["REASON".into()]));
+    let rows = [heading].into_iter().chain(endpoints.iter().map(|endpoint| row(endpoint, &custom)));
+    let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
+
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let pad = |(cell, width): (&String, &usize)| cell.clone() + &" ".repeat(width - cell.chars().count() + 2);
+        format!("{}\n", row.iter().zip(&widths).map(pad).collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
+    let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+    let identity = [Some(endpoint.name.to_string()), endpoint.address.map(|address| address.to_string())];
+    let counts = [endpoint.in_flight, endpoint.waiting, endpoint.running].map(|count| count.map(|n| n.to_string()));
+    let shares = [endpoint.kv_usage, endpoint.cache_hit_ratio].map(|share| share.map(percent));
+    let custom = custom.iter().map(|&name| endpoint.custom.get(name).copied().flatten());
+    let no_metrics = endpoint.metrics_error.as_ref().map(|error| format!("no metrics: {error}"));
+    (identity.into_iter().chain([Some(endpoint.state.code().into())]).chain(counts).chain(shares))
+        .chain([endpoint.metrics_age_ms.map(seconds)])
+        .chain(custom.map(|value| value.map(|value| ((value * 1e3).round() / 1e3).to_string())))
+        .map(|cell| cell.unwrap_or_else(|| UNKNOWN.into()))
+        .chain(endpoint.reason.clone().or(no_metrics).or(Some(String::new())))
+        .collect()
+}
+
+fn seconds(ms: u64) -> String {
+    format!("{:.1}s", ms as f64 / 1e3)
+}
+
+/// Whether a terminal would obey it, or turn the text around for it.
+fn is_command(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn harmless(text: &str) -> String {
+    text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// JSON has escaped those below a space already, so any that are left are its own layout.
+pub fn harmless_json(json: &str) -> String {
+    json.chars().map(|c| if c > ' ' && is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn unknown_is_a_dash_and_names_are_only_text() {
+        let queue = json!({"requests": 2, "bytes": 9, "longest_wait_ms": 1500, "in_flight": 3});
+        let pool = json!({"ready": 1, "total": 2, "problem": "a\nb", "queue": queue, "endpoints": [
+            {"name": "llm/é-0", "address": "10.0.0.7:8000", "state": "ready", "in_flight": 3, "waiting": 0, "running": 3,
+             "kv_usage": 0.41, "cache_hit_ratio": 0.9, "metrics_age_ms": 120, "custom": {"gpu": 0.87}},
+            {"name": "\u{1b}[2J", "state": "excluded", "reason": "not\u{202e} ready", "custom": {"gpu": null}},
+        ]});
+        let expected = r"1/2 ready, 3 in flight, 2 queued (the oldest for 1.5s)
+Problem: a\nb
+
+NAME       ADDRESS        STATE     IN-FLIGHT  WAITING  RUNNING  KV-USAGE  CACHE-HITS  METRICS-AGE  GPU   REASON
+llm/é-0    10.0.0.7:8000  ready     3          0        3        41%       90%         0.1s         0.87
+\u{1b}[2J  -              excluded  -          -        -        -         -           -            -     not\u{202e} ready
+";
+        assert_eq!(render(&serde_json::from_value(pool).unwrap()), expected);
+    }
+
+    #[test]
+    fn json_means_the_same_without_its_commands() {
+        let value = json!(["\u{1b}\u{7f}\u{9b}2J\u{202e}"]);
+        let text = harmless_json(&format!("{value:#}"));
+        assert_eq!(text, "[\n  \"\\u001b\\u007f\\u009b2J\\u202e\"\n]");
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), value);
+    }
+}

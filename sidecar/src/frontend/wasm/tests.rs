@@ -1,0 +1,164 @@
+//! The door on a virtual clock, with calls lost, repeated and reordered.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use usher_picker::{Config, Endpoint, Event, intake::Intake};
+use usher_wire::{Ask, Call, End, Errand, Fallback, Heartbeat, Phase, Report, Verdict};
+
+use super::sessions::Sessions;
+use crate::scheduler::Hub;
+
+const PODS: [&str; 2] = ["127.0.0.1:1", "127.0.0.1:2"];
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Rig {
+    hub: Arc<Hub>,
+    sessions: Sessions,
+    now: Instant,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let hub = Hub::new(Config::default(), Intake::default(), Vec::new());
+        let endpoint = |pod: &str| Endpoint { name: pod.into(), address: pod.parse().unwrap(), incarnation: 0 };
+        hub.tell(Event::Pool(PODS.map(endpoint).into()));
+        Self { hub, sessions: Sessions::default(), now: Instant::now() }
+    }
+
+    fn call(&mut self, call: &Call) -> Vec<(u64, Verdict)> {
+        let session = self.sessions.of(call.vm, self.now);
+        let mut verdicts = session.receive(call, &mut self.hub.desk(), self.now);
+        if let Errand::Ask(ask) = &call.errand {
+            let ticket = self.hub.ticket(ask.head.clone(), b"", 0, false);
+            verdicts.push((ask.id, session.ask(call.seq, ask.id, ticket, &mut self.hub.desk(), self.now)));
+        }
+        verdicts
+    }
+
+    fn a_second_passes(&mut self) -> Option<u64> {
+        self.now += SECOND;
+        self.sessions.sweep(&mut self.hub.desk(), self.now)
+    }
+
+    fn in_flight(&self) -> Vec<u32> {
+        self.hub.desk().picker().endpoints(self.now).iter().map(|view| view.in_flight).collect()
+    }
+}
+
+fn call(seq: u64, errand: Errand, reports: Vec<Report>) -> Call {
+    Call { vm: 1, seq, directions: 0, reports, errand }
+}
+
+fn ask(seq: u64, id: u64) -> Call {
+    call(seq, Errand::Ask(Ask { id, ..Ask::default() }), Vec::new())
+}
+
+fn heartbeat(seq: u64, reports: Vec<Report>) -> Call {
+    call(seq, Errand::Heartbeat(Heartbeat { generation: 0, siblings: 1 }), reports)
+}
+
+fn on(pod: &str, id: u64, phase: Phase) -> Report {
+    Report { id, phase, endpoint: Some(pod.into()), ..Report::default() }
+}
+
+fn ended(report: Report) -> Report {
+    Report { end: Some(End { status: 200, complete: true, ..End::default() }), ..report }
+}
+
+#[test]
+fn a_request_is_counted_for_as_long_as_its_vm_lists_it_and_no_longer() {
+    let mut rig = Rig::new();
+    rig.call(&ask(1, 1));
+    for seq in 2..20 * 60 {
+        rig.call(&heartbeat(seq, vec![on(PODS[0], 1, Phase::Routed)]));
+        rig.a_second_passes();
+    }
+    assert_eq!(rig.in_flight(), [1, 0], "after twenty silent minutes");
+    for _ in 0..4 {
+        rig.a_second_passes();
+    }
+    assert_eq!(rig.in_flight(), [0, 0], "after its Envoy was killed");
+}
+
+#[test]
+fn a_sidecar_that_was_frozen_does_not_take_everyone_for_dead() {
+    let mut rig = Rig::new();
+    rig.call(&heartbeat(1, vec![on(PODS[0], 1, Phase::Routed)]));
+    rig.a_second_passes();
+    rig.now += 60 * SECOND;
+    assert_eq!((rig.a_second_passes(), rig.in_flight()), (None, vec![1, 0]));
+}
+
+#[test]
+fn counts_are_exact_in_any_order_of_calls() {
+    let fell_back = Phase::Unrouted(Fallback::SidecarFailed);
+    let live = || vec![on(PODS[1], 2, fell_back), on(PODS[1], 3, Phase::Routed)];
+    // Request 1 is served, 2 fails open although its ask arrives, 3 is still open, and the client of 4 leaves.
+    let calls = [
+        ask(1, 1),
+        ask(2, 2),
+        heartbeat(3, vec![on(PODS[0], 1, Phase::Routed), Report { id: 2, phase: Phase::Asking, ..Report::default() }]),
+        ask(4, 3),
+        ask(5, 4),
+        call(6, Errand::Report, vec![ended(on(PODS[0], 1, Phase::Routed)), on(PODS[1], 2, fell_back)]),
+        call(7, Errand::Report, vec![ended(Report { id: 4, phase: Phase::Refused, ..Report::default() })]),
+        heartbeat(8, live()),
+    ];
+    for seed in 0..2000 {
+        let (mut rig, mut rng) = (Rig::new(), fastrand::Rng::with_seed(seed));
+        let mut arrivals: Vec<_> = calls.iter().flat_map(|call| vec![call; rng.usize(..3)]).collect();
+        rng.shuffle(&mut arrivals);
+        let (early, late) = arrivals.split_at(rng.usize(..=arrivals.len()));
+        early.iter().for_each(|call| drop(rig.call(call)));
+        rig.call(&heartbeat(9, live()));
+        rig.call(&heartbeat(10, live()));
+        assert_eq!(rig.in_flight(), [0, 2], "seed {seed}");
+        late.iter().for_each(|call| drop(rig.call(call)));
+        assert_eq!((rig.in_flight(), rig.hub.desk().journeys().len()), (vec![0, 2], 2), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_release_does_not_touch_the_next_server_at_the_same_address() {
+    let mut rig = Rig::new();
+    let address: SocketAddr = PODS[0].parse().unwrap();
+    let pool = |incarnation| Event::Pool(vec![Endpoint { name: "pod".into(), address, incarnation }]);
+    rig.hub.tell(pool(1));
+    rig.call(&ask(1, 1));
+    rig.hub.tell(pool(2));
+    rig.call(&ask(2, 2));
+    rig.call(&call(3, Errand::Report, vec![ended(on(PODS[0], 1, Phase::Routed))]));
+    assert_eq!(rig.in_flight(), [1]);
+}
+
+#[test]
+fn a_waiting_request_that_is_not_known_is_asked_for_again() {
+    let waiting = Report { id: 7, phase: Phase::Waiting, ..Report::default() };
+    let mut rig = Rig::new();
+    assert_eq!(rig.call(&heartbeat(1, vec![waiting])), [(7, Verdict::Unknown)]);
+    assert!(matches!(rig.call(&ask(2, 7))[..], [(7, Verdict::Route(_))]));
+}
+
+#[test]
+fn only_a_vm_that_dies_alone_has_the_filter_reloaded() {
+    let reloads = |alive: &dyn Fn(u64) -> Vec<u64>| {
+        let mut rig = Rig::new();
+        (1..30).find_map(|second| {
+            for vm in alive(second) {
+                rig.call(&Call {
+                    vm,
+                    ..call(second, Errand::Heartbeat(Heartbeat { generation: 5, siblings: 2 }), vec![])
+                });
+            }
+            rig.a_second_passes()
+        })
+    };
+    assert_eq!(reloads(&|second| if second < 9 { vec![1, 2] } else { vec![1] }), Some(5));
+    assert_eq!(reloads(&|_| vec![1]), Some(5), "it died before this sidecar started");
+    assert_eq!(reloads(&|second| if second < 9 { vec![1, 2] } else { vec![] }), None, "Envoy stopped");
+    assert_eq!(reloads(&|second| if second < 9 { vec![1, 2] } else { vec![3, 4] }), None, "Envoy restarted");
+}

@@ -1,0 +1,75 @@
+//! The metrics listener and the debug listener.
+
+mod call;
+mod debug;
+mod guard;
+mod level;
+mod metrics_auth;
+mod page;
+mod picks;
+mod probes;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::{net::TcpListener, sync::watch};
+
+pub use self::metrics_auth::MetricsAuth;
+use crate::{
+    base::listener,
+    observe::telemetry::{Pool, Telemetry},
+    scheduler::Hub,
+    serve::Stage,
+    sources::{discovery::Listing, scrape::Scrapers},
+};
+
+/// However fast pods come and go, the gauges are refreshed no more often than this for it.
+const CHURN_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub struct State {
+    pub hub: Arc<Hub>,
+    pub telemetry: Arc<Telemetry>,
+    pub scrapers: Arc<Scrapers>,
+    /// The pool, as requests are being routed.
+    pub listing: watch::Receiver<Listing>,
+    pub stage: watch::Receiver<Stage>,
+    pub usage: watch::Receiver<crate::sources::node_metrics::Values>,
+    /// The effective settings, without secrets.
+    pub settings: Value,
+    pub metrics_auth: Option<MetricsAuth>,
+}
+
+impl State {
+    fn pool(&self) -> Pool {
+        Pool::read(&self.hub, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
+    }
+}
+
+pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, gauge_period: Duration) -> Infallible {
+    let on_loopback = debug.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+    let probes = call::routes(state.clone(), |state, call| async move { probes::answer(&state, call).await });
+    let views = call::routes(state.clone(), move |state, call| async move {
+        guard::check(&call, on_loopback)?;
+        debug::answer(&state, call).await
+    });
+    tokio::select! {
+        never = listener::serve(metrics, probes) => never,
+        never = listener::serve(debug, views) => never,
+        never = refresh_gauges(&state, gauge_period) => never,
+    }
+}
+
+/// Also when the list changes, so that a pod's series come and go with it.
+async fn refresh_gauges(state: &State, period: Duration) -> Infallible {
+    let (mut listing, pause) = (state.listing.clone(), period.min(CHURN_PAUSE));
+    loop {
+        listing.mark_unchanged();
+        state.telemetry.refresh(state.pool());
+        tokio::time::sleep(pause).await;
+        tokio::select! {
+            Ok(()) = listing.changed() => {}
+            () = tokio::time::sleep(period - pause) => {}
+        }
+    }
+}

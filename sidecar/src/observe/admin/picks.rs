@@ -1,0 +1,125 @@
+//! `/debug/picks` and `/debug/explain`: where requests went, where one would go, and why.
+
+use std::time::{Instant, SystemTime};
+
+use http::StatusCode;
+use serde_json::{Map, Value, json};
+use usher_picker::{Candidate, Explanation};
+use usher_wire::Head;
+
+use super::{
+    State,
+    call::{Answer, Call, Problem, json},
+};
+use crate::observe::telemetry::{Record, Search, clip, milliseconds, why_first};
+
+const MOST_PICKS: usize = 1000;
+/// The filter's inspection limit. A larger body is never picked for.
+const BODY_LIMIT: usize = 16 << 20;
+const DEFAULT_PATH: &str = "/v1/chat/completions";
+
+pub fn list(state: &State, call: &Call) -> Answer {
+    let [request_id, only, limit] = call.parameters(["request_id", "only", "limit"])?;
+    let mut search = Search { request_id: request_id.map(String::from), ..Search::default() };
+    match only {
+        None => {}
+        Some("open") => search.only_open = true,
+        Some("slow") => search.only_slow = true,
+        Some("failed") => search.only_failed = true,
+        Some(_) => return Err(Problem::invalid("only is one of open, slow and failed")),
+    }
+    if let Some(limit) = limit {
+        let limit = limit.parse().ok().filter(|limit| (1..=MOST_PICKS).contains(limit));
+        search.limit = limit.ok_or_else(|| Problem::invalid(format!("limit is a number from 1 to {MOST_PICKS}")))?;
+    }
+    let picks: Vec<_> = state.telemetry.picks(&state.hub, &search).iter().map(pick).collect();
+    Ok(json(&json!({"picks": picks})))
+}
+
+pub async fn explain(state: &State, mut call: Call) -> Answer {
+    let [path] = call.parameters(["path"])?;
+    let path = path.unwrap_or(DEFAULT_PATH).split('?').next().unwrap_or_default().to_owned();
+    if !path.starts_with('/') {
+        return Err(Problem::invalid(format!("path is that of the request, such as {DEFAULT_PATH}")));
+    }
+    let body = call.body(BODY_LIMIT).await?;
+    if body.is_empty() {
+        return Err(Problem::invalid("send the body of the request that is to be explained"));
+    }
+    let header = |name: &str| Some((name.into(), call.headers.get(name)?.to_str().ok()?.into()));
+    let headers = state.hub.intake().classifier.headers().filter_map(header).collect();
+    let (head, size) = (Head { method: "POST".into(), path, request_id: String::new(), headers }, body.len() as u64);
+    let Some(ticket) = state.hub.read(head, body, size, false).await else {
+        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sidecar is stopping"));
+    };
+
+    let (request, asked_model) = (ticket.journey.request, ticket.journey.asked_model);
+    let Explanation { candidates, would_wait, refusal, prompt_tokens } =
+        state.hub.desk().picker().explain(&request, Instant::now());
+    let best = candidates.first().filter(|_| refusal.is_none());
+    let (verdict, why) = match (refusal, best) {
+        (Some(refusal), _) => ("refuse", refusal.reason.message().into()),
+        (None, Some(_)) if !would_wait => ("route", why_first(&candidates, prompt_tokens)),
+        (None, Some(_)) => ("wait", "even the best pod is busy".into()),
+        (None, None) => ("wait", "no pod is ready".into()),
+    };
+    let note = "no prompt was found in this body for this path, so it would be routed on load alone";
+    Ok(json(&json!({
+        "verdict": verdict,
+        "why": why,
+        "note": (request.prompt.bytes() == 0).then_some(note),
+        "pod": best.map(|best| &best.name),
+        "endpoint": best.map(|best| best.address),
+        "refusal": refusal.map(|refusal| refusal.reason.code()),
+        "model": request.model.as_deref().map(clip),
+        "asked_model": asked_model.as_deref().map(clip),
+        "priority": request.priority,
+        "estimated_prompt_tokens": prompt_tokens,
+        "candidates": candidates.iter().map(candidate).collect::<Vec<_>>(),
+    })))
+}
+
+fn pick(record: &Record) -> Value {
+    let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let arrived = SystemTime::now() - record.arrived.elapsed();
+    json!({
+        "id": format!("{:x}-{}", record.id.origin, record.id.serial),
+        "request_id": known(&record.request_id),
+        "time": humantime::format_rfc3339_millis(arrived).to_string(),
+        "path": known(&record.path),
+        "model": known(&record.model),
+        "asked_model": known(&record.asked_model),
+        "priority": record.priority,
+        "streamed": record.streamed,
+        "body_bytes": record.body_bytes,
+        "state": record.state(),
+        "status": record.status,
+        "slow": record.is_slow(),
+        "why": record.why(),
+        "refusal": record.refusal.map(|reason| reason.code()),
+        "unpicked": record.fallback.map(|reason| reason.code()),
+        "pod": record.server().map(|server| &server.name),
+        "endpoint": record.endpoint,
+        "wait_ms": milliseconds(record.waited),
+        "ttft_ms": record.first_token.map(milliseconds),
+        "duration_ms": milliseconds(record.duration),
+        "estimated_prompt_tokens": record.prompt_tokens,
+        "predicted_cached_tokens": record.server().map(|server| server.cached_tokens),
+        "input_tokens": record.usage.prompt_tokens,
+        "cached_tokens": record.usage.cached_tokens,
+        "output_tokens": record.usage.output_tokens,
+        "candidates": record.candidates.iter().map(candidate).collect::<Vec<_>>(),
+    })
+}
+
+fn candidate(candidate: &Candidate) -> Value {
+    let round = |cost: f64| (cost * 1e3).round() / 1e3;
+    let terms: Map<_, _> = candidate.terms.iter().map(|&(name, cost)| (name.into(), round(cost).into())).collect();
+    json!({
+        "name": candidate.name,
+        "address": candidate.address,
+        "cached_tokens": candidate.cached_tokens,
+        "cost": round(candidate.cost),
+        "terms": terms,
+    })
+}

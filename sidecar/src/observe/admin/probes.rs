@@ -1,0 +1,50 @@
+//! The routes of the metrics listener.
+
+use http::{Method, StatusCode, header};
+use warp::{
+    Reply as _,
+    reply::{self, Response},
+};
+
+use super::{
+    State,
+    call::{Answer, Call, Problem},
+};
+use crate::{serve::Stage, sources::discovery::Member};
+
+const ROUTES: [(&str, &str); 3] = [("/metrics", "GET"), ("/healthz", "GET"), ("/readyz", "GET")];
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// A query is ignored: a probe or a scrape must not fail for one.
+pub async fn answer(state: &State, call: Call) -> Answer {
+    match (&call.method, call.path()) {
+        (&Method::GET, "/metrics") => {
+            if let Some(auth) = &state.metrics_auth {
+                auth.check(&call.headers).await.map_err(|(status, message)| Problem::new(status, message))?;
+            }
+            Ok(reply::with_header(state.telemetry.metrics(&state.hub), header::CONTENT_TYPE, PROMETHEUS_TEXT)
+                .into_response())
+        }
+        (&Method::GET, "/healthz") => {
+            // If the picker is stuck, so is this.
+            drop(state.hub.desk());
+            Ok("ok\n".into_response())
+        }
+        (&Method::GET, "/readyz") => Ok(readiness(state)),
+        _ => Err(call.unmatched(&ROUTES)),
+    }
+}
+
+fn readiness(state: &State) -> Response {
+    let listing = state.listing.borrow();
+    let (status, text) = match (*state.stage.borrow(), &listing.members) {
+        (Stage::Starting, _) => (StatusCode::SERVICE_UNAVAILABLE, "waiting for Envoy to start".into()),
+        (Stage::Draining, _) => (StatusCode::SERVICE_UNAVAILABLE, "draining".into()),
+        (Stage::Serving, None) => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the first list of endpoints".into()),
+        (Stage::Serving, Some(members)) => {
+            (StatusCode::OK, format!("ready, with {} endpoints", members.iter().filter_map(Member::eligible).count()))
+        }
+    };
+    let problem = listing.problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
+    reply::with_status(format!("{text}{problem}\n"), status).into_response()
+}

@@ -1,0 +1,6 @@
+//! What operators see of a running sidecar: metrics, probes, the debug listener and recorded traces.
+
+pub mod admin;
+pub mod recorder;
+pub mod recording;
+pub mod telemetry;

@@ -1,0 +1,43 @@
+//! `--record-trace`: gives each served request to the recorder.
+
+use std::{path::Path, sync::Arc};
+
+use parking_lot::Mutex;
+use usher_picker::{Ending, RequestId};
+
+use crate::{
+    observe::recorder::Recorder,
+    scheduler::{Finish, Journey, Observer},
+};
+
+/// Dropping it completes the file, although the hub lives on.
+#[derive(Debug)]
+pub struct Recording(Arc<Slot>);
+
+#[derive(Debug)]
+struct Slot(Mutex<Option<Recorder>>);
+
+impl Recording {
+    pub fn start(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self(Arc::new(Slot(Mutex::new(Some(Recorder::create(path)?))))))
+    }
+
+    pub fn observer(&self) -> Arc<dyn Observer> {
+        self.0.clone()
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        let recorder = self.0.0.lock().take();
+        drop(recorder);
+    }
+}
+
+impl Observer for Slot {
+    fn finished(&self, _: RequestId, journey: &Journey, Finish { outcome, .. }: &Finish) {
+        if let Some(recorder) = self.0.lock().as_ref().filter(|_| outcome.ending == Ending::Served) {
+            recorder.record(journey.arrived, &journey.request.prompt, outcome.usage, outcome.chunks);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! `--compat-metrics`: the Go endpoint picker's metrics that its dashboard, alerts and autoscaling guides read.
+
+mod scheme;
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use usher_picker::RefusalReason;
+
+use self::scheme::{NEW, OLD, Scheme};
+use super::{
+    figures::Figures,
+    histogram::{BYTES, Histogram, LATENCY},
+    page::Page,
+    pool::{Pool, Queue},
+    record::{Outcome, Record, is_unplaced},
+    roster::{GUEST_SEATS, Key, Roster},
+};
+use crate::scheduler::{Finish, Journey};
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Names {
+    Old,
+    New,
+    Both,
+}
+
+#[derive(Clone, Debug)]
+pub struct Compat {
+    schemes: &'static [Scheme],
+    pool_name: String,
+    pub flows: Roster<Flow>,
+}
+
+/// The ended requests of one model, alias and priority.
+#[derive(Clone, Debug)]
+pub struct Flow {
+    figures: Figures,
+    request_bytes: Histogram,
+    reply_bytes: Histogram,
+    /// By `error_code`.
+    errors: BTreeMap<&'static str, u64>,
+    /// By `outcome`.
+    waits: BTreeMap<&'static str, Histogram>,
+}
+
+/// Its open ones.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Open {
+    running: u32,
+    queued: u32,
+    queued_bytes: u64,
+}
+
+impl Default for Flow {
+    fn default() -> Self {
+        Self {
+            figures: Figures::default(),
+            request_bytes: Histogram::new(BYTES),
+            reply_bytes: Histogram::new(BYTES),
+            errors: ["ModelServerError", "ResourceExhausted", "ServiceUnavailable"].map(|code| (code, 0)).into(),
+            waits: BTreeMap::new(),
+        }
+    }
+}
+
+impl Compat {
+    pub fn new(names: Names, pool_name: &str) -> Self {
+        let schemes: &[Scheme] = match names {
+            Names::Old => &[OLD],
+            Names::New => &[NEW],
+            Names::Both => &[OLD, NEW],
+        };
+        Self { schemes, pool_name: pool_name.into(), flows: Roster::default() }
+    }
+
+    pub fn count(&mut self, journey: &Journey, finish: &Finish, record: &Record) {
+        self.flows.count(key(journey), record.is_served(), |flow| {
+            flow.figures.count(record);
+            flow.request_bytes.observe(record.body_bytes as f64);
+            flow.reply_bytes.observe(record.is_served().then_some(finish.reply_bytes as f64));
+            if let Some(code) = error_code(record) {
+                *flow.errors.entry(code).or_default() += 1;
+            }
+            let waits = flow.waits.entry(queue_outcome(journey, record)).or_insert_with(|| Histogram::new(LATENCY));
+            waits.observe(record.waited.as_secs_f64());
+        });
+    }
+
+    /// A model needs no seat to be named here: an autoscaler must see its queue while no pod lists or serves it.
+    pub fn census<'a>(&self, journeys: impl Iterator<Item = &'a Journey>) -> HashMap<Key, Open> {
+        let mut exact = HashMap::<Key, Open>::default();
+        let other = Key::other();
+        for journey in journeys {
+            let key = Some(key(journey)).filter(Key::is_short).unwrap_or_else(|| other.clone());
+            let queued = is_unplaced(journey);
+            let queued_bytes = if queued { journey.request.body_bytes } else { 0 };
+            exact.entry(key).or_default().add(Open { running: (!queued).into(), queued: queued.into(), queued_bytes });
+        }
+        exact
+    }
+
+    pub fn write(&self, page: &mut Page, open: &HashMap<Key, Open>, pool: &Pool, queue: &Queue, picks: &Histogram) {
+        let open = self.cap(open);
+        for scheme in self.schemes {
+            self.flows.iter().for_each(|(key, flow)| scheme.write_flow(page, &self.pool_name, &key, flow));
+            open.iter().for_each(|(key, open)| scheme.write_open(page, &self.pool_name, key, open));
+            scheme.write_pool(page, &self.pool_name, pool, queue);
+            scheme.write_picks(page, picks);
+        }
+    }
+
+    /// Every key with a seat, at zero if need be, and the busiest of the others.
+    fn cap(&self, open: &HashMap<Key, Open>) -> HashMap<Key, Open> {
+        let mut capped: HashMap<_, _> = self.flows.iter().map(|(key, _)| (key, Open::default())).collect();
+        let room = capped.len() + GUEST_SEATS;
+        let mut open: Vec<_> = open.iter().collect();
+        open.sort_unstable_by_key(|(_, open)| std::cmp::Reverse(open.running + open.queued));
+        for (key, &open) in open {
+            let is_named = self.flows.has_seat(key) || (capped.len() < room && key.is_printable());
+            capped.entry(if is_named { key.clone() } else { Key::other() }).or_default().add(open);
+        }
+        capped
+    }
+}
+
+impl Open {
+    fn add(&mut self, more: Self) {
+        self.running += more.running;
+        self.queued += more.queued;
+        self.queued_bytes = self.queued_bytes.saturating_add(more.queued_bytes);
+    }
+}
+
+fn key(journey: &Journey) -> Key {
+    let model = journey.request.model.clone();
+    let alias = journey.asked_model.as_ref().filter(|&asked| Some(asked) != model.as_ref()).cloned();
+    Key { model, alias, priority: journey.request.priority }
+}
+
+fn error_code(record: &Record) -> Option<&'static str> {
+    match record.outcome? {
+        Outcome::Served | Outcome::Abandoned => None,
+        Outcome::Refused if record.status == Some(429) => Some("ResourceExhausted"),
+        Outcome::Refused | Outcome::Unreachable => Some("ServiceUnavailable"),
+        Outcome::Rejected | Outcome::Failed => Some("ModelServerError"),
+    }
+}
+
+fn queue_outcome(journey: &Journey, record: &Record) -> &'static str {
+    match record.refusal {
+        Some(RefusalReason::QueueFull | RefusalReason::Shed) => "RejectedCapacity",
+        Some(RefusalReason::QueueTimeout) => "EvictedTTL",
+        Some(RefusalReason::NoEndpoints) => "RejectedOther",
+        None if is_unplaced(journey) => "EvictedContextCancelled",
+        None => "Dispatched",
+    }
+}

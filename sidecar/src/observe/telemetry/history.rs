@@ -1,0 +1,123 @@
+//! The last requests. A slow or failed one moves on to a ring of its own kind, which ordinary traffic does not turn.
+
+use std::{cmp::Reverse, collections::VecDeque};
+
+use usher_picker::RequestId;
+
+use super::record::{Record, clip};
+use crate::scheduler::{Finish, Journey};
+
+const RECENT: usize = 512;
+const KEPT_LONGER: usize = 256;
+
+#[derive(Debug, Default)]
+pub struct History {
+    recent: VecDeque<Record>,
+    slow: VecDeque<Record>,
+    failed: VecDeque<Record>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub request_id: Option<String>,
+    pub only_open: bool,
+    pub only_slow: bool,
+    pub only_failed: bool,
+    pub limit: usize,
+}
+
+impl Default for Search {
+    fn default() -> Self {
+        Self { request_id: None, only_open: false, only_slow: false, only_failed: false, limit: 100 }
+    }
+}
+
+impl Search {
+    fn names(&self, request_id: &str) -> bool {
+        self.request_id.as_deref().is_none_or(|wanted| clip(wanted) == clip(request_id))
+    }
+
+    fn finds(&self, record: &Record) -> bool {
+        self.names(&record.request_id)
+            && (!self.only_open || record.outcome.is_none())
+            && (!self.only_slow || record.is_slow())
+            && (!self.only_failed || record.is_failed())
+    }
+}
+
+impl History {
+    pub fn remember(&mut self, id: RequestId, journey: &Journey, finish: &Finish) -> &Record {
+        let record = match self.make_room() {
+            Some(forgotten) => forgotten.recycle(id, journey, finish),
+            None => Record::new(id, journey, Some(finish)),
+        };
+        self.recent.push_back_mut(record)
+    }
+
+    /// Searches the `open` requests too. The newest come first.
+    pub fn find<'a>(&self, open: impl Iterator<Item = (&'a RequestId, &'a Journey)>, search: &Search) -> Vec<Record> {
+        let mut open: Vec<_> = open.filter(|(_, journey)| search.names(&journey.request_id)).collect();
+        open.sort_unstable_by_key(|(_, journey)| Reverse(journey.arrived));
+        let open = open.into_iter().map(|(&id, journey)| Record::new(id, journey, None));
+
+        let ended = self.recent.iter().chain(&self.slow).chain(&self.failed);
+        let mut ended: Vec<_> = ended.filter(|record| search.finds(record)).collect();
+        ended.sort_unstable_by_key(|record| Reverse(record.arrived));
+
+        let mut found: Vec<_> = open.filter(|record| search.finds(record)).take(search.limit).collect();
+        found.extend(ended.into_iter().take(search.limit).cloned());
+        found.sort_by_key(|record| Reverse(record.arrived));
+        found.truncate(search.limit);
+        found
+    }
+
+    /// Gives the record that is forgotten for it, if any.
+    fn make_room(&mut self) -> Option<Record> {
+        let oldest = overflow(&mut self.recent, RECENT)?;
+        let ring = match &oldest {
+            record if record.is_failed() => &mut self.failed,
+            record if record.is_slow() => &mut self.slow,
+            _ => return Some(oldest),
+        };
+        let forgotten = overflow(ring, KEPT_LONGER);
+        ring.push_back(oldest);
+        forgotten
+    }
+}
+
+fn overflow(ring: &mut VecDeque<Record>, size: usize) -> Option<Record> {
+    if ring.len() < size { None } else { ring.pop_front() }
+}
+
+#[cfg(test)]
+mod tests {
+    use usher_picker::Ending;
+
+    use super::*;
+    use crate::observe::telemetry::record::tests::{ID, candidate, finish, journey};
+
+    fn send(history: &mut History, request_id: &str, waited_ms: u64, ending: Ending) {
+        let journey = Journey { request_id: request_id.into(), ..journey(vec![candidate(1, 0, &[])], waited_ms) };
+        history.remember(ID, &journey, &finish(ending, 200));
+    }
+
+    fn count(history: &History, request_id: Option<&str>) -> usize {
+        let search = Search { request_id: request_id.map(String::from), limit: usize::MAX, ..Search::default() };
+        history.find(std::iter::empty(), &search).len()
+    }
+
+    #[test]
+    fn slow_and_failed_requests_outlive_ordinary_ones() {
+        let mut history = History::default();
+        send(&mut history, "ordinary", 0, Ending::Served);
+        send(&mut history, "slow", 5000, Ending::Served);
+        send(&mut history, "failed", 0, Ending::Failed);
+        (0..10 * RECENT).for_each(|_| send(&mut history, "", 0, Ending::Served));
+        assert_eq!(["ordinary", "slow", "failed"].map(|id| count(&history, Some(id))), [0, 1, 1]);
+
+        (0..10 * RECENT).for_each(|_| send(&mut history, "", 0, Ending::Failed));
+        assert_eq!(["slow", "failed"].map(|id| count(&history, Some(id))), [1, 0]);
+        (0..10 * RECENT).for_each(|_| send(&mut history, "", 5000, Ending::Served));
+        assert_eq!(count(&history, None), RECENT + 2 * KEPT_LONGER);
+    }
+}

@@ -1,0 +1,141 @@
+//! What usher remembers of its requests and its pool, for Prometheus and the debug listener.
+//!
+//! A request's end is noted under the picker's lock, so that only adds to plain numbers and overwrites an old record.
+//! Names, labels and text are made when someone asks for them.
+
+mod compat;
+mod figures;
+mod histogram;
+mod history;
+mod native;
+mod page;
+mod pool;
+mod reason;
+mod record;
+mod roster;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use usher_picker::RequestId;
+
+use self::{
+    compat::{Compat, Names},
+    history::History,
+    native::Native,
+    page::Page,
+};
+pub use self::{
+    history::Search,
+    native::Totals,
+    pool::{Endpoint, Pool, Queue, State},
+    reason::why_first,
+    record::{Outcome, Record, clip, milliseconds},
+};
+use crate::scheduler::{Finish, Hub, Journey, Observer};
+
+#[derive(Clone, Debug, Default, clap::Args, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[group(skip)]
+#[command(next_help_heading = "Sidecar")]
+pub struct Args {
+    /// Also export the Go endpoint picker's metrics, under its old names, its new ones, or both
+    #[arg(long, value_name = "NAMES")]
+    compat_metrics: Option<Names>,
+}
+
+#[derive(Debug)]
+pub struct Telemetry {
+    books: Mutex<Books>,
+    /// As of the last refresh.
+    pool: Mutex<Arc<Pool>>,
+    scrape_failures: AtomicU64,
+}
+
+/// Its lock may be taken under the picker's, and never the other way round.
+#[derive(Debug)]
+struct Books {
+    native: Native,
+    compat: Option<Compat>,
+    history: History,
+}
+
+impl Telemetry {
+    /// `pool_name` is that of the InferencePool, if there is one.
+    pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
+        let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
+        let books = Books { native: Native::default(), compat, history: History::default() };
+        Arc::new(Self { books: Mutex::new(books), pool: Mutex::default(), scrape_failures: AtomicU64::new(0) })
+    }
+
+    pub fn scrape_failed(&self) {
+        self.scrape_failures.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Sets the pool's gauges, and which models are known to be real.
+    pub fn refresh(&self, pool: Pool) {
+        let (listed, now) = (Arc::new(pool.models()), Instant::now());
+        *self.pool.lock() = Arc::new(pool);
+        let Books { native, compat, .. } = &mut *self.books.lock();
+        native.models.review(&listed, now);
+        if let Some(compat) = compat {
+            compat.flows.review(&listed, now);
+        }
+    }
+
+    /// The page at `/metrics`.
+    pub fn metrics(&self, hub: &Hub) -> String {
+        // Copies, so that no request waits for the page to be written.
+        let (native, compat) = {
+            let books = self.books.lock();
+            (books.native.clone(), books.compat.clone())
+        };
+        let (queue, open) = {
+            let desk = hub.desk();
+            let open = compat.as_ref().map(|compat| compat.census(desk.journeys().map(|(_, journey)| journey)));
+            (Queue::read(&desk, Instant::now()), open)
+        };
+        let (mut page, pool) = (Page::default(), self.pool.lock().clone());
+        native.write(&mut page);
+        native::write_process(&mut page, self.scrape_failures.load(Ordering::Relaxed));
+        native::write_queue(&mut page, &queue);
+        native::write_pool(&mut page, &pool);
+        if let Some((compat, open)) = compat.zip(open) {
+            compat.write(&mut page, &open, &pool, &queue, &native.pick_time);
+        }
+        page.text()
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.books.lock().native.totals
+    }
+
+    /// Open requests and remembered ones, newest first.
+    pub fn picks(&self, hub: &Hub, search: &Search) -> Vec<Record> {
+        // Both locks at once, or a request that ends in between would be found twice.
+        let desk = hub.desk();
+        self.books.lock().history.find(desk.journeys(), search)
+    }
+}
+
+impl Observer for Telemetry {
+    fn decided(&self, took: Duration) {
+        self.books.lock().native.pick_time.observe(took.as_secs_f64());
+    }
+
+    fn finished(&self, id: RequestId, journey: &Journey, finish: &Finish) {
+        let Books { native, compat, history } = &mut *self.books.lock();
+        let record = history.remember(id, journey, finish);
+        native.count(journey, record);
+        if let Some(compat) = compat {
+            compat.count(journey, finish, record);
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The metrics whose names begin with `usher_`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use usher_picker::RefusalReason;
+use usher_wire::Fallback;
+
+use super::{
+    figures::{Figures, Names},
+    histogram::{Histogram, LATENCY, PICK_TIME, SHARE},
+    page::Page,
+    pool::{Endpoint, Pool, Queue, State},
+    record::{Outcome, Record, milliseconds},
+    roster::{Key, Roster},
+};
+use crate::scheduler::Journey;
+
+const NAMES: Names = Names {
+    duration: "usher_request_duration_seconds",
+    first_token: "usher_time_to_first_token_seconds",
+    time_per_token: "usher_time_per_output_token_seconds",
+    input_tokens: "usher_request_input_tokens",
+    output_tokens: "usher_request_output_tokens",
+    cached_tokens: "usher_request_cached_tokens",
+};
+
+#[derive(Clone, Debug)]
+pub struct Native {
+    pub models: Roster<Figures>,
+    pub pick_time: Histogram,
+    pub totals: Totals,
+    wait: Histogram,
+    refused: BTreeMap<&'static str, u64>,
+    unpicked: BTreeMap<&'static str, u64>,
+    predicted: Hits,
+    reported: Hits,
+    prediction_error: Histogram,
+}
+
+/// Sums since the start, from which the live page works out rates.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Totals {
+    requests: u64,
+    errors: u64,
+    ttft_count: u64,
+    ttft_sum_ms: f64,
+    estimated_prompt_tokens: u64,
+    predicted_cached_tokens: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Hits {
+    prompt_tokens: u64,
+    cached_tokens: u64,
+}
+
+impl Hits {
+    /// Gives the share of this prompt that was cached, if both counts are known.
+    fn add(&mut self, prompt_tokens: Option<u32>, cached_tokens: Option<u32>) -> Option<f64> {
+        let prompt_tokens = prompt_tokens.filter(|&tokens| tokens > 0)?;
+        let cached_tokens = cached_tokens?.min(prompt_tokens);
+        self.prompt_tokens += u64::from(prompt_tokens);
+        self.cached_tokens += u64::from(cached_tokens);
+        Some(f64::from(cached_tokens) / f64::from(prompt_tokens))
+    }
+}
+
+impl Default for Native {
+    fn default() -> Self {
+        use {Fallback::*, RefusalReason::*};
+        // Each starts at zero, since `rate` cannot see the step from no series to 1.
+        let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed].map(|reason| (reason.code(), 0));
+        let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
+        Self {
+            models: Roster::default(),
+            pick_time: Histogram::new(PICK_TIME),
+            totals: Totals::default(),
+            wait: Histogram::new(LATENCY),
+            refused: refused.into(),
+            unpicked: unpicked.map(|reason| (reason.code(), 0)).into(),
+            predicted: Hits::default(),
+            reported: Hits::default(),
+            prediction_error: Histogram::new(SHARE),
+        }
+    }
+}
+
+impl Native {
+    pub fn count(&mut self, journey: &Journey, record: &Record) {
+        let key = Key { model: journey.request.model.clone(), ..Key::default() };
+        self.models.count(key, record.is_served(), |figures| figures.count(record));
+        if let Some(reason) = record.refusal {
+            *self.refused.entry(reason.code()).or_default() += 1;
+        }
+        match record.fallback {
+            Some(reason) => *self.unpicked.entry(reason.code()).or_default() += 1,
+            None => self.wait.observe(record.waited.as_secs_f64()),
+        }
+        if record.is_served() {
+            let predicted = self.predicted.add(record.prompt_tokens, record.server().map(|pod| pod.cached_tokens));
+            let reported = self.reported.add(record.usage.prompt_tokens, record.usage.cached_tokens);
+            self.prediction_error.observe(predicted.zip(reported).map(|(guess, truth)| (guess - truth).abs()));
+        }
+        self.totals = Totals {
+            requests: self.totals.requests + 1,
+            errors: self.totals.errors + u64::from(record.outcome.is_some_and(Outcome::is_error)),
+            ttft_count: self.totals.ttft_count + u64::from(record.first_token.is_some()),
+            ttft_sum_ms: self.totals.ttft_sum_ms + record.first_token.map_or(0.0, milliseconds),
+            estimated_prompt_tokens: self.predicted.prompt_tokens,
+            predicted_cached_tokens: self.predicted.cached_tokens,
+        };
+    }
+
+    pub fn write(&self, page: &mut Page) {
+        for (key, figures) in self.models.iter() {
+            let model = ("model", key.model());
+            for (outcome, count) in Outcome::ALL.into_iter().zip(figures.outcomes) {
+                let labels = [model, ("outcome", outcome.code())];
+                page.counter("usher_requests_total", &labels, count, "Requests that have ended.");
+            }
+            figures.write(page, &NAMES, &[model], &[]);
+        }
+        for (name, reasons, help) in [
+            ("usher_refused_requests_total", &self.refused, "Requests that the picker turned away."),
+            ("usher_unpicked_requests_total", &self.unpicked, "Requests that went on without a pick."),
+        ] {
+            reasons.iter().for_each(|(reason, &count)| page.counter(name, &[("reason", reason)], count, help));
+        }
+        for (source, hits) in [("predicted", self.predicted), ("reported", self.reported)] {
+            let labels = [("source", source)];
+            let help = "Prompt tokens of served requests, by the picker's estimate or the replies' own counts.";
+            page.counter("usher_cache_query_tokens_total", &labels, hits.prompt_tokens, help);
+            let help = "Those of usher_cache_query_tokens_total that were cached.";
+            page.counter("usher_cache_hit_tokens_total", &labels, hits.cached_tokens, help);
+        }
+        let help = "The gap between the predicted and the reported share of a prompt that was cached.";
+        page.histogram("usher_cache_prediction_error_ratio", &[], &self.prediction_error, help);
+        page.histogram("usher_queue_wait_seconds", &[], &self.wait, "Time that a request waited in the picker.");
+        page.histogram("usher_pick_duration_seconds", &[], &self.pick_time, "Time taken to decide on a new request.");
+    }
+}
+
+pub fn write_process(page: &mut Page, scrape_failures: u64) {
+    page.gauge("usher_build_info", &[("version", env!("CARGO_PKG_VERSION"))], 1.0, "The sidecar's version.");
+    page.counter("usher_scrape_failures_total", &[], scrape_failures, "Scrapes of a model server that failed.");
+}
+
+pub fn write_queue(page: &mut Page, queue: &Queue) {
+    for (name, value, help) in [
+        ("usher_in_flight_requests", queue.in_flight as f64, "This gateway's requests that are on a model server."),
+        ("usher_queue_requests", queue.requests as f64, "Requests that wait in the picker."),
+        ("usher_queue_bytes", queue.bytes as f64, "The size of the waiting requests' bodies."),
+        ("usher_queue_longest_wait_seconds", queue.longest_wait_ms as f64 / 1e3, "The oldest waiting request's age."),
+    ] {
+        page.gauge(name, &[], value, help);
+    }
+    page.gauge("usher_pool_saturation_ratio", &[], queue.saturation, "How full the pool is, where 1 is saturated.");
+}
+
+pub fn write_pool(page: &mut Page, pool: &Pool) {
+    for state in State::ALL {
+        let count = pool.total.map(|_| pool.count(state) as f64);
+        page.gauge("usher_pool_endpoints", &[("state", state.code())], count, "Endpoints in each state.");
+    }
+    for (name, value, help) in [
+        ("usher_pool_ready_pods", pool.ready_pods().map(|count| count as f64), "Pods that can be picked."),
+        ("usher_pool_mean_waiting_requests", pool.mean(|pod| pod.waiting), "The mean of the model servers' queues."),
+        ("usher_pool_mean_running_requests", pool.mean(|pod| pod.running), "The mean of their running requests."),
+        ("usher_pool_mean_kv_usage_ratio", pool.mean(|pod| pod.kv_usage), "The mean of their KV cache usage."),
+        (
+            "usher_discovery_problem",
+            Some(pool.problem.is_some().into()),
+            "1 if the list is incomplete, empty or stale.",
+        ),
+    ] {
+        page.gauge(name, &[], value, help);
+    }
+    pool.endpoints.iter().for_each(|endpoint| write_endpoint(page, endpoint));
+    // These belong to a pod, which may have several endpoints.
+    for ports in pool.endpoints.chunk_by(|a, b| a.name == b.name) {
+        for (name, &value) in &ports[0].custom {
+            let labels = [("endpoint", &*ports[0].name), ("name", name)];
+            page.gauge("usher_endpoint_custom_usage", &labels, value, "A configured usage metric of a pod.");
+        }
+    }
+}
+
+fn write_endpoint(page: &mut Page, pod: &Endpoint) {
+    let address = pod.address.map(|address| address.to_string()).unwrap_or_default();
+    let age = pod.metrics_age_ms.map(|ms| ms as f64 / 1e3);
+    for (name, value, help) in [
+        ("usher_endpoint_ready", Some((pod.state == State::Ready).into()), "1 if it is neither ejected nor excluded."),
+        ("usher_endpoint_in_flight_requests", pod.in_flight.map(f64::from), "Requests that are booked on it."),
+        ("usher_endpoint_waiting_requests", pod.waiting.map(f64::from), "Requests in its own queue."),
+        ("usher_endpoint_running_requests", pod.running.map(f64::from), "Requests that it is running."),
+        ("usher_endpoint_kv_usage_ratio", pod.kv_usage, "The share of its KV cache that is in use."),
+        ("usher_endpoint_cache_hit_ratio", pod.cache_hit_ratio, "The share of recent prompts expected in its cache."),
+        ("usher_endpoint_metrics_age_seconds", age, "The age of its last good page of metrics."),
+    ] {
+        page.gauge(name, &[("address", &address), ("endpoint", &pod.name)], value, help);
+    }
+}

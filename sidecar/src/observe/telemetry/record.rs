@@ -1,0 +1,266 @@
+//! What is remembered of one request: nothing of its prompt, not even a hash, and of its text only the first bytes.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage};
+use usher_wire::Fallback;
+
+use crate::scheduler::{Finish, Journey};
+
+const LONGEST_TEXT: usize = 256;
+const SLOW_START: Duration = Duration::from_secs(2);
+/// A reply that is not streamed shows nothing until it is whole.
+const SLOW_WHOLE_REPLY: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Served,
+    /// The model server answered 4xx.
+    Rejected,
+    Failed,
+    Unreachable,
+    /// usher turned it away.
+    Refused,
+    Abandoned,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 6] =
+        [Self::Served, Self::Rejected, Self::Failed, Self::Unreachable, Self::Refused, Self::Abandoned];
+
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Served => "served",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+            Self::Unreachable => "unreachable",
+            Self::Refused => "refused",
+            Self::Abandoned => "abandoned",
+        }
+    }
+
+    /// Whether the gateway or the pool is to blame, and not the client.
+    pub fn is_error(self) -> bool {
+        matches!(self, Self::Failed | Self::Unreachable | Self::Refused)
+    }
+
+    fn of(finish: &Finish) -> Self {
+        match finish.outcome.ending {
+            _ if finish.refusal.is_some() => Self::Refused,
+            Ending::Served => Self::Served,
+            Ending::Rejected | Ending::ModelNotFound => Self::Rejected,
+            Ending::Failed => Self::Failed,
+            Ending::Unreachable => Self::Unreachable,
+            // An error in which no endpoint had a part is the filter's own, under `--fail-closed`.
+            Ending::Abandoned if finish.status >= Some(400) => Self::Refused,
+            Ending::Abandoned => Self::Abandoned,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub id: RequestId,
+    pub arrived: Instant,
+    pub request_id: String,
+    pub path: String,
+    /// After any rewrite. Empty if it names none.
+    pub model: String,
+    pub asked_model: String,
+    pub priority: i32,
+    pub streamed: bool,
+    pub body_bytes: u64,
+    /// Best first. Empty unless the request followed a pick.
+    pub candidates: Vec<Candidate>,
+    /// The picker's estimate.
+    pub prompt_tokens: Option<u32>,
+    pub fallback: Option<Fallback>,
+    pub refusal: Option<RefusalReason>,
+    pub endpoint: Option<SocketAddr>,
+    pub waited: Duration,
+    /// From its arrival to the first byte of a streamed reply that is not an error.
+    pub first_token: Option<Duration>,
+    /// From its arrival to its end, or until now.
+    pub duration: Duration,
+    /// `None` while it is open.
+    pub outcome: Option<Outcome>,
+    pub status: Option<u16>,
+    pub chunks: u32,
+    pub usage: Usage,
+}
+
+impl Record {
+    pub fn new(id: RequestId, journey: &Journey, finish: Option<&Finish>) -> Self {
+        Self::reusing(Storage::default(), id, journey, finish)
+    }
+
+    /// Takes over the memory of `self`, so that a full history allocates nothing.
+    pub(super) fn recycle(self, id: RequestId, journey: &Journey, finish: &Finish) -> Self {
+        let Self { request_id, path, model, asked_model, candidates, .. } = self;
+        Self::reusing(Storage { request_id, path, model, asked_model, candidates }, id, journey, Some(finish))
+    }
+
+    fn reusing(storage: Storage, id: RequestId, journey: &Journey, finish: Option<&Finish>) -> Self {
+        let Finish { outcome, status, refusal, .. } = finish.copied().unwrap_or_default();
+        let (request, pick) = (&journey.request, journey.pick.as_ref().filter(|_| journey.fallback.is_none()));
+        let waited = if is_unplaced(journey) { journey.arrived.elapsed() } else { journey.waited() };
+        let first_byte = journey.first_byte.filter(|_| request.streamed && status < Some(400));
+        Self {
+            id,
+            arrived: journey.arrived,
+            request_id: copy_text(storage.request_id, &journey.request_id),
+            path: copy_text(storage.path, &journey.path),
+            model: copy_text(storage.model, request.model.as_deref().unwrap_or_default()),
+            asked_model: copy_text(storage.asked_model, journey.asked_model.as_deref().unwrap_or_default()),
+            priority: request.priority,
+            streamed: request.streamed,
+            body_bytes: request.body_bytes,
+            candidates: copy_candidates(storage.candidates, pick.map_or(&[], |pick| &pick.candidates)),
+            prompt_tokens: pick.map(|pick| pick.prompt_tokens),
+            fallback: journey.fallback,
+            refusal,
+            endpoint: journey.endpoint,
+            waited,
+            first_token: first_byte.map(|after| waited.saturating_add(after)),
+            duration: outcome.duration.map_or_else(|| journey.arrived.elapsed(), |after| waited.saturating_add(after)),
+            outcome: finish.map(Outcome::of),
+            status,
+            chunks: outcome.chunks,
+            usage: outcome.usage,
+        }
+    }
+
+    /// The candidate that it went to.
+    pub fn server(&self) -> Option<&Candidate> {
+        self.candidates.iter().find(|candidate| Some(candidate.address) == self.endpoint)
+    }
+
+    /// The outcome's code, or for an open request `waiting` or `running`.
+    pub fn state(&self) -> &'static str {
+        let open = if self.endpoint.is_none() && self.fallback.is_none() { "waiting" } else { "running" };
+        self.outcome.map_or(open, Outcome::code)
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.outcome == Some(Outcome::Served)
+    }
+
+    /// Whether it ended in an error, or went without a pick.
+    pub fn is_failed(&self) -> bool {
+        self.outcome.is_some_and(Outcome::is_error) || self.fallback.is_some()
+    }
+
+    pub fn is_slow(&self) -> bool {
+        let limit = if self.streamed { SLOW_START } else { SLOW_WHOLE_REPLY };
+        self.waited >= SLOW_START || self.first_token.unwrap_or(self.duration) >= limit
+    }
+
+    /// The mean over a whole stream. If the server gave no count, each piece of the reply stands for a token.
+    pub fn time_per_token(&self) -> Option<Duration> {
+        let later_tokens = self.usage.output_tokens.unwrap_or(self.chunks).checked_sub(1)?;
+        self.duration.saturating_sub(self.first_token.filter(|_| self.is_served())?).checked_div(later_tokens)
+    }
+}
+
+#[derive(Default)]
+struct Storage {
+    request_id: String,
+    path: String,
+    model: String,
+    asked_model: String,
+    candidates: Vec<Candidate>,
+}
+
+/// Whether it has spent all its time in the picker.
+pub(super) fn is_unplaced(journey: &Journey) -> bool {
+    journey.pick.is_none() && journey.fallback.is_none() && journey.endpoint.is_none()
+}
+
+/// As much of a client's text as is kept.
+pub fn clip(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_TEXT)]
+}
+
+/// To the microsecond.
+pub fn milliseconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}
+
+fn copy_text(mut storage: String, text: &str) -> String {
+    clip(text).clone_into(&mut storage);
+    storage
+}
+
+/// A derived `clone_from` would allocate each candidate's terms anew.
+fn copy_candidates(mut storage: Vec<Candidate>, candidates: &[Candidate]) -> Vec<Candidate> {
+    storage.truncate(candidates.len());
+    for (copy, candidate) in storage.iter_mut().zip(candidates) {
+        copy.terms.clone_from(&candidate.terms);
+        if copy.name != candidate.name {
+            copy.name = candidate.name.clone();
+        }
+        (copy.address, copy.cached_tokens, copy.cost) = (candidate.address, candidate.cached_tokens, candidate.cost);
+    }
+    storage.extend_from_slice(&candidates[storage.len()..]);
+    storage
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use usher_picker::{Pick, Request};
+
+    use super::*;
+
+    pub const ID: RequestId = RequestId { origin: 1, serial: 1 };
+
+    pub fn candidate(port: u16, cached_tokens: u32, terms: &[(&'static str, f64)]) -> Candidate {
+        let (name, address) = (format!("pod-{port}").into(), SocketAddr::from(([10, 0, 0, 1], port)));
+        Candidate { name, address, cached_tokens, cost: terms.iter().map(|term| term.1).sum(), terms: terms.into() }
+    }
+
+    /// A stream with a prompt of 1,000 tokens, on its first candidate.
+    pub fn journey(candidates: Vec<Candidate>, waited_ms: u64) -> Journey {
+        Journey {
+            endpoint: Some(candidates[0].address),
+            pick: Some(Pick { candidates, waited: Duration::from_millis(waited_ms), prompt_tokens: 1000 }),
+            first_byte: Some(Duration::from_millis(100)),
+            ..Journey::new(Request { streamed: true, ..Request::default() }, Instant::now())
+        }
+    }
+
+    pub fn finish(ending: Ending, status: u16) -> Finish {
+        let duration = Some(Duration::from_millis(600));
+        let outcome = usher_picker::Outcome { ending, duration, chunks: 11, usage: Usage::default() };
+        Finish { outcome, status: Some(status), ..Finish::default() }
+    }
+
+    #[test]
+    fn times_include_the_wait_and_an_error_has_no_first_token() {
+        let (journey, mut end) = (journey(vec![candidate(1, 0, &[])], 250), finish(Ending::Served, 200));
+        let record = Record::new(ID, &journey, Some(&end));
+        let times = [record.first_token, Some(record.duration), record.time_per_token()];
+        assert_eq!(times, [350, 850, 50].map(|ms| Some(Duration::from_millis(ms))));
+
+        end.outcome.usage.output_tokens = Some(101);
+        assert_eq!(Record::new(ID, &journey, Some(&end)).time_per_token(), Some(Duration::from_millis(5)));
+        end.outcome.usage.output_tokens = Some(1);
+        assert_eq!(Record::new(ID, &journey, Some(&end)).time_per_token(), None);
+        assert_eq!(Record::new(ID, &journey, Some(&finish(Ending::Failed, 500))).first_token, None);
+    }
+
+    #[test]
+    fn a_recycled_record_keeps_nothing_of_the_old_one() {
+        let end = finish(Ending::Served, 200);
+        let mut few = journey(vec![candidate(1, 5, &[("queue", 1.0)])], 0);
+        few.request_id = "é".repeat(1000);
+        let many = journey(vec![candidate(2, 0, &[("a", 2.0), ("b", 3.0)]), candidate(3, 0, &[])], 0);
+        for (old, new) in [(&few, &many), (&many, &few)] {
+            let recycled = Record::new(ID, old, Some(&end)).recycle(ID, new, &end);
+            assert_eq!(format!("{recycled:?}"), format!("{:?}", Record::new(ID, new, Some(&end))));
+            assert!(recycled.request_id.len() <= LONGEST_TEXT);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Finds the pool: in a list, in a file, by a label selector, or through an InferencePool.
+
+mod args;
+mod census;
+mod cluster;
+mod entry;
+mod list;
+mod member;
+mod pod;
+mod pool;
+mod publisher;
+
+use std::fmt;
+
+use tokio::sync::watch;
+
+pub use self::{
+    args::Args,
+    member::{Listing, Member},
+};
+use self::{census::Unit, pod::Selection, publisher::Publisher};
+use crate::base::kubernetes::{self, Events};
+
+/// A source, which runs for as long as the program.
+#[derive(Clone, Debug)]
+pub struct Discovery {
+    pub listing: watch::Receiver<Listing>,
+    /// Present if the source is a Kubernetes one.
+    pub cluster: Option<Cluster>,
+}
+
+/// Where the pool's pods are.
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: kube::Client,
+    pub namespace: String,
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cluster").field("namespace", &self.namespace).finish_non_exhaustive()
+    }
+}
+
+/// Starts following the source. Only a mistake in the settings is an error: whatever may mend by itself, such as an
+/// API server that is down, is a [`Listing::problem`].
+pub async fn start(args: &Args) -> anyhow::Result<Discovery> {
+    let (publisher, listing) = Publisher::new(args.to_string());
+    let mut cluster = None;
+    if let Some(path) = &args.endpoints_file {
+        tokio::spawn(list::follow_file(list::File::open(path)?, publisher));
+    } else if !args.endpoints.is_empty() {
+        tokio::spawn(list::follow(args.endpoints.clone(), publisher));
+    } else {
+        let client = kubernetes::client().await?;
+        let cluster = cluster.insert(Cluster { namespace: args.namespace(client.default_namespace()), client }).clone();
+        match (args.pool_name.clone(), args.endpoint_selector.clone()) {
+            (Some(name), _) => tokio::spawn(cluster::follow_pool(cluster, args.pool_group, name, publisher)),
+            (None, Some(labels)) => {
+                let selection = Selection::new(labels, args.endpoint_target_ports.clone());
+                tokio::spawn(cluster::follow_pods(cluster, selection, publisher))
+            }
+            (None, None) => anyhow::bail!("no source of endpoints was given"),
+        };
+    }
+
+    let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
+    let events = cluster.as_ref().and_then(|cluster| Events::on_own_pod(&cluster.client));
+    tokio::spawn(census::announce(listing.clone(), unit, events));
+    Ok(Discovery { listing, cluster })
+}

@@ -1,0 +1,220 @@
+//! Shares picks, first tokens and releases with the gateway's other replicas, through a stream in Valkey or Redis.
+//!
+//! No request waits for any of this. Without the store, a replica routes on what it sees itself.
+
+mod args;
+mod batch;
+mod outbox;
+mod peers;
+mod store;
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout_at},
+};
+use usher_picker::Event;
+
+pub use self::args::Args;
+use self::{
+    batch::{Batch, Note},
+    outbox::Outbox,
+    peers::{Age, CENSUS_PERIOD, Incarnations, Peers},
+    store::{Connection, Cursor, Page, Store},
+};
+use crate::{
+    base::fault::Fault,
+    scheduler::{Hub, Observer},
+    sources::discovery::Listing,
+};
+
+/// The least time between two batches. A note that comes after a pause leaves at once.
+const BATCH_PERIOD: Duration = Duration::from_millis(5);
+const RETRY: Duration = Duration::from_secs(1);
+/// Entries that cannot be read are over once there has been none for this long.
+const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
+
+#[derive(Debug)]
+pub struct Replicas {
+    store: Store,
+    outbox: Arc<Outbox>,
+}
+
+impl Replicas {
+    /// `None` without `--state-url`. `pool` names the pool alike on all its replicas, and no other pool.
+    pub fn new(args: &Args, pool: &str) -> anyhow::Result<Option<Self>> {
+        Ok(args.client()?.map(|client| Self { store: Store::new(client, args.key(pool)), outbox: Arc::default() }))
+    }
+
+    /// For the hub that is then given to [`Self::share`].
+    pub fn observer(&self) -> Arc<dyn Observer> {
+        self.outbox.clone()
+    }
+
+    pub async fn share(self, hub: Arc<Hub>, listing: watch::Receiver<Listing>) -> Infallible {
+        await_pool(&hub).await;
+        let exchange = Exchange {
+            replica: fastrand::u64(..),
+            hub,
+            listing,
+            outbox: self.outbox,
+            peers: Mutex::default(),
+            unreadable: Mutex::new((Fault::new("reading other replicas' entries", &self.store), Instant::now())),
+        };
+        tokio::select! {
+            never = exchange.stay_connected(&self.store) => never,
+            never = exchange.sweep() => never,
+        }
+    }
+}
+
+/// The past can only be filed under endpoints that are known, and how much of it fits depends on their metrics.
+async fn await_pool(hub: &Hub) {
+    const LOOK: Duration = Duration::from_millis(50);
+    let mut looks_left = 20;
+    while looks_left > 0 {
+        let endpoints = hub.desk().picker().endpoints(Instant::now());
+        if !endpoints.is_empty() {
+            if endpoints.iter().all(|endpoint| endpoint.metrics_age.is_some()) {
+                return;
+            }
+            looks_left -= 1;
+        }
+        sleep(LOOK).await;
+    }
+}
+
+struct Exchange {
+    replica: u64,
+    hub: Arc<Hub>,
+    listing: watch::Receiver<Listing>,
+    outbox: Arc<Outbox>,
+    peers: Mutex<Peers>,
+    /// And when the last such entry came.
+    unreadable: Mutex<(Fault, Instant)>,
+}
+
+impl Exchange {
+    async fn stay_connected(&self, store: &Store) -> Infallible {
+        let (mut fault, mut cursor) = (Fault::new("sharing state", store), Cursor::default());
+        loop {
+            let Err(error) = self.session(store, &mut cursor, &mut fault).await;
+            fault.fail(error);
+            sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+
+    async fn session(&self, store: &Store, cursor: &mut Cursor, fault: &mut Fault) -> anyhow::Result<Infallible> {
+        let (mut reader, mut writer) = tokio::try_join!(store.connect(), store.connect())?;
+        self.catch_up(&mut reader, cursor).await?;
+        // A store that is full or read-only can still be read, so only a write shows that it works.
+        writer.append(&self.next_batch(true).encode()).await?;
+        fault.clear();
+        tracing::debug!(%store, "caught up with the other replicas");
+        tokio::select! {
+            error = self.listen(&mut reader, cursor) => error,
+            error = self.publish(&mut writer) => error,
+        }
+    }
+
+    async fn catch_up(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<()> {
+        reader.align(cursor).await?;
+        loop {
+            let Page { entries, is_last } = reader.read(cursor, false).await?;
+            let servers = self.incarnations();
+            for batch in entries.iter().filter_map(|entry| Batch::decode(entry).ok()) {
+                self.receive(batch, Age::Past(&servers));
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn listen(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<Infallible> {
+        loop {
+            for entry in reader.read(cursor, true).await?.entries {
+                match Batch::decode(&entry) {
+                    Ok(batch) => self.receive(batch, Age::Fresh),
+                    Err(why) => {
+                        let (fault, last) = &mut *self.unreadable.lock();
+                        fault.fail(why);
+                        *last = Instant::now();
+                    }
+                }
+            }
+        }
+    }
+
+    fn receive(&self, batch: Batch, age: Age<'_>) {
+        if batch.replica != self.replica {
+            let events = self.peers.lock().receive(batch, age, Instant::now());
+            self.tell(events);
+        }
+    }
+
+    /// Under one lock, so that no pick sees a request that began and ended in them.
+    fn tell(&self, events: Vec<Event>) {
+        let (mut desk, now) = (self.hub.desk(), Instant::now());
+        events.into_iter().for_each(|event| desk.tell(event, now));
+    }
+
+    /// An idle replica writes nothing, so that it does not push the past out of the stream.
+    async fn publish(&self, writer: &mut Connection<'_>) -> anyhow::Result<Infallible> {
+        let mut next_census = Instant::now() + CENSUS_PERIOD;
+        loop {
+            let _ = timeout_at(next_census.into(), self.outbox.filled.notified()).await;
+            let census_is_due = Instant::now() >= next_census;
+            if census_is_due {
+                next_census = Instant::now() + CENSUS_PERIOD;
+            }
+            let batch = self.next_batch(census_is_due);
+            if !batch.notes.is_empty() || batch.census.as_ref().is_some_and(|census| !census.is_empty()) {
+                let pause = sleep(BATCH_PERIOD);
+                writer.append(&batch.encode()).await?;
+                pause.await;
+            }
+        }
+    }
+
+    fn next_batch(&self, with_census: bool) -> Batch {
+        let (mut notes, census) = if with_census {
+            let (notes, census) = self.outbox.take_with_census(&self.hub.desk());
+            (notes, Some(census))
+        } else {
+            (self.outbox.take(), None)
+        };
+        let listing = self.listing.borrow();
+        for note in &mut notes {
+            if let Note::Booked { load, incarnation, .. } = note {
+                let member = listing.members.iter().flatten().find(|member| member.eligible() == Some(load.address));
+                *incarnation = member.map(|member| member.incarnation);
+            }
+        }
+        Batch { replica: self.replica, notes, census }
+    }
+
+    fn incarnations(&self) -> Incarnations {
+        let listing = self.listing.borrow();
+        listing.members.iter().flatten().filter_map(|member| Some((member.eligible()?, member.incarnation))).collect()
+    }
+
+    /// Goes on while the store is away, when every other replica falls silent.
+    async fn sweep(&self) -> Infallible {
+        loop {
+            sleep(CENSUS_PERIOD / 2).await;
+            let events = self.peers.lock().sweep(Instant::now());
+            self.tell(events);
+            let (fault, last) = &mut *self.unreadable.lock();
+            if last.elapsed() >= UNREADABLE_QUIET {
+                fault.clear();
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The two loops that watch one model server. Each has one request outstanding at most.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use http::{StatusCode, Uri};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP};
+
+use super::{Observation, Shared, models::Catalogue};
+use crate::base::{client::Error, token::Token};
+
+const MODELS_PERIOD: Duration = Duration::from_secs(5);
+/// How often a serving port that refuses connections is tried, if no scrape does that.
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
+const PAGE_MIB: usize = 4;
+const MODELS_MIB: usize = 2;
+const UNRECOGNISED: &str =
+    "no known metric is on the page: check --model-server-metrics-path, or name the metrics in modelServerMetrics";
+
+pub struct Server {
+    pub endpoint: Endpoint,
+    shared: Arc<Shared>,
+    state: Mutex<State>,
+    /// The port has opened again, perhaps for another model.
+    reopened: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    catalogue: Option<Arc<Catalogue>>,
+    refusing: bool,
+    /// Aborting a task does not stop it at once, and a late report would be taken for the next server at this address.
+    retired: bool,
+}
+
+impl Server {
+    pub fn new(endpoint: Endpoint, shared: Arc<Shared>) -> Self {
+        Self { endpoint, shared, state: Mutex::default(), reopened: Notify::new() }
+    }
+
+    pub fn catalogue(&self) -> Option<Arc<Catalogue>> {
+        self.state.lock().catalogue.clone()
+    }
+
+    pub fn retire(&self) {
+        self.state.lock().retired = true;
+        self.shared.scrapes.lock().forget(&self.endpoint.address);
+        self.shared.keys.lock().forget(&self.endpoint.address);
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let (location, address) = (&self.shared.location, self.endpoint.address);
+        match (location.metrics_url(address), location.models_url(address)) {
+            (Ok(metrics), Ok(models)) => drop(tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models))),
+            (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
+        }
+    }
+
+    async fn follow_metrics(&self, url: &Uri) -> Infallible {
+        let (shared, address) = (&*self.shared, self.endpoint.address);
+        let client = shared.client.clone().with_limit_mib(PAGE_MIB);
+        loop {
+            let page = client.fetch(url, shared.token.as_ref().map(Token::header)).await;
+            if shared.location.is_on_serving_port(address) && self.note_port(&page) {
+                self.reopened.notify_one();
+            }
+            let metrics = page.map_err(explain).and_then(|page| shared.parser.parse(&page).ok_or(UNRECOGNISED.into()));
+            let observation = self.unless_retired(|_| match metrics {
+                Ok(metrics) => {
+                    tracing::trace!(pod = &*self.endpoint.name, ?metrics, "scraped");
+                    shared.scrapes.lock().clear(&address);
+                    Observation::Event(Event::Scraped { address, metrics })
+                }
+                Err(cause) => {
+                    shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
+                    Observation::Failed
+                }
+            });
+            observation.into_iter().for_each(&*shared.sink);
+            sleep(jittered(shared.interval)).await;
+        }
+    }
+
+    async fn follow_models(&self, url: &Uri) -> Infallible {
+        let shared = &*self.shared;
+        let client = shared.client.clone().with_limit_mib(MODELS_MIB);
+        let mut asked = shared.refresh.subscribe();
+        loop {
+            asked.mark_unchanged();
+            let reply = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
+            self.note_port(&reply);
+            // Where the page is on another port, nothing else would notice that this one has opened.
+            let is_probe =
+                matches!(reply, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
+            self.note_models(url, reply.map(|body| Catalogue::parse(&body)));
+            tokio::select! {
+                () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}
+                () = self.reopened.notified() => {}
+            }
+        }
+    }
+
+    fn note_models(&self, url: &Uri, reply: Result<Option<Catalogue>, Error>) {
+        let address = self.endpoint.address;
+        let event = self.unless_retired(|state| {
+            let mut keys = self.shared.keys.lock();
+            state.catalogue = match reply {
+                Err(Error::Status(status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))) => {
+                    let cause = format_args!("{url}: {status}; to route by model, check --model-server-api-key-file");
+                    keys.fail(&address, &self.endpoint.name, cause);
+                    None
+                }
+                Err(Error::Status(StatusCode::NOT_FOUND)) => None,
+                // A busy server still has the models that it had.
+                Err(_) => state.catalogue.take(),
+                Ok(catalogue) => {
+                    keys.clear(&address);
+                    catalogue.map(Arc::new)
+                }
+            };
+            Event::Models { address, models: state.catalogue.as_deref().map(Catalogue::models) }
+        });
+        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+    }
+
+    /// Reports a change in whether the serving port refuses connections, and says if it has just ceased to. Only a refusal
+    /// counts: a server that is slow to answer is busy, not dead.
+    fn note_port<T>(&self, result: &Result<T, Error>) -> bool {
+        let refusing = matches!(result, Err(Error::Refused));
+        let changed = self.unless_retired(|state| std::mem::replace(&mut state.refusing, refusing)) == Some(!refusing);
+        if changed {
+            (self.shared.sink)(Observation::Event(Event::Refusing { address: self.endpoint.address, refusing }));
+        }
+        changed && !refusing
+    }
+
+    /// The sink is never called from inside this, so that it may take the lock under which the pool is set.
+    fn unless_retired<T>(&self, update: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut state = self.state.lock();
+        (!state.retired).then(|| update(&mut state))
+    }
+}
+
+/// Waits until a server's list is due, or is asked for.
+async fn next_reading(period: Duration, asked: &mut watch::Receiver<()>) {
+    sleep(MODEL_REFRESH_GAP).await;
+    let _ = timeout(jittered(period - MODEL_REFRESH_GAP), asked.changed()).await;
+}
+
+/// Adds the likely fix.
+pub fn explain(error: Error) -> String {
+    let fix = match &error {
+        Error::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => "check --model-server-metrics-token-file",
+        Error::Status(StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED) => {
+            "turn the server's metrics on, or check --model-server-metrics-path"
+        }
+        Error::Transport(cause) if cause.contains("certificate") => {
+            "check --model-server-metrics-ca-file and --model-server-metrics-tls-server-name"
+        }
+        _ => return error.to_string(),
+    };
+    format!("{error}; {fix}")
+}
+
+/// Within a fifth of `period`, so that servers that were found together drift apart.
+pub fn jittered(period: Duration) -> Duration {
+    period.mul_f64(0.8 + 0.4 * fastrand::f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+    use usher_picker::MODEL_WAIT;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_list_that_was_just_read_is_read_again_while_the_request_that_needs_it_still_waits() {
+        let (refresh, mut asked) = watch::channel(());
+        let start = Instant::now();
+        refresh.send_replace(());
+        next_reading(MODELS_PERIOD, &mut asked).await;
+        assert!(start.elapsed() <= MODEL_WAIT / 2, "the reply needs time too");
+
+        next_reading(MODELS_PERIOD, &mut asked).await;
+        assert!(start.elapsed() > MODELS_PERIOD * 4 / 5, "nobody asked a second time");
+    }
+}
