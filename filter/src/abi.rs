@@ -15,9 +15,9 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, BufferType, ContextType, LogLevel, MapType, MetricType},
 };
-use usher_wire::{LINE_METHOD, Refusal};
+use usher_wire::{Refusal, STREAM_METHOD};
 
-use crate::{Config, Counter, Flow, Host, Level, Stream, Worker};
+use crate::{Config, ContextId, Counter, Flow, Host, Level, Worker};
 
 proxy_wasm::main! {{
     proxy_wasm::set_root_context(|id| Box::new(Callbacks { id, vm: None }));
@@ -37,7 +37,7 @@ struct Callbacks {
 impl Callbacks {
     fn with<T>(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> T) -> Option<T> {
         let mut vm = self.vm.as_ref()?.try_borrow_mut().ok()?;
-        let mut host = Envoy { context: self.id, counters: vm.counters };
+        let mut host = Envoy { effective: self.id, counters: vm.counters };
         Some(step(&mut vm.worker, &mut host))
     }
 
@@ -54,11 +54,11 @@ impl Context for Callbacks {
 
     fn on_grpc_stream_message(&mut self, _: u32, size: usize) {
         let frame = buffer(BufferType::GrpcReceiveBuffer, 0..size);
-        self.with(|worker, host| worker.line_spoke(host, &frame));
+        self.with(|worker, host| worker.stream_message(host, &frame));
     }
 
-    fn on_grpc_stream_close(&mut self, line: u32, _: u32) {
-        self.with(|worker, host| worker.line_broke(host, line));
+    fn on_grpc_stream_close(&mut self, stream: u32, _: u32) {
+        self.with(|worker, host| worker.stream_closed(host, stream));
     }
 }
 
@@ -66,7 +66,7 @@ impl RootContext for Callbacks {
     fn on_configure(&mut self, _: usize) -> bool {
         let names = ["usher_fail_open_total", "usher_fail_closed_total", "usher_uninspected_total"];
         let counters = names.map(|name| envoy::define_metric(MetricType::Counter, name).unwrap_or(0));
-        let mut host = Envoy { context: self.id, counters };
+        let mut host = Envoy { effective: self.id, counters };
         match Config::parse(&self.get_plugin_configuration().unwrap_or_default()) {
             Ok(config) => {
                 self.vm = Some(Rc::new(RefCell::new(Vm { worker: Worker::new(&mut host, config), counters })))
@@ -107,17 +107,17 @@ impl HttpContext for Callbacks {
     }
 
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
-        self.with(|worker, host| worker.reply_headers(host, self.id, end));
+        self.with(|worker, host| worker.response_headers(host, self.id, end));
         Action::Continue
     }
 
     fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
-        self.with(|worker, host| worker.reply_body(host, self.id, size, end));
+        self.with(|worker, host| worker.response_body(host, self.id, size, end));
         Action::Continue
     }
 
     fn on_http_response_trailers(&mut self, _: usize) -> Action {
-        self.with(|worker, _| worker.reply_trailers(self.id));
+        self.with(|worker, _| worker.response_trailers(self.id));
         Action::Continue
     }
 
@@ -128,30 +128,30 @@ impl HttpContext for Callbacks {
 
 struct Envoy {
     /// The context that host calls act on.
-    context: u32,
+    effective: u32,
     counters: [u32; 3],
 }
 
 impl Envoy {
-    /// Makes a host call on behalf of `stream`, if Envoy still has it.
-    fn on<T, E>(&mut self, stream: Stream, call: impl FnOnce() -> Result<T, E>) -> Option<T> {
-        if self.context != stream {
-            envoy::set_effective_context(stream).ok()?;
-            self.context = stream;
+    /// Makes a host call on behalf of `context`, if Envoy still has it.
+    fn on<T, E>(&mut self, context: ContextId, call: impl FnOnce() -> Result<T, E>) -> Option<T> {
+        if self.effective != context {
+            envoy::set_effective_context(context).ok()?;
+            self.effective = context;
         }
         call().ok()
     }
 
-    fn header(&mut self, stream: Stream, map: MapType, name: &str) -> Option<String> {
-        self.on(stream, || envoy::get_map_value_bytes(map, name))?.map(text)
+    fn header(&mut self, context: ContextId, map: MapType, name: &str) -> Option<String> {
+        self.on(context, || envoy::get_map_value_bytes(map, name))?.map(text)
     }
 
-    fn buffer(&mut self, stream: Stream, kind: BufferType, range: Range<usize>) -> Vec<u8> {
-        self.on(stream, || Ok::<_, ()>(buffer(kind, range))).unwrap_or_default()
+    fn buffer(&mut self, context: ContextId, kind: BufferType, range: Range<usize>) -> Vec<u8> {
+        self.on(context, || Ok::<_, ()>(buffer(kind, range))).unwrap_or_default()
     }
 
-    fn property(&mut self, stream: Stream, path: [&str; 2]) -> Option<Vec<u8>> {
-        self.on(stream, || envoy::get_property(path.into()))?
+    fn property(&mut self, context: ContextId, path: [&str; 2]) -> Option<Vec<u8>> {
+        self.on(context, || envoy::get_property(path.into()))?
     }
 }
 
@@ -199,71 +199,71 @@ impl Host for Envoy {
     }
 
     /// A gRPC stream is the only kind that a filter can keep open. Envoy runs it over HTTP/1.1 if the cluster says so.
-    fn open_line(&mut self, cluster: &str) -> Option<u32> {
-        envoy::open_grpc_stream(cluster, "usher", LINE_METHOD, Vec::new()).ok()
+    fn open_stream(&mut self, cluster: &str) -> Option<u32> {
+        envoy::open_grpc_stream(cluster, "usher", STREAM_METHOD, Vec::new()).ok()
     }
 
-    fn send(&mut self, line: u32, frame: &[u8]) -> bool {
-        envoy::send_grpc_stream_message(line, Some(frame), false).is_ok()
+    fn send(&mut self, stream: u32, frame: &[u8]) -> bool {
+        envoy::send_grpc_stream_message(stream, Some(frame), false).is_ok()
     }
 
-    fn close_line(&mut self, line: u32) {
-        let _ = envoy::cancel_grpc_stream(line);
+    fn close_stream(&mut self, stream: u32) {
+        let _ = envoy::cancel_grpc_stream(stream);
     }
 
-    fn request_header(&mut self, stream: Stream, name: &str) -> Option<String> {
-        self.header(stream, MapType::HttpRequestHeaders, name)
+    fn request_header(&mut self, context: ContextId, name: &str) -> Option<String> {
+        self.header(context, MapType::HttpRequestHeaders, name)
     }
 
-    fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>) {
-        self.on(stream, || envoy::set_map_value(MapType::HttpRequestHeaders, name, value));
+    fn set_request_header(&mut self, context: ContextId, name: &str, value: Option<&str>) {
+        self.on(context, || envoy::set_map_value(MapType::HttpRequestHeaders, name, value));
     }
 
-    fn request_body(&mut self, stream: Stream, length: usize) -> Vec<u8> {
-        self.buffer(stream, BufferType::HttpRequestBody, 0..length)
+    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8> {
+        self.buffer(context, BufferType::HttpRequestBody, 0..length)
     }
 
-    fn replace_request_start(&mut self, stream: Stream, length: usize, with: &[u8]) {
-        self.on(stream, || envoy::set_buffer(BufferType::HttpRequestBody, 0, length, with));
+    fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]) {
+        self.on(context, || envoy::set_buffer(BufferType::HttpRequestBody, 0, length, with));
     }
 
-    fn resume(&mut self, stream: Stream) {
-        self.on(stream, envoy::resume_http_request);
+    fn resume(&mut self, context: ContextId) {
+        self.on(context, envoy::resume_http_request);
     }
 
-    fn refuse(&mut self, stream: Stream, refusal: &Refusal) {
+    fn refuse(&mut self, context: ContextId, refusal: &Refusal) {
         let (headers, body) = (refusal.headers(), refusal.body());
         let headers = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
-        self.on(stream, || envoy::send_http_response(refusal.status.into(), headers, Some(body.as_bytes())));
+        self.on(context, || envoy::send_http_response(refusal.status.into(), headers, Some(body.as_bytes())));
     }
 
-    fn status(&mut self, stream: Stream) -> u16 {
-        let status = self.header(stream, MapType::HttpResponseHeaders, ":status");
+    fn status(&mut self, context: ContextId) -> u16 {
+        let status = self.header(context, MapType::HttpResponseHeaders, ":status");
         status.and_then(|status| status.parse().ok()).unwrap_or(0)
     }
 
-    fn set_reply_header(&mut self, stream: Stream, name: &str, value: Option<&str>) {
-        self.on(stream, || envoy::set_map_value(MapType::HttpResponseHeaders, name, value));
+    fn set_response_header(&mut self, context: ContextId, name: &str, value: Option<&str>) {
+        self.on(context, || envoy::set_map_value(MapType::HttpResponseHeaders, name, value));
     }
 
-    fn reply_chunk(&mut self, stream: Stream, range: Range<usize>) -> Vec<u8> {
-        self.buffer(stream, BufferType::HttpResponseBody, range)
+    fn response_chunk(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8> {
+        self.buffer(context, BufferType::HttpResponseBody, range)
     }
 
-    fn replace_reply_chunk(&mut self, stream: Stream, length: usize, with: &[u8]) {
-        self.on(stream, || envoy::set_buffer(BufferType::HttpResponseBody, 0, length, with));
+    fn replace_response_chunk(&mut self, context: ContextId, length: usize, with: &[u8]) {
+        self.on(context, || envoy::set_buffer(BufferType::HttpResponseBody, 0, length, with));
     }
 
-    fn upstream(&mut self, stream: Stream) -> Option<String> {
-        self.property(stream, ["upstream", "address"]).map(text)
+    fn upstream(&mut self, context: ContextId) -> Option<String> {
+        self.property(context, ["upstream", "address"]).map(text)
     }
 
-    fn response_flags(&mut self, stream: Stream) -> u64 {
-        let flags = self.property(stream, ["response", "flags"]);
+    fn response_flags(&mut self, context: ContextId) -> u64 {
+        let flags = self.property(context, ["response", "flags"]);
         flags.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes)
     }
 
-    fn annotate(&mut self, stream: Stream, key: &str, value: &str) {
-        self.on(stream, || envoy::set_property(vec![key], Some(value.as_bytes())));
+    fn annotate(&mut self, context: ContextId, key: &str, value: &str) {
+        self.on(context, || envoy::set_property(vec![key], Some(value.as_bytes())));
     }
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use usher_wire::Refusal;
 
 /// Envoy's number for one request.
-pub type Stream = u32;
+pub type ContextId = u32;
 
 /// What Envoy should do with the part of the request that it has just shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub enum Counter {
 }
 
 /// Envoy takes a request's headers and body away once they have gone on, and asking for them then is a trap. So the
-/// methods on them may be called only while the request is held, and those on a reply only from its own callbacks.
+/// methods on them may be called only while the request is held, and those on a response only from its own callbacks.
 pub trait Host {
     /// Microseconds on the wall clock, which may step.
     fn now_us(&self) -> u64;
@@ -45,27 +45,27 @@ pub trait Host {
     fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32>;
 
     /// Opens a stream to the sidecar, whose messages and end are given to the worker.
-    fn open_line(&mut self, cluster: &str) -> Option<u32>;
-    fn send(&mut self, line: u32, frame: &[u8]) -> bool;
-    fn close_line(&mut self, line: u32);
+    fn open_stream(&mut self, cluster: &str) -> Option<u32>;
+    fn send(&mut self, stream: u32, frame: &[u8]) -> bool;
+    fn close_stream(&mut self, stream: u32);
 
-    fn request_header(&mut self, stream: Stream, name: &str) -> Option<String>;
-    fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>);
+    fn request_header(&mut self, context: ContextId, name: &str) -> Option<String>;
+    fn set_request_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
     /// The first `length` bytes of the body.
-    fn request_body(&mut self, stream: Stream, length: usize) -> Vec<u8>;
+    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8>;
     /// Replaces the first `length` bytes of the body. Envoy cannot replace a range in the middle.
-    fn replace_request_start(&mut self, stream: Stream, length: usize, with: &[u8]);
-    fn resume(&mut self, stream: Stream);
-    fn refuse(&mut self, stream: Stream, refusal: &Refusal);
+    fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]);
+    fn resume(&mut self, context: ContextId);
+    fn refuse(&mut self, context: ContextId, refusal: &Refusal);
 
-    fn status(&mut self, stream: Stream) -> u16;
-    fn set_reply_header(&mut self, stream: Stream, name: &str, value: Option<&str>);
-    fn reply_chunk(&mut self, stream: Stream, range: Range<usize>) -> Vec<u8>;
-    fn replace_reply_chunk(&mut self, stream: Stream, length: usize, with: &[u8]);
+    fn status(&mut self, context: ContextId) -> u16;
+    fn set_response_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
+    fn response_chunk(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8>;
+    fn replace_response_chunk(&mut self, context: ContextId, length: usize, with: &[u8]);
 
     /// The endpoint that Envoy has sent the request to, once it has.
-    fn upstream(&mut self, stream: Stream) -> Option<String>;
-    fn response_flags(&mut self, stream: Stream) -> u64;
+    fn upstream(&mut self, context: ContextId) -> Option<String>;
+    fn response_flags(&mut self, context: ContextId) -> u64;
     /// Stores a value for the access log.
-    fn annotate(&mut self, stream: Stream, key: &str, value: &str);
+    fn annotate(&mut self, context: ContextId, key: &str, value: &str);
 }

@@ -9,14 +9,14 @@
 mod abi;
 mod config;
 mod host;
-mod line;
 mod link;
 mod models;
 mod request;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod worker;
 
 pub use config::Config;
-pub use host::{Counter, Flow, Host, Level, Stream};
+pub use host::{ContextId, Counter, Flow, Host, Level};
 pub use worker::Worker;

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use usher_wire::{Answer, Call, Directions, Errand, Fallback, FrameError, POLL_PERIOD, Report, Verdict};
+use usher_wire::{Answer, Call, CallKind, Fallback, FilterSettings, FrameError, POLL_PERIOD, Report, Verdict};
 
-use crate::{Config, Host, Level, Stream, line::Line};
+use crate::{Config, ContextId, Host, Level, stream::Stream};
 
 /// After this many requests in a row without a verdict, requests stop waiting for one.
 const FAILURES_BEFORE_BYPASS: u32 = 3;
@@ -14,7 +14,7 @@ const MENDED_US: u64 = 1_000_000;
 /// Why a call was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    Ask(Stream),
+    Ask(ContextId),
     Poll,
     Heartbeat,
     Report,
@@ -25,8 +25,8 @@ pub enum Purpose {
 pub enum Token {
     /// An HTTP call of its own, by Envoy's number.
     Http(u32),
-    /// A message on the [`Line`], by its sequence number.
-    Line(u64),
+    /// A message on the [`Stream`], by its sequence number.
+    Stream(u64),
 }
 
 #[derive(Debug, Default)]
@@ -37,8 +37,8 @@ pub struct Link {
     calls: BTreeMap<Token, (Purpose, Option<u64>)>,
     failures: u32,
     outage: Option<Outage>,
-    pub line: Line,
-    pub directions: Directions,
+    pub stream: Stream,
+    pub settings: FilterSettings,
 }
 
 #[derive(Debug)]
@@ -68,17 +68,17 @@ impl Link {
         host: &mut impl Host,
         config: &Config,
         purpose: Purpose,
-        (errand, reports, body): (Errand, Vec<Report>, Vec<u8>),
+        (kind, reports, body): (CallKind, Vec<Report>, Vec<u8>),
     ) -> Option<Token> {
         self.seq += 1;
         let frame =
-            Call { vm: self.vm, seq: self.seq, directions: self.directions.version, reports, errand }.encode(body);
-        // A poll would hold up the line, and a heartbeat is what shows that one can be opened.
-        if matches!(purpose, Purpose::Ask(_) | Purpose::Report) && self.line.send(host, &frame) {
+            Call { vm: self.vm, seq: self.seq, directions: self.settings.version, reports, errand: kind }.encode(body);
+        // A poll would hold up the stream, and a heartbeat is what shows that one can be opened.
+        if matches!(purpose, Purpose::Ask(_) | Purpose::Report) && self.stream.send(host, &frame) {
             if purpose != Purpose::Report {
-                self.calls.insert(Token::Line(self.seq), (purpose, Some(host.now_us())));
+                self.calls.insert(Token::Stream(self.seq), (purpose, Some(host.now_us())));
             }
-            return Some(Token::Line(self.seq));
+            return Some(Token::Stream(self.seq));
         }
         let held = if purpose == Purpose::Poll { POLL_PERIOD } else { Duration::ZERO };
         let token = Token::Http(host.call(&config.cluster, &frame, config.timeout() + held)?);
@@ -87,13 +87,13 @@ impl Link {
     }
 
     /// Closes a call, and says what it was for.
-    pub fn hang_up(&mut self, token: Token) -> Option<Purpose> {
+    pub fn close(&mut self, token: Token) -> Option<Purpose> {
         self.calls.remove(&token).map(|(purpose, _)| purpose)
     }
 
-    /// The unanswered calls on the line, oldest first, and when each was made.
-    pub fn on_line(&self) -> impl Iterator<Item = (Token, u64)> {
-        self.calls.range(Token::Line(0)..).filter_map(|(&token, &(_, made_us))| Some((token, made_us?)))
+    /// The unanswered calls on the stream, oldest first, and when each was made.
+    pub fn on_stream(&self) -> impl Iterator<Item = (Token, u64)> {
+        self.calls.range(Token::Stream(0)..).filter_map(|(&token, &(_, made_us))| Some((token, made_us?)))
     }
 
     /// Takes note of how a call ended. What a failed one brings, nothing or an error page of Envoy's, is malformed.
@@ -105,8 +105,8 @@ impl Link {
         match answer {
             Ok(Answer { verdicts, directions, .. }) => {
                 self.failures = 0;
-                if let Some(directions) = directions {
-                    self.directions = directions;
+                if let Some(settings) = directions {
+                    self.settings = settings;
                 }
                 Ok(verdicts)
             }

@@ -1,8 +1,8 @@
-//! One request: the changes that a verdict makes to it, and what is seen of its reply.
+//! One request: the changes that a verdict makes to it, and what is seen of its response.
 
-use usher_wire::{DESTINATION_HEADER, Edit, End, Head, Note, Phase, Report, Route, Tail};
+use usher_wire::{Annotations, DESTINATION_HEADER, Edit, End, Head, Phase, Report, Route, Tail};
 
-use crate::{Host, Stream, link::Token};
+use crate::{ContextId, Host, link::Token};
 
 /// Longer header values are cut, so that a client cannot make the sidecar keep much.
 const HEADER_BYTES: usize = 256;
@@ -11,7 +11,7 @@ const STALL_US: u64 = 3_000_000;
 
 #[derive(Debug, Default)]
 pub struct Request {
-    stream: Stream,
+    context: ContextId,
     /// What the sidecar is told.
     pub report: Report,
     /// How much of the body Envoy holds.
@@ -24,19 +24,19 @@ pub struct Request {
     pub dirty: bool,
     pub head: Head,
     sent_us: Option<u64>,
-    /// Kept only if the reply is worth reading.
+    /// Kept only if the response is worth reading.
     tail: Option<Tail>,
     /// What is left to send of a body that replaces the endpoint's.
     replacement: Option<String>,
     /// The note, and the destinations that its pods belong to.
-    note: Option<(Note, String)>,
+    note: Option<(Annotations, String)>,
     end: End,
 }
 
 impl Request {
-    pub fn new(host: &mut impl Host, stream: Stream, id: u64, wanted_headers: &[String]) -> Self {
+    pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String]) -> Self {
         let mut header = |name: &str| {
-            let mut value = host.request_header(stream, name)?;
+            let mut value = host.request_header(context, name)?;
             value.truncate(value.floor_char_boundary(HEADER_BYTES));
             Some(value)
         };
@@ -47,7 +47,7 @@ impl Request {
             request_id: header("x-request-id").unwrap_or_default(),
             headers: wanted_headers.iter().filter_map(|name| Some((name.clone(), header(name)?))).collect(),
         };
-        Self { stream, head, report: Report { id, ..Report::default() }, ..Self::default() }
+        Self { context, head, report: Report { id, ..Report::default() }, ..Self::default() }
     }
 
     pub fn is_held(&self) -> bool {
@@ -73,7 +73,7 @@ impl Request {
     }
 
     pub fn body(&self, host: &mut impl Host) -> Vec<u8> {
-        if self.buffered == 0 { Vec::new() } else { host.request_body(self.stream, self.buffered) }
+        if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, self.buffered) }
     }
 
     pub fn follow(&mut self, host: &mut impl Host, route: Route) {
@@ -88,7 +88,7 @@ impl Request {
 
     /// Sets the destinations, or leaves the choice to Envoy. Either way a header that the client sent is gone.
     pub fn address(&mut self, host: &mut impl Host, destinations: Option<&str>) {
-        host.set_request_header(self.stream, DESTINATION_HEADER, destinations);
+        host.set_request_header(self.context, DESTINATION_HEADER, destinations);
         self.report.endpoint = destinations.and_then(|list| list.split(',').next()).map(String::from);
         self.sent_us = Some(host.now_us());
     }
@@ -97,51 +97,51 @@ impl Request {
         if start >= end || *end > self.buffered {
             return;
         }
-        let mut prefix = if *start == 0 { Vec::new() } else { host.request_body(self.stream, *start) };
+        let mut prefix = if *start == 0 { Vec::new() } else { host.request_body(self.context, *start) };
         prefix.extend_from_slice(text.as_bytes());
-        host.replace_request_start(self.stream, *end, &prefix);
+        host.replace_request_start(self.context, *end, &prefix);
         // With a stale length the endpoint would silently get a cut body.
-        if host.request_header(self.stream, "content-length").is_some() {
+        if host.request_header(self.context, "content-length").is_some() {
             let length = self.buffered - end + prefix.len();
-            host.set_request_header(self.stream, "content-length", Some(&length.to_string()));
+            host.set_request_header(self.context, "content-length", Some(&length.to_string()));
         }
     }
 
-    /// Asks Envoy where the request went, unless the reply has already told.
+    /// Asks Envoy where the request went, unless the response has already told.
     pub fn locate(&mut self, host: &mut impl Host) {
         if self.sent_us.is_some()
             && self.end.status == 0
-            && let Some(upstream) = host.upstream(self.stream)
+            && let Some(upstream) = host.upstream(self.context)
         {
             self.report.endpoint = Some(upstream);
         }
     }
 
-    pub fn reply_began(&mut self, host: &mut impl Host, end_of_stream: bool) {
+    pub fn response_began(&mut self, host: &mut impl Host, end_of_stream: bool) {
         self.locate(host);
-        self.end.status = host.status(self.stream);
+        self.end.status = host.status(self.context);
         self.end.complete = end_of_stream;
         if self.end.status == 404 {
             self.tail = Some(Tail::default());
         }
         self.replacement.take_if(|_| self.end.status != 200 || end_of_stream);
         if let Some(body) = &self.replacement {
-            host.set_reply_header(self.stream, "content-length", Some(&body.len().to_string()));
-            host.set_reply_header(self.stream, "content-type", Some("application/json"));
-            host.set_reply_header(self.stream, "content-encoding", None);
-            host.set_reply_header(self.stream, "etag", None);
+            host.set_response_header(self.context, "content-length", Some(&body.len().to_string()));
+            host.set_response_header(self.context, "content-type", Some("application/json"));
+            host.set_response_header(self.context, "content-encoding", None);
+            host.set_response_header(self.context, "etag", None);
         }
     }
 
     /// Sees a chunk go by, and says whether it is the first.
-    pub fn reply_chunk(&mut self, host: &mut impl Host, size: usize, end_of_stream: bool) -> bool {
+    pub fn response_chunk(&mut self, host: &mut impl Host, size: usize, end_of_stream: bool) -> bool {
         self.end.complete = end_of_stream;
         if let Some(body) = &mut self.replacement {
-            // With the last chunk, so that the client does not have its reply before the endpoint has finished.
+            // With the last chunk, so that the client does not have its response before the endpoint has finished.
             let with = if end_of_stream { std::mem::take(body) } else { String::new() };
-            host.replace_reply_chunk(self.stream, size, with.as_bytes());
+            host.replace_response_chunk(self.context, size, with.as_bytes());
         } else if let Some(tail) = self.tail.as_mut().filter(|_| size > 0) {
-            tail.push(&host.reply_chunk(self.stream, size.saturating_sub(Tail::BYTES)..size));
+            tail.push(&host.response_chunk(self.context, size.saturating_sub(Tail::BYTES)..size));
         }
         if size == 0 {
             return false;
@@ -154,7 +154,7 @@ impl Request {
         self.end.chunks == 1
     }
 
-    pub fn reply_trailers(&mut self) {
+    pub fn response_trailers(&mut self) {
         self.end.complete = true;
     }
 
@@ -163,7 +163,7 @@ impl Request {
         self.locate(host);
         self.end.duration_us = self.elapsed_us(host).unwrap_or(0);
         if !self.end.complete || self.end.status >= 400 {
-            self.end.flags = host.response_flags(self.stream);
+            self.end.flags = host.response_flags(self.context);
         }
         if let Some(tail) = &self.tail {
             self.end.usage = tail.usage();
@@ -177,18 +177,18 @@ impl Request {
 
     fn annotate(&self, host: &mut impl Host) {
         if let Phase::Unrouted(why) = self.report.phase {
-            host.annotate(self.stream, "usher_fail_open", why.code());
+            host.annotate(self.context, "usher_fail_open", why.code());
         }
         if let Some(us) = self.report.first_byte_us {
             let waited = self.note.as_ref().map_or(0, |(note, _)| note.wait_ms);
-            host.annotate(self.stream, "usher_ttft_ms", &(waited + us / 1000).to_string());
+            host.annotate(self.context, "usher_ttft_ms", &(waited + us / 1000).to_string());
         }
         let Some((note, destinations)) = &self.note else { return };
-        host.annotate(self.stream, "usher_wait_ms", &note.wait_ms.to_string());
-        host.annotate(self.stream, "usher_predicted_cached_tokens", &note.predicted_cached_tokens.to_string());
+        host.annotate(self.context, "usher_wait_ms", &note.wait_ms.to_string());
+        host.annotate(self.context, "usher_predicted_cached_tokens", &note.predicted_cached_tokens.to_string());
         let mut pods = destinations.split(',').zip(&note.pods);
         if let Some((_, pod)) = pods.find(|(address, _)| Some(*address) == self.report.endpoint.as_deref()) {
-            host.annotate(self.stream, "usher_pod", pod);
+            host.annotate(self.context, "usher_pod", pod);
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use usher_wire::{Call, Refusal};
 
-use crate::{Counter, Host, Level, Stream};
+use crate::{ContextId, Counter, Host, Level};
 
 #[derive(Debug, Default)]
 pub struct Envoy {
@@ -15,11 +15,11 @@ pub struct Envoy {
     /// A call's token is its index.
     pub calls: Vec<(Call, Vec<u8>)>,
     pub refuses_calls: bool,
-    /// Whether a line can be opened, the number of the one that is open, and the calls that were sent on any.
-    pub has_lines: bool,
-    pub line: Option<u32>,
+    /// Whether a stream can be opened, the number of the one that is open, and the calls that were sent on any.
+    pub has_streams: bool,
+    pub stream: Option<u32>,
     pub sent: Vec<Call>,
-    pub requests: BTreeMap<Stream, Exchange>,
+    pub requests: BTreeMap<ContextId, Exchange>,
 }
 
 #[derive(Debug, Default)]
@@ -33,12 +33,12 @@ pub struct Exchange {
 }
 
 impl Envoy {
-    pub fn exchange(&mut self, stream: Stream) -> &mut Exchange {
-        self.requests.get_mut(&stream).unwrap()
+    pub fn exchange(&mut self, context: ContextId) -> &mut Exchange {
+        self.requests.get_mut(&context).unwrap()
     }
 
-    fn held(&mut self, stream: Stream) -> &mut Exchange {
-        Some(self.exchange(stream)).filter(|exchange| exchange.held).expect("trap: the request is not held")
+    fn held(&mut self, context: ContextId) -> &mut Exchange {
+        Some(self.exchange(context)).filter(|exchange| exchange.held).expect("trap: the request is not held")
     }
 }
 
@@ -69,70 +69,70 @@ impl Host for Envoy {
         Some(self.calls.len() as u32 - 1)
     }
 
-    fn open_line(&mut self, _: &str) -> Option<u32> {
-        assert_eq!(self.line, None, "a line is leaked");
-        self.line = self.has_lines.then_some(self.calls.len() as u32);
-        self.line
+    fn open_stream(&mut self, _: &str) -> Option<u32> {
+        assert_eq!(self.stream, None, "a stream is leaked");
+        self.stream = self.has_streams.then_some(self.calls.len() as u32);
+        self.stream
     }
 
-    fn send(&mut self, line: u32, frame: &[u8]) -> bool {
-        assert_eq!(self.line, Some(line), "the stream is gone");
+    fn send(&mut self, stream: u32, frame: &[u8]) -> bool {
+        assert_eq!(self.stream, Some(stream), "the stream is gone");
         self.sent.push(Call::decode(frame).unwrap().0);
         true
     }
 
-    fn close_line(&mut self, line: u32) {
-        self.line.take_if(|open| *open == line);
+    fn close_stream(&mut self, stream: u32) {
+        self.stream.take_if(|open| *open == stream);
     }
 
-    fn request_header(&mut self, stream: Stream, name: &str) -> Option<String> {
-        self.held(stream).headers.get(name).cloned()
+    fn request_header(&mut self, context: ContextId, name: &str) -> Option<String> {
+        self.held(context).headers.get(name).cloned()
     }
 
-    fn set_request_header(&mut self, stream: Stream, name: &str, value: Option<&str>) {
-        let headers = &mut self.held(stream).headers;
+    fn set_request_header(&mut self, context: ContextId, name: &str, value: Option<&str>) {
+        let headers = &mut self.held(context).headers;
         headers.remove(name);
         headers.extend(value.map(|value| (name.into(), value.into())));
     }
 
-    fn request_body(&mut self, stream: Stream, length: usize) -> Vec<u8> {
-        self.held(stream).body[..length].into()
+    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8> {
+        self.held(context).body[..length].into()
     }
 
-    fn replace_request_start(&mut self, stream: Stream, length: usize, with: &[u8]) {
-        self.held(stream).body.splice(..length, with.iter().copied());
+    fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]) {
+        self.held(context).body.splice(..length, with.iter().copied());
     }
 
-    fn resume(&mut self, stream: Stream) {
-        self.held(stream).held = false;
+    fn resume(&mut self, context: ContextId) {
+        self.held(context).held = false;
     }
 
-    fn refuse(&mut self, stream: Stream, refusal: &Refusal) {
-        self.resume(stream);
-        self.exchange(stream).refused = Some(refusal.status);
+    fn refuse(&mut self, context: ContextId, refusal: &Refusal) {
+        self.resume(context);
+        self.exchange(context).refused = Some(refusal.status);
     }
 
-    fn status(&mut self, stream: Stream) -> u16 {
-        self.exchange(stream).status
+    fn status(&mut self, context: ContextId) -> u16 {
+        self.exchange(context).status
     }
 
-    fn set_reply_header(&mut self, _: Stream, _: &str, _: Option<&str>) {}
+    fn set_response_header(&mut self, _: ContextId, _: &str, _: Option<&str>) {}
 
-    fn reply_chunk(&mut self, stream: Stream, range: Range<usize>) -> Vec<u8> {
-        self.exchange(stream).chunk[range].into()
+    fn response_chunk(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8> {
+        self.exchange(context).chunk[range].into()
     }
 
-    fn replace_reply_chunk(&mut self, stream: Stream, _: usize, with: &[u8]) {
-        self.exchange(stream).chunk = with.into();
+    fn replace_response_chunk(&mut self, context: ContextId, _: usize, with: &[u8]) {
+        self.exchange(context).chunk = with.into();
     }
 
-    fn upstream(&mut self, _: Stream) -> Option<String> {
+    fn upstream(&mut self, _: ContextId) -> Option<String> {
         None
     }
 
-    fn response_flags(&mut self, _: Stream) -> u64 {
+    fn response_flags(&mut self, _: ContextId) -> u64 {
         0
     }
 
-    fn annotate(&mut self, _: Stream, _: &str, _: &str) {}
+    fn annotate(&mut self, _: ContextId, _: &str, _: &str) {}
 }

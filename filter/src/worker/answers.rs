@@ -6,10 +6,10 @@ use usher_wire::{Answer, Fallback, FrameError, Phase, Verdict};
 
 use super::Worker;
 use crate::{
-    Flow, Host, Stream,
-    line::Line,
+    ContextId, Flow, Host,
     link::{Purpose, Token},
     request::Request,
+    stream::Stream,
 };
 
 impl Worker {
@@ -18,54 +18,56 @@ impl Worker {
         self.conclude(host, Token::Http(token), Answer::decode(frame));
     }
 
-    pub fn line_spoke(&mut self, host: &mut impl Host, frame: &[u8]) {
+    pub fn stream_message(&mut self, host: &mut impl Host, frame: &[u8]) {
         match Answer::decode(frame) {
-            Ok(answer) => self.conclude(host, Token::Line(answer.seq), Ok(answer)),
+            Ok(answer) => self.conclude(host, Token::Stream(answer.seq), Ok(answer)),
             Err(error) => {
-                if let Line::Open(line) = self.link.line {
-                    self.link.line = Line::Broken(line);
+                if let Stream::Open(stream) = self.link.stream {
+                    self.link.stream = Stream::Broken(stream);
                 }
-                self.fail_calls_on_line(host, error);
+                self.fail_calls_on_stream(host, error);
             }
         }
     }
 
-    pub fn line_broke(&mut self, host: &mut impl Host, line: u32) {
-        if self.link.line == Line::Open(line) {
-            self.link.line = Line::Broken(line);
-            self.fail_calls_on_line(host, FrameError::Malformed);
+    pub fn stream_closed(&mut self, host: &mut impl Host, stream: u32) {
+        if self.link.stream == Stream::Open(stream) {
+            self.link.stream = Stream::Broken(stream);
+            self.fail_calls_on_stream(host, FrameError::Malformed);
         }
     }
 
-    /// The line answers in order, so if its oldest call is overdue none will come in time.
-    pub(super) fn time_line_out(&mut self, host: &mut impl Host, now_us: u64) {
+    /// The stream answers in order, so if its oldest call is overdue none will come in time.
+    pub(super) fn time_stream_out(&mut self, host: &mut impl Host, now_us: u64) {
         let overdue = |(_, made_us)| Duration::from_micros(now_us.abs_diff(made_us)) >= self.config.timeout();
-        if self.link.on_line().next().is_some_and(overdue) {
-            self.link.line.close(host);
-            self.fail_calls_on_line(host, FrameError::Malformed);
+        if self.link.on_stream().next().is_some_and(overdue) {
+            self.link.stream.close(host);
+            self.fail_calls_on_stream(host, FrameError::Malformed);
         }
     }
 
-    fn fail_calls_on_line(&mut self, host: &mut impl Host, error: FrameError) {
-        for (token, _) in self.link.on_line().collect::<Vec<_>>() {
+    fn fail_calls_on_stream(&mut self, host: &mut impl Host, error: FrameError) {
+        for (token, _) in self.link.on_stream().collect::<Vec<_>>() {
             self.conclude(host, token, Err(error));
         }
     }
 
     fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Result<Answer, FrameError>) {
-        let Some(purpose) = self.link.hang_up(token) else { return };
+        let Some(purpose) = self.link.close(token) else { return };
         let failure = self.link.read(purpose, answer).map(|verdicts| self.follow(host, purpose, verdicts)).err();
         match (purpose, failure) {
             // Also if the answer passed it over, since nothing else would ever let it go.
-            (Purpose::Ask(stream), why) if self.requests.get(&stream).is_some_and(|request| request.asks_by(token)) => {
+            (Purpose::Ask(context), why)
+                if self.requests.get(&context).is_some_and(|request| request.asks_by(token)) =>
+            {
                 let why = why.unwrap_or(Fallback::SidecarFailed);
-                self.release(host, stream, |worker, host| worker.fall_back(host, stream, why));
+                self.release(host, context, |worker, host| worker.fall_back(host, context, why));
             }
             // One hiccup of the sidecar must not drop its whole queue on a pool that is saturated.
             (Purpose::Poll, Some(why)) if self.link.is_bypassed() => self.release_waiters(host, why),
             (Purpose::Heartbeat, None) => {
                 self.link.heard(host);
-                self.link.line.open(host, &self.config.cluster);
+                self.link.stream.open(host, &self.config.cluster);
             }
             _ => {}
         }
@@ -79,47 +81,47 @@ impl Worker {
             if purpose == Purpose::Poll {
                 self.outbox.verdicts_received.push(id);
             }
-            if let Some(&stream) = self.undecided.get(&id) {
-                self.release(host, stream, |worker, host| worker.obey(host, stream, verdict));
+            if let Some(&context) = self.undecided.get(&id) {
+                self.release(host, context, |worker, host| worker.obey(host, context, verdict));
             }
         }
     }
 
-    fn obey(&mut self, host: &mut impl Host, stream: Stream, verdict: Verdict) {
+    fn obey(&mut self, host: &mut impl Host, context: ContextId, verdict: Verdict) {
         match verdict {
             Verdict::Route(route) => {
-                self.set_phase(stream, Phase::Routed);
-                if let Some(request) = self.requests.get_mut(&stream) {
+                self.set_phase(context, Phase::Routed);
+                if let Some(request) = self.requests.get_mut(&context) {
                     request.follow(host, route);
                 }
             }
-            Verdict::Refuse(refusal) => self.refuse(host, stream, &refusal),
+            Verdict::Refuse(refusal) => self.refuse(host, context, &refusal),
             Verdict::Wait => {
-                self.set_phase(stream, Phase::Waiting);
+                self.set_phase(context, Phase::Waiting);
                 if !self.clock.polling {
                     self.clock.tick_within(host, Duration::from_millis(1));
                 }
             }
-            Verdict::Unknown if self.phase(stream) == Some(Phase::Waiting) => self.ask(host, stream),
+            Verdict::Unknown if self.phase(context) == Some(Phase::Waiting) => self.ask(host, context),
             Verdict::Unknown => {}
         }
     }
 
     /// Takes a step for a held request from outside its own callbacks, and resumes it if the step lets it go.
-    pub(super) fn release<H: Host>(&mut self, host: &mut H, stream: Stream, step: impl FnOnce(&mut Self, &mut H)) {
-        if self.requests.get(&stream).is_some_and(Request::is_held) {
+    pub(super) fn release<H: Host>(&mut self, host: &mut H, context: ContextId, step: impl FnOnce(&mut Self, &mut H)) {
+        if self.requests.get(&context).is_some_and(Request::is_held) {
             step(self, host);
-            if self.flow(stream) == Flow::Continue {
-                host.resume(stream);
+            if self.flow(context) == Flow::Continue {
+                host.resume(context);
             }
         }
     }
 
     pub(super) fn release_waiters(&mut self, host: &mut impl Host, why: Fallback) {
         let undecided = self.undecided.values().copied();
-        let waiters: Vec<_> = undecided.filter(|&stream| self.phase(stream) == Some(Phase::Waiting)).collect();
-        for stream in waiters {
-            self.release(host, stream, |worker, host| worker.fall_back(host, stream, why));
+        let waiters: Vec<_> = undecided.filter(|&context| self.phase(context) == Some(Phase::Waiting)).collect();
+        for context in waiters {
+            self.release(host, context, |worker, host| worker.fall_back(host, context, why));
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{mem, time::Duration};
 
-use usher_wire::{Errand, Fallback, HEARTBEAT_PERIOD, Heartbeat, Phase};
+use usher_wire::{CallKind, Fallback, HEARTBEAT_PERIOD, Heartbeat, Phase};
 
 use super::Worker;
 use crate::{
@@ -61,7 +61,7 @@ impl Worker {
     pub fn tick(&mut self, host: &mut impl Host) {
         self.enrol(host);
         let now = host.now_us();
-        self.time_line_out(host, now);
+        self.time_stream_out(host, now);
         let bypassed = self.link.is_bypassed();
         let period = if bypassed { PROBE_PERIOD } else { HEARTBEAT_PERIOD };
         // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence it.
@@ -77,7 +77,7 @@ impl Worker {
             let reports = self.take_reports();
             // A sidecar that is down learns what it needs from the first heartbeat that reaches it.
             if !bypassed {
-                self.link.call(host, &self.config, Purpose::Report, (Errand::Report, reports, Vec::new()));
+                self.link.call(host, &self.config, Purpose::Report, (CallKind::Report, reports, Vec::new()));
             }
         }
         let idle = if bypassed { PROBE_PERIOD } else { IDLE_TICK };
@@ -95,8 +95,8 @@ impl Worker {
     /// Keeps one poll open while any request waits.
     pub(super) fn poll(&mut self, host: &mut impl Host) {
         if self.waiting > 0 && !self.link.awaits(Purpose::Poll) {
-            let errand = Errand::Poll { received: mem::take(&mut self.outbox.verdicts_received) };
-            let message = (errand, self.take_reports(), Vec::new());
+            let kind = CallKind::Poll { received: mem::take(&mut self.outbox.verdicts_received) };
+            let message = (kind, self.take_reports(), Vec::new());
             if self.link.call(host, &self.config, Purpose::Poll, message).is_none() {
                 self.release_waiters(host, Fallback::SidecarFailed);
             }
@@ -112,7 +112,7 @@ impl Worker {
             reports.push(request.report.clone());
         }
         let heartbeat = Heartbeat { generation: self.config.generation, siblings: host.add_vms(0) };
-        self.link.call(host, &self.config, Purpose::Heartbeat, (Errand::Heartbeat(heartbeat), reports, Vec::new()));
+        self.link.call(host, &self.config, Purpose::Heartbeat, (CallKind::Heartbeat(heartbeat), reports, Vec::new()));
     }
 
     /// Uploads that have stopped must not use up the budget of those that move.
@@ -121,10 +121,10 @@ impl Worker {
             let stalled: Vec<_> = self
                 .requests
                 .iter_mut()
-                .filter_map(|(&stream, request)| request.is_stalled(now).then_some(stream))
+                .filter_map(|(&context, request)| request.is_stalled(now).then_some(context))
                 .collect();
-            for stream in stalled {
-                self.release(host, stream, |worker, host| worker.fall_back(host, stream, Fallback::BufferFull));
+            for context in stalled {
+                self.release(host, context, |worker, host| worker.fall_back(host, context, Fallback::BufferFull));
             }
         }
     }

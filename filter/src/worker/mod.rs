@@ -5,10 +5,10 @@ mod clock;
 
 use std::collections::BTreeMap;
 
-use usher_wire::{Ask, Errand, Fallback, Phase, Refusal, Report};
+use usher_wire::{Ask, CallKind, Fallback, Phase, Refusal, Report};
 
 use crate::{
-    Config, Counter, Flow, Host, Stream,
+    Config, ContextId, Counter, Flow, Host,
     link::{Link, Purpose, Token},
     models,
     request::Request,
@@ -24,9 +24,9 @@ const SMALL_BODY_BYTES: usize = 64 << 10;
 pub struct Worker {
     config: Config,
     link: Link,
-    requests: BTreeMap<Stream, Request>,
+    requests: BTreeMap<ContextId, Request>,
     /// The requests that the sidecar has been asked about and has not decided, by id.
-    undecided: BTreeMap<u64, Stream>,
+    undecided: BTreeMap<u64, ContextId>,
     /// How many of them were told to wait.
     waiting: usize,
     /// The sum of their [`Request::budget_bytes`].
@@ -39,7 +39,7 @@ pub struct Worker {
 /// What the sidecar has not been told yet.
 #[derive(Debug, Default)]
 struct Outbox {
-    changed: Vec<Stream>,
+    changed: Vec<ContextId>,
     finished: Vec<Report>,
     verdicts_received: Vec<u64>,
 }
@@ -59,28 +59,28 @@ impl Worker {
         }
     }
 
-    pub fn request_headers(&mut self, host: &mut impl Host, stream: Stream, end_of_stream: bool) -> Flow {
+    pub fn request_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         self.enrol(host);
         self.last_id += 1;
-        let mut request = Request::new(host, stream, self.last_id, &self.link.directions.headers);
+        let mut request = Request::new(host, context, self.last_id, &self.link.settings.headers);
         // Only a POST has a prompt, and the body of an upgrade would never end.
         let ask_now = end_of_stream || self.config.headers_only || request.head.method != "POST";
         if ask_now && !end_of_stream {
-            let length = host.request_header(stream, "content-length");
+            let length = host.request_header(context, "content-length");
             request.report.body_bytes = length.and_then(|length| length.parse().ok()).unwrap_or(0);
         }
-        self.requests.insert(stream, request);
+        self.requests.insert(context, request);
         if ask_now {
-            self.ask(host, stream);
+            self.ask(host, context);
         }
-        self.flow(stream)
+        self.flow(context)
     }
 
     /// While the request is held, `size` is that of all the body so far.
-    pub fn request_body(&mut self, host: &mut impl Host, stream: Stream, size: usize, end_of_stream: bool) -> Flow {
-        let Some(request) = self.requests.get_mut(&stream) else { return Flow::Continue };
+    pub fn request_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) -> Flow {
+        let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
         if !request.is_held() {
-            return self.flow(stream);
+            return self.flow(context);
         }
         self.budget_used -= request.budget_bytes();
         request.buffered = size;
@@ -89,58 +89,58 @@ impl Worker {
 
         let receiving = request.report.phase == Phase::Receiving;
         if size as u64 > self.config.inspect_limit_bytes.get() {
-            self.fall_back(host, stream, Fallback::TooLarge);
+            self.fall_back(host, context, Fallback::TooLarge);
         } else if size > SMALL_BODY_BYTES && self.budget_used > self.config.buffer_budget_bytes.get() {
-            self.fall_back(host, stream, Fallback::BufferFull);
+            self.fall_back(host, context, Fallback::BufferFull);
         } else if end_of_stream && receiving {
-            self.ask(host, stream);
+            self.ask(host, context);
         }
-        self.flow(stream)
+        self.flow(context)
     }
 
     /// A request with trailers never shows the end of its body.
-    pub fn request_trailers(&mut self, host: &mut impl Host, stream: Stream) -> Flow {
-        if self.phase(stream) == Some(Phase::Receiving) {
-            self.ask(host, stream);
+    pub fn request_trailers(&mut self, host: &mut impl Host, context: ContextId) -> Flow {
+        if self.phase(context) == Some(Phase::Receiving) {
+            self.ask(host, context);
         }
-        self.flow(stream)
+        self.flow(context)
     }
 
-    pub fn reply_headers(&mut self, host: &mut impl Host, stream: Stream, end_of_stream: bool) {
+    pub fn response_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) {
         // Envoy answers by itself on a timeout, even while the request is held.
-        if self.requests.get(&stream).is_some_and(Request::is_held) {
-            self.set_phase(stream, Phase::Refused);
+        if self.requests.get(&context).is_some_and(Request::is_held) {
+            self.set_phase(context, Phase::Refused);
         }
-        let Some(request) = self.requests.get_mut(&stream) else { return };
+        let Some(request) = self.requests.get_mut(&context) else { return };
         let expected = request.report.endpoint.clone();
-        request.reply_began(host, end_of_stream);
+        request.response_began(host, end_of_stream);
         if request.report.endpoint != expected {
-            self.changed(host, stream);
+            self.changed(host, context);
         }
     }
 
-    pub fn reply_body(&mut self, host: &mut impl Host, stream: Stream, size: usize, end_of_stream: bool) {
-        if self.requests.get_mut(&stream).is_some_and(|request| request.reply_chunk(host, size, end_of_stream)) {
-            self.changed(host, stream);
+    pub fn response_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) {
+        if self.requests.get_mut(&context).is_some_and(|request| request.response_chunk(host, size, end_of_stream)) {
+            self.changed(host, context);
         }
     }
 
-    pub fn reply_trailers(&mut self, stream: Stream) {
-        if let Some(request) = self.requests.get_mut(&stream) {
-            request.reply_trailers();
+    pub fn response_trailers(&mut self, context: ContextId) {
+        if let Some(request) = self.requests.get_mut(&context) {
+            request.response_trailers();
         }
     }
 
     /// Envoy calls this once for every request, however it ends.
-    pub fn finished(&mut self, host: &mut impl Host, stream: Stream) {
-        let Some(phase) = self.phase(stream) else { return };
-        if self.flow(stream) == Flow::Hold {
-            self.set_phase(stream, Phase::Refused);
+    pub fn finished(&mut self, host: &mut impl Host, context: ContextId) {
+        let Some(phase) = self.phase(context) else { return };
+        if self.flow(context) == Flow::Hold {
+            self.set_phase(context, Phase::Refused);
         }
-        let Some(request) = self.requests.remove(&stream) else { return };
-        // The answer to its own HTTP call will never be shown. One on the line will, or will count as a failure.
+        let Some(request) = self.requests.remove(&context) else { return };
+        // The answer to its own HTTP call will never be shown. One on the stream will, or will count as a failure.
         if let Some(token @ Token::Http(_)) = request.call {
-            self.link.hang_up(token);
+            self.link.close(token);
         }
         if phase != Phase::Receiving {
             self.outbox.finished.push(request.finish(host, self.config.annotate));
@@ -148,25 +148,25 @@ impl Worker {
         }
     }
 
-    fn ask(&mut self, host: &mut impl Host, stream: Stream) {
+    fn ask(&mut self, host: &mut impl Host, context: ContextId) {
         if self.link.is_bypassed() {
-            return self.fall_back(host, stream, Fallback::SidecarBypassed);
+            return self.fall_back(host, context, Fallback::SidecarBypassed);
         }
-        self.set_phase(stream, Phase::Asking);
+        self.set_phase(context, Phase::Asking);
         let reports = self.take_reports();
-        let Some(request) = self.requests.get_mut(&stream) else { return };
+        let Some(request) = self.requests.get_mut(&context) else { return };
         let Report { id, body_bytes, .. } = request.report;
         let ask = Ask { id, head: request.head.clone(), body_bytes, annotate: self.config.annotate };
-        let message = (Errand::Ask(ask), reports, request.body(host));
-        request.call.and_then(|token| self.link.hang_up(token));
-        request.call = self.link.call(host, &self.config, Purpose::Ask(stream), message);
+        let message = (CallKind::Ask(ask), reports, request.body(host));
+        request.call.and_then(|token| self.link.close(token));
+        request.call = self.link.call(host, &self.config, Purpose::Ask(context), message);
         if request.call.is_none() {
-            self.fall_back(host, stream, Fallback::SidecarFailed);
+            self.fall_back(host, context, Fallback::SidecarFailed);
         }
     }
 
     /// Lets a request go on without a verdict, or refuses it if the operator prefers that to a missing sidecar.
-    fn fall_back(&mut self, host: &mut impl Host, stream: Stream, why: Fallback) {
+    fn fall_back(&mut self, host: &mut impl Host, context: ContextId, why: Fallback) {
         let unread = matches!(why, Fallback::TooLarge | Fallback::BufferFull);
         if unread {
             host.count(Counter::Uninspected);
@@ -175,65 +175,65 @@ impl Worker {
             if self.config.fail_closed {
                 host.count(Counter::FailClosed);
                 let (code, message) = ("picker_unavailable".into(), "The endpoint picker is unavailable.".into());
-                return self.refuse(host, stream, &Refusal { status: 503, retry_after_s: 1, code, message });
+                return self.refuse(host, context, &Refusal { status: 503, retry_after_s: 1, code, message });
             }
             host.count(Counter::FailOpen);
         }
-        self.set_phase(stream, Phase::Unrouted(why));
-        let Some(request) = self.requests.get_mut(&stream) else { return };
-        let destinations = match self.link.directions.models.as_slice() {
+        self.set_phase(context, Phase::Unrouted(why));
+        let Some(request) = self.requests.get_mut(&context) else { return };
+        let destinations = match self.link.settings.models.as_slice() {
             [] => None,
             known => models::destinations(known, &request.body(host), request.report.id),
         };
         request.address(host, destinations.as_deref());
         if unread {
-            host.set_request_header(stream, UNBUFFERED_HEADER, Some("1"));
+            host.set_request_header(context, UNBUFFERED_HEADER, Some("1"));
         }
-        self.changed(host, stream);
+        self.changed(host, context);
     }
 
-    fn refuse(&mut self, host: &mut impl Host, stream: Stream, refusal: &Refusal) {
-        self.set_phase(stream, Phase::Refused);
-        host.refuse(stream, refusal);
+    fn refuse(&mut self, host: &mut impl Host, context: ContextId, refusal: &Refusal) {
+        self.set_phase(context, Phase::Refused);
+        host.refuse(context, refusal);
     }
 
     /// The one place where a phase changes, so that what is counted by phase stays right.
-    fn set_phase(&mut self, stream: Stream, phase: Phase) {
-        let Some(request) = self.requests.get_mut(&stream) else { return };
+    fn set_phase(&mut self, context: ContextId, phase: Phase) {
+        let Some(request) = self.requests.get_mut(&context) else { return };
         self.budget_used -= request.budget_bytes();
         self.waiting -= usize::from(request.report.phase == Phase::Waiting);
         request.report.phase = phase;
         self.budget_used += request.budget_bytes();
         self.waiting += usize::from(phase == Phase::Waiting);
         if matches!(phase, Phase::Asking | Phase::Waiting) {
-            self.undecided.insert(request.report.id, stream);
+            self.undecided.insert(request.report.id, context);
         } else {
             self.undecided.remove(&request.report.id);
         }
     }
 
-    fn phase(&self, stream: Stream) -> Option<Phase> {
-        self.requests.get(&stream).map(|request| request.report.phase)
+    fn phase(&self, context: ContextId) -> Option<Phase> {
+        self.requests.get(&context).map(|request| request.report.phase)
     }
 
-    fn flow(&self, stream: Stream) -> Flow {
-        match self.phase(stream) {
+    fn flow(&self, context: ContextId) -> Flow {
+        match self.phase(context) {
             None | Some(Phase::Routed | Phase::Unrouted(_)) => Flow::Continue,
             Some(_) => Flow::Hold,
         }
     }
 
-    fn changed(&mut self, host: &mut impl Host, stream: Stream) {
-        if self.requests.get_mut(&stream).is_some_and(|request| !std::mem::replace(&mut request.dirty, true)) {
-            self.outbox.changed.push(stream);
+    fn changed(&mut self, host: &mut impl Host, context: ContextId) {
+        if self.requests.get_mut(&context).is_some_and(|request| !std::mem::replace(&mut request.dirty, true)) {
+            self.outbox.changed.push(context);
             self.clock.report_soon(host);
         }
     }
 
     fn take_reports(&mut self) -> Vec<Report> {
         let mut reports = std::mem::take(&mut self.outbox.finished);
-        reports.extend(self.outbox.changed.drain(..).filter_map(|stream| {
-            let request = self.requests.get_mut(&stream)?;
+        reports.extend(self.outbox.changed.drain(..).filter_map(|context| {
+            let request = self.requests.get_mut(&context)?;
             request.dirty = false;
             Some(request.report.clone())
         }));

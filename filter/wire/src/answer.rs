@@ -8,7 +8,7 @@ pub struct Answer {
     pub seq: u64,
     pub verdicts: Vec<(u64, Verdict)>,
     /// Present if the caller's are out of date.
-    pub directions: Option<Directions>,
+    pub directions: Option<FilterSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,11 +26,11 @@ pub struct Route {
     /// The value for the destination header.
     pub destinations: String,
     pub edit: Option<Edit>,
-    /// Whether the reply should carry token counts. Reading a reply costs a copy of each chunk.
+    /// Whether the response should carry token counts. Reading a response costs a copy of each chunk.
     pub read_usage: bool,
     /// A body to give the client in place of the endpoint's, if that answers 200.
     pub reply: Option<String>,
-    pub note: Option<Note>,
+    pub note: Option<Annotations>,
 }
 
 /// Replaces the bytes `start..end` of the request's body.
@@ -43,7 +43,7 @@ pub struct Edit {
 
 /// What the access log says about a pick.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Note {
+pub struct Annotations {
     /// The name of each destination.
     pub pods: Vec<String>,
     pub wait_ms: u64,
@@ -78,7 +78,7 @@ impl Refusal {
 
 /// What the filter should know ahead of any request.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Directions {
+pub struct FilterSettings {
     /// A hash of the rest.
     pub version: u64,
     /// The request headers to send with each ask.

@@ -10,14 +10,14 @@ pub struct Call {
     pub vm: u64,
     /// Counts this VM's calls, so that the sidecar can tell which of two is newer.
     pub seq: u64,
-    /// The version of the [`Directions`](crate::Directions) that the VM holds.
+    /// The version of the [`FilterSettings`](crate::FilterSettings) that the VM holds.
     pub directions: u64,
     pub reports: Vec<Report>,
-    pub errand: Errand,
+    pub errand: CallKind,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum CallKind {
     /// Only the reports.
     #[default]
     Report,
@@ -35,7 +35,7 @@ pub struct Ask {
     pub head: Head,
     /// The body's size. Without the body itself, this is what the client declared.
     pub body_bytes: u64,
-    /// Whether the verdict should carry a [`Note`](crate::Note).
+    /// Whether the verdict should carry a [`Annotations`](crate::Annotations).
     pub annotate: bool,
 }
 
@@ -45,7 +45,7 @@ pub struct Head {
     pub method: String,
     pub path: String,
     pub request_id: String,
-    /// Those that the [`Directions`](crate::Directions) name.
+    /// Those that the [`FilterSettings`](crate::FilterSettings) name.
     pub headers: Vec<(String, String)>,
 }
 
@@ -65,7 +65,7 @@ pub struct Report {
     pub phase: Phase,
     /// Where it is being served, as far as is known.
     pub endpoint: Option<String>,
-    /// Microseconds from leaving the filter to the first byte of the reply's body.
+    /// Microseconds from leaving the filter to the first byte of the response's body.
     pub first_byte_us: Option<u64>,
     pub end: Option<End>,
 }
@@ -114,11 +114,11 @@ impl Fallback {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct End {
-    /// 0 if no reply began.
+    /// 0 if no response began.
     pub status: u16,
-    /// Envoy's `response.flags`. A reply that is cut short keeps its status, and only these tell.
+    /// Envoy's `response.flags`. A response that is cut short keeps its status, and only these tell.
     pub flags: u64,
-    /// Whether the reply reached its end.
+    /// Whether the response reached its end.
     pub complete: bool,
     /// Whether it is a 404 that speaks of the model.
     pub model_not_found: bool,

@@ -72,11 +72,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Ask, Errand, Report};
+    use crate::{Ask, CallKind, Report};
 
     fn call() -> Call {
         let reports = vec![Report { id: 7, endpoint: Some("[::1]:80".into()), ..Report::default() }];
-        Call { vm: u64::MAX, seq: 3, directions: 0, reports, errand: Errand::Ask(Ask::default()) }
+        Call { vm: u64::MAX, seq: 3, directions: 0, reports, errand: CallKind::Ask(Ask::default()) }
     }
 
     #[test]

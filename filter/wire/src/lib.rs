@@ -6,12 +6,19 @@
 mod answer;
 mod call;
 mod frame;
-mod reply;
+mod response;
 
-pub use answer::{Answer, Directions, Edit, Note, Refusal, Route, Verdict};
-pub use call::{Ask, Call, End, Errand, Fallback, Head, Heartbeat, Phase, Report};
+pub use answer::{Annotations, Answer, Edit, FilterSettings, Refusal, Route, Verdict};
+pub use call::{Ask, Call, CallKind, End, Fallback, Head, Heartbeat, Phase, Report};
 pub use frame::{FrameError, VERSION};
-pub use reply::{Tail, Usage};
+pub use response::{Tail, Usage};
+
+// The names that these items had in release 0.1.
+#[doc(hidden)]
+pub use self::{
+    Annotations as Note, CallKind as Errand, FilterSettings as Directions, MAX_STREAM_FRAME_BYTES as MAX_LINE_BYTES,
+    STREAM_METHOD as LINE_METHOD,
+};
 
 /// The request header that lists the endpoints to try, in order.
 pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
@@ -24,15 +31,15 @@ pub const MAX_BODY_BYTES: u64 = 64 << 20;
 
 /// The end of the path on which a VM keeps a stream open, for small asks and reports. Each message has gRPC's prefix of
 /// five bytes, and only asks are answered.
-pub const LINE_METHOD: &str = "line";
+pub const STREAM_METHOD: &str = "line";
 
 /// The largest frame on that stream.
-pub const MAX_LINE_BYTES: usize = 128 << 10;
+pub const MAX_STREAM_FRAME_BYTES: usize = 128 << 10;
 
 /// How often each filter VM sends a [`Heartbeat`].
 pub const HEARTBEAT_PERIOD: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// How long the sidecar holds an [`Errand::Poll`] that it has no verdict for.
+/// How long the sidecar holds a [`CallKind::Poll`] that it has no verdict for.
 pub const POLL_PERIOD: std::time::Duration = std::time::Duration::from_millis(250);
 
 /// The value of [`DESTINATION_HEADER`]. Past the end of the list Envoy would retry on any endpoint, even one that lacks

@@ -1,17 +1,17 @@
-//! Which pods serve which models.
+//! Which endpoints serve which models.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Model, clock::Moment, pod::Pod};
+use crate::{Model, clock::Moment, endpoint::EndpointState};
 
 /// Clients choose the names that are not found, so only so many are remembered, and only names of a sane length.
 const MAX_DENIALS: usize = 32;
 const MAX_NAME_BYTES: usize = 1024;
 const DENIAL_LIFE: Duration = Duration::from_secs(60);
 
-/// What one pod has said of its models.
+/// What one endpoint has said of its models.
 #[derive(Debug, Default)]
-pub(crate) struct Repertoire {
+pub(crate) struct ServedModels {
     /// Its `/v1/models`, which is complete.
     list: Option<Vec<Model>>,
     /// The names on its metrics, which stand in for a list.
@@ -22,7 +22,7 @@ pub(crate) struct Repertoire {
     denials: Vec<(Arc<str>, Moment)>,
 }
 
-impl Repertoire {
+impl ServedModels {
     pub fn has_list(&self) -> bool {
         self.list.is_some()
     }
@@ -80,11 +80,11 @@ impl Repertoire {
 #[derive(Debug, Default)]
 pub(crate) struct Entry {
     /// Positions in the pool, in order.
-    pub pods: Vec<usize>,
+    pub endpoints: Vec<usize>,
     pub is_adapter: bool,
 }
 
-/// The pool's repertoires, by model.
+/// The pool's served models, by model.
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
     entries: BTreeMap<Arc<str>, Entry>,
@@ -96,38 +96,39 @@ impl Catalog {
         self.entries.get(model)
     }
 
-    /// Empty when any pod will do for every model.
+    /// Empty when any endpoint will do for every model.
     pub fn map(&self) -> &[(Arc<str>, Vec<SocketAddr>)] {
         &self.map
     }
 
     /// Returns whether the map changed.
-    pub fn rebuild(&mut self, pods: &[Pod]) -> bool {
+    pub fn rebuild(&mut self, endpoints: &[EndpointState]) -> bool {
         self.entries.clear();
-        for (position, pod) in pods.iter().enumerate() {
-            for name in pod.repertoire.names() {
-                self.entries.entry(name.clone()).or_default().pods.push(position);
+        for (position, endpoint) in endpoints.iter().enumerate() {
+            for name in endpoint.models.names() {
+                self.entries.entry(name.clone()).or_default().endpoints.push(position);
             }
-            for adapter in pod.repertoire.list.iter().flatten().filter(|model| model.parent.is_some()) {
+            for adapter in endpoint.models.list.iter().flatten().filter(|model| model.parent.is_some()) {
                 self.entries.entry(adapter.name.clone()).or_default().is_adapter = true;
             }
         }
-        // A pod that does not say may serve anything. But where models differ, a new pod is asked before it is tried.
-        let known = pods.iter().filter(|pod| pod.repertoire.is_known()).count();
-        let mixed = self.entries.values().any(|entry| entry.pods.len() < known);
-        let silent = |pod: &Pod| !pod.repertoire.is_known() && (!mixed || pod.repertoire.answered.is_some());
-        let silent: Vec<_> = (0..pods.len()).filter(|&position| silent(&pods[position])).collect();
+        // An endpoint that does not say may serve anything. But where models differ, a new endpoint is asked before it is tried.
+        let known = endpoints.iter().filter(|endpoint| endpoint.models.is_known()).count();
+        let mixed = self.entries.values().any(|entry| entry.endpoints.len() < known);
+        let silent =
+            |endpoint: &EndpointState| !endpoint.models.is_known() && (!mixed || endpoint.models.answered.is_some());
+        let silent: Vec<_> = (0..endpoints.len()).filter(|&position| silent(&endpoints[position])).collect();
         for (name, entry) in &mut self.entries {
-            entry.pods.extend(&silent);
-            entry.pods.sort_unstable();
-            entry.pods.dedup();
-            entry.pods.retain(|&position| !pods[position].repertoire.denies(name));
+            entry.endpoints.extend(&silent);
+            entry.endpoints.sort_unstable();
+            entry.endpoints.dedup();
+            entry.endpoints.retain(|&position| !endpoints[position].models.denies(name));
         }
-        self.entries.retain(|_, entry| !entry.pods.is_empty());
+        self.entries.retain(|_, entry| !entry.endpoints.is_empty());
 
         let mut map = Vec::new();
-        if self.entries.values().any(|entry| entry.pods.len() < pods.len()) {
-            let addresses = |entry: &Entry| entry.pods.iter().map(|&at| pods[at].endpoint.address).collect();
+        if self.entries.values().any(|entry| entry.endpoints.len() < endpoints.len()) {
+            let addresses = |entry: &Entry| entry.endpoints.iter().map(|&at| endpoints[at].identity.address).collect();
             map.extend(self.entries.iter().map(|(name, entry)| (name.clone(), addresses(entry))));
         }
         let changed = map != self.map;

@@ -1,4 +1,4 @@
-//! Time as a plain number, which is cheaper to compare for every pod than an `Instant`.
+//! Time as a plain number, which is cheaper to compare for every endpoint than an `Instant`.
 
 use std::{
     ops::Add,

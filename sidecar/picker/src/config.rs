@@ -7,7 +7,7 @@ use crate::Policy;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub policy: Policy,
-    /// A page of metrics older than this is unknown.
+    /// A scrape of metrics older than this is unknown.
     pub metrics_staleness: Duration,
     /// How long a request may wait for its best endpoint before it takes any with room. Zero turns late binding off.
     pub late_binding: Duration,

@@ -12,7 +12,7 @@ pub const CANDIDATES_KEPT: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    /// The request is booked on the first endpoint of the pick.
+    /// The request is assigned to the first endpoint of the pick.
     Route {
         id: RequestId,
         pick: Pick,
@@ -83,7 +83,7 @@ impl RefusalReason {
         if self == Self::NoEndpoints { 503 } else { 429 }
     }
 
-    /// A stable name, for error replies and metric labels.
+    /// A stable name, for error responses and metric labels.
     pub fn code(self) -> &'static str {
         match self {
             Self::NoEndpoints => "no_endpoints",

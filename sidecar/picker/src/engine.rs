@@ -1,7 +1,7 @@
 //! The reference engine, and what is learnt of how real ones differ from it.
 //!
 //! Work is measured in the milliseconds that an 8B model on one H100 would take. Only the proportions matter: each
-//! pod's real speed is learnt as a multiple, its slowness.
+//! endpoint's real speed is learnt as a multiple, its slowness.
 
 /// Prefill: the cost of a token, and what each token of context before it adds.
 pub(crate) const PREFILL_MS: f64 = 0.025;
@@ -12,7 +12,7 @@ pub(crate) const STEP_MS: f64 = 7.0;
 pub(crate) const SEQUENCE_MS: f64 = 0.005;
 pub(crate) const CONTEXT_MS: f64 = 6e-5;
 
-/// The size of a KV cache until the pod's metrics give it.
+/// The size of a KV cache until the endpoint's metrics give it.
 pub(crate) const ASSUMED_KV_TOKENS: f64 = 500_000.0;
 
 /// The work of prefilling a prompt of `tokens`, of which the first `cached` are there already.
@@ -81,9 +81,9 @@ impl Default for Slowness {
 }
 
 impl Slowness {
-    /// Pods whose estimates are this close to the pool's are taken for the same hardware.
+    /// Endpoints whose estimates are this close to the pool's are taken for the same hardware.
     const SAME: f64 = 1.4;
-    /// No pod is believed to be further than this from the pool.
+    /// No endpoint is believed to be further than this from the pool.
     const FURTHEST: f64 = 4.0;
 
     pub fn get(&self) -> f64 {
@@ -108,7 +108,7 @@ impl Slowness {
         self.ratio = self.log.get().exp();
     }
 
-    /// A pod's slowness, given the pool's. Noise must not make one of several equal pods everybody's favourite.
+    /// An endpoint's slowness, given the pool's. Noise must not make one of several equal endpoints everybody's favourite.
     pub fn within(&self, pool: &Self) -> f64 {
         let same = self.ratio < pool.ratio * Self::SAME && self.ratio * Self::SAME > pool.ratio;
         if same || self.log.weight < 4.0 {
@@ -120,7 +120,7 @@ impl Slowness {
 
 /// What is learnt of the pool and its traffic as a whole.
 #[derive(Debug)]
-pub(crate) struct Norms {
+pub(crate) struct PoolEstimates {
     pub slowness: Slowness,
     pub tokens_per_byte: Mean<64>,
     pub output_tokens: Mean<256>,
@@ -130,7 +130,7 @@ pub(crate) struct Norms {
     pub reuse_gap: Ratio<256>,
 }
 
-impl Default for Norms {
+impl Default for PoolEstimates {
     fn default() -> Self {
         Self {
             slowness: Slowness::default(),

@@ -41,7 +41,7 @@ pub enum Event {
         request: Request,
     },
     /// A request is on an endpoint without this picker's doing: it failed open, outlived a sidecar, or came through
-    /// another replica. If it was waiting here, it leaves the queue; if it was booked, it is rebooked.
+    /// another replica. If it was waiting here, it leaves the queue; if it was assigned to another endpoint, it moves.
     Adopt {
         id: RequestId,
         address: SocketAddr,
@@ -52,7 +52,7 @@ pub enum Event {
         id: RequestId,
         address: SocketAddr,
     },
-    /// The reply's body began, `after` the request left the gateway. Without a duration nothing is learnt from it.
+    /// The response's body began, `after` the request left the gateway. Without a duration nothing is learnt from it.
     FirstByte {
         id: RequestId,
         after: Option<Duration>,
@@ -67,14 +67,14 @@ pub enum Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// `namespace/name` for a pod. Not unique: a pod may serve on several ports.
+    /// `namespace/name` for an endpoint. Not unique: an endpoint may serve on several ports.
     pub name: Arc<str>,
     pub address: SocketAddr,
     /// Changes when the server behind the address does, so that its cache is gone.
     pub incarnation: u64,
 }
 
-/// One page of a model server's metrics. `None` is unknown: neither idle nor full.
+/// One scrape of a model server's metrics. `None` is unknown: neither idle nor full.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
     pub waiting: Option<u32>,
@@ -83,7 +83,7 @@ pub struct Metrics {
     pub kv_usage: Option<f64>,
     /// The size of the KV cache in tokens, over all the endpoint's engines.
     pub kv_tokens: Option<u64>,
-    /// The model names on the page's labels. A server may answer to more names than these.
+    /// The model names on the scrape's labels. A server may answer to more names than these.
     pub models: Vec<Arc<str>>,
     pub adapters: Option<Adapters>,
 }
@@ -110,7 +110,7 @@ pub struct Request {
     /// The size of the whole body, which Envoy holds while the request waits.
     pub body_bytes: u64,
     pub model: Option<Arc<str>>,
-    /// Whether the first byte of the reply is its first token.
+    /// Whether the first byte of the response is its first token.
     pub streamed: bool,
     pub max_output_tokens: Option<u32>,
     /// Higher goes first. Below zero is shed first.
@@ -134,16 +134,16 @@ pub struct Adopted {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
     pub ending: Ending,
-    /// From leaving the gateway to the end of the reply.
+    /// From leaving the gateway to the end of the response.
     pub duration: Option<Duration>,
-    /// How many pieces the reply's body came in.
+    /// How many pieces the response's body came in.
     pub chunks: u32,
     pub usage: Usage,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ending {
-    /// The whole reply was delivered, with a status below 400.
+    /// The whole response was delivered, with a status below 400.
     Served,
     /// A 4xx: the request's fault.
     Rejected,
@@ -158,7 +158,7 @@ pub enum Ending {
     Abandoned,
 }
 
-/// The token counts that the server put in its reply, if any.
+/// The token counts that the server put in its response, if any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     /// The whole prompt, cached tokens included.

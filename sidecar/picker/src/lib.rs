@@ -5,22 +5,22 @@
 //! result is a result of the shipped code.
 
 mod catalog;
-mod choice;
 mod clock;
 mod config;
 mod demand;
 mod effect;
+mod endpoint;
 mod engine;
 mod event;
+mod in_flight;
 mod index;
 pub mod intake;
-mod ledger;
 mod picker;
-mod pod;
 mod policy;
 mod pool;
 pub mod prompt;
 mod queue;
+mod ranking;
 mod view;
 
 pub use config::*;

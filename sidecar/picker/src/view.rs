@@ -12,9 +12,9 @@ pub struct EndpointView {
     pub ejected: Option<String>,
     /// Requests in the ledger, other replicas' included.
     pub in_flight: u32,
-    /// The last page, unless it is stale.
+    /// The last scrape, unless it is stale.
     pub metrics: Option<Metrics>,
-    /// The age of the last page, stale or not.
+    /// The age of the last scrape, stale or not.
     pub metrics_age: Option<Duration>,
     /// The models and adapters that it is known to serve.
     pub models: Option<Vec<Arc<str>>>,

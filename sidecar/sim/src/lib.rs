@@ -13,6 +13,8 @@ mod workload;
 
 pub use content::Content;
 pub use replay::{Setup, replay};
-pub use summary::{Fate, Reply, Sample, SizeClass, Summary};
+/// The name of [`Response`] in release 0.1.
+pub use summary::Response as Reply;
+pub use summary::{Fate, Response, Sample, SizeClass, Summary};
 pub use trace::Trace;
 pub use workload::{Client, Turn, Workload};

@@ -20,7 +20,7 @@ pub struct Sample {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    Served(Reply),
+    Served(Response),
     /// The picker turned it away.
     Refused,
     /// It was larger than the engine's whole KV cache.
@@ -29,24 +29,29 @@ pub enum Fate {
 
 /// Times count from the request's arrival at the gateway, so waiting in the picker is part of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reply {
+pub struct Response {
     pub first_token: Duration,
     pub end: Duration,
     pub cached_tokens: u32,
 }
 
 impl Sample {
-    pub fn reply(&self) -> Option<Reply> {
+    /// The name of [`Self::response`] in release 0.1.
+    pub fn reply(&self) -> Option<Response> {
+        self.response()
+    }
+
+    pub fn response(&self) -> Option<Response> {
         match self.fate {
-            Fate::Served(reply) => Some(reply),
+            Fate::Served(response) => Some(response),
             Fate::Refused | Fate::TooLong => None,
         }
     }
 
     fn meets_slo(&self) -> bool {
-        self.reply().is_some_and(|reply| {
-            ms(reply.first_token) <= 1000.0 + 0.0625 * f64::from(self.prompt_tokens)
-                && ms(reply.end - reply.first_token) <= 500.0 + 50.0 * f64::from(self.output_tokens)
+        self.response().is_some_and(|response| {
+            ms(response.first_token) <= 1000.0 + 0.0625 * f64::from(self.prompt_tokens)
+                && ms(response.end - response.first_token) <= 500.0 + 50.0 * f64::from(self.output_tokens)
         })
     }
 }
@@ -80,12 +85,12 @@ pub struct SizeClass {
 
 impl Summary {
     pub fn of(samples: &[Sample]) -> Self {
-        let served = || samples.iter().filter_map(|sample| Some((sample.prompt_tokens, sample.reply()?)));
+        let served = || samples.iter().filter_map(|sample| Some((sample.prompt_tokens, sample.response()?)));
         let count = |fate| samples.iter().filter(|sample| sample.fate == fate).count();
         let class = |min_tokens, max_tokens: Option<u32>| {
             let sizes = min_tokens..=max_tokens.unwrap_or(u32::MAX);
             let members = served().filter(|(tokens, _)| sizes.contains(tokens));
-            let mut ttft: Vec<_> = members.map(|(_, reply)| ms(reply.first_token)).collect();
+            let mut ttft: Vec<_> = members.map(|(_, response)| ms(response.first_token)).collect();
             ttft.sort_unstable_by(f64::total_cmp);
             let p99 = ttft.get((ttft.len() * 99).div_ceil(100).saturating_sub(1));
             let (ttft_mean_ms, ttft_p99_ms) = (mean(ttft.iter().copied()), p99.copied().unwrap_or(f64::NAN));
@@ -100,8 +105,8 @@ impl Summary {
             too_long: count(Fate::TooLong),
             ttft_mean_ms: all.ttft_mean_ms,
             ttft_p99_ms: all.ttft_p99_ms,
-            e2e_mean_ms: mean(served().map(|(_, reply)| ms(reply.end))),
-            hit_ratio: mean(served().map(|(_, reply)| reply.cached_tokens.into()))
+            e2e_mean_ms: mean(served().map(|(_, response)| ms(response.end))),
+            hit_ratio: mean(served().map(|(_, response)| response.cached_tokens.into()))
                 / mean(served().map(|(tokens, _)| tokens.into())),
             slo_ratio: mean(samples.iter().map(|sample| sample.meets_slo().into())),
             ttft_by_prompt_size: classes.filter(|class| class.requests > 0).collect(),
@@ -128,7 +133,7 @@ mod tests {
 
     fn served(first_token_ms: u64, end_ms: u64, cached_tokens: u32) -> Fate {
         let [first_token, end] = [first_token_ms, end_ms].map(Duration::from_millis);
-        Fate::Served(Reply { first_token, end, cached_tokens })
+        Fate::Served(Response { first_token, end, cached_tokens })
     }
 
     #[test]

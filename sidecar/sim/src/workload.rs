@@ -14,13 +14,13 @@ const RAMP: Duration = Duration::from_secs(60);
 /// One request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Turn {
-    /// How long after the client's previous reply it is sent. For a client's first turn: after the start of the run.
+    /// How long after the client's previous response it is sent. For a client's first turn: after the start of the run.
     pub pause: Duration,
     pub prompt: Content,
     pub output_tokens: u32,
 }
 
-/// Sends its turns one after the other. Traffic that does not wait for replies has a client for each request.
+/// Sends its turns one after the other. Traffic that does not wait for responses has a client for each request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Client {
     pub turns: Vec<Turn>,

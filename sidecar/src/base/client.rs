@@ -1,4 +1,4 @@
-//! A small HTTP client. Every call has a deadline, and every reply a size limit.
+//! A small HTTP client. Every call has a deadline, and every response a size limit.
 
 use std::{
     io,
@@ -55,9 +55,9 @@ pub enum Error {
     Refused,
     #[error("the server answered {0}")]
     Status(StatusCode),
-    #[error("no complete reply within {}", humantime::format_duration(*.0))]
+    #[error("no complete response within {}", humantime::format_duration(*.0))]
     Deadline(Duration),
-    #[error("the reply is larger than {} MiB", .0 >> 20)]
+    #[error("the response is larger than {} MiB", .0 >> 20)]
     TooLarge(usize),
     #[error("{0}")]
     Transport(String),
@@ -100,7 +100,7 @@ impl Client {
         Self { pool, deadline: Duration::from_secs(10), limit: 16 << 20 }
     }
 
-    /// Sets how long a call may take, from connecting to the reply's last byte.
+    /// Sets how long a call may take, from connecting to the response's last byte.
     pub fn with_deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
@@ -109,7 +109,7 @@ impl Client {
         Self { limit: limit << 20, ..self }
     }
 
-    /// The body of a 2xx reply. The error names the URL, and can be downcast to an [`Error`].
+    /// The body of a 2xx response. The error names the URL, and can be downcast to an [`Error`].
     pub async fn get(&self, url: &str) -> anyhow::Result<Bytes> {
         self.call(Method::GET, url, Bytes::new()).await
     }

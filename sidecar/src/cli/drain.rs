@@ -39,7 +39,7 @@ pub async fn envoy(admin: SocketAddr, grace: Duration, deadline: Duration) -> an
     let started = Instant::now();
     let client = Client::plain();
     let order = async |path| client.post(&format!("http://{admin}/{path}"), "").await.context("cannot drain Envoy");
-    // From here on, each reply also asks its client to close the connection.
+    // From here on, each response also asks its client to close the connection.
     order("healthcheck/fail").await?;
     sleep(grace.min(deadline)).await;
     order("drain_listeners?graceful").await?;
@@ -80,7 +80,7 @@ struct Traffic {
     requests: u64,
     /// Shows the requests that came and went between two readings.
     requests_ever: u64,
-    /// A request counts as finished while the end of its reply still waits for a slow client.
+    /// A request counts as finished while the end of its response still waits for a slow client.
     unsent_bytes: u64,
 }
 

@@ -29,7 +29,7 @@ const MAX_QUEUED_BLOCKS: usize = 1 << 20;
 const BOUNDARIES_KEPT: usize = 100_000;
 /// More than the ids of the longest prompt take.
 const MAX_LINE_BYTES: u64 = 1 << 20;
-/// For a reply that has no token counts.
+/// For a response that has no token counts.
 const BYTES_PER_TOKEN: u32 = 4;
 /// Many readers of JSON keep a number in a double.
 const ID_BITS: u32 = 53;
@@ -74,7 +74,7 @@ impl Recorder {
     }
 
     /// Notes a request that has ended, unless it has no prompt. It never blocks: if the disk is behind, the request is
-    /// left out and the log says so. `chunks` stands in for the reply's length if `usage` does not give it.
+    /// left out and the log says so. `chunks` stands in for the response's length if `usage` does not give it.
     pub fn record(&self, arrived: Instant, prompt: &Prompt, usage: Usage, chunks: u32) {
         let blocks = prompt.blocks().len();
         let Some((entries, _)) = self.writer.as_ref().filter(|_| blocks > 0) else { return };

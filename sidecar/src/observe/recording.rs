@@ -7,10 +7,10 @@ use usher_picker::{Ending, RequestId};
 
 use crate::{
     observe::recorder::Recorder,
-    scheduler::{Finish, Journey, Observer},
+    scheduler::{Finish, Observer, RequestState},
 };
 
-/// Dropping it completes the file, although the hub lives on.
+/// Dropping it completes the file, although the scheduler lives on.
 #[derive(Debug)]
 pub struct Recording(Arc<Slot>);
 
@@ -35,9 +35,9 @@ impl Drop for Recording {
 }
 
 impl Observer for Slot {
-    fn finished(&self, _: RequestId, journey: &Journey, Finish { outcome, .. }: &Finish) {
+    fn finished(&self, _: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
         if let Some(recorder) = self.0.lock().as_ref().filter(|_| outcome.ending == Ending::Served) {
-            recorder.record(journey.arrived, &journey.request.prompt, outcome.usage, outcome.chunks);
+            recorder.record(tracked.arrived, &tracked.request.prompt, outcome.usage, outcome.chunks);
         }
     }
 }

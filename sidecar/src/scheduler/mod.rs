@@ -1,7 +1,7 @@
-//! The picker with a clock and a lock around it. Every front door, the scrapers and other replicas meet it here.
+//! The picker with a clock and a lock around it. Every front end, the scrapers and other replicas meet it here.
 
-mod desk;
-mod journey;
+mod request;
+mod state;
 
 use std::{
     convert::Infallible,
@@ -16,12 +16,12 @@ use usher_picker::{
     Event, Picker, RequestId,
     intake::{Intake, Raw},
 };
-use usher_wire::{Directions, Edit, Head, Route};
+use usher_wire::{Edit, FilterSettings, Head, Route};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::{
-    desk::{Desk, Later},
-    journey::{Finish, Journey},
+    request::{Finish, RequestState},
+    state::{Later, State},
 };
 use crate::sources::scrape::Scrapers;
 
@@ -32,19 +32,19 @@ const INLINE_BODY_BYTES: usize = 512 << 10;
 pub trait Observer: Send + Sync {
     /// The picker took this long over a request that has just arrived.
     fn decided(&self, _took: std::time::Duration) {}
-    /// The request is now booked on its `endpoint`.
-    fn booked(&self, _id: RequestId, _journey: &Journey) {}
-    fn first_byte(&self, _id: RequestId, _journey: &Journey) {}
-    fn finished(&self, id: RequestId, journey: &Journey, finish: &Finish);
+    /// The request is now assigned to its `endpoint`.
+    fn assigned(&self, _id: RequestId, _tracked: &RequestState) {}
+    fn first_byte(&self, _id: RequestId, _tracked: &RequestState) {}
+    fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish);
 }
 
-pub struct Hub {
-    desk: Mutex<Desk>,
+pub struct Scheduler {
+    state: Mutex<State>,
     intake: RwLock<Arc<Intake>>,
     shared: Arc<Shared>,
 }
 
-/// What the desk needs beside its own state.
+/// What the state needs beside its own state.
 #[derive(Default)]
 struct Shared {
     observers: Vec<Arc<dyn Observer>>,
@@ -55,35 +55,35 @@ struct Shared {
 
 /// A request that is ready for the picker.
 #[derive(Debug)]
-pub struct Ticket {
-    pub journey: Journey,
+pub struct Arrival {
+    pub tracked: RequestState,
     /// Its verdict, but for the destinations.
     route: Route,
     annotate: bool,
 }
 
-impl Hub {
+impl Scheduler {
     pub fn new(config: usher_picker::Config, intake: Intake, observers: Vec<Arc<dyn Observer>>) -> Arc<Self> {
         let shared = Arc::new(Shared { observers, ..Shared::default() });
-        let desk = Desk::new(Picker::new(config, fastrand::u64(..)), shared.clone());
-        let hub = Arc::new(Self { desk: Mutex::new(desk), intake: RwLock::default(), shared });
-        hub.set_intake(intake);
-        hub
+        let state = State::new(Picker::new(config, fastrand::u64(..)), shared.clone());
+        let scheduler = Arc::new(Self { state: Mutex::new(state), intake: RwLock::default(), shared });
+        scheduler.set_intake(intake);
+        scheduler
     }
 
-    /// The scrapers report to the hub, so they can only be made after it.
+    /// The scrapers report to the scheduler, so they can only be made after it.
     pub fn attach(&self, scrapers: Arc<Scrapers>) {
         self.shared.scrapers.get_or_init(|| scrapers);
     }
 
     /// Locks the picker. Every request waits for as long as this is held.
-    pub fn desk(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock()
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
     }
 
     /// Tells the picker of something that is not one of this gateway's requests.
     pub fn tell(&self, event: Event) {
-        self.desk().tell(event, Instant::now());
+        self.lock().tell(event, Instant::now());
     }
 
     pub fn intake(&self) -> Arc<Intake> {
@@ -91,12 +91,12 @@ impl Hub {
     }
 
     pub fn set_intake(&self, intake: Intake) {
-        self.desk().want_headers(intake.classifier.headers().map(String::from).collect());
+        self.lock().want_headers(intake.classifier.headers().map(String::from).collect());
         *self.intake.write() = intake.into();
     }
 
     /// Reads a request, outside any lock.
-    pub fn ticket(&self, head: Head, body: &[u8], body_bytes: u64, annotate: bool) -> Ticket {
+    pub fn arrival(&self, head: Head, body: &[u8], body_bytes: u64, annotate: bool) -> Arrival {
         let arrived = Instant::now();
         let raw = Raw { path: &head.path, headers: &head.headers, body, body_bytes };
         let prepared = self.intake().prepare(raw, fastrand::u64(..));
@@ -108,28 +108,28 @@ impl Hub {
             reply: union.and_then(|body| String::from_utf8(body.into()).ok()),
             ..Route::default()
         };
-        let journey = Journey {
+        let tracked = RequestState {
             request_id: head.request_id,
             path: head.path,
             asked_model: prepared.asked_model,
-            ..Journey::new(prepared.request, arrived)
+            ..RequestState::new(prepared.request, arrived)
         };
-        Ticket { journey, route, annotate }
+        Arrival { tracked, route, annotate }
     }
 
-    /// [`Hub::ticket`], on another thread if the body is large. `None` if the runtime is shutting down.
-    pub async fn read(self: &Arc<Self>, head: Head, body: bytes::Bytes, size: u64, annotate: bool) -> Option<Ticket> {
+    /// [`Scheduler::arrival`], on another thread if the body is large. `None` if the runtime is shutting down.
+    pub async fn read(self: &Arc<Self>, head: Head, body: bytes::Bytes, size: u64, annotate: bool) -> Option<Arrival> {
         if body.len() <= INLINE_BODY_BYTES {
-            return Some(self.ticket(head, &body, size, annotate));
+            return Some(self.arrival(head, &body, size, annotate));
         }
-        let hub = self.clone();
-        tokio::task::spawn_blocking(move || hub.ticket(head, &body, size, annotate)).await.ok()
+        let scheduler = self.clone();
+        tokio::task::spawn_blocking(move || scheduler.arrival(head, &body, size, annotate)).await.ok()
     }
 
     /// Gives the picker its ticks.
     pub async fn keep_time(self: Arc<Self>) -> Infallible {
         loop {
-            let deadline = self.desk().set_alarm();
+            let deadline = self.lock().set_alarm();
             let rung = self.shared.alarm.notified();
             let Some(deadline) = deadline else {
                 rung.await;
@@ -142,15 +142,15 @@ impl Hub {
     }
 }
 
-fn directions(headers: Vec<String>, picker: &Picker) -> Directions {
+fn settings(headers: Vec<String>, picker: &Picker) -> FilterSettings {
     let texts = |addresses: Vec<_>| addresses.iter().map(ToString::to_string).collect();
     let models = picker.model_map().into_iter().map(|(model, addresses)| (model.to_string(), texts(addresses)));
-    let directions = Directions { version: 0, headers, models: models.collect() };
-    Directions { version: xxh3_64(&postcard::to_stdvec(&directions).unwrap_or_default()), ..directions }
+    let settings = FilterSettings { version: 0, headers, models: models.collect() };
+    FilterSettings { version: xxh3_64(&postcard::to_stdvec(&settings).unwrap_or_default()), ..settings }
 }
 
-impl fmt::Debug for Hub {
+impl fmt::Debug for Scheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Hub").finish_non_exhaustive()
+        f.debug_struct("Scheduler").finish_non_exhaustive()
     }
 }

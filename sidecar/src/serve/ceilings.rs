@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use usher_picker::Event;
 
 use crate::{
-    scheduler::Hub,
+    scheduler::Scheduler,
     sources::{
         discovery::{Listing, Member},
         node_metrics::Values,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub async fn enforce(
-    hub: Arc<Hub>,
+    scheduler: Arc<Scheduler>,
     mut listing: watch::Receiver<Listing>,
     mut usage: watch::Receiver<Values>,
 ) -> Infallible {
@@ -24,7 +24,7 @@ pub async fn enforce(
             let over = listing.members.iter().flatten().filter(|member| usage.over_ceiling.contains(&member.name));
             over.filter_map(Member::eligible).collect()
         };
-        hub.tell(Event::Avoid(avoided));
+        scheduler.tell(Event::Avoid(avoided));
         tokio::select! {
             Ok(()) = listing.changed() => {}
             Ok(()) = usage.changed() => {}

@@ -1,6 +1,6 @@
 //! `usher serve`: puts the sidecar together.
 //!
-//! The front doors have a thread to themselves, so that no scrape, pod list or debug page delays a pick. Everything else
+//! The front ends have a thread to themselves, so that no scrape, pod list or debug page delays a pick. Everything else
 //! runs on the main thread.
 
 mod args;
@@ -31,14 +31,14 @@ use crate::{
     envoy::Dir,
     frontend::{
         extproc,
-        wasm::{self, Door},
+        wasm::{self, Frontend},
     },
     observe::{
         admin::{self, MetricsAuth},
         recording::Recording,
         telemetry::Telemetry,
     },
-    scheduler::{Hub, Observer},
+    scheduler::{Observer, Scheduler},
     sources::{
         discovery::{self, Listing},
         node_metrics, objectives,
@@ -80,7 +80,7 @@ pub enum Stage {
 /// A running sidecar. Dropping it stops its tasks.
 #[derive(Debug)]
 pub struct Sidecar {
-    pub hub: Arc<Hub>,
+    pub scheduler: Arc<Scheduler>,
     pub telemetry: Arc<Telemetry>,
     /// The pool, as requests are being routed.
     pub listing: watch::Receiver<Listing>,
@@ -113,33 +113,33 @@ impl Sidecar {
         let classifier =
             Classifier { trusted: options.routing.trust_headers.clone(), objectives: config.objectives.clone() };
         let intake = Intake { classifier, rewrites: config.model_rewrites.clone() };
-        let hub = Hub::new(options.routing.picker(), intake, observers);
-        let scrapers = scrapers(&hub, &telemetry, options, &config)?;
+        let scheduler = Scheduler::new(options.routing.picker(), intake, observers);
+        let scrapers = scrapers(&scheduler, &telemetry, options, &config)?;
 
-        let (mut tasks, doors) = (JoinSet::new(), door_thread()?);
+        let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
         let (applied, listing) = watch::channel(Listing::default());
-        let pool = Pool::resume(hub.clone(), scrapers.clone(), dir.clone());
-        let rules = objectives::load(hub.clone(), source.clone(), discovery.cluster.clone());
+        let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone());
+        let rules = objectives::load(scheduler.clone(), source.clone(), discovery.cluster.clone());
         tasks.spawn(async move {
             rules.await;
             pool.follow(discovery.listing, applied).await
         });
-        tasks.spawn_on(hub.clone().keep_time(), &doors);
+        tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
         if let Some(replicas) = replicas {
-            tasks.spawn(replicas.share(hub.clone(), listing.clone()));
+            tasks.spawn(replicas.share(scheduler.clone(), listing.clone()));
         }
         if let Some(dir) = &dir {
-            let (door, socket) = (Door::new(hub.clone()), wasm::bind(dir)?);
-            let socket = doors.spawn(async { UnixListener::from_std(socket) }).await??;
-            tasks.spawn_on(door.clone().serve(socket), &doors);
-            tasks.spawn(door.watch_over(dir.clone()));
+            let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
+            let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
+            tasks.spawn_on(frontend.clone().serve(socket), &frontends);
+            tasks.spawn(frontend.watch_over(dir.clone()));
         }
 
         let usage = match config.usage_sources() {
             sources if sources.is_empty() => watch::channel(node_metrics::Values::default()).1,
             sources => node_metrics::start(sources, kubernetes::client().await?, listing.clone()),
         };
-        tasks.spawn(ceilings::enforce(hub.clone(), listing.clone(), usage.clone()));
+        tasks.spawn(ceilings::enforce(scheduler.clone(), listing.clone(), usage.clone()));
 
         let mut settings = json!(options);
         settings["source"] = json!(source);
@@ -148,11 +148,11 @@ impl Sidecar {
         let stage = watch::Sender::new(Stage::Starting);
         if let Some((args, port)) = extproc.and_then(|args| Some((args, args.grpc_port?))) {
             settings["extProc"] = json!(args);
-            let _on_doors = doors.enter();
-            tasks.spawn(extproc::open(args.clone(), port, hub.clone(), listing.clone(), stage.subscribe())?);
+            let _on_frontends = frontends.enter();
+            tasks.spawn(extproc::open(args.clone(), port, scheduler.clone(), listing.clone(), stage.subscribe())?);
         }
         let state = Arc::new(admin::State {
-            hub: hub.clone(),
+            scheduler: scheduler.clone(),
             telemetry: telemetry.clone(),
             scrapers,
             listing: listing.clone(),
@@ -171,7 +171,7 @@ impl Sidecar {
             debug = %options.debug_listen,
             "sidecar started"
         );
-        Ok(Self { hub, telemetry, listing, stage, tasks, _recording: recording, _claim: claim })
+        Ok(Self { scheduler, telemetry, listing, stage, tasks, _recording: recording, _claim: claim })
     }
 
     /// Its tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
@@ -191,7 +191,7 @@ impl Sidecar {
 
     /// Fails readiness. Picks go on.
     pub fn leave(&self) {
-        tracing::info!(open_requests = self.hub.desk().journeys().len(), "draining");
+        tracing::info!(open_requests = self.scheduler.lock().requests().len(), "draining");
         self.stage.send_replace(Stage::Draining);
     }
 
@@ -199,34 +199,36 @@ impl Sidecar {
     async fn idle(&self) {
         let mut quiet_looks = 0;
         while quiet_looks < 50 {
-            quiet_looks = if self.hub.desk().journeys().len() == 0 { quiet_looks + 1 } else { 0 };
+            quiet_looks = if self.scheduler.lock().requests().len() == 0 { quiet_looks + 1 } else { 0 };
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 }
 
 fn scrapers(
-    hub: &Arc<Hub>,
+    scheduler: &Arc<Scheduler>,
     telemetry: &Arc<Telemetry>,
     options: &Options,
     config: &Config,
 ) -> anyhow::Result<Arc<Scrapers>> {
-    let (to_hub, telemetry) = (Arc::downgrade(hub), telemetry.clone());
-    let sink = move |observation| match (observation, to_hub.upgrade()) {
-        (Observation::Event(event), Some(hub)) => hub.tell(event),
+    let (to_scheduler, telemetry) = (Arc::downgrade(scheduler), telemetry.clone());
+    let sink = move |observation| match (observation, to_scheduler.upgrade()) {
+        (Observation::Event(event), Some(scheduler)) => scheduler.tell(event),
         (Observation::Failed, _) => telemetry.scrape_failed(),
         (_, None) => {}
     };
     let scrapers = Arc::new(Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink))?);
-    hub.attach(scrapers.clone());
+    scheduler.attach(scrapers.clone());
     Ok(scrapers)
 }
 
-fn door_thread() -> anyhow::Result<runtime::Handle> {
+fn frontend_thread() -> anyhow::Result<runtime::Handle> {
     // More threads for large bodies than there are cores would only take the processor from small ones.
     let readers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
     let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(readers).build()?;
     let handle = runtime.handle().clone();
-    std::thread::Builder::new().name("doors".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    std::thread::Builder::new()
+        .name("frontends".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
     Ok(handle)
 }

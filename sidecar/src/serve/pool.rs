@@ -8,7 +8,7 @@ use usher_picker::{Endpoint, Event};
 use crate::{
     base::fault::Fault,
     envoy::{Dir, endpoints, health},
-    scheduler::Hub,
+    scheduler::Scheduler,
     sources::{
         discovery::{Listing, Member},
         scrape::Scrapers,
@@ -21,7 +21,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Pool {
-    hub: Arc<Hub>,
+    scheduler: Arc<Scheduler>,
     scrapers: Arc<Scrapers>,
     dir: Option<Dir>,
     pickable: Vec<Endpoint>,
@@ -32,10 +32,10 @@ pub struct Pool {
 
 impl Pool {
     /// Until its source gives a complete list, a restarted sidecar picks from the one that Envoy has.
-    pub fn resume(hub: Arc<Hub>, scrapers: Arc<Scrapers>, dir: Option<Dir>) -> Self {
+    pub fn resume(scheduler: Arc<Scheduler>, scrapers: Arc<Scrapers>, dir: Option<Dir>) -> Self {
         let inherited = dir.as_ref().and_then(endpoints::read).unwrap_or_default();
         let fault = Fault::new("telling Envoy the endpoints", "pool");
-        let mut pool = Self { hub, scrapers, dir, pickable: Vec::new(), written: None, fault };
+        let mut pool = Self { scheduler, scrapers, dir, pickable: Vec::new(), written: None, fault };
         pool.pick_from(inherited);
         pool
     }
@@ -69,7 +69,7 @@ impl Pool {
 
     fn pick_from(&mut self, endpoints: Vec<Endpoint>) {
         if endpoints != self.pickable {
-            self.hub.tell(Event::Pool(endpoints.clone()));
+            self.scheduler.tell(Event::Pool(endpoints.clone()));
             self.scrapers.set(&endpoints);
             self.pickable = endpoints;
         }

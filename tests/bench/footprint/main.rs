@@ -14,7 +14,7 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use usher_harness::{Gateway, MockPod, client::CHAT, mock::vllm_page, until};
-use usher_wire::{Answer, Ask, Call, End, Errand, Head, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{Answer, Ask, Call, CallKind, End, Head, Heartbeat, Phase, Report, Verdict};
 
 const PODS: usize = 100;
 const IDLE: Duration = Duration::from_secs(20);
@@ -81,14 +81,14 @@ impl Filter {
         let end = End { status: 200, complete: true, duration_us: 20_000, chunks: 1, ..End::default() };
         let mut reports = vec![Report { id: id - 1, phase: Phase::Routed, end: Some(end), ..Report::default() }];
         if id.is_multiple_of(10_000) {
-            self.call(Errand::Heartbeat(Heartbeat::default()), std::mem::take(&mut reports), String::new()).await;
+            self.call(CallKind::Heartbeat(Heartbeat::default()), std::mem::take(&mut reports), String::new()).await;
         }
         let ask = Ask { id, head, body_bytes: body.len() as u64, annotate: false };
-        let answer = self.call(Errand::Ask(ask), reports, body).await;
+        let answer = self.call(CallKind::Ask(ask), reports, body).await;
         assert!(matches!(answer.verdicts[..], [(_, Verdict::Route(_))]), "{answer:?}");
     }
 
-    async fn call(&mut self, errand: Errand, reports: Vec<Report>, body: String) -> Answer {
+    async fn call(&mut self, errand: CallKind, reports: Vec<Report>, body: String) -> Answer {
         self.seq += 1;
         let frame = Call { vm: 1, seq: self.seq, directions: 0, reports, errand }.encode(body.into());
         self.sender.ready().await.unwrap();

@@ -87,7 +87,7 @@ fn scrape(criterion: &mut Criterion) {
     let page = std::env::var("USHER_PAGE").map(|path| fs::read_to_string(path).unwrap()).unwrap_or_else(|_| {
         let other =
             "vllm:time_to_first_token_seconds_bucket{engine=\"0\",le=\"0.25\",model_name=\"some/model\"} 1234.0\n";
-        other.repeat(500) + include_str!("../../../sidecar/src/sources/scrape/page/fixtures/vllm.txt")
+        other.repeat(500) + include_str!("../../../sidecar/src/sources/scrape/parser/fixtures/vllm.txt")
     });
     let mut group = criterion.benchmark_group("scrape");
     group.throughput(Throughput::Bytes(page.len() as u64));

@@ -63,7 +63,7 @@ impl Pool {
         pool
     }
 
-    /// The pick and its booking. Every second prompt continues an earlier one.
+    /// The pick and its assignment. Every second prompt continues an earlier one.
     pub fn time_a_pick(&mut self) -> Duration {
         let (id, took) = loop {
             self.now += Duration::from_secs(10);
@@ -72,7 +72,7 @@ impl Pool {
             if self.tell(event) {
                 break (id, started.elapsed());
             }
-            // It would wait for its pod, so nothing was booked.
+            // It would wait for its pod, so nothing was assigned.
             self.tell(Event::End { id, outcome: Outcome::default() });
         };
 

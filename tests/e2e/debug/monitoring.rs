@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, ffi::OsStr, fs, process::Stdio};
 use tokio::process::Command;
 use usher::{
     observe::telemetry::{self, Pool, Telemetry},
-    scheduler::Hub,
+    scheduler::Scheduler,
 };
 use usher_harness::{MockPod, root, tool};
 
@@ -44,7 +44,7 @@ fn page_with_custom_usage() -> String {
     let endpoints = serde_json::from_value(json!([endpoint(8000), endpoint(8001)])).unwrap();
     let telemetry = Telemetry::new(&telemetry::Args::default(), None);
     telemetry.refresh(Pool { ready: Some(2), total: Some(2), endpoints, ..Pool::default() });
-    telemetry.metrics(&Hub::new(Default::default(), Default::default(), Vec::new()))
+    telemetry.metrics(&Scheduler::new(Default::default(), Default::default(), Vec::new()))
 }
 
 #[test]

@@ -46,7 +46,7 @@ async fn watching_outlasts_a_restart_and_ends_on_ctrl_c() {
 #[tokio::test]
 async fn a_wrong_address_is_named() {
     let (nothing, model_server) = (free_address(), MockPod::start());
-    for (address, cause) in [(nothing, "connection refused"), (model_server.address, "the reply is not usher's")] {
+    for (address, cause) in [(nothing, "connection refused"), (model_server.address, "the response is not usher's")] {
         let said = output(status(address, &["--watch"]), 1).await;
         assert!(said.contains(&format!("http://{address} (--debug-url): {cause}")), "{said}");
     }

@@ -72,8 +72,8 @@ fn model_of(request: &http::Request<bytes::Bytes>) -> String {
     serde_json::from_slice::<Value>(request.body()).unwrap()["model"].as_str().unwrap().into()
 }
 
-async fn arrives_as(door: SocketAddr, pod: &MockPod, model: &str, headers: &[(&str, &str)]) -> String {
-    assert_eq!(client::send(door, post(&json!({"model": model, "prompt": "Hi"}), headers)).await.status, 200);
+async fn arrives_as(frontend: SocketAddr, pod: &MockPod, model: &str, headers: &[(&str, &str)]) -> String {
+    assert_eq!(client::send(frontend, post(&json!({"model": model, "prompt": "Hi"}), headers)).await.status, 200);
     model_of(&pod.state().requests.pop().unwrap())
 }
 
@@ -100,14 +100,14 @@ async fn against_a_real_api_server() {
         .start()
         .await;
     let proxy = Host::default().start(grpc).await;
-    let doors = [gateway.listen, proxy.listen];
+    let frontends = [gateway.listen, proxy.listen];
 
     for (version, kind) in [(NEW, OBJECTIVE), (NEW, REWRITE), (OLD, OBJECTIVE), (OLD, REWRITE)] {
         plane.install_crd(version, kind).await;
     }
-    rewrites_follow_their_precedence(&namespace, &pod, &gateway, doors).await;
-    a_split_lands_within_three_points(&namespace, &pod, doors).await;
-    objectives_decide_who_is_shed(&namespace, &pod, &gateway, doors).await;
+    rewrites_follow_their_precedence(&namespace, &pod, &gateway, frontends).await;
+    a_split_lands_within_three_points(&namespace, &pod, frontends).await;
+    objectives_decide_who_is_shed(&namespace, &pod, &gateway, frontends).await;
     gateway.settled().await;
     let log = gateway.sidecar.log();
     assert!(matches!(complaints(&log)[..], [line] if line.contains("InferenceModelRewrite broken")), "{log}");
@@ -132,7 +132,7 @@ async fn rewrites_follow_their_precedence(
     namespace: &Namespace,
     pod: &MockPod,
     gateway: &Gateway,
-    doors: [SocketAddr; 2],
+    frontends: [SocketAddr; 2],
 ) {
     let mixed = json!([{"modelRewrite": "x", "weight": 1}, {"modelRewrite": "y"}]);
     create(namespace, NEW, REWRITE, "another-pool", rewrite("theirs", &["a"], to("wrong"))).await;
@@ -142,29 +142,29 @@ async fn rewrites_follow_their_precedence(
     create(namespace, NEW, REWRITE, "exact-2", rewrite("ours", &["a", "b"], to("from-second"))).await;
     gateway.sidecar.logs("\"rewrites\":3").await;
     let header = [("x-llm-d-model-name-rewrite", "from-header")];
-    for door in doors {
+    for frontend in frontends {
         for (asked, expected) in [("a", "from-first"), ("b", "from-second"), ("c", "from-all")] {
-            assert_eq!(arrives_as(door, pod, asked, &header).await, expected);
+            assert_eq!(arrives_as(frontend, pod, asked, &header).await, expected);
         }
     }
 
     namespace.api.delete(&all).await;
     namespace.api.delete(&first).await;
-    for door in doors {
-        until("the deletion", async || arrives_as(door, pod, "a", &[]).await == "from-second").await;
-        until("the deletion", async || arrives_as(door, pod, "c", &[]).await == "c").await;
+    for frontend in frontends {
+        until("the deletion", async || arrives_as(frontend, pod, "a", &[]).await == "from-second").await;
+        until("the deletion", async || arrives_as(frontend, pod, "c", &[]).await == "c").await;
         for name in [header[0].0, "x-gateway-model-name-rewrite"] {
-            assert_eq!(arrives_as(door, pod, "c", &[(name, "from-header")]).await, "from-header");
+            assert_eq!(arrives_as(frontend, pod, "c", &[(name, "from-header")]).await, "from-header");
         }
     }
 }
 
-async fn a_split_lands_within_three_points(namespace: &Namespace, pod: &MockPod, doors: [SocketAddr; 2]) {
+async fn a_split_lands_within_three_points(namespace: &Namespace, pod: &MockPod, frontends: [SocketAddr; 2]) {
     let targets = json!([{"modelRewrite": "stable", "weight": 90}, {"modelRewrite": "canary", "weight": 10}]);
     create(namespace, NEW, REWRITE, "split", rewrite("ours", &["chat"], targets)).await;
-    for door in doors {
-        until("the split", async || arrives_as(door, pod, "chat", &[]).await != "chat").await;
-        let send = async |_| assert_eq!(client::send(door, post(&json!({"model": "chat"}), &[])).await.status, 200);
+    for frontend in frontends {
+        until("the split", async || arrives_as(frontend, pod, "chat", &[]).await != "chat").await;
+        let send = async |_| assert_eq!(client::send(frontend, post(&json!({"model": "chat"}), &[])).await.status, 200);
         stream::iter(0..2000).for_each_concurrent(8, send).await;
         let models = Vec::from_iter(pod.state().requests.drain(..).map(|request| model_of(&request)));
         let [stable, canary] = ["stable", "canary"].map(|name| models.iter().filter(|model| *model == name).count());
@@ -177,18 +177,18 @@ async fn objectives_decide_who_is_shed(
     namespace: &Namespace,
     pod: &MockPod,
     gateway: &Gateway,
-    doors: [SocketAddr; 2],
+    frontends: [SocketAddr; 2],
 ) {
     create(namespace, NEW, OBJECTIVE, "urgent", json!({"poolRef": {"name": "ours"}, "priority": 5})).await;
     for (version, name, pool) in [(NEW, "theirs", "theirs"), (NEW, "new", "ours"), (OLD, "old", "ours")] {
         create(namespace, version, OBJECTIVE, name, json!({"poolRef": {"name": pool}, "priority": -1})).await;
     }
     gateway.sidecar.logs("\"objectives\":3").await;
-    for door in doors {
+    for frontend in frontends {
         // The filter learns of the headers to send from the answer to a call.
-        arrives_as(door, pod, "c", &[]).await;
-        let held = saturate(pod, door, gateway.debug).await;
-        let ask = |header, name| client::send(door, post(&json!({"model": "c"}), &[(header, name)]));
+        arrives_as(frontend, pod, "c", &[]).await;
+        let held = saturate(pod, frontend, gateway.debug).await;
+        let ask = |header, name| client::send(frontend, post(&json!({"model": "c"}), &[(header, name)]));
         let ordinary = tokio::spawn(ask("x-other", "none"));
         until("the queue to be full", async || gateway.queued().await == 1).await;
         for (header, name, reason) in [

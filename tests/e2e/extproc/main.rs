@@ -5,7 +5,7 @@
 mod bodies;
 mod cluster;
 mod protocol;
-mod replies;
+mod responses;
 mod routing;
 mod serving;
 

@@ -1,4 +1,4 @@
-//! The ledger stays true however requests end.
+//! The counts of requests in flight stay true however requests end.
 
 use usher_harness::{
     Gateway, MockPod, chat,

@@ -30,8 +30,8 @@ fn list(server: &Pages, models: &[&str]) {
 }
 
 /// Waits until a client with this key is shown these models.
-async fn offers(gateway: &Gateway, key: &str, expected: &[&str]) {
-    until(&format!("the pool to offer {expected:?}"), async || {
+async fn lists(gateway: &Gateway, key: &str, expected: &[&str]) {
+    until(&format!("the pool to list {expected:?}"), async || {
         let headers = [("authorization", &*format!("Bearer {key}"))];
         let reply = gateway.send(request(http::Method::GET, MODELS, &headers, full(""))).await;
         reply.status == 200 && reply.json()["data"].as_array().unwrap().iter().map(|model| &model["id"]).eq(expected)
@@ -43,11 +43,11 @@ async fn offers(gateway: &Gateway, key: &str, expected: &[&str]) {
 async fn the_pools_list_follows_its_servers_and_outlasts_a_failure() {
     let (a, b) = (server(&["a"]).await, server(&["b"]).await);
     let gateway = gateway([a.address, b.address], "").await;
-    offers(&gateway, "", &["a", "b"]).await;
+    lists(&gateway, "", &["a", "b"]).await;
     b.set(MODELS, Reply::Status(503));
     list(&a, &["a", "adapter"]);
     b.asked(MODELS, 1).await;
-    offers(&gateway, "", &["a", "b", "adapter"]).await;
+    lists(&gateway, "", &["a", "b", "adapter"]).await;
 }
 
 #[tokio::test]
@@ -61,7 +61,7 @@ async fn a_refused_key_is_one_line_for_the_pool_until_it_is_replaced() {
     gateway.sidecar.logs("check --model-server-api-key-file").await;
 
     save(&file, "right\n");
-    offers(&gateway, "right", &["a", "b"]).await;
+    lists(&gateway, "right", &["a", "b"]).await;
     assert_eq!(lines(&gateway, "listing models").len(), 2);
     assert_eq!(get(gateway.listen, MODELS).await.status, 401, "the sidecar's key is not for clients");
     assert_eq!(servers[0].seen("/metrics").authorization, None);

@@ -53,18 +53,18 @@ impl Picker {
         until("the picker to be ready", async || get(self.metrics, "/readyz").await.status == 200).await;
     }
 
-    /// The requests that are booked on each endpoint.
+    /// The requests that are in flight on each endpoint.
     pub async fn bookings(&self) -> Vec<(SocketAddr, u64)> {
         let page = get(self.debug, "/debug/endpoints").await.json();
-        let booking = |row: &Value| Some((row["address"].as_str()?.parse().ok()?, row["in_flight"].as_u64()?));
-        page["endpoints"].as_array().unwrap().iter().filter_map(booking).filter(|(_, count)| *count > 0).collect()
+        let in_flight = |row: &Value| Some((row["address"].as_str()?.parse().ok()?, row["in_flight"].as_u64()?));
+        page["endpoints"].as_array().unwrap().iter().filter_map(in_flight).filter(|(_, count)| *count > 0).collect()
     }
 
     pub async fn queued(&self) -> u64 {
         get(self.debug, "/debug/endpoints").await.json()["queue"]["requests"].as_u64().unwrap()
     }
 
-    /// Waits until nothing is booked or queued.
+    /// Waits until nothing is in flight or queued.
     pub async fn settled(&self) {
         until("every count to be zero", async || self.queued().await == 0 && self.bookings().await.is_empty()).await;
     }

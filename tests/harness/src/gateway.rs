@@ -177,7 +177,7 @@ impl Gateway {
         self.endpoints().await.into_iter().find(|row| row["address"] == address.to_string()).unwrap_or_default()
     }
 
-    /// Requests that are booked on an endpoint.
+    /// Requests that are in flight on an endpoint.
     pub async fn in_flight(&self) -> u64 {
         self.endpoints().await.iter().filter_map(|row| row["in_flight"].as_u64()).sum()
     }
@@ -186,7 +186,7 @@ impl Gateway {
         get(self.debug, "/debug/endpoints").await.json()["queue"]["requests"].as_u64().unwrap()
     }
 
-    /// Waits until nothing is booked or queued.
+    /// Waits until nothing is in flight or queued.
     pub async fn settled(&self) {
         until("every count to be zero", async || self.in_flight().await + self.queued().await == 0).await;
     }

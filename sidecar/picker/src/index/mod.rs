@@ -1,4 +1,4 @@
-//! What one pod is believed to have in its prefix cache.
+//! What one endpoint is believed to have in its prefix cache.
 //!
 //! The index is a radix tree whose edges are runs of blocks. A block's hash covers everything before it, so the tree
 //! needs no links: a run is found under the hash of its first block. It mirrors the engine: what is in flight is
@@ -16,7 +16,7 @@ use foldhash::HashMap;
 
 use crate::{Prompt, clock::Moment, prompt::Block};
 
-/// Keeps the memory of a pod's index under a megabyte or so, however small the prompts are.
+/// Keeps the memory of an endpoint's index under a megabyte or so, however small the prompts are.
 const MAX_RUNS: usize = 4096;
 
 /// Orders the idle runs for eviction. A run is never used later than its parent, so the first is always a leaf.

@@ -24,14 +24,14 @@ pub struct Intake {
     pub rewrites: Vec<Rewrite>,
 }
 
-/// A request as a front door has it.
+/// A request as a front end has it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Raw<'a> {
     /// Without its query.
     pub path: &'a str,
     /// At least those that [`Classifier::headers`] names, in lower case.
     pub headers: &'a [(String, String)],
-    /// Empty if the door has not got it.
+    /// Empty if the front end has not got it.
     pub body: &'a [u8],
     pub body_bytes: u64,
 }
@@ -43,7 +43,7 @@ pub struct Prepared {
     pub asked_model: Option<Arc<str>>,
     /// Bytes of the body to replace, and the JSON that replaces them.
     pub edit: Option<(Range<usize>, String)>,
-    /// Whether the reply should carry token counts.
+    /// Whether the response should carry token counts.
     pub expects_usage: bool,
 }
 

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 
 use super::{
     Picker,
-    verdict::{Case, Verdict},
+    verdict::{Pending, Verdict},
 };
 use crate::{
     RefusalReason, Request, RequestId,
     clock::{Moment, ms},
     demand::Size,
+    endpoint::{EndpointId, Reservation},
     engine,
-    pod::{Claims, PodId},
     policy::room::SLACK_MS,
     queue::Waiter,
 };
@@ -22,11 +22,11 @@ const MAX_SETBACK_MS: f64 = 10_000.0;
 /// A pass looks at so many waiters from the front, and at fewer in a large pool, where each look costs more.
 const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
-const OFFERS_PER_PASS: usize = 1024;
+const SCORES_PER_PASS: usize = 1024;
 
 impl Picker {
     pub(super) fn arrive(&mut self, id: RequestId, request: Request, now: Moment) {
-        if self.ledger.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
+        if self.requests.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
             return;
         }
         self.note_priority(request.priority, now);
@@ -37,17 +37,19 @@ impl Picker {
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let case = Case { request: &request, arrived, may_linger: true };
-        let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, case, now)) {
+        let pending = Pending { request: &request, arrived, may_linger: true };
+        let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
             Verdict::Refuse(reason) => return self.refuse(id, reason, now),
             Verdict::Route(pick) if self.queue.is_empty() => return self.route(id, request, pick, now),
             Verdict::Route(pick) => engine::prefill(pick.prompt_tokens.into(), pick.candidates[0].cached_tokens.into()),
-            Verdict::Wait { claim: Some((_, claim)), .. } => claim.prefill_ms / self.pool.norms.slowness.get(),
-            Verdict::Wait { claim: None, .. } => 0.0,
+            Verdict::Wait { reservation: Some((_, reservation)), .. } => {
+                reservation.prefill_ms / self.pool.estimates.slowness.get()
+            }
+            Verdict::Wait { reservation: None, .. } => 0.0,
         };
         let rank = arrived.plus_ms((SHORT_FIRST * work).min(MAX_SETBACK_MS).min(ms(self.config.late_binding)));
-        let tokens = Size::of(&request, &self.pool.norms).total_tokens() as u64;
-        self.queue.insert(id, Waiter { request, arrived, rank, deadline: now, target: PodId::NONE, tokens });
+        let tokens = Size::of(&request, &self.pool.estimates).total_tokens() as u64;
+        self.queue.insert(id, Waiter { request, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
         self.pass(now);
         self.make_room(id, now);
     }
@@ -59,19 +61,19 @@ impl Picker {
         Some(waiter.request)
     }
 
-    /// Something has changed on a pod that may let a waiter go.
-    pub(super) fn stir(&mut self, address: SocketAddr, now: Moment) {
+    /// Something has changed on an endpoint that may let a waiter go.
+    pub(super) fn mark_dirty(&mut self, address: SocketAddr, now: Moment) {
         if !self.queue.is_empty()
-            && let Some((pod, _)) = self.pool.at(address)
+            && let Some((endpoint, _)) = self.pool.at(address)
         {
-            pod.stirred = true;
+            endpoint.dirty = true;
             self.next_pass = Some(now);
         }
     }
 
-    /// The pool has changed: those who waited for a pod that is gone, or for any at all, need another look.
+    /// The pool has changed: those who waited for an endpoint that is gone, or for any at all, need another look.
     pub(super) fn reconsider_stranded(&mut self, now: Moment) {
-        self.queue.hasten(|target| self.pool.members().iter().all(|pod| pod.id != target), now);
+        self.queue.expedite(|target| self.pool.members().iter().all(|endpoint| endpoint.id != target), now);
         self.next_pass = Some(now);
     }
 
@@ -87,60 +89,60 @@ impl Picker {
         self.queue.first_deadline().filter(|&(deadline, _)| deadline <= now).map(|(_, id)| id)
     }
 
-    /// Looks at the front of the queue, at the first waiters for each pod that has changed, and at those that are due.
-    /// Each that stays lays claim to its pod, which those behind it must reckon with.
+    /// Looks at the front of the queue, at the first waiters for each endpoint that has changed, and at those that are due.
+    /// Each that stays lays claim to its endpoint, which those behind it must reckon with.
     fn pass(&mut self, now: Moment) {
         let front = self.serve_front(now);
         for position in 0..self.pool.members().len() {
-            let pod = &mut self.pool.members_mut()[position];
-            let timed = pod.next_change(SLACK_MS, self.last_pass).is_some_and(|at| at <= now);
-            if std::mem::take(&mut pod.stirred) || timed {
-                self.serve_pod(position, &front, now);
+            let endpoint = &mut self.pool.members_mut()[position];
+            let timed = endpoint.next_change(SLACK_MS, self.last_pass).is_some_and(|at| at <= now);
+            if std::mem::take(&mut endpoint.dirty) || timed {
+                self.serve_endpoint(position, &front, now);
             }
         }
         while let Some(id) = self.due(now) {
             self.reconsider(id, true, now);
         }
-        self.drop_claims();
+        self.drop_reservations();
         self.last_pass = now;
-        let changes = self.pool.members().iter().filter_map(|pod| pod.next_change(SLACK_MS, now));
+        let changes = self.pool.members().iter().filter_map(|endpoint| endpoint.next_change(SLACK_MS, now));
         self.next_pass = changes.min().filter(|_| !self.queue.is_empty());
     }
 
     /// Returns those that it looked at last.
     fn serve_front(&mut self, now: Moment) -> Vec<RequestId> {
-        let window = (OFFERS_PER_PASS / self.pool.members().len().max(1)).clamp(MIN_WINDOW, MAX_WINDOW);
+        let window = (SCORES_PER_PASS / self.pool.members().len().max(1)).clamp(MIN_WINDOW, MAX_WINDOW);
         loop {
             let (front, waiting) = (self.queue.front(window), self.queue.len());
             front.iter().for_each(|&id| self.reconsider(id, true, now));
             if self.queue.len() == waiting || waiting <= window {
                 return front;
             }
-            self.drop_claims();
+            self.drop_reservations();
         }
     }
 
-    /// Keeps a long queue for one model or pod from hiding those who wait for another.
-    fn serve_pod(&mut self, position: usize, front: &[RequestId], now: Moment) {
-        let pod = self.pool.members()[position].id;
-        while let Some(id) = self.queue.first_for(pod).filter(|id| !front.contains(id)) {
+    /// Keeps a long queue for one model or endpoint from hiding those who wait for another.
+    fn serve_endpoint(&mut self, position: usize, front: &[RequestId], now: Moment) {
+        let endpoint = self.pool.members()[position].id;
+        while let Some(id) = self.queue.first_for(endpoint).filter(|id| !front.contains(id)) {
             self.reconsider(id, true, now);
             if let Some(waiter) = self.queue.get(id) {
-                // If it now waits for another pod, the next in line gets a look in the next pass.
-                self.pool.members_mut()[position].stirred = waiter.target != pod;
+                // If it now waits for another endpoint, the next in line gets a look in the next pass.
+                self.pool.members_mut()[position].dirty = waiter.target != endpoint;
                 return;
             }
         }
     }
 
-    fn drop_claims(&mut self) {
-        self.pool.members_mut().iter_mut().for_each(|pod| pod.claims = Claims::default());
+    fn drop_reservations(&mut self) {
+        self.pool.members_mut().iter_mut().for_each(|endpoint| endpoint.reserved = Reservation::default());
     }
 
     fn reconsider(&mut self, id: RequestId, may_linger: bool, now: Moment) {
         let verdict = self.with_ranking(|picker, ranking| {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
-            Some(picker.decide(ranking, Case { request, arrived: *arrived, may_linger }, now))
+            Some(picker.decide(ranking, Pending { request, arrived: *arrived, may_linger }, now))
         });
         match verdict {
             None => {}
@@ -150,14 +152,15 @@ impl Picker {
                 }
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),
-            Some(Verdict::Wait { claim, until }) => {
-                let target = claim.map(|(position, claim)| self.pool.members_mut()[position].claim(claim));
-                self.queue.update(id, target.unwrap_or(PodId::NONE), until);
+            Some(Verdict::Wait { reservation, until }) => {
+                let target =
+                    reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
+                self.queue.update(id, target.unwrap_or(EndpointId::NONE), until);
             }
         }
     }
 
-    /// Brings the queue back within its bounds. A request that only waited for a better pod is sent, not refused.
+    /// Brings the queue back within its bounds. A request that only waited for a better endpoint is sent, not refused.
     fn make_room(&mut self, newcomer: RequestId, now: Moment) {
         let Some(request) = self.queue.get(newcomer).map(|waiter| &waiter.request) else { return };
         let (priority, oversized) = (request.priority, request.body_bytes > self.config.queue.max_bytes);
@@ -167,13 +170,13 @@ impl Picker {
             self.reconsider(id, false, now);
             if let Some(waiter) = self.queue.get(id) {
                 let reason = match waiter.request.priority {
-                    _ if waiter.target == PodId::NONE => RefusalReason::NoEndpoints,
+                    _ if waiter.target == EndpointId::NONE => RefusalReason::NoEndpoints,
                     own if own < priority.max(0) => RefusalReason::Shed,
                     _ => RefusalReason::QueueFull,
                 };
                 self.refuse(id, reason, now);
             }
-            self.drop_claims();
+            self.drop_reservations();
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Requests for a model that no pod lists. It may be an adapter that was loaded a moment ago, so they wait briefly
-//! while the pods are asked again.
+//! Requests for a model that no endpoint lists. It may be an adapter that was loaded a moment ago, so they wait briefly
+//! while the endpoints are asked again.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use super::Picker;
-use crate::{Effect, Ending, Policy, Request, RequestId, clock::Moment, ledger::Booking};
+use crate::{Effect, Ending, Policy, Request, RequestId, clock::Moment, in_flight::InFlight};
 
-/// How long a request waits for a pod to list its model.
+/// How long a request waits for an endpoint to list its model.
 pub const MODEL_WAIT: Duration = Duration::from_millis(500);
 /// The least time between two [`Effect::RefreshModels`]. Whoever reads the lists must keep this pace.
 pub const MODEL_REFRESH_GAP: Duration = Duration::from_millis(250);
@@ -22,12 +22,12 @@ struct Parked {
 #[derive(Debug, Default)]
 pub(super) struct Lookup {
     parked: VecDeque<Parked>,
-    /// When the pods were last asked, and when they are to be asked next.
+    /// When the endpoints were last asked, and when they are to be asked next.
     asked: Option<Moment>,
     next_refresh: Option<Moment>,
     /// A list has come in since the parked requests were last looked at.
     news: bool,
-    /// A pod has served a name that it does not list, as llama.cpp does, so there is no point in asking.
+    /// An endpoint has served a name that it does not list, as llama.cpp does, so there is no point in asking.
     any_name_will_do: bool,
 }
 
@@ -75,7 +75,7 @@ impl Picker {
     pub(super) fn look_up(&mut self, id: RequestId, request: Request, now: Moment) -> Option<Request> {
         if self.lookup.any_name_will_do
             || !self.is_unlisted(&request)
-            || !self.pool.members().iter().any(|pod| pod.repertoire.has_list())
+            || !self.pool.members().iter().any(|endpoint| endpoint.models.has_list())
         {
             return Some(request);
         }
@@ -96,8 +96,8 @@ impl Picker {
         if !(std::mem::take(&mut self.lookup.news) || due) || self.lookup.parked.is_empty() {
             return;
         }
-        let listing = self.pool.members().iter().filter(|pod| pod.repertoire.has_list());
-        let oldest_list = listing.filter_map(|pod| pod.repertoire.answered).min();
+        let listing = self.pool.members().iter().filter(|endpoint| endpoint.models.has_list());
+        let oldest_list = listing.filter_map(|endpoint| endpoint.models.answered).min();
         for parked in std::mem::take(&mut self.lookup.parked) {
             let fresh = oldest_list.is_none_or(|answered| answered > parked.arrived);
             if fresh || now >= parked.arrived + MODEL_WAIT || !self.is_unlisted(&parked.request) {
@@ -108,14 +108,14 @@ impl Picker {
         }
     }
 
-    pub(super) fn learn_model(&mut self, booking: &Booking, model: &Arc<str>, ending: Ending, now: Moment) {
+    pub(super) fn learn_model(&mut self, in_flight: &InFlight, model: &Arc<str>, ending: Ending, now: Moment) {
         let listed = self.pool.catalog.get(model).is_some();
-        let Some((pod, _)) = booking.pod(&mut self.pool) else { return };
+        let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) else { return };
         match ending {
-            Ending::Served if !listed && pod.repertoire.has_list() => self.lookup.any_name_will_do = true,
+            Ending::Served if !listed && endpoint.models.has_list() => self.lookup.any_name_will_do = true,
             Ending::ModelNotFound => {
                 self.lookup.any_name_will_do = false;
-                if pod.repertoire.deny(model, now) && listed {
+                if endpoint.models.deny(model, now) && listed {
                     self.pool.rebuild_catalog(&mut self.effects);
                     self.lookup.want_refresh(now);
                 }

@@ -13,11 +13,11 @@ use self::lookup::Lookup;
 pub use self::lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
 use crate::{
     Config, Effect, Endpoint, EndpointView, Event, Metrics, Model, QueueView, RequestId,
-    choice::Ranking,
     clock::{Clock, Moment},
-    ledger::Booking,
+    in_flight::InFlight,
     pool::Pool,
     queue::Queue,
+    ranking::Ranking,
 };
 
 /// Decides where requests go, and when.
@@ -27,7 +27,7 @@ pub struct Picker {
     seed: u64,
     clock: Clock,
     pool: Pool,
-    ledger: HashMap<RequestId, Booking>,
+    requests: HashMap<RequestId, InFlight>,
     queue: Queue,
     lookup: Lookup,
     /// How many requests have been routed.
@@ -49,7 +49,7 @@ impl Picker {
             seed: fastrand::Rng::with_seed(seed).u64(..),
             clock: Clock::default(),
             pool: Pool::default(),
-            ledger: HashMap::default(),
+            requests: HashMap::default(),
             queue: Queue::default(),
             lookup: Lookup::default(),
             turn: 0,
@@ -67,7 +67,9 @@ impl Picker {
         match event {
             Event::Pool(endpoints) => self.set_pool(endpoints, now),
             Event::Scraped { address, metrics } => self.scraped(address, metrics, now),
-            Event::Refusing { address, refusing } => self.judge(address, now, |health| health.set_refusing(refusing)),
+            Event::Refusing { address, refusing } => {
+                self.update_health(address, now, |health| health.set_refusing(refusing))
+            }
             Event::Models { address, models } => self.listed(address, models, now),
             Event::Avoid(addresses) => self.pool.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, now),
@@ -91,12 +93,12 @@ impl Picker {
     /// In order of address.
     pub fn endpoints(&self, now: Instant) -> Vec<EndpointView> {
         let now = self.clock.read(now);
-        self.pool.members().iter().map(|pod| pod.view(&self.pool.norms, now)).collect()
+        self.pool.members().iter().map(|endpoint| endpoint.view(&self.pool.estimates, now)).collect()
     }
 
     pub fn queue(&self, now: Instant) -> QueueView {
         let now = self.clock.read(now);
-        let saturations = self.pool.members().iter().filter_map(|pod| pod.saturation(now));
+        let saturations = self.pool.members().iter().filter_map(|endpoint| endpoint.saturation(now));
         let (sum, count) = saturations.fold((0.0, 0.0), |(sum, count), saturation| (sum + saturation, count + 1.0));
         let first = self.queue.first_arrival().into_iter().chain(self.lookup.first_arrival()).min();
         QueueView {
@@ -109,7 +111,7 @@ impl Picker {
 
     /// The requests in the ledger, other replicas' and those on departed endpoints included.
     pub fn in_flight(&self) -> usize {
-        self.ledger.len()
+        self.requests.len()
     }
 
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.
@@ -121,26 +123,26 @@ impl Picker {
         self.pool.replace(endpoints, now);
         self.pool.rebuild_catalog(&mut self.effects);
         self.pool.review_all(now, &mut self.effects);
-        // After a restart, requests are adopted before their pods are discovered.
-        let mut homeless: Vec<_> = self.ledger.iter_mut().filter(|(_, booking)| !booking.is_seated()).collect();
-        homeless.sort_unstable_by_key(|(id, _)| **id);
-        homeless.into_iter().for_each(|(_, booking)| booking.seat(&mut self.pool, now));
+        // After a restart, requests are adopted before their endpoints are discovered.
+        let mut unplaced: Vec<_> = self.requests.iter_mut().filter(|(_, in_flight)| !in_flight.is_placed()).collect();
+        unplaced.sort_unstable_by_key(|(id, _)| **id);
+        unplaced.into_iter().for_each(|(_, in_flight)| in_flight.place(&mut self.pool, now));
         self.reconsider_stranded(now);
     }
 
     fn scraped(&mut self, address: SocketAddr, metrics: Metrics, now: Moment) {
-        let Some((pod, norms)) = self.pool.at(address) else { return };
-        let changed = pod.repertoire.set_labels(&metrics.models) | pod.repertoire.expire_denials(now);
-        pod.scraped(metrics, norms, now, self.config.metrics_staleness);
+        let Some((endpoint, estimates)) = self.pool.at(address) else { return };
+        let changed = endpoint.models.set_labels(&metrics.models) | endpoint.models.expire_denials(now);
+        endpoint.scraped(metrics, estimates, now, self.config.metrics_staleness);
         if changed {
             self.pool.rebuild_catalog(&mut self.effects);
         }
-        self.stir(address, now);
+        self.mark_dirty(address, now);
     }
 
     fn listed(&mut self, address: SocketAddr, models: Option<Vec<Model>>, now: Moment) {
-        let Some((pod, _)) = self.pool.at(address) else { return };
-        if pod.repertoire.set_list(models, now) | pod.repertoire.expire_denials(now) {
+        let Some((endpoint, _)) = self.pool.at(address) else { return };
+        if endpoint.models.set_list(models, now) | endpoint.models.expire_denials(now) {
             self.pool.rebuild_catalog(&mut self.effects);
         }
         self.lookup.note_news();

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use super::Picker;
 use crate::{
     CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestId,
-    choice::{Choice, Question, Ranking, mix},
     clock::Moment,
     demand::Size,
-    ledger::{Booking, Source},
-    pod::Claims,
+    endpoint::Reservation,
+    in_flight::{InFlight, Source},
     policy::room,
-    queue::LaneId,
+    queue::FlowId,
+    ranking::{Choice, Ranking, ScoringContext, mix},
 };
 
 /// For how long after a priority was seen the lower ones leave room for it.
@@ -22,19 +22,19 @@ const SHED_SOONER: u32 = 10;
 pub(super) enum Verdict {
     Route(Pick),
     Refuse(RefusalReason),
-    /// For the pod at a position, or for there to be one.
+    /// For the endpoint at a position, or for there to be one.
     Wait {
-        claim: Option<(usize, Claims)>,
+        reservation: Option<(usize, Reservation)>,
         until: Moment,
     },
 }
 
 /// A request that is up for a verdict.
 #[derive(Clone, Copy)]
-pub(super) struct Case<'a> {
+pub(super) struct Pending<'a> {
     pub request: &'a Request,
     pub arrived: Moment,
-    /// False if the queue needs its place, so that it must not wait merely for a better pod.
+    /// False if the queue needs its place, so that it must not wait merely for a better endpoint.
     pub may_linger: bool,
 }
 
@@ -42,15 +42,15 @@ impl Picker {
     /// What would become of a request, were it first in the queue.
     pub fn explain(&self, request: &Request, now: Instant) -> Explanation {
         let now = self.clock.read(now);
-        let (case, mut ranking) = (Case { request, arrived: now, may_linger: true }, Ranking::default());
-        let verdict = self.decide(&mut ranking, case, now);
-        let question = self.question(case, now);
-        ranking.choose(self.config.policy, &question);
+        let (pending, mut ranking) = (Pending { request, arrived: now, may_linger: true }, Ranking::default());
+        let verdict = self.decide(&mut ranking, pending, now);
+        let context = self.context(pending, now);
+        ranking.choose(self.config.policy, &context);
         Explanation {
-            candidates: ranking.candidates(&question, usize::MAX),
+            candidates: ranking.candidates(&context, usize::MAX),
             would_wait: matches!(verdict, Verdict::Wait { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(self.refusal(reason, now)) } else { None },
-            prompt_tokens: question.size.tokens as u32,
+            prompt_tokens: context.size.tokens as u32,
         }
     }
 
@@ -68,67 +68,68 @@ impl Picker {
         result
     }
 
-    pub(super) fn decide(&self, ranking: &mut Ranking, case: Case, now: Moment) -> Verdict {
-        let question = self.question(case, now);
-        let (claim, until, reason) = match ranking.choose(self.config.policy, &question) {
+    pub(super) fn decide(&self, ranking: &mut Ranking, pending: Pending, now: Moment) -> Verdict {
+        let context = self.context(pending, now);
+        let (reservation, until, reason) = match ranking.choose(self.config.policy, &context) {
             Choice::Go => {
                 return Verdict::Route(Pick {
-                    candidates: ranking.candidates(&question, CANDIDATES_KEPT),
-                    waited: now.since(case.arrived),
-                    prompt_tokens: question.size.tokens as u32,
+                    candidates: ranking.candidates(&context, CANDIDATES_KEPT),
+                    waited: now.since(pending.arrived),
+                    prompt_tokens: context.size.tokens as u32,
                 });
             }
-            Choice::Wait(offer) => {
-                let until = if question.patient { self.patient_until(case) } else { self.give_up_at(case) };
-                let reason = if case.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
-                (Some((offer.pod, room::claim(&question, &offer))), until, reason)
+            Choice::Wait(score) => {
+                let until = if context.patient { self.patient_until(pending) } else { self.give_up_at(pending) };
+                let reason =
+                    if pending.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
+                (Some((score.position, room::reservation(&context, &score))), until, reason)
             }
             Choice::NoEndpoints if self.pool.members().is_empty() => {
-                (None, case.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
+                (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
             }
             Choice::NoEndpoints => (None, now, RefusalReason::NoEndpoints),
         };
-        if now < until { Verdict::Wait { claim, until } } else { Verdict::Refuse(reason) }
+        if now < until { Verdict::Wait { reservation, until } } else { Verdict::Refuse(reason) }
     }
 
-    fn question<'a>(&'a self, case: Case<'a>, now: Moment) -> Question<'a> {
-        Question {
+    fn context<'a>(&'a self, pending: Pending<'a>, now: Moment) -> ScoringContext<'a> {
+        ScoringContext {
             pool: &self.pool,
-            request: case.request,
-            size: Size::of(case.request, &self.pool.norms),
+            request: pending.request,
+            size: Size::of(pending.request, &self.pool.estimates),
             now,
-            waited_ms: now.ms_since(case.arrived),
-            patient: case.may_linger && now < self.patient_until(case),
-            outranked: case.request.priority < self.top_priority.0 && now < self.top_priority.1,
-            outranks: self.queue.has_lower_than(case.request.priority),
+            waited_ms: now.ms_since(pending.arrived),
+            patient: pending.may_linger && now < self.patient_until(pending),
+            outranked: pending.request.priority < self.top_priority.0 && now < self.top_priority.1,
+            outranks: self.queue.has_lower_than(pending.request.priority),
             turn: self.turn,
             salt: mix(self.seed, self.turn),
         }
     }
 
-    fn patient_until(&self, case: Case) -> Moment {
-        (case.arrived + self.config.late_binding).min(self.give_up_at(case))
+    fn patient_until(&self, pending: Pending) -> Moment {
+        (pending.arrived + self.config.late_binding).min(self.give_up_at(pending))
     }
 
-    fn give_up_at(&self, case: Case) -> Moment {
+    fn give_up_at(&self, pending: Pending) -> Moment {
         let max_wait = self.config.queue.max_wait;
-        case.arrived + if case.request.priority < 0 { max_wait / SHED_SOONER } else { max_wait }
+        pending.arrived + if pending.request.priority < 0 { max_wait / SHED_SOONER } else { max_wait }
     }
 
     pub(super) fn route(&mut self, id: RequestId, request: Request, pick: Pick, now: Moment) {
         let outranks = self.queue.has_lower_than(request.priority);
-        let (lane, size) = (LaneId::of(&request), Size::of(&request, &self.pool.norms));
-        let source = Source::Picked { lane, model: request.model, streamed: request.streamed };
-        let mut booking = Booking::new(pick.candidates[0].address, source, request.prompt, size, now);
-        booking.seat(&mut self.pool, now);
-        if let Some((pod, _)) = booking.pod(&mut self.pool) {
-            pod.health.note_request(now);
+        let (flow, size) = (FlowId::of(&request), Size::of(&request, &self.pool.estimates));
+        let source = Source::Picked { flow, model: request.model, streamed: request.streamed };
+        let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
+        in_flight.place(&mut self.pool, now);
+        if let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) {
+            endpoint.health.note_request(now);
             if outranks {
-                pod.backlog.shield_last(request.priority, request.streamed);
+                endpoint.backlog.shield_last(request.priority, request.streamed);
             }
         }
-        self.ledger.insert(id, booking);
-        self.queue.charge(lane, size.total_tokens() as i64);
+        self.requests.insert(id, in_flight);
+        self.queue.charge(flow, size.total_tokens() as i64);
         self.turn += 1;
         self.effects.push(Effect::Route { id, pick });
     }

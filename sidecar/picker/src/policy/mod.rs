@@ -1,7 +1,7 @@
-//! The rules that score pods. A policy does nothing else: eligibility, health and the queue are common to all.
+//! The rules that score endpoints. A policy does nothing else: eligibility, health and the queue are common to all.
 
+pub(crate) mod baselines;
 pub(crate) mod delay;
-pub(crate) mod peers;
 pub(crate) mod room;
 
 use std::{fmt, str::FromStr};

@@ -126,7 +126,7 @@ impl Blocks {
             Kind::Literal => self.push((xxh3_64(value.source()), LITERAL_BYTES)),
             Kind::Array => value.children().for_each(|item| self.value(item)),
             Kind::Object => {
-                // Clients move `cache_control` to the newest message at each turn, and add nulls to replies they echo.
+                // Clients move `cache_control` to the newest message at each turn, and add nulls to responses they echo.
                 let counts =
                     |(key, value): &(Value<'_>, Value<'_>)| !key.is("cache_control") && value.source() != b"null";
                 let mut members: Vec<_> = value.members().filter(counts).collect();

@@ -167,7 +167,7 @@ fn a_higher_priority_takes_the_earliest_first_token_while_lower_ones_wait() {
             rig.send(only_on(0, request));
         }
         rig.wait(10 * SECOND);
-        // Pod 0 decodes many replies, and pod 1 has one prefill under way and another waiting.
+        // Pod 0 decodes many responses, and pod 1 has one prefill under way and another waiting.
         for user in 1..=2 {
             rig.send(only_on(1, chat(&[(user, 24_000)])));
         }

@@ -50,7 +50,7 @@ fn a_cpu_is_learnt_too_and_one_stall_is_not() {
 }
 
 #[test]
-fn errors_and_long_unstreamed_replies_teach_no_speed() {
+fn errors_and_long_unstreamed_responses_teach_no_speed() {
     let mut rig = Rig::new(1);
     teach(&mut rig, 0, 10, ms(1), true, Ending::Rejected);
     teach(&mut rig, 0, 10, ms(1), true, Ending::Failed);
@@ -69,7 +69,7 @@ fn pods_that_answer_at_once_soon_hold_nothing_back() {
 }
 
 #[test]
-fn the_first_token_of_an_unstreamed_reply_is_reckoned_by_the_clock() {
+fn the_first_token_of_an_unstreamed_response_is_reckoned_by_the_clock() {
     let mut rig = Rig::new(1);
     rig.send(Request { streamed: false, ..chat(&[(1, 80_000)]) });
     let next = rig.send(chat(&[(2, 8_000)]));

@@ -2,11 +2,11 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod accounting;
+mod baselines;
 mod flow_control;
 mod health;
 mod learning;
 mod models;
-mod peers;
 mod properties;
 mod rig;
 mod scheduling;

@@ -1,4 +1,4 @@
-//! Any sequence of events keeps the ledger and the queue exact.
+//! Any sequence of events keeps the requests in flight and the queue exact.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -81,16 +81,16 @@ fn step() -> impl Strategy<Value = Step> {
 struct Model {
     waiting: BTreeSet<RequestId>,
     /// The pod, and how many times it had restarted.
-    booked: BTreeMap<RequestId, (usize, u32)>,
+    assigned: BTreeMap<RequestId, (usize, u32)>,
     incarnations: [u64; PODS],
     restarts: [u32; PODS],
 }
 
 impl Model {
-    fn book(&mut self, id: RequestId, pod: usize) {
+    fn assign(&mut self, id: RequestId, pod: usize) {
         self.waiting.remove(&id);
-        if self.booked.get(&id).is_none_or(|booked| booked.0 != pod) {
-            self.booked.insert(id, (pod, self.restarts[pod]));
+        if self.assigned.get(&id).is_none_or(|assigned| assigned.0 != pod) {
+            self.assigned.insert(id, (pod, self.restarts[pod]));
         }
     }
 
@@ -100,13 +100,13 @@ impl Model {
             Step::Send(request) => drop(self.waiting.insert(rig.send(request))),
             Step::Adopt { request, pod, bytes } => {
                 let id = if self.waiting.contains(&id(request)) { id(request) } else { rig.new_id() };
-                self.book(id, pod);
+                self.assign(id, pod);
                 let load = Adopted { body_bytes: bytes.into(), remote: bytes % 2 == 0, ..Adopted::default() };
                 rig.tell(Event::Adopt { id, address: address(pod), load });
             }
             Step::Served { request, pod } => {
-                if self.booked.contains_key(&id(request)) {
-                    self.book(id(request), pod);
+                if self.assigned.contains_key(&id(request)) {
+                    self.assign(id(request), pod);
                 }
                 rig.tell(Event::Served { id: id(request), address: address(pod) });
             }
@@ -115,7 +115,7 @@ impl Model {
             }
             Step::End { request, outcome } => {
                 self.waiting.remove(&id(request));
-                self.booked.remove(&id(request));
+                self.assigned.remove(&id(request));
                 rig.tell(Event::End { id: id(request), outcome });
             }
             Step::Pool(pods) => {
@@ -135,17 +135,17 @@ impl Model {
         for id in std::mem::take(&mut rig.order) {
             assert!(self.waiting.contains(&id), "{id:?} was routed though it did not wait");
             assert!(rig.routes[&id].candidates.iter().all(|candidate| candidate.cost.is_finite()));
-            self.book(id, rig.pod_of(id));
+            self.assign(id, rig.pod_of(id));
         }
     }
 
     fn check(&self, rig: &Rig) {
-        assert_eq!(rig.picker.in_flight(), self.booked.len());
+        assert_eq!(rig.picker.in_flight(), self.assigned.len());
         assert_eq!(rig.picker.queue(rig.now).requests, self.waiting.len());
         assert!(self.waiting.len() <= 8);
         for view in rig.views() {
             let pod = number(view.address);
-            let expected = self.booked.values().filter(|&&booked| booked == (pod, self.restarts[pod])).count();
+            let expected = self.assigned.values().filter(|&&assigned| assigned == (pod, self.restarts[pod])).count();
             assert_eq!(view.in_flight as usize, expected);
         }
     }
@@ -169,7 +169,7 @@ proptest! {
             model.check(&rig);
         }
         prop_assert!(model.waiting.is_empty());
-        model.booked.into_keys().for_each(|id| rig.end(id, Ending::Abandoned));
+        model.assigned.into_keys().for_each(|id| rig.end(id, Ending::Abandoned));
         prop_assert!(rig.in_flight().iter().all(|&count| count == 0));
         prop_assert_eq!(rig.picker.next_deadline(), None);
     }

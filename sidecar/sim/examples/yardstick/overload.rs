@@ -30,7 +30,7 @@ pub fn capacity(trace: &Trace, pods: &[Hardware]) -> f64 {
 }
 
 fn ended(sample: &Sample) -> Option<Duration> {
-    Some(sample.arrived + sample.reply()?.end)
+    Some(sample.arrived + sample.response()?.end)
 }
 
 /// Replays a trace with `label` applied to a random `share` of its requests: the same ones at every load.
@@ -93,7 +93,7 @@ pub fn priority_in_prefill(options: &Options) {
     println!(" ({overloaded:.0} ms, and {calm:.0} ms at half load) the pool serves {served:.3} of its capacity");
 }
 
-/// Poisson arrivals that share nothing and get short replies.
+/// Poisson arrivals that share nothing and get short responses.
 fn long_prompts(per_second: f64, seconds: f64, seed: u64) -> Vec<Turn> {
     let (mut rng, mut at) = (Rng::with_seed(seed), 0.0);
     let turn = || {

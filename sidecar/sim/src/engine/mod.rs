@@ -70,7 +70,7 @@ struct Sequence {
 }
 
 impl Sequence {
-    /// The last token of a prompt is always computed, since that yields the first of the reply.
+    /// The last token of a prompt is always computed, since that yields the first of the response.
     fn cached_tokens(&self) -> u32 {
         self.lease.found_tokens.min(self.prompt_tokens - 1)
     }

@@ -17,7 +17,7 @@ use self::{
     gateway::{Gateways, Verdict, address_of, id_of},
 };
 use crate::{
-    Content, Fate, Reply, Sample, Workload,
+    Content, Fate, Response, Sample, Workload,
     engine::{Engine, Job, Progress},
 };
 
@@ -196,7 +196,7 @@ impl<'a> Run<'a> {
         };
         self.report_end(index, Ending::Served, if self.setup.usage { usage } else { Usage::default() });
         let (first_token, end) = (first_token - sample.arrived, self.agenda.now() - sample.arrived);
-        self.end(index, Fate::Served(Reply { first_token, end, cached_tokens }));
+        self.end(index, Fate::Served(Response { first_token, end, cached_tokens }));
     }
 
     fn report_first_byte(&mut self, index: usize) {

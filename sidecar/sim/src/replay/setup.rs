@@ -11,9 +11,9 @@ pub struct Setup {
     pub picker: Config,
     /// Never empty.
     pub pods: Vec<Hardware>,
-    /// The share of requests whose reply comes whole, so that the picker never sees their first token.
+    /// The share of requests whose response comes whole, so that the picker never sees their first token.
     pub non_streamed: f64,
-    /// Whether replies say how many tokens they used.
+    /// Whether responses say how many tokens they used.
     pub usage: bool,
     /// How many gateways share the requests, at random. At least one.
     pub replicas: usize,

@@ -15,8 +15,8 @@ fn turn(prompt_tokens: u32) -> Turn {
 #[test]
 fn latency_is_the_engines_plus_the_round_trip() {
     let samples = replay(&Workload::arrivals([turn(10_000)]), &Setup::new(Policy::Usher, 2, 1), || ());
-    let reply = samples[0].reply().unwrap();
-    assert_eq!([reply.first_token, reply.end].map(|time| time.as_millis()), [316, 331]);
+    let response = samples[0].response().unwrap();
+    assert_eq!([response.first_token, response.end].map(|time| time.as_millis()), [316, 331]);
 }
 
 #[test]

@@ -23,7 +23,7 @@ const MAX_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
 pub enum Trace {
     /// Requests in order of time, the first at zero.
     Arrivals(Vec<Turn>),
-    /// Each turn follows the reply to the one before.
+    /// Each turn follows the response to the one before.
     Conversations(Vec<Vec<Turn>>),
     SharedPrefix,
     MultiTurn,

@@ -19,7 +19,7 @@ use crate::{
     },
     envoy::init::reachable,
     observe::telemetry::{Record, Search, Telemetry},
-    scheduler::Hub,
+    scheduler::Scheduler,
     sources::discovery,
 };
 
@@ -50,12 +50,12 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
         _ = signals.next() => return Ok(()),
     };
 
-    let (hub, mut listing) = (gateway.sidecar.hub.clone(), gateway.sidecar.listing.clone());
+    let (scheduler, mut listing) = (gateway.sidecar.scheduler.clone(), gateway.sidecar.listing.clone());
     let telemetry = gateway.sidecar.telemetry.clone();
     let show = async {
         listing.wait_for(|listing| listing.members.is_some()).await?;
         let gate = Gate::new(reachable(args.options.envoy.listen));
-        tour(&args, &gate, &hub, &telemetry).await?;
+        tour(&args, &gate, &scheduler, &telemetry).await?;
         let users: JoinSet<_> = (0..args.users).map(|_| chat::user(gate.clone())).collect();
         users.join_all().await;
         std::future::pending().await
@@ -70,13 +70,13 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
 }
 
 /// Sends a few requests one by one, and says where each went and why.
-async fn tour(args: &Args, gate: &Gate, hub: &Hub, telemetry: &Telemetry) -> anyhow::Result<()> {
+async fn tour(args: &Args, gate: &Gate, scheduler: &Scheduler, telemetry: &Telemetry) -> anyhow::Result<()> {
     say(&format!("\nusher is in front of {} simulated model servers. A few requests:\n", args.pods));
     let mut chats = [("A", Chat::new(0)), ("B", Chat::new(1)), ("C", Chat::new(2))];
     for turn in 1..=2 {
         for (name, chat) in &mut chats {
             chat.next_turn(gate).await.context("a request of the demo failed")?;
-            let newest = telemetry.picks(hub, &Search::default()).into_iter().next();
+            let newest = telemetry.picks(scheduler, &Search::default()).into_iter().next();
             say(&format!("  chat {name}, turn {turn}  {}", newest.as_ref().map_or("had no pick".into(), describe)));
         }
     }

@@ -105,13 +105,13 @@ impl Line<'_> {
     }
 
     fn derive(&mut self, held: &Held) -> anyhow::Result<()> {
-        // The first offer wins, and zap's level overrides -v.
+        // The first to set a flag wins, and zap's level overrides -v.
         for (name, value) in
             ["zap-log-level", "v", "zap-encoder", "metrics-port"].iter().filter_map(|&name| held.get_key_value(name))
         {
             let (flag, value) =
                 values::counterpart(name, value).with_context(|| format!("bad value {value:?} for --{name}"))?;
-            if !self.offer(flag, value) {
+            if !self.set_default(flag, value) {
                 self.notes.push(format!("--{name} has no effect: --{flag} is set"));
             }
         }
@@ -122,23 +122,23 @@ impl Line<'_> {
             (None, None) => return Ok(()),
         };
         let mut mapping = picker_config::read(&yaml).with_context(|| format!("cannot use {source}"))?;
-        mapping.flags.retain(|(flag, value)| self.offer(flag, value.clone()));
+        mapping.flags.retain(|(flag, value)| self.set_default(flag, value.clone()));
         self.notes.push(mapping.to_string());
         Ok(())
     }
 
     fn take_go_defaults(&mut self) {
-        self.offer("grpc-port", "9002");
-        self.offer("compat-metrics", "both");
+        self.set_default("grpc-port", "9002");
+        self.set_default("compat-metrics", "both");
         if self.has("pool-name") || self.has("endpoint-selector") {
-            self.offer("metrics-endpoint-auth", "true");
+            self.set_default("metrics-endpoint-auth", "true");
             if !(self.is_set)("NAMESPACE") {
-                self.offer("pool-namespace", "default");
+                self.set_default("pool-namespace", "default");
             }
         }
         let https = self.flags.get("model-server-metrics-scheme").is_some_and(|scheme| scheme == "https");
         if https && !self.has("model-server-metrics-ca-file") {
-            self.offer("model-server-metrics-https-insecure-skip-verify", "true");
+            self.set_default("model-server-metrics-https-insecure-skip-verify", "true");
         }
         if !self.has("trust-headers") {
             self.notes.push("the fairness and rewrite headers count only with --trust-headers=tenant,rewrite".into());
@@ -146,7 +146,7 @@ impl Line<'_> {
     }
 
     /// Sets a flag unless it is set, and says whether it did.
-    fn offer(&mut self, flag: &'static str, value: impl Into<String>) -> bool {
+    fn set_default(&mut self, flag: &'static str, value: impl Into<String>) -> bool {
         !self.has(flag) && self.flags.insert(flag, value.into()).is_none()
     }
 

@@ -1,4 +1,4 @@
-//! Steps the engine by the real clock, and passes its tokens to the replies that wait for them.
+//! Steps the engine by the real clock, and passes its tokens to the responses that wait for them.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -72,7 +72,7 @@ impl Machine {
         Self { state: Mutex::new(state), adapter_slots: options.adapter_slots.into(), work: Notify::new() }
     }
 
-    /// The channel closes after the last token, and wakes its reader before that only if the reply is streamed.
+    /// The channel closes after the last token, and wakes its reader before that only if the response is streamed.
     /// Dropping it aborts the request.
     pub fn submit(
         &self,

@@ -2,8 +2,8 @@
 
 mod machine;
 mod metrics;
-mod reply;
 mod request;
+mod response;
 mod routes;
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc};
@@ -38,7 +38,7 @@ pub struct Options {
     /// How fast prompts are read, where 1 is an 8B model on an H100
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     pub prefill_speed: f64,
-    /// How fast replies are written, where 1 is an 8B model on an H100
+    /// How fast responses are written, where 1 is an 8B model on an H100
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     pub decode_speed: f64,
     /// The size of the KV cache

@@ -19,8 +19,8 @@ use super::{
     Options,
     machine::{Machine, Refusal},
     metrics,
-    reply::{Failure, Reply, unix_time},
     request::{Api, Request},
+    response::{Completion, Failure, unix_time},
 };
 
 const MAX_BODY_MIB: usize = 64;
@@ -105,17 +105,17 @@ impl Server {
 
         let serial = fastrand::u64(..);
         let prompt = request.content(api, &model, serial).map_err(Failure::bad_request)?;
-        let reply =
-            Reply { api, serial, model, prompt_tokens: prompt.tokens(), output_tokens: request.output_tokens() };
+        let response =
+            Completion { api, serial, model, prompt_tokens: prompt.tokens(), output_tokens: request.output_tokens() };
         let (streamed, with_usage) = (request.streamed(), request.wants_usage_chunk());
         drop(request);
 
-        let job = Job { id: serial, prompt, output_tokens: reply.output_tokens };
+        let job = Job { id: serial, prompt, output_tokens: response.output_tokens };
         let output = self.machine.submit(job, adapter, streamed).map_err(|refusal| match refusal {
             Refusal::TooLong { .. } => Failure::bad_request(refusal),
             Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
         })?;
-        Ok(if streamed { reply.stream(output, with_usage) } else { reply.whole(output).await })
+        Ok(if streamed { response.stream(output, with_usage) } else { response.whole(output).await })
     }
 
     fn load(&self, Adapter { lora_name: name }: Adapter) -> Result<Response, Failure> {

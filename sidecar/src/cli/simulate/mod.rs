@@ -53,18 +53,18 @@ pub struct Args {
     /// How fast pods read prompts, where 1 is an 8B model on an H100. Pods take turns at a list's values
     #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
     prefill_speed: Vec<f64>,
-    /// How fast pods write replies, likewise
+    /// How fast pods write responses, likewise
     #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
     decode_speed: Vec<f64>,
     /// The size of the pods' KV caches, likewise
     #[arg(long, value_name = "N,...", default_values_t = [Hardware::default().kv_tokens], value_delimiter = ',')]
     #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
     kv_tokens: Vec<u64>,
-    /// The share of requests, from 0 to 1, whose reply is not streamed
+    /// The share of requests, from 0 to 1, whose response is not streamed
     #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
     #[arg(value_parser = |text: &str| parse_within(text, 0.0..=1.0))]
     non_streamed: f64,
-    /// Leave token counts out of replies
+    /// Leave token counts out of responses
     #[arg(long)]
     no_usage: bool,
     /// How many gateways share the requests, at random

@@ -47,7 +47,7 @@ impl Grabber {
     }
 
     pub async fn in_time<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-        let late = |_| anyhow!("no complete reply within {} (--timeout)", humantime::format_duration(self.timeout));
+        let late = |_| anyhow!("no complete response within {} (--timeout)", humantime::format_duration(self.timeout));
         timeout_at(self.deadline, work).await.map_err(late)?
     }
 
@@ -60,7 +60,7 @@ impl Grabber {
         let page = self.in_time(page).await;
         let at = SystemTime::now();
         let page =
-            page.and_then(|page| self.keep.filter(&page).context("the reply is not in Prometheus's text format"));
+            page.and_then(|page| self.keep.filter(&page).context("the response is not in Prometheus's text format"));
         Component { name, url: Some(url), at, page: page.map_err(|error| format!("{error:#}")) }
     }
 

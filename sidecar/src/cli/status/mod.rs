@@ -73,10 +73,10 @@ impl Args {
         let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/'));
         let failure = || format!("found no gateway's debug listener at {base} (--debug-url)");
 
-        let reply = client.fetch(&format!("{base}/debug/endpoints").parse()?, None).await.with_context(failure)?;
+        let response = client.fetch(&format!("{base}/debug/endpoints").parse()?, None).await.with_context(failure)?;
         let parsed =
-            serde_json::from_slice(&reply).ok().and_then(|json: Value| Some((Pool::deserialize(&json).ok()?, json)));
-        let (pool, json) = parsed.context("the reply is not usher's").with_context(failure)?;
+            serde_json::from_slice(&response).ok().and_then(|json: Value| Some((Pool::deserialize(&json).ok()?, json)));
+        let (pool, json) = parsed.context("the response is not usher's").with_context(failure)?;
         Ok(match (self.json, self.watch) {
             (true, false) => table::harmless_json(&format!("{json:#}\n")),
             (true, true) => table::harmless_json(&format!("{json}\n")),

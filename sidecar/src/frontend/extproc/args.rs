@@ -1,4 +1,4 @@
-//! The flags of the ext_proc front door. Those that the Go endpoint picker has too keep its names and defaults.
+//! The flags of the ext_proc front end. Those that the Go endpoint picker has too keep its names and defaults.
 
 use std::{net::IpAddr, path::PathBuf};
 

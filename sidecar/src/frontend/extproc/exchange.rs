@@ -1,4 +1,4 @@
-//! One request's stream, from its headers to the end of its reply.
+//! One request's stream, from its headers to the end of its response.
 //!
 //! The pick rides on the answer to the last message before the gateway lets the headers go. In full duplex that is the
 //! answer to the headers, which is held back until the body has come. With a buffered body it is the answer to the body.
@@ -19,10 +19,10 @@ use usher_picker::RequestId;
 use usher_wire::{Edit, Route, Verdict};
 
 use super::{
-    Door,
+    Frontend,
     args::BodyMode,
-    flight::Flight,
     grpc::{Inbox, Outbox, Stop},
+    guard::RequestGuard,
     messages::{self, Part},
     upload::Upload,
 };
@@ -32,18 +32,18 @@ const PIECE_BYTES: usize = 62 << 10;
 
 #[derive(Debug)]
 pub struct Exchange {
-    door: Arc<Door>,
+    frontend: Arc<Frontend>,
     inbox: Inbox,
     outbox: Outbox,
     /// A message that came while the request waited.
     early: Option<ProcessingRequest>,
     request_mode: BodyMode,
-    reply_mode: BodyMode,
+    response_mode: BodyMode,
     request_ended: bool,
     /// Until the pick.
     upload: Option<Upload>,
-    /// From the pick to the end of the reply.
-    flight: Option<Flight>,
+    /// From the pick to the end of the response.
+    guard: Option<RequestGuard>,
 }
 
 /// What the gateway has sent when the pick is made.
@@ -55,20 +55,21 @@ enum Seen {
 }
 
 impl Exchange {
-    pub fn new(door: Arc<Door>, inbox: Inbox, outbox: Outbox) -> Self {
-        let request_mode = door.args.grpc_body_mode;
+    pub fn new(frontend: Arc<Frontend>, inbox: Inbox, outbox: Outbox) -> Self {
+        let request_mode = frontend.args.grpc_body_mode;
         // Every mode but full duplex takes the same plain answers.
-        let reply_mode = if request_mode == BodyMode::FullDuplexStreamed { request_mode } else { BodyMode::Streamed };
+        let response_mode =
+            if request_mode == BodyMode::FullDuplexStreamed { request_mode } else { BodyMode::Streamed };
         Self {
-            door,
+            frontend,
             inbox,
             outbox,
             early: None,
             request_mode,
-            reply_mode,
+            response_mode,
             request_ended: false,
             upload: None,
-            flight: None,
+            guard: None,
         }
     }
 
@@ -82,7 +83,7 @@ impl Exchange {
         let status = match stop {
             Stop::Closed => Status::ok(""),
             Stop::Garbled(status) => {
-                self.door.garbled.lock().fail(status.message());
+                self.frontend.garbled.lock().fail(status.message());
                 status
             }
         };
@@ -111,27 +112,27 @@ impl Exchange {
                 self.agree(message.protocol_config)?;
                 self.request_headers(&headers, metadata).await
             }
-            // A reply that the gateway made up before the request got this far.
+            // A response that the gateway made up before the request got this far.
             Some(Request::ResponseHeaders(headers)) if first => {
                 self.agree(message.protocol_config)?;
-                self.reply_headers(&headers, metadata).await
+                self.response_headers(&headers, metadata).await
             }
             Some(Request::RequestHeaders(_)) => Err(misconfigured("a stream is for one request")),
             Some(_) if first => Err(misconfigured("the request's headers are needed: set request_header_mode to SEND")),
             Some(Request::RequestBody(chunk)) => self.request_body(chunk).await,
             Some(Request::RequestTrailers(_)) if self.upload.is_some() => self.pick(Seen::Trailers).await,
             Some(Request::RequestTrailers(_)) => self.outbox.send(Part::RequestTrailers.unchanged()).await,
-            Some(Request::ResponseHeaders(headers)) => self.reply_headers(&headers, metadata).await,
+            Some(Request::ResponseHeaders(headers)) => self.response_headers(&headers, metadata).await,
             Some(Request::ResponseBody(chunk)) => {
-                if let Some(flight) = &mut self.flight {
-                    flight.reply_chunk(&chunk.body);
+                if let Some(guard) = &mut self.guard {
+                    guard.response_chunk(&chunk.body);
                 }
                 self.complete_if(chunk.end_of_stream);
-                self.pass(Part::ReplyBody, self.reply_mode, chunk).await
+                self.pass(Part::ResponseBody, self.response_mode, chunk).await
             }
             Some(Request::ResponseTrailers(_)) => {
                 self.complete_if(true);
-                self.outbox.send(Part::ReplyTrailers.unchanged()).await
+                self.outbox.send(Part::ResponseTrailers.unchanged()).await
             }
             None => Ok(()),
         }
@@ -141,15 +142,16 @@ impl Exchange {
     fn agree(&mut self, config: Option<ProtocolConfiguration>) -> Result<(), Stop> {
         if let Some(config) = config {
             let mode = |mode| messages::body_mode(mode).ok_or_else(|| misconfigured("this body mode is not supported"));
-            (self.request_mode, self.reply_mode) = (mode(config.request_body_mode)?, mode(config.response_body_mode)?);
+            (self.request_mode, self.response_mode) =
+                (mode(config.request_body_mode)?, mode(config.response_body_mode)?);
         }
-        self.door.garbled.lock().clear();
-        if matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) || self.reply_mode == BodyMode::None {
-            self.door.said_blind.call_once(|| {
+        self.frontend.garbled.lock().clear();
+        if matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) || self.response_mode == BodyMode::None {
+            self.frontend.said_blind.call_once(|| {
                 tracing::warn!(
                     request_body_mode = ?self.request_mode,
-                    response_body_mode = ?self.reply_mode,
-                    "the gateway hides prompts or the ends of replies, so picks are worse: use FULL_DUPLEX_STREAMED"
+                    response_body_mode = ?self.response_mode,
+                    "the gateway hides prompts or the ends of responses, so picks are worse: use FULL_DUPLEX_STREAMED"
                 );
             });
         }
@@ -158,13 +160,13 @@ impl Exchange {
 
     async fn request_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         let upload = self.upload.insert(Upload {
-            head: messages::head(headers, self.door.hub.intake().classifier.headers()),
-            subset: messages::subset(metadata).filter(|_| !self.door.args.disable_endpoint_subset_filter),
+            head: messages::head(headers, self.frontend.scheduler.intake().classifier.headers()),
+            subset: messages::subset(metadata).filter(|_| !self.frontend.args.disable_endpoint_subset_filter),
             declared: messages::header(headers, "content-length").and_then(|length| length.parse().ok()),
             body: Vec::new(),
-            share: self.door.budget.take(0),
+            share: self.frontend.budget.take(0),
         });
-        // The body of a tunnel begins only after the reply has.
+        // The body of a tunnel begins only after the response has.
         let tunnel = upload.head.method == "CONNECT" || messages::header(headers, "upgrade").is_some();
         let worth_waiting = !headers.end_of_stream && !tunnel && upload.declared != Some(0) && upload.has_room();
         match self.request_mode {
@@ -199,21 +201,21 @@ impl Exchange {
         let Upload { head, subset, declared, body, share } = upload;
         let mut body = Bytes::from(body);
 
-        let (door, shown) = (self.door.clone(), if readable { body.clone() } else { Bytes::new() });
-        let mut ticket = door.hub.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
-        ticket.journey.request.subset = subset;
-        if !duplex && ticket.journey.asked_model == ticket.journey.request.model {
+        let (frontend, shown) = (self.frontend.clone(), if readable { body.clone() } else { Bytes::new() });
+        let mut arrival = frontend.scheduler.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
+        arrival.tracked.request.subset = subset;
+        if !duplex && arrival.tracked.asked_model == arrival.tracked.request.model {
             // The gateway has its own copy.
             body = Bytes::new();
         }
-        let id = RequestId { origin: door.origin, serial: door.serials.fetch_add(1, Ordering::Relaxed) };
-        let (mut flight, verdict) = Flight::arrive(door.hub.clone(), id, ticket, self.reply_mode);
+        let id = RequestId { origin: frontend.origin, serial: frontend.serials.fetch_add(1, Ordering::Relaxed) };
+        let (mut guard, verdict) = RequestGuard::arrive(frontend.scheduler.clone(), id, arrival, self.response_mode);
         drop(share);
         match self.wait(verdict).await? {
             Some(Verdict::Route(mut route)) => {
-                flight.depart(&mut route);
-                self.flight = Some(flight);
-                let _share = door.budget.take(body.len());
+                guard.depart(&mut route);
+                self.guard = Some(guard);
+                let _share = frontend.budget.take(body.len());
                 self.route(route, body.into(), declared, seen).await
             }
             Some(Verdict::Refuse(refusal)) => {
@@ -243,7 +245,7 @@ impl Exchange {
 
     async fn route(&mut self, route: Route, mut body: Vec<u8>, declared: Option<u64>, seen: Seen) -> Result<(), Stop> {
         let destinations: Vec<_> =
-            route.destinations.split(',').take(self.door.args.grpc_destinations.into()).collect();
+            route.destinations.split(',').take(self.frontend.args.grpc_destinations.into()).collect();
         let destinations = destinations.join(",");
         let edit = route.edit.filter(|edit| body.get(edit.start..edit.end).is_some());
         let mut length = None;
@@ -274,13 +276,13 @@ impl Exchange {
         }
     }
 
-    async fn reply_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
+    async fn response_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         self.upload = None;
         let status = messages::header(headers, ":status").and_then(|status| status.parse().ok()).unwrap_or(0);
         let replacement =
-            self.flight.as_mut().and_then(|flight| flight.reply_began(status, messages::served(metadata)));
+            self.guard.as_mut().and_then(|guard| guard.response_began(status, messages::served(metadata)));
         self.complete_if(headers.end_of_stream || replacement.is_some());
-        let Some(body) = replacement else { return self.outbox.send(Part::ReplyHeaders.unchanged()).await };
+        let Some(body) = replacement else { return self.outbox.send(Part::ResponseHeaders.unchanged()).await };
         self.outbox.send(messages::replacement(headers, body)).await?;
         self.ignore_the_rest().await
     }
@@ -301,8 +303,8 @@ impl Exchange {
     }
 
     fn complete_if(&mut self, ended: bool) {
-        if let Some(flight) = self.flight.take_if(|_| ended) {
-            flight.complete();
+        if let Some(guard) = self.guard.take_if(|_| ended) {
+            guard.complete();
         }
     }
 

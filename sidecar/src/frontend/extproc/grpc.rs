@@ -1,7 +1,7 @@
 //! One gRPC stream of ext_proc messages.
 //!
 //! tonic's decoder takes in any number of large messages at once, and keeps a buffer as large as the largest for the life
-//! of each stream. Here a message may be a whole upload and a stream lasts as long as its reply, so this frames them.
+//! of each stream. Here a message may be a whole upload and a stream lasts as long as its response, so this frames them.
 
 use std::{convert::Infallible, sync::Arc};
 

@@ -26,7 +26,7 @@ const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 /// Longer header values are cut, so that a client cannot make the sidecar keep much.
 const HEADER_BYTES: usize = 256;
 
-/// `None` for a mode that this door does not speak.
+/// `None` for a mode that this frontend does not speak.
 pub fn body_mode(mode: i32) -> Option<BodyMode> {
     match BodySendMode::try_from(mode).ok()? {
         BodySendMode::None => Some(BodyMode::None),
@@ -88,9 +88,9 @@ pub enum Part {
     RequestHeaders,
     RequestBody,
     RequestTrailers,
-    ReplyHeaders,
-    ReplyBody,
-    ReplyTrailers,
+    ResponseHeaders,
+    ResponseBody,
+    ResponseTrailers,
 }
 
 impl Part {
@@ -127,9 +127,9 @@ impl Part {
             Self::RequestHeaders => Response::RequestHeaders(HeadersResponse { response }),
             Self::RequestBody => Response::RequestBody(BodyResponse { response }),
             Self::RequestTrailers => Response::RequestTrailers(TrailersResponse::default()),
-            Self::ReplyHeaders => Response::ResponseHeaders(HeadersResponse { response }),
-            Self::ReplyBody => Response::ResponseBody(BodyResponse { response }),
-            Self::ReplyTrailers => Response::ResponseTrailers(TrailersResponse::default()),
+            Self::ResponseHeaders => Response::ResponseHeaders(HeadersResponse { response }),
+            Self::ResponseBody => Response::ResponseBody(BodyResponse { response }),
+            Self::ResponseTrailers => Response::ResponseTrailers(TrailersResponse::default()),
         })
     }
 }
@@ -145,10 +145,10 @@ pub fn refusal(refusal: &Refusal) -> ProcessingResponse {
     immediate(refusal.status, headers.into(), refusal.body(), &refusal.code)
 }
 
-/// Replaces the JSON body of a reply, and keeps those of its headers that are not about the old one.
-pub fn replacement(reply: &HttpHeaders, body: String) -> ProcessingResponse {
+/// Replaces the JSON body of a response, and keeps those of its headers that are not about the old one.
+pub fn replacement(response: &HttpHeaders, body: String) -> ProcessingResponse {
     const STALE: [&str; 5] = [":", "content-", "etag", "transfer-encoding", "x-envoy-"];
-    let kept = pairs(reply).filter(|(name, _)| !STALE.iter().any(|start| name.starts_with(start)));
+    let kept = pairs(response).filter(|(name, _)| !STALE.iter().any(|start| name.starts_with(start)));
     let headers = kept.chain([("content-type", &b"application/json"[..])]).map(|(name, value)| set(name, value));
     immediate(200, headers.collect(), body, "models")
 }

@@ -1,10 +1,10 @@
-//! The front door for a gateway that calls an endpoint picker: Envoy's ext_proc, by the Endpoint Picker protocol of the
-//! Gateway API Inference Extension. It only translates; the hub decides.
+//! The front end for a gateway that calls an endpoint picker: Envoy's ext_proc, by the Endpoint Picker protocol of the
+//! Gateway API Inference Extension. It only translates; the scheduler decides.
 
 mod args;
 mod exchange;
-mod flight;
 mod grpc;
+mod guard;
 mod health;
 mod messages;
 mod tls;
@@ -30,7 +30,7 @@ pub use self::args::Args;
 use self::{exchange::Exchange, health::Health, tls::Tls};
 use crate::{
     base::{fault::Fault, listener},
-    scheduler::Hub,
+    scheduler::Scheduler,
     serve::Stage,
     sources::discovery::Listing,
 };
@@ -38,14 +38,14 @@ use crate::{
 /// What a stream that is not being read can make this process hold.
 const STREAM_WINDOW: u32 = 128 << 10;
 const STREAMS: u32 = 4096;
-/// Pings find a gateway that has vanished, whose requests would otherwise stay booked.
+/// Pings find a gateway that has vanished, whose requests would otherwise stay in flight.
 const PING_PERIOD: Duration = Duration::from_secs(20);
 /// How long a connection takes new requests during a drain.
 const DRAINING_CONNECTION_AGE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-struct Door {
-    hub: Arc<Hub>,
+struct Frontend {
+    scheduler: Arc<Scheduler>,
     args: Args,
     health: Health,
     /// With a serial, it names a request among those of every replica.
@@ -61,7 +61,7 @@ struct Door {
 pub fn open(
     args: Args,
     port: u16,
-    hub: Arc<Hub>,
+    scheduler: Arc<Scheduler>,
     listing: watch::Receiver<Listing>,
     stage: watch::Receiver<Stage>,
 ) -> anyhow::Result<impl Future<Output = Infallible> + Send> {
@@ -69,8 +69,8 @@ pub fn open(
     let socket = listener::bind((args.grpc_bind, port).into(), "--grpc-port")?;
     let health_socket = listener::bind((args.grpc_bind, args.grpc_health_port).into(), "--grpc-health-port")?;
     tracing::info!(address = %socket.local_addr()?, tls = tls.is_some(), "serving ext_proc");
-    let door = Arc::new(Door {
-        hub,
+    let frontend = Arc::new(Frontend {
+        scheduler,
         args,
         health: Health { listing, stage },
         origin: fastrand::u64(..),
@@ -81,13 +81,13 @@ pub fn open(
         said_blind: Once::new(),
     });
     Ok(async move {
-        let picks = listener::each(socket, |stream| drop(tokio::spawn(door.clone().greet(stream, tls.clone()))));
-        let probes = listener::each(health_socket, |stream| drop(tokio::spawn(door.health.clone().serve(stream))));
+        let picks = listener::each(socket, |stream| drop(tokio::spawn(frontend.clone().greet(stream, tls.clone()))));
+        let probes = listener::each(health_socket, |stream| drop(tokio::spawn(frontend.health.clone().serve(stream))));
         tokio::join!(picks, probes, async { Some(tls.as_ref()?.renew().await) }).0
     })
 }
 
-impl Door {
+impl Frontend {
     async fn greet(self: Arc<Self>, stream: TcpStream, tls: Option<Arc<Tls>>) {
         let Some(tls) = tls else { return self.serve(stream).await };
         if let Some(stream) = tls.accept(stream).await {

@@ -1,8 +1,8 @@
-//! The front door for the wasm filter: HTTP on a Unix socket.
+//! The front end for the wasm filter: HTTP on a Unix socket.
 
-mod line;
 mod session;
 mod sessions;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -30,13 +30,13 @@ use tokio::{
     net::UnixListener,
     sync::{OwnedSemaphorePermit, Semaphore},
 };
-use usher_wire::{Answer, Call, Errand, LINE_METHOD, MAX_BODY_BYTES, POLL_PERIOD};
+use usher_wire::{Answer, Call, CallKind, MAX_BODY_BYTES, POLL_PERIOD, STREAM_METHOD};
 
 use self::sessions::Sessions;
 use crate::{
     base::{fault::Fault, listener},
     envoy::Dir,
-    scheduler::Hub,
+    scheduler::Scheduler,
 };
 
 /// The largest body, and room for the reports that travel with it.
@@ -46,8 +46,8 @@ const SMALL_CALL_BYTES: usize = 256 << 10;
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
-pub struct Door {
-    hub: Arc<Hub>,
+pub struct Frontend {
+    scheduler: Arc<Scheduler>,
     sessions: Mutex<Sessions>,
     memory: Arc<Semaphore>,
     garbled: Mutex<Fault>,
@@ -66,19 +66,19 @@ pub fn bind(dir: &Dir) -> anyhow::Result<std::os::unix::net::UnixListener> {
     bind().with_context(|| format!("cannot listen on {}", dir.socket.display()))
 }
 
-impl Door {
-    pub fn new(hub: Arc<Hub>) -> Arc<Self> {
+impl Frontend {
+    pub fn new(scheduler: Arc<Scheduler>) -> Arc<Self> {
         let garbled = Mutex::new(Fault::new("reading the filter's calls", "filter"));
-        Arc::new(Self { hub, sessions: Mutex::default(), memory: Semaphore::new(MAX_CALL_BYTES).into(), garbled })
+        Arc::new(Self { scheduler, sessions: Mutex::default(), memory: Semaphore::new(MAX_CALL_BYTES).into(), garbled })
     }
 
     pub async fn serve(self: Arc<Self>, socket: UnixListener) -> Infallible {
         let mut fault = Fault::new("accepting connections", "the filter's socket");
         loop {
             let (stream, _) = listener::accept(&mut fault, || socket.accept()).await;
-            let door = self.clone();
+            let frontend = self.clone();
             tokio::spawn(async move {
-                let service = service_fn(|request| door.route(request));
+                let service = service_fn(|request| frontend.route(request));
                 let mut http = http1::Builder::new();
                 // Envoy closes the connection of a call that has timed out, and that is no news here.
                 let _ = http.auto_date_header(false).serve_connection(TokioIo::new(stream), service).await;
@@ -91,7 +91,7 @@ impl Door {
         let mut fault = Fault::new("filter VM", dir.filter.display());
         loop {
             tokio::time::sleep(SWEEP_PERIOD).await;
-            let casualty = self.sessions.lock().sweep(&mut self.hub.desk(), Instant::now());
+            let casualty = self.sessions.lock().sweep(&mut self.scheduler.lock(), Instant::now());
             match casualty.map(|generation| dir.reload_filter(generation)) {
                 None => fault.clear(),
                 Some(Ok(true)) => fault.fail("it fell silent, so Envoy is loading the filter afresh"),
@@ -106,8 +106,8 @@ impl Door {
         self: &Arc<Self>,
         request: Request<Incoming>,
     ) -> io::Result<Response<UnsyncBoxBody<Bytes, Infallible>>> {
-        if request.uri().path().ends_with(LINE_METHOD) {
-            let answers = line::serve(self.clone(), request.into_body()).boxed_unsync();
+        if request.uri().path().ends_with(STREAM_METHOD) {
+            let answers = stream::serve(self.clone(), request.into_body()).boxed_unsync();
             return Response::builder()
                 .header(CONTENT_TYPE, "application/grpc")
                 .body(answers)
@@ -131,23 +131,24 @@ impl Door {
         let now = Instant::now();
         let mut answer = Answer { seq: call.seq, ..Answer::default() };
         let mailbox = {
-            let (mut sessions, mut desk) = (self.sessions.lock(), self.hub.desk());
+            let (mut sessions, mut state) = (self.sessions.lock(), self.scheduler.lock());
             let session = sessions.of(call.vm, now);
-            answer.verdicts = session.receive(&call, &mut desk, now);
-            answer.directions = Some(desk.directions()).filter(|ours| ours.version != call.directions).cloned();
+            answer.verdicts = session.receive(&call, &mut state, now);
+            answer.directions = Some(state.settings()).filter(|ours| ours.version != call.directions).cloned();
             session.mailbox.clone()
         };
         match call.errand {
-            Errand::Ask(ask) => {
+            CallKind::Ask(ask) => {
                 let body = frame.slice_ref(body);
-                if let Some(ticket) = self.hub.read(ask.head, body, ask.body_bytes, ask.annotate).await {
+                if let Some(arrival) = self.scheduler.read(ask.head, body, ask.body_bytes, ask.annotate).await {
                     let (now, mut sessions) = (Instant::now(), self.sessions.lock());
-                    let verdict = sessions.of(call.vm, now).ask(call.seq, ask.id, ticket, &mut self.hub.desk(), now);
+                    let verdict =
+                        sessions.of(call.vm, now).ask(call.seq, ask.id, arrival, &mut self.scheduler.lock(), now);
                     answer.verdicts.push((ask.id, verdict));
                 }
             }
-            Errand::Poll { .. } => answer.verdicts.extend(mailbox.collect(POLL_PERIOD).await),
-            Errand::Heartbeat(_) | Errand::Report => {}
+            CallKind::Poll { .. } => answer.verdicts.extend(mailbox.collect(POLL_PERIOD).await),
+            CallKind::Heartbeat(_) | CallKind::Report => {}
         }
         answer
     }

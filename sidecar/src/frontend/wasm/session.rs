@@ -11,9 +11,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
-use usher_wire::{Call, Errand, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{Call, CallKind, Heartbeat, Phase, Report, Verdict};
 
-use crate::scheduler::{Desk, Finish, Ticket};
+use crate::scheduler::{Arrival, Finish, State};
 
 #[derive(Debug)]
 pub struct Session {
@@ -22,7 +22,7 @@ pub struct Session {
     pub heartbeat: Option<Heartbeat>,
     /// The sequence numbers of the last heartbeat but one, and of the last. A request that neither lists has ended.
     /// One heartbeat is not enough, since it may overtake the report that says how.
-    censuses: [u64; 2],
+    heartbeat_seqs: [u64; 2],
     requests: HashMap<u64, Tracked>,
     pub mailbox: Arc<Mailbox>,
 }
@@ -70,24 +70,24 @@ impl Mailbox {
 impl Session {
     pub fn new(vm: u64, now: Instant) -> Self {
         let (requests, mailbox) = Default::default();
-        Self { vm, last_heard: now, heartbeat: None, censuses: [0; 2], requests, mailbox }
+        Self { vm, last_heard: now, heartbeat: None, heartbeat_seqs: [0; 2], requests, mailbox }
     }
 
     /// Takes all of a call but its ask, and answers for any waiting request that it does not know.
-    pub fn receive(&mut self, call: &Call, desk: &mut Desk, now: Instant) -> Vec<(u64, Verdict)> {
+    pub fn receive(&mut self, call: &Call, state: &mut State, now: Instant) -> Vec<(u64, Verdict)> {
         self.last_heard = now;
         let mut unknown = Vec::new();
         for report in &call.reports {
-            if self.report(call.seq, report, desk, now) == Some(Stage::Expected) && report.phase == Phase::Waiting {
+            if self.report(call.seq, report, state, now) == Some(Stage::Expected) && report.phase == Phase::Waiting {
                 unknown.push((report.id, Verdict::Unknown));
             }
         }
         match &call.errand {
-            Errand::Poll { received } => received.iter().for_each(|&id| self.mailbox.forget(id)),
-            Errand::Heartbeat(heartbeat) if call.seq > self.censuses[1] => {
+            CallKind::Poll { received } => received.iter().for_each(|&id| self.mailbox.forget(id)),
+            CallKind::Heartbeat(heartbeat) if call.seq > self.heartbeat_seqs[1] => {
                 self.heartbeat = Some(*heartbeat);
-                self.censuses = [self.censuses[1], call.seq];
-                self.drop_older_than(self.censuses[0], desk, now);
+                self.heartbeat_seqs = [self.heartbeat_seqs[1], call.seq];
+                self.drop_older_than(self.heartbeat_seqs[0], state, now);
             }
             _ => {}
         }
@@ -95,12 +95,12 @@ impl Session {
     }
 
     /// If the request is known already, its verdict is on its way or no longer wanted.
-    pub fn ask(&mut self, seq: u64, id: u64, ticket: Ticket, desk: &mut Desk, now: Instant) -> Verdict {
+    pub fn ask(&mut self, seq: u64, id: u64, arrival: Arrival, state: &mut State, now: Instant) -> Verdict {
         match self.track(seq, id) {
             Some(tracked) if tracked.stage == Stage::Expected => tracked.stage = Stage::Asked,
             _ => return Verdict::Wait,
         }
-        desk.arrive(self.name(id), ticket, now, || {
+        state.arrive(self.name(id), arrival, now, || {
             let mailbox = self.mailbox.clone();
             Box::new(move |verdict| {
                 mailbox.verdicts.lock().insert(id, verdict);
@@ -110,12 +110,12 @@ impl Session {
     }
 
     /// The VM is gone, and its requests with it.
-    pub fn close(mut self, desk: &mut Desk, now: Instant) {
-        self.drop_older_than(u64::MAX, desk, now);
+    pub fn close(mut self, state: &mut State, now: Instant) {
+        self.drop_older_than(u64::MAX, state, now);
     }
 
     /// Applies a report unless it is out of date, and gives the request's stage if it was not.
-    fn report(&mut self, seq: u64, report: &Report, desk: &mut Desk, now: Instant) -> Option<Stage> {
+    fn report(&mut self, seq: u64, report: &Report, state: &mut State, now: Instant) -> Option<Stage> {
         let id = self.name(report.id);
         let tracked =
             self.track(seq, report.id).filter(|tracked| tracked.seq == seq && tracked.stage != Stage::Ended)?;
@@ -126,13 +126,13 @@ impl Session {
         };
         if let Some(fallback) = follow {
             tracked.stage = Stage::Followed;
-            desk.follow(id, report.body_bytes, fallback, now);
+            state.follow(id, report.body_bytes, fallback, now);
         }
         if let Some(address) = report.endpoint.as_ref().and_then(|address| address.parse().ok()) {
-            desk.locate(id, address, now);
+            state.locate(id, address, now);
         }
         if let Some(us) = report.first_byte_us {
-            desk.first_byte(id, Duration::from_micros(us), now);
+            state.first_byte(id, Duration::from_micros(us), now);
         }
         if let Some(end) = report.end {
             tracked.stage = Stage::Ended;
@@ -141,7 +141,7 @@ impl Session {
                 // Whatever the client was told, no endpoint had a part in it.
                 finish.outcome = Default::default();
             }
-            desk.end(id, finish, now);
+            state.end(id, finish, now);
         }
         let stage = tracked.stage;
         if !matches!(report.phase, Phase::Asking | Phase::Waiting) {
@@ -152,7 +152,7 @@ impl Session {
 
     /// The record of a request that call `seq` speaks of, unless heartbeats since then have shown that it is over.
     fn track(&mut self, seq: u64, id: u64) -> Option<&mut Tracked> {
-        if seq < self.censuses[0] && !self.requests.contains_key(&id) {
+        if seq < self.heartbeat_seqs[0] && !self.requests.contains_key(&id) {
             return None;
         }
         let tracked = self.requests.entry(id).or_insert(Tracked { seq, stage: Stage::Expected });
@@ -160,10 +160,10 @@ impl Session {
         Some(tracked)
     }
 
-    fn drop_older_than(&mut self, seq: u64, desk: &mut Desk, now: Instant) {
+    fn drop_older_than(&mut self, seq: u64, state: &mut State, now: Instant) {
         for (serial, tracked) in self.requests.extract_if(|_, tracked| tracked.seq < seq) {
             if tracked.stage != Stage::Ended {
-                desk.end(RequestId { origin: self.vm, serial }, Finish::default(), now);
+                state.end(RequestId { origin: self.vm, serial }, Finish::default(), now);
                 self.mailbox.forget(serial);
             }
         }

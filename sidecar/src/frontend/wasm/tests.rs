@@ -1,4 +1,4 @@
-//! The door on a virtual clock, with calls lost, repeated and reordered.
+//! The frontend on a virtual clock, with calls lost, repeated and reordered.
 
 use std::{
     net::SocketAddr,
@@ -7,58 +7,58 @@ use std::{
 };
 
 use usher_picker::{Config, Endpoint, Event, intake::Intake};
-use usher_wire::{Ask, Call, End, Errand, Fallback, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{Ask, Call, CallKind, End, Fallback, Heartbeat, Phase, Report, Verdict};
 
 use super::sessions::Sessions;
-use crate::scheduler::Hub;
+use crate::scheduler::Scheduler;
 
 const PODS: [&str; 2] = ["127.0.0.1:1", "127.0.0.1:2"];
 const SECOND: Duration = Duration::from_secs(1);
 
 struct Rig {
-    hub: Arc<Hub>,
+    scheduler: Arc<Scheduler>,
     sessions: Sessions,
     now: Instant,
 }
 
 impl Rig {
     fn new() -> Self {
-        let hub = Hub::new(Config::default(), Intake::default(), Vec::new());
+        let scheduler = Scheduler::new(Config::default(), Intake::default(), Vec::new());
         let endpoint = |pod: &str| Endpoint { name: pod.into(), address: pod.parse().unwrap(), incarnation: 0 };
-        hub.tell(Event::Pool(PODS.map(endpoint).into()));
-        Self { hub, sessions: Sessions::default(), now: Instant::now() }
+        scheduler.tell(Event::Pool(PODS.map(endpoint).into()));
+        Self { scheduler, sessions: Sessions::default(), now: Instant::now() }
     }
 
     fn call(&mut self, call: &Call) -> Vec<(u64, Verdict)> {
         let session = self.sessions.of(call.vm, self.now);
-        let mut verdicts = session.receive(call, &mut self.hub.desk(), self.now);
-        if let Errand::Ask(ask) = &call.errand {
-            let ticket = self.hub.ticket(ask.head.clone(), b"", 0, false);
-            verdicts.push((ask.id, session.ask(call.seq, ask.id, ticket, &mut self.hub.desk(), self.now)));
+        let mut verdicts = session.receive(call, &mut self.scheduler.lock(), self.now);
+        if let CallKind::Ask(ask) = &call.errand {
+            let arrival = self.scheduler.arrival(ask.head.clone(), b"", 0, false);
+            verdicts.push((ask.id, session.ask(call.seq, ask.id, arrival, &mut self.scheduler.lock(), self.now)));
         }
         verdicts
     }
 
     fn a_second_passes(&mut self) -> Option<u64> {
         self.now += SECOND;
-        self.sessions.sweep(&mut self.hub.desk(), self.now)
+        self.sessions.sweep(&mut self.scheduler.lock(), self.now)
     }
 
     fn in_flight(&self) -> Vec<u32> {
-        self.hub.desk().picker().endpoints(self.now).iter().map(|view| view.in_flight).collect()
+        self.scheduler.lock().picker().endpoints(self.now).iter().map(|view| view.in_flight).collect()
     }
 }
 
-fn call(seq: u64, errand: Errand, reports: Vec<Report>) -> Call {
+fn call(seq: u64, errand: CallKind, reports: Vec<Report>) -> Call {
     Call { vm: 1, seq, directions: 0, reports, errand }
 }
 
 fn ask(seq: u64, id: u64) -> Call {
-    call(seq, Errand::Ask(Ask { id, ..Ask::default() }), Vec::new())
+    call(seq, CallKind::Ask(Ask { id, ..Ask::default() }), Vec::new())
 }
 
 fn heartbeat(seq: u64, reports: Vec<Report>) -> Call {
-    call(seq, Errand::Heartbeat(Heartbeat { generation: 0, siblings: 1 }), reports)
+    call(seq, CallKind::Heartbeat(Heartbeat { generation: 0, siblings: 1 }), reports)
 }
 
 fn on(pod: &str, id: u64, phase: Phase) -> Report {
@@ -104,8 +104,8 @@ fn counts_are_exact_in_any_order_of_calls() {
         heartbeat(3, vec![on(PODS[0], 1, Phase::Routed), Report { id: 2, phase: Phase::Asking, ..Report::default() }]),
         ask(4, 3),
         ask(5, 4),
-        call(6, Errand::Report, vec![ended(on(PODS[0], 1, Phase::Routed)), on(PODS[1], 2, fell_back)]),
-        call(7, Errand::Report, vec![ended(Report { id: 4, phase: Phase::Refused, ..Report::default() })]),
+        call(6, CallKind::Report, vec![ended(on(PODS[0], 1, Phase::Routed)), on(PODS[1], 2, fell_back)]),
+        call(7, CallKind::Report, vec![ended(Report { id: 4, phase: Phase::Refused, ..Report::default() })]),
         heartbeat(8, live()),
     ];
     for seed in 0..2000 {
@@ -118,7 +118,7 @@ fn counts_are_exact_in_any_order_of_calls() {
         rig.call(&heartbeat(10, live()));
         assert_eq!(rig.in_flight(), [0, 2], "seed {seed}");
         late.iter().for_each(|call| drop(rig.call(call)));
-        assert_eq!((rig.in_flight(), rig.hub.desk().journeys().len()), (vec![0, 2], 2), "seed {seed}");
+        assert_eq!((rig.in_flight(), rig.scheduler.lock().requests().len()), (vec![0, 2], 2), "seed {seed}");
     }
 }
 
@@ -127,11 +127,11 @@ fn a_release_does_not_touch_the_next_server_at_the_same_address() {
     let mut rig = Rig::new();
     let address: SocketAddr = PODS[0].parse().unwrap();
     let pool = |incarnation| Event::Pool(vec![Endpoint { name: "pod".into(), address, incarnation }]);
-    rig.hub.tell(pool(1));
+    rig.scheduler.tell(pool(1));
     rig.call(&ask(1, 1));
-    rig.hub.tell(pool(2));
+    rig.scheduler.tell(pool(2));
     rig.call(&ask(2, 2));
-    rig.call(&call(3, Errand::Report, vec![ended(on(PODS[0], 1, Phase::Routed))]));
+    rig.call(&call(3, CallKind::Report, vec![ended(on(PODS[0], 1, Phase::Routed))]));
     assert_eq!(rig.in_flight(), [1]);
 }
 
@@ -151,7 +151,7 @@ fn only_a_vm_that_dies_alone_has_the_filter_reloaded() {
             for vm in alive(second) {
                 rig.call(&Call {
                     vm,
-                    ..call(second, Errand::Heartbeat(Heartbeat { generation: 5, siblings: 2 }), vec![])
+                    ..call(second, CallKind::Heartbeat(Heartbeat { generation: 5, siblings: 2 }), vec![])
                 });
             }
             rig.a_second_passes()

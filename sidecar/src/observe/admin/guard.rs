@@ -8,7 +8,7 @@ use super::call::{Call, Problem};
 
 pub fn check(call: &Call, on_loopback: bool) -> Result<(), Problem> {
     let forbid = |message| Err(Problem::new(StatusCode::FORBIDDEN, message));
-    // A site can point its own name at 127.0.0.1, and would then be allowed to read the replies.
+    // A site can point its own name at 127.0.0.1, and would then be allowed to read the responses.
     if on_loopback && call.host.as_ref().is_some_and(|host| !is_local(host.host())) {
         return forbid("the debug listener is on loopback, so the Host header must be localhost or a loopback address");
     }

@@ -18,7 +18,7 @@ pub use self::metrics_auth::MetricsAuth;
 use crate::{
     base::listener,
     observe::telemetry::{Pool, Telemetry},
-    scheduler::Hub,
+    scheduler::Scheduler,
     serve::Stage,
     sources::{discovery::Listing, scrape::Scrapers},
 };
@@ -28,7 +28,7 @@ const CHURN_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct State {
-    pub hub: Arc<Hub>,
+    pub scheduler: Arc<Scheduler>,
     pub telemetry: Arc<Telemetry>,
     pub scrapers: Arc<Scrapers>,
     /// The pool, as requests are being routed.
@@ -42,7 +42,7 @@ pub struct State {
 
 impl State {
     fn pool(&self) -> Pool {
-        Pool::read(&self.hub, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
+        Pool::read(&self.scheduler, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
     }
 }
 

@@ -32,7 +32,7 @@ pub fn list(state: &State, call: &Call) -> Answer {
         let limit = limit.parse().ok().filter(|limit| (1..=MOST_PICKS).contains(limit));
         search.limit = limit.ok_or_else(|| Problem::invalid(format!("limit is a number from 1 to {MOST_PICKS}")))?;
     }
-    let picks: Vec<_> = state.telemetry.picks(&state.hub, &search).iter().map(pick).collect();
+    let picks: Vec<_> = state.telemetry.picks(&state.scheduler, &search).iter().map(pick).collect();
     Ok(json(&json!({"picks": picks})))
 }
 
@@ -47,15 +47,15 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
         return Err(Problem::invalid("send the body of the request that is to be explained"));
     }
     let header = |name: &str| Some((name.into(), call.headers.get(name)?.to_str().ok()?.into()));
-    let headers = state.hub.intake().classifier.headers().filter_map(header).collect();
+    let headers = state.scheduler.intake().classifier.headers().filter_map(header).collect();
     let (head, size) = (Head { method: "POST".into(), path, request_id: String::new(), headers }, body.len() as u64);
-    let Some(ticket) = state.hub.read(head, body, size, false).await else {
+    let Some(arrival) = state.scheduler.read(head, body, size, false).await else {
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sidecar is stopping"));
     };
 
-    let (request, asked_model) = (ticket.journey.request, ticket.journey.asked_model);
+    let (request, asked_model) = (arrival.tracked.request, arrival.tracked.asked_model);
     let Explanation { candidates, would_wait, refusal, prompt_tokens } =
-        state.hub.desk().picker().explain(&request, Instant::now());
+        state.scheduler.lock().picker().explain(&request, Instant::now());
     let best = candidates.first().filter(|_| refusal.is_none());
     let (verdict, why) = match (refusal, best) {
         (Some(refusal), _) => ("refuse", refusal.reason.message().into()),

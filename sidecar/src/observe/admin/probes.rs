@@ -22,12 +22,12 @@ pub async fn answer(state: &State, call: Call) -> Answer {
             if let Some(auth) = &state.metrics_auth {
                 auth.check(&call.headers).await.map_err(|(status, message)| Problem::new(status, message))?;
             }
-            Ok(reply::with_header(state.telemetry.metrics(&state.hub), header::CONTENT_TYPE, PROMETHEUS_TEXT)
+            Ok(reply::with_header(state.telemetry.metrics(&state.scheduler), header::CONTENT_TYPE, PROMETHEUS_TEXT)
                 .into_response())
         }
         (&Method::GET, "/healthz") => {
             // If the picker is stuck, so is this.
-            drop(state.hub.desk());
+            drop(state.scheduler.lock());
             Ok("ok\n".into_response())
         }
         (&Method::GET, "/readyz") => Ok(readiness(state)),

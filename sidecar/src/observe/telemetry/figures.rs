@@ -1,8 +1,8 @@
 //! What is measured of one model's requests, under usher's names and the Go picker's alike.
 
 use super::{
+    exposition::{Exposition, Labels},
     histogram::{Histogram, LATENCY, TOKEN_TIME, TOKENS},
-    page::{Labels, Page},
     record::{Outcome, Record},
 };
 
@@ -56,17 +56,17 @@ impl Figures {
     }
 
     /// `first_token_labels` are added to that histogram alone.
-    pub fn write(&self, page: &mut Page, names: &Names, labels: Labels, first_token_labels: Labels) {
-        let help = "Time from arrival to the first byte of a streamed reply, the wait in the picker included.";
-        page.histogram(names.first_token, &[labels, first_token_labels].concat(), &self.first_token, help);
+    pub fn write(&self, out: &mut Exposition, names: &Names, labels: Labels, first_token_labels: Labels) {
+        let help = "Time from arrival to the first byte of a streamed response, the wait in the picker included.";
+        out.histogram(names.first_token, &[labels, first_token_labels].concat(), &self.first_token, help);
         for (name, histogram, help) in [
             (names.duration, &self.duration, "Time from arrival to the end of a served request."),
-            (names.time_per_token, &self.time_per_token, "Mean time between the tokens of a streamed reply."),
-            (names.input_tokens, &self.input_tokens, "Tokens in a prompt, where the reply says."),
-            (names.output_tokens, &self.output_tokens, "Tokens in a reply, where it says."),
-            (names.cached_tokens, &self.cached_tokens, "Tokens of a prompt that were cached, where the reply says."),
+            (names.time_per_token, &self.time_per_token, "Mean time between the tokens of a streamed response."),
+            (names.input_tokens, &self.input_tokens, "Tokens in a prompt, where the response says."),
+            (names.output_tokens, &self.output_tokens, "Tokens in a response, where it says."),
+            (names.cached_tokens, &self.cached_tokens, "Tokens of a prompt that were cached, where the response says."),
         ] {
-            page.histogram(name, labels, histogram, help);
+            out.histogram(name, labels, histogram, help);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::VecDeque};
 use usher_picker::RequestId;
 
 use super::record::{Record, clip};
-use crate::scheduler::{Finish, Journey};
+use crate::scheduler::{Finish, RequestState};
 
 const RECENT: usize = 512;
 const KEPT_LONGER: usize = 256;
@@ -46,19 +46,23 @@ impl Search {
 }
 
 impl History {
-    pub fn remember(&mut self, id: RequestId, journey: &Journey, finish: &Finish) -> &Record {
+    pub fn remember(&mut self, id: RequestId, tracked: &RequestState, finish: &Finish) -> &Record {
         let record = match self.make_room() {
-            Some(forgotten) => forgotten.recycle(id, journey, finish),
-            None => Record::new(id, journey, Some(finish)),
+            Some(forgotten) => forgotten.recycle(id, tracked, finish),
+            None => Record::new(id, tracked, Some(finish)),
         };
         self.recent.push_back_mut(record)
     }
 
     /// Searches the `open` requests too. The newest come first.
-    pub fn find<'a>(&self, open: impl Iterator<Item = (&'a RequestId, &'a Journey)>, search: &Search) -> Vec<Record> {
-        let mut open: Vec<_> = open.filter(|(_, journey)| search.names(&journey.request_id)).collect();
-        open.sort_unstable_by_key(|(_, journey)| Reverse(journey.arrived));
-        let open = open.into_iter().map(|(&id, journey)| Record::new(id, journey, None));
+    pub fn find<'a>(
+        &self,
+        open: impl Iterator<Item = (&'a RequestId, &'a RequestState)>,
+        search: &Search,
+    ) -> Vec<Record> {
+        let mut open: Vec<_> = open.filter(|(_, tracked)| search.names(&tracked.request_id)).collect();
+        open.sort_unstable_by_key(|(_, tracked)| Reverse(tracked.arrived));
+        let open = open.into_iter().map(|(&id, tracked)| Record::new(id, tracked, None));
 
         let ended = self.recent.iter().chain(&self.slow).chain(&self.failed);
         let mut ended: Vec<_> = ended.filter(|record| search.finds(record)).collect();
@@ -94,11 +98,11 @@ mod tests {
     use usher_picker::Ending;
 
     use super::*;
-    use crate::observe::telemetry::record::tests::{ID, candidate, finish, journey};
+    use crate::observe::telemetry::record::tests::{ID, candidate, finish, tracked};
 
     fn send(history: &mut History, request_id: &str, waited_ms: u64, ending: Ending) {
-        let journey = Journey { request_id: request_id.into(), ..journey(vec![candidate(1, 0, &[])], waited_ms) };
-        history.remember(ID, &journey, &finish(ending, 200));
+        let tracked = RequestState { request_id: request_id.into(), ..tracked(vec![candidate(1, 0, &[])], waited_ms) };
+        history.remember(ID, &tracked, &finish(ending, 200));
     }
 
     fn count(history: &History, request_id: Option<&str>) -> usize {

@@ -3,16 +3,16 @@
 //! A request's end is noted under the picker's lock, so that only adds to plain numbers and overwrites an old record.
 //! Names, labels and text are made when someone asks for them.
 
+mod cardinality;
 mod compat;
+mod exposition;
 mod figures;
 mod histogram;
 mod history;
 mod native;
-mod page;
 mod pool;
 mod reason;
 mod record;
-mod roster;
 
 use std::{
     sync::{
@@ -28,9 +28,9 @@ use usher_picker::RequestId;
 
 use self::{
     compat::{Compat, Names},
+    exposition::Exposition,
     history::History,
     native::Native,
-    page::Page,
 };
 pub use self::{
     history::Search,
@@ -39,7 +39,7 @@ pub use self::{
     reason::why_first,
     record::{Outcome, Record, clip, milliseconds},
 };
-use crate::scheduler::{Finish, Hub, Journey, Observer};
+use crate::scheduler::{Finish, Observer, RequestState, Scheduler};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -53,7 +53,7 @@ pub struct Args {
 
 #[derive(Debug)]
 pub struct Telemetry {
-    books: Mutex<Books>,
+    stats: Mutex<Stats>,
     /// As of the last refresh.
     pool: Mutex<Arc<Pool>>,
     scrape_failures: AtomicU64,
@@ -61,7 +61,7 @@ pub struct Telemetry {
 
 /// Its lock may be taken under the picker's, and never the other way round.
 #[derive(Debug)]
-struct Books {
+struct Stats {
     native: Native,
     compat: Option<Compat>,
     history: History,
@@ -71,8 +71,8 @@ impl Telemetry {
     /// `pool_name` is that of the InferencePool, if there is one.
     pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
         let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
-        let books = Books { native: Native::default(), compat, history: History::default() };
-        Arc::new(Self { books: Mutex::new(books), pool: Mutex::default(), scrape_failures: AtomicU64::new(0) })
+        let stats = Stats { native: Native::default(), compat, history: History::default() };
+        Arc::new(Self { stats: Mutex::new(stats), pool: Mutex::default(), scrape_failures: AtomicU64::new(0) })
     }
 
     pub fn scrape_failed(&self) {
@@ -83,7 +83,7 @@ impl Telemetry {
     pub fn refresh(&self, pool: Pool) {
         let (listed, now) = (Arc::new(pool.models()), Instant::now());
         *self.pool.lock() = Arc::new(pool);
-        let Books { native, compat, .. } = &mut *self.books.lock();
+        let Stats { native, compat, .. } = &mut *self.stats.lock();
         native.models.review(&listed, now);
         if let Some(compat) = compat {
             compat.flows.review(&listed, now);
@@ -91,51 +91,52 @@ impl Telemetry {
     }
 
     /// The page at `/metrics`.
-    pub fn metrics(&self, hub: &Hub) -> String {
+    pub fn metrics(&self, scheduler: &Scheduler) -> String {
         // Copies, so that no request waits for the page to be written.
         let (native, compat) = {
-            let books = self.books.lock();
-            (books.native.clone(), books.compat.clone())
+            let stats = self.stats.lock();
+            (stats.native.clone(), stats.compat.clone())
         };
         let (queue, open) = {
-            let desk = hub.desk();
-            let open = compat.as_ref().map(|compat| compat.census(desk.journeys().map(|(_, journey)| journey)));
-            (Queue::read(&desk, Instant::now()), open)
+            let state = scheduler.lock();
+            let open =
+                compat.as_ref().map(|compat| compat.count_in_flight(state.requests().map(|(_, tracked)| tracked)));
+            (Queue::read(&state, Instant::now()), open)
         };
-        let (mut page, pool) = (Page::default(), self.pool.lock().clone());
-        native.write(&mut page);
-        native::write_process(&mut page, self.scrape_failures.load(Ordering::Relaxed));
-        native::write_queue(&mut page, &queue);
-        native::write_pool(&mut page, &pool);
+        let (mut out, pool) = (Exposition::default(), self.pool.lock().clone());
+        native.write(&mut out);
+        native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
+        native::write_queue(&mut out, &queue);
+        native::write_pool(&mut out, &pool);
         if let Some((compat, open)) = compat.zip(open) {
-            compat.write(&mut page, &open, &pool, &queue, &native.pick_time);
+            compat.write(&mut out, &open, &pool, &queue, &native.pick_time);
         }
-        page.text()
+        out.text()
     }
 
     pub fn totals(&self) -> Totals {
-        self.books.lock().native.totals
+        self.stats.lock().native.totals
     }
 
     /// Open requests and remembered ones, newest first.
-    pub fn picks(&self, hub: &Hub, search: &Search) -> Vec<Record> {
+    pub fn picks(&self, scheduler: &Scheduler, search: &Search) -> Vec<Record> {
         // Both locks at once, or a request that ends in between would be found twice.
-        let desk = hub.desk();
-        self.books.lock().history.find(desk.journeys(), search)
+        let state = scheduler.lock();
+        self.stats.lock().history.find(state.requests(), search)
     }
 }
 
 impl Observer for Telemetry {
     fn decided(&self, took: Duration) {
-        self.books.lock().native.pick_time.observe(took.as_secs_f64());
+        self.stats.lock().native.pick_time.observe(took.as_secs_f64());
     }
 
-    fn finished(&self, id: RequestId, journey: &Journey, finish: &Finish) {
-        let Books { native, compat, history } = &mut *self.books.lock();
-        let record = history.remember(id, journey, finish);
-        native.count(journey, record);
+    fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish) {
+        let Stats { native, compat, history } = &mut *self.stats.lock();
+        let record = history.remember(id, tracked, finish);
+        native.count(tracked, record);
         if let Some(compat) = compat {
-            compat.count(journey, finish, record);
+            compat.count(tracked, finish, record);
         }
     }
 }

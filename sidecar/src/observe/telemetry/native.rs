@@ -7,14 +7,14 @@ use usher_picker::RefusalReason;
 use usher_wire::Fallback;
 
 use super::{
+    cardinality::{CardinalityLimiter, Key},
+    exposition::Exposition,
     figures::{Figures, Names},
     histogram::{Histogram, LATENCY, PICK_TIME, SHARE},
-    page::Page,
     pool::{Endpoint, Pool, Queue, State},
     record::{Outcome, Record, milliseconds},
-    roster::{Key, Roster},
 };
-use crate::scheduler::Journey;
+use crate::scheduler::RequestState;
 
 const NAMES: Names = Names {
     duration: "usher_request_duration_seconds",
@@ -27,7 +27,7 @@ const NAMES: Names = Names {
 
 #[derive(Clone, Debug)]
 pub struct Native {
-    pub models: Roster<Figures>,
+    pub models: CardinalityLimiter<Figures>,
     pub pick_time: Histogram,
     pub totals: Totals,
     wait: Histogram,
@@ -73,7 +73,7 @@ impl Default for Native {
         let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed].map(|reason| (reason.code(), 0));
         let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
         Self {
-            models: Roster::default(),
+            models: CardinalityLimiter::default(),
             pick_time: Histogram::new(PICK_TIME),
             totals: Totals::default(),
             wait: Histogram::new(LATENCY),
@@ -87,8 +87,8 @@ impl Default for Native {
 }
 
 impl Native {
-    pub fn count(&mut self, journey: &Journey, record: &Record) {
-        let key = Key { model: journey.request.model.clone(), ..Key::default() };
+    pub fn count(&mut self, tracked: &RequestState, record: &Record) {
+        let key = Key { model: tracked.request.model.clone(), ..Key::default() };
         self.models.count(key, record.is_served(), |figures| figures.count(record));
         if let Some(reason) = record.refusal {
             *self.refused.entry(reason.code()).or_default() += 1;
@@ -112,56 +112,56 @@ impl Native {
         };
     }
 
-    pub fn write(&self, page: &mut Page) {
+    pub fn write(&self, out: &mut Exposition) {
         for (key, figures) in self.models.iter() {
             let model = ("model", key.model());
             for (outcome, count) in Outcome::ALL.into_iter().zip(figures.outcomes) {
                 let labels = [model, ("outcome", outcome.code())];
-                page.counter("usher_requests_total", &labels, count, "Requests that have ended.");
+                out.counter("usher_requests_total", &labels, count, "Requests that have ended.");
             }
-            figures.write(page, &NAMES, &[model], &[]);
+            figures.write(out, &NAMES, &[model], &[]);
         }
         for (name, reasons, help) in [
             ("usher_refused_requests_total", &self.refused, "Requests that the picker turned away."),
             ("usher_unpicked_requests_total", &self.unpicked, "Requests that went on without a pick."),
         ] {
-            reasons.iter().for_each(|(reason, &count)| page.counter(name, &[("reason", reason)], count, help));
+            reasons.iter().for_each(|(reason, &count)| out.counter(name, &[("reason", reason)], count, help));
         }
         for (source, hits) in [("predicted", self.predicted), ("reported", self.reported)] {
             let labels = [("source", source)];
-            let help = "Prompt tokens of served requests, by the picker's estimate or the replies' own counts.";
-            page.counter("usher_cache_query_tokens_total", &labels, hits.prompt_tokens, help);
+            let help = "Prompt tokens of served requests, by the picker's estimate or the responses' own counts.";
+            out.counter("usher_cache_query_tokens_total", &labels, hits.prompt_tokens, help);
             let help = "Those of usher_cache_query_tokens_total that were cached.";
-            page.counter("usher_cache_hit_tokens_total", &labels, hits.cached_tokens, help);
+            out.counter("usher_cache_hit_tokens_total", &labels, hits.cached_tokens, help);
         }
         let help = "The gap between the predicted and the reported share of a prompt that was cached.";
-        page.histogram("usher_cache_prediction_error_ratio", &[], &self.prediction_error, help);
-        page.histogram("usher_queue_wait_seconds", &[], &self.wait, "Time that a request waited in the picker.");
-        page.histogram("usher_pick_duration_seconds", &[], &self.pick_time, "Time taken to decide on a new request.");
+        out.histogram("usher_cache_prediction_error_ratio", &[], &self.prediction_error, help);
+        out.histogram("usher_queue_wait_seconds", &[], &self.wait, "Time that a request waited in the picker.");
+        out.histogram("usher_pick_duration_seconds", &[], &self.pick_time, "Time taken to decide on a new request.");
     }
 }
 
-pub fn write_process(page: &mut Page, scrape_failures: u64) {
-    page.gauge("usher_build_info", &[("version", env!("CARGO_PKG_VERSION"))], 1.0, "The sidecar's version.");
-    page.counter("usher_scrape_failures_total", &[], scrape_failures, "Scrapes of a model server that failed.");
+pub fn write_process(out: &mut Exposition, scrape_failures: u64) {
+    out.gauge("usher_build_info", &[("version", env!("CARGO_PKG_VERSION"))], 1.0, "The sidecar's version.");
+    out.counter("usher_scrape_failures_total", &[], scrape_failures, "Scrapes of a model server that failed.");
 }
 
-pub fn write_queue(page: &mut Page, queue: &Queue) {
+pub fn write_queue(out: &mut Exposition, queue: &Queue) {
     for (name, value, help) in [
         ("usher_in_flight_requests", queue.in_flight as f64, "This gateway's requests that are on a model server."),
         ("usher_queue_requests", queue.requests as f64, "Requests that wait in the picker."),
         ("usher_queue_bytes", queue.bytes as f64, "The size of the waiting requests' bodies."),
         ("usher_queue_longest_wait_seconds", queue.longest_wait_ms as f64 / 1e3, "The oldest waiting request's age."),
     ] {
-        page.gauge(name, &[], value, help);
+        out.gauge(name, &[], value, help);
     }
-    page.gauge("usher_pool_saturation_ratio", &[], queue.saturation, "How full the pool is, where 1 is saturated.");
+    out.gauge("usher_pool_saturation_ratio", &[], queue.saturation, "How full the pool is, where 1 is saturated.");
 }
 
-pub fn write_pool(page: &mut Page, pool: &Pool) {
+pub fn write_pool(out: &mut Exposition, pool: &Pool) {
     for state in State::ALL {
         let count = pool.total.map(|_| pool.count(state) as f64);
-        page.gauge("usher_pool_endpoints", &[("state", state.code())], count, "Endpoints in each state.");
+        out.gauge("usher_pool_endpoints", &[("state", state.code())], count, "Endpoints in each state.");
     }
     for (name, value, help) in [
         ("usher_pool_ready_pods", pool.ready_pods().map(|count| count as f64), "Pods that can be picked."),
@@ -174,30 +174,30 @@ pub fn write_pool(page: &mut Page, pool: &Pool) {
             "1 if the list is incomplete, empty or stale.",
         ),
     ] {
-        page.gauge(name, &[], value, help);
+        out.gauge(name, &[], value, help);
     }
-    pool.endpoints.iter().for_each(|endpoint| write_endpoint(page, endpoint));
+    pool.endpoints.iter().for_each(|endpoint| write_endpoint(out, endpoint));
     // These belong to a pod, which may have several endpoints.
     for ports in pool.endpoints.chunk_by(|a, b| a.name == b.name) {
         for (name, &value) in &ports[0].custom {
             let labels = [("endpoint", &*ports[0].name), ("name", name)];
-            page.gauge("usher_endpoint_custom_usage", &labels, value, "A configured usage metric of a pod.");
+            out.gauge("usher_endpoint_custom_usage", &labels, value, "A configured usage metric of a pod.");
         }
     }
 }
 
-fn write_endpoint(page: &mut Page, pod: &Endpoint) {
+fn write_endpoint(out: &mut Exposition, pod: &Endpoint) {
     let address = pod.address.map(|address| address.to_string()).unwrap_or_default();
     let age = pod.metrics_age_ms.map(|ms| ms as f64 / 1e3);
     for (name, value, help) in [
         ("usher_endpoint_ready", Some((pod.state == State::Ready).into()), "1 if it is neither ejected nor excluded."),
-        ("usher_endpoint_in_flight_requests", pod.in_flight.map(f64::from), "Requests that are booked on it."),
+        ("usher_endpoint_in_flight_requests", pod.in_flight.map(f64::from), "Requests that are in flight on it."),
         ("usher_endpoint_waiting_requests", pod.waiting.map(f64::from), "Requests in its own queue."),
         ("usher_endpoint_running_requests", pod.running.map(f64::from), "Requests that it is running."),
         ("usher_endpoint_kv_usage_ratio", pod.kv_usage, "The share of its KV cache that is in use."),
         ("usher_endpoint_cache_hit_ratio", pod.cache_hit_ratio, "The share of recent prompts expected in its cache."),
         ("usher_endpoint_metrics_age_seconds", age, "The age of its last good page of metrics."),
     ] {
-        page.gauge(name, &[("address", &address), ("endpoint", &pod.name)], value, help);
+        out.gauge(name, &[("address", &address), ("endpoint", &pod.name)], value, help);
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use usher_picker::EndpointView;
 
 use crate::{
-    scheduler::{Desk, Hub},
+    scheduler::{self, Scheduler},
     sources::{
         discovery::{Listing, Member},
         node_metrics,
@@ -76,10 +76,10 @@ impl State {
 }
 
 impl Pool {
-    pub fn read(hub: &Hub, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
+    pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
         let (views, queue) = {
-            let (desk, now) = (hub.desk(), Instant::now());
-            (desk.picker().endpoints(now), Queue::read(&desk, now))
+            let (state, now) = (scheduler.lock(), Instant::now());
+            (state.picker().endpoints(now), Queue::read(&state, now))
         };
         let mut views: HashMap<_, _> = views.into_iter().map(|view| (view.address, view)).collect();
         let endpoint = |member: &Member| Endpoint {
@@ -118,13 +118,13 @@ impl Pool {
 }
 
 impl Queue {
-    pub(super) fn read(desk: &Desk, now: Instant) -> Self {
-        let queue = desk.picker().queue(now);
+    pub(super) fn read(state: &scheduler::State, now: Instant) -> Self {
+        let queue = state.picker().queue(now);
         Self {
             requests: queue.requests,
             bytes: queue.bytes,
             longest_wait_ms: queue.longest_wait.as_millis() as u64,
-            in_flight: desk.journeys().len().saturating_sub(queue.requests),
+            in_flight: state.requests().len().saturating_sub(queue.requests),
             saturation: queue.saturation,
         }
     }

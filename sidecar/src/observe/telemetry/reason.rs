@@ -87,40 +87,40 @@ fn excuse(fallback: Fallback) -> &'static str {
 mod tests {
     use super::*;
     use crate::{
-        observe::telemetry::record::tests::{ID, candidate, journey},
-        scheduler::Journey,
+        observe::telemetry::record::tests::{ID, candidate, tracked},
+        scheduler::RequestState,
     };
 
-    fn why(journey: &Journey) -> String {
-        Record::new(ID, journey, None).why()
+    fn why(tracked: &RequestState) -> String {
+        Record::new(ID, tracked, None).why()
     }
 
     /// Each pod has cached tokens, a queue and a prefill.
-    fn pick(pods: &[(u32, f64, f64)], waited_ms: u64) -> Journey {
+    fn pick(pods: &[(u32, f64, f64)], waited_ms: u64) -> RequestState {
         let pod =
             |(&(cached, queue, prefill), port)| candidate(port, cached, &[("queue", queue), ("prefill", prefill)]);
-        journey(pods.iter().zip(1..).map(pod).collect(), waited_ms)
+        tracked(pods.iter().zip(1..).map(pod).collect(), waited_ms)
     }
 
     #[test]
     fn the_reason_is_what_set_the_pod_apart() {
-        for (journey, expected) in [
+        for (tracked, expected) in [
             (pick(&[(920, 9.0, 8.0), (0, 0.0, 100.0)], 0), "92% of the prompt is cached there"),
             (pick(&[(900, 0.0, 10.0), (900, 50.0, 10.0)], 40), "the shortest queue; waited 40 ms"),
             (pick(&[(0, 0.0, 100.0), (800, 900.0, 20.0)], 0), "the shortest queue, though pod-2 has 80% cached"),
             (pick(&[(0, 0.0, 1.0), (0, 0.0, 1.0)], 0), "a tie among equal pods"),
             (pick(&[(0, 0.0, 1.0)], 0), "the only pod that can serve it"),
         ] {
-            assert_eq!(why(&journey), expected);
+            assert_eq!(why(&tracked), expected);
         }
     }
 
     #[test]
     fn a_pick_that_was_not_followed_is_not_the_reason() {
-        let mut journey = pick(&[(920, 0.0, 8.0), (0, 0.0, 100.0)], 0);
-        journey.endpoint = Some(candidate(2, 0, &[]).address);
-        assert_eq!(why(&journey), "the first choice, pod-1, could not be reached");
-        journey.fallback = Some(Fallback::SidecarFailed);
-        assert_eq!(why(&journey), "not picked: the sidecar did not answer in time");
+        let mut tracked = pick(&[(920, 0.0, 8.0), (0, 0.0, 100.0)], 0);
+        tracked.endpoint = Some(candidate(2, 0, &[]).address);
+        assert_eq!(why(&tracked), "the first choice, pod-1, could not be reached");
+        tracked.fallback = Some(Fallback::SidecarFailed);
+        assert_eq!(why(&tracked), "not picked: the sidecar did not answer in time");
     }
 }

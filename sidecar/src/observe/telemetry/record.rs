@@ -8,12 +8,12 @@ use std::{
 use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage};
 use usher_wire::Fallback;
 
-use crate::scheduler::{Finish, Journey};
+use crate::scheduler::{Finish, RequestState};
 
 const LONGEST_TEXT: usize = 256;
 const SLOW_START: Duration = Duration::from_secs(2);
-/// A reply that is not streamed shows nothing until it is whole.
-const SLOW_WHOLE_REPLY: Duration = Duration::from_secs(30);
+/// A response that is not streamed shows nothing until it is whole.
+const SLOW_WHOLE_RESPONSE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -81,7 +81,7 @@ pub struct Record {
     pub refusal: Option<RefusalReason>,
     pub endpoint: Option<SocketAddr>,
     pub waited: Duration,
-    /// From its arrival to the first byte of a streamed reply that is not an error.
+    /// From its arrival to the first byte of a streamed response that is not an error.
     pub first_token: Option<Duration>,
     /// From its arrival to its end, or until now.
     pub duration: Duration,
@@ -93,39 +93,39 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(id: RequestId, journey: &Journey, finish: Option<&Finish>) -> Self {
-        Self::reusing(Storage::default(), id, journey, finish)
+    pub fn new(id: RequestId, tracked: &RequestState, finish: Option<&Finish>) -> Self {
+        Self::reusing(Storage::default(), id, tracked, finish)
     }
 
     /// Takes over the memory of `self`, so that a full history allocates nothing.
-    pub(super) fn recycle(self, id: RequestId, journey: &Journey, finish: &Finish) -> Self {
+    pub(super) fn recycle(self, id: RequestId, tracked: &RequestState, finish: &Finish) -> Self {
         let Self { request_id, path, model, asked_model, candidates, .. } = self;
-        Self::reusing(Storage { request_id, path, model, asked_model, candidates }, id, journey, Some(finish))
+        Self::reusing(Storage { request_id, path, model, asked_model, candidates }, id, tracked, Some(finish))
     }
 
-    fn reusing(storage: Storage, id: RequestId, journey: &Journey, finish: Option<&Finish>) -> Self {
+    fn reusing(storage: Storage, id: RequestId, tracked: &RequestState, finish: Option<&Finish>) -> Self {
         let Finish { outcome, status, refusal, .. } = finish.copied().unwrap_or_default();
-        let (request, pick) = (&journey.request, journey.pick.as_ref().filter(|_| journey.fallback.is_none()));
-        let waited = if is_unplaced(journey) { journey.arrived.elapsed() } else { journey.waited() };
-        let first_byte = journey.first_byte.filter(|_| request.streamed && status < Some(400));
+        let (request, pick) = (&tracked.request, tracked.pick.as_ref().filter(|_| tracked.fallback.is_none()));
+        let waited = if is_unplaced(tracked) { tracked.arrived.elapsed() } else { tracked.waited() };
+        let first_byte = tracked.first_byte.filter(|_| request.streamed && status < Some(400));
         Self {
             id,
-            arrived: journey.arrived,
-            request_id: copy_text(storage.request_id, &journey.request_id),
-            path: copy_text(storage.path, &journey.path),
+            arrived: tracked.arrived,
+            request_id: copy_text(storage.request_id, &tracked.request_id),
+            path: copy_text(storage.path, &tracked.path),
             model: copy_text(storage.model, request.model.as_deref().unwrap_or_default()),
-            asked_model: copy_text(storage.asked_model, journey.asked_model.as_deref().unwrap_or_default()),
+            asked_model: copy_text(storage.asked_model, tracked.asked_model.as_deref().unwrap_or_default()),
             priority: request.priority,
             streamed: request.streamed,
             body_bytes: request.body_bytes,
             candidates: copy_candidates(storage.candidates, pick.map_or(&[], |pick| &pick.candidates)),
             prompt_tokens: pick.map(|pick| pick.prompt_tokens),
-            fallback: journey.fallback,
+            fallback: tracked.fallback,
             refusal,
-            endpoint: journey.endpoint,
+            endpoint: tracked.endpoint,
             waited,
             first_token: first_byte.map(|after| waited.saturating_add(after)),
-            duration: outcome.duration.map_or_else(|| journey.arrived.elapsed(), |after| waited.saturating_add(after)),
+            duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),
             outcome: finish.map(Outcome::of),
             status,
             chunks: outcome.chunks,
@@ -154,11 +154,11 @@ impl Record {
     }
 
     pub fn is_slow(&self) -> bool {
-        let limit = if self.streamed { SLOW_START } else { SLOW_WHOLE_REPLY };
+        let limit = if self.streamed { SLOW_START } else { SLOW_WHOLE_RESPONSE };
         self.waited >= SLOW_START || self.first_token.unwrap_or(self.duration) >= limit
     }
 
-    /// The mean over a whole stream. If the server gave no count, each piece of the reply stands for a token.
+    /// The mean over a whole stream. If the server gave no count, each piece of the response stands for a token.
     pub fn time_per_token(&self) -> Option<Duration> {
         let later_tokens = self.usage.output_tokens.unwrap_or(self.chunks).checked_sub(1)?;
         self.duration.saturating_sub(self.first_token.filter(|_| self.is_served())?).checked_div(later_tokens)
@@ -175,8 +175,8 @@ struct Storage {
 }
 
 /// Whether it has spent all its time in the picker.
-pub(super) fn is_unplaced(journey: &Journey) -> bool {
-    journey.pick.is_none() && journey.fallback.is_none() && journey.endpoint.is_none()
+pub(super) fn is_unplaced(tracked: &RequestState) -> bool {
+    tracked.pick.is_none() && tracked.fallback.is_none() && tracked.endpoint.is_none()
 }
 
 /// As much of a client's text as is kept.
@@ -222,12 +222,12 @@ pub(super) mod tests {
     }
 
     /// A stream with a prompt of 1,000 tokens, on its first candidate.
-    pub fn journey(candidates: Vec<Candidate>, waited_ms: u64) -> Journey {
-        Journey {
+    pub fn tracked(candidates: Vec<Candidate>, waited_ms: u64) -> RequestState {
+        RequestState {
             endpoint: Some(candidates[0].address),
             pick: Some(Pick { candidates, waited: Duration::from_millis(waited_ms), prompt_tokens: 1000 }),
             first_byte: Some(Duration::from_millis(100)),
-            ..Journey::new(Request { streamed: true, ..Request::default() }, Instant::now())
+            ..RequestState::new(Request { streamed: true, ..Request::default() }, Instant::now())
         }
     }
 
@@ -239,24 +239,24 @@ pub(super) mod tests {
 
     #[test]
     fn times_include_the_wait_and_an_error_has_no_first_token() {
-        let (journey, mut end) = (journey(vec![candidate(1, 0, &[])], 250), finish(Ending::Served, 200));
-        let record = Record::new(ID, &journey, Some(&end));
+        let (tracked, mut end) = (tracked(vec![candidate(1, 0, &[])], 250), finish(Ending::Served, 200));
+        let record = Record::new(ID, &tracked, Some(&end));
         let times = [record.first_token, Some(record.duration), record.time_per_token()];
         assert_eq!(times, [350, 850, 50].map(|ms| Some(Duration::from_millis(ms))));
 
         end.outcome.usage.output_tokens = Some(101);
-        assert_eq!(Record::new(ID, &journey, Some(&end)).time_per_token(), Some(Duration::from_millis(5)));
+        assert_eq!(Record::new(ID, &tracked, Some(&end)).time_per_token(), Some(Duration::from_millis(5)));
         end.outcome.usage.output_tokens = Some(1);
-        assert_eq!(Record::new(ID, &journey, Some(&end)).time_per_token(), None);
-        assert_eq!(Record::new(ID, &journey, Some(&finish(Ending::Failed, 500))).first_token, None);
+        assert_eq!(Record::new(ID, &tracked, Some(&end)).time_per_token(), None);
+        assert_eq!(Record::new(ID, &tracked, Some(&finish(Ending::Failed, 500))).first_token, None);
     }
 
     #[test]
     fn a_recycled_record_keeps_nothing_of_the_old_one() {
         let end = finish(Ending::Served, 200);
-        let mut few = journey(vec![candidate(1, 5, &[("queue", 1.0)])], 0);
+        let mut few = tracked(vec![candidate(1, 5, &[("queue", 1.0)])], 0);
         few.request_id = "é".repeat(1000);
-        let many = journey(vec![candidate(2, 0, &[("a", 2.0), ("b", 3.0)]), candidate(3, 0, &[])], 0);
+        let many = tracked(vec![candidate(2, 0, &[("a", 2.0), ("b", 3.0)]), candidate(3, 0, &[])], 0);
         for (old, new) in [(&few, &many), (&many, &few)] {
             let recycled = Record::new(ID, old, Some(&end)).recycle(ID, new, &end);
             assert_eq!(format!("{recycled:?}"), format!("{:?}", Record::new(ID, new, Some(&end))));

@@ -1,7 +1,7 @@
 //! Finds the pool: in a list, in a file, by a label selector, or through an InferencePool.
 
 mod args;
-mod census;
+mod change_log;
 mod cluster;
 mod entry;
 mod list;
@@ -18,7 +18,7 @@ pub use self::{
     args::Args,
     member::{Listing, Member},
 };
-use self::{census::Unit, pod::Selection, publisher::Publisher};
+use self::{change_log::Unit, pod::Selection, publisher::Publisher};
 use crate::base::kubernetes::{self, Events};
 
 /// A source, which runs for as long as the program.
@@ -66,6 +66,6 @@ pub async fn start(args: &Args) -> anyhow::Result<Discovery> {
 
     let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
     let events = cluster.as_ref().and_then(|cluster| Events::on_own_pod(&cluster.client));
-    tokio::spawn(census::announce(listing.clone(), unit, events));
+    tokio::spawn(change_log::announce(listing.clone(), unit, events));
     Ok(Discovery { listing, cluster })
 }

@@ -13,8 +13,8 @@ use kube::{
 use tokio::sync::watch::Receiver;
 
 use super::{
-    book::Book,
     object::{Kind, Labels, Object, Pool},
+    rule_set::RuleSet,
 };
 use crate::{
     base::kubernetes::{Objects, Problem, Watch},
@@ -54,14 +54,14 @@ impl Sources {
     }
 
     /// `None` while a watch has neither its first list nor a reason for that.
-    pub fn read(&mut self) -> Option<Book> {
+    pub fn read(&mut self) -> Option<RuleSet> {
         let labels = self.pool_labels.as_mut().map_or(Some(Vec::new()), items)?;
         let mut objects = Vec::new();
         for (&(_, kind), watch) in &mut self.watches {
             let ours = items(watch)?.into_iter().filter(|object| object.applies(labels.first()));
             objects.extend(ours.map(|object| (kind, object)));
         }
-        Some(Book::new(objects))
+        Some(RuleSet::new(objects))
     }
 
     pub async fn changed(&mut self) {

@@ -15,15 +15,15 @@ pub const MAX_BYTES: usize = 8 << 20;
 pub struct Batch {
     /// Made up by each sidecar when it starts.
     pub replica: u64,
-    pub notes: Vec<Note>,
-    /// Every request that the replica has open after these notes. It makes up for batches that were lost.
-    pub census: Option<Vec<Load>>,
+    pub changes: Vec<Change>,
+    /// Every request that the replica has open after these changes. It makes up for batches that were lost.
+    pub in_flight: Option<Vec<Load>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Note {
+pub enum Change {
     /// A request went to an endpoint, or moved to another.
-    Booked {
+    Assigned {
         load: Load,
         prompt: Arc<Prompt>,
         /// Which life of the server it met, if that is known.
@@ -67,22 +67,22 @@ impl Batch {
             [] | [VERSION, ..] => None,
             [other, ..] => return Err(Unreadable::Version(*other)),
         };
-        batch.filter(|batch| batch.notes.iter().all(Note::is_sound)).ok_or(Unreadable::Malformed)
+        batch.filter(|batch| batch.changes.iter().all(Change::is_sound)).ok_or(Unreadable::Malformed)
     }
 }
 
-impl Note {
+impl Change {
     /// About how much memory it holds, which is more than it takes in an entry.
     pub fn weight(&self) -> usize {
         match self {
-            Self::Booked { prompt, .. } => weight(prompt),
+            Self::Assigned { prompt, .. } => weight(prompt),
             Self::FirstByte { .. } | Self::Ended { .. } => size_of::<Self>(),
         }
     }
 
     /// The picker relies on what [`Prompt::chain`] guarantees, and a decoded prompt has not been through that.
     fn is_sound(&self) -> bool {
-        let Self::Booked { prompt, .. } = self else { return true };
+        let Self::Assigned { prompt, .. } = self else { return true };
         std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end)).is_sorted_by(|a, b| a < b)
     }
 }
@@ -103,12 +103,12 @@ mod tests {
         let prompt = serde_json::from_value(json!({"blocks": blocks})).unwrap();
         let load = Load { id: 2, address: "10.0.0.7:80".parse().unwrap(), body_bytes: 3, answered: false };
         let usage = Usage { prompt_tokens: Some(5), cached_tokens: None, output_tokens: Some(6) };
-        let notes = vec![
-            Note::Booked { load, prompt, incarnation: Some(4) },
-            Note::FirstByte { id: 2 },
-            Note::Ended { id: 2, ending: Ending::Served, usage },
+        let changes = vec![
+            Change::Assigned { load, prompt, incarnation: Some(4) },
+            Change::FirstByte { id: 2 },
+            Change::Ended { id: 2, ending: Ending::Served, usage },
         ];
-        Batch { replica: 300, notes, census: Some(vec![Load { answered: true, ..load }]) }
+        Batch { replica: 300, changes, in_flight: Some(vec![Load { answered: true, ..load }]) }
     }
 
     /// If this fails, raise [`VERSION`]: replicas of the last release would misread the new bytes.

@@ -23,18 +23,18 @@ use usher_picker::Event;
 
 pub use self::args::Args;
 use self::{
-    batch::{Batch, Note},
+    batch::{Batch, Change},
     outbox::Outbox,
-    peers::{Age, CENSUS_PERIOD, Incarnations, Peers},
+    peers::{Age, HEARTBEAT_PERIOD, Incarnations, Peers},
     store::{Connection, Cursor, Page, Store},
 };
 use crate::{
     base::fault::Fault,
-    scheduler::{Hub, Observer},
+    scheduler::{Observer, Scheduler},
     sources::discovery::Listing,
 };
 
-/// The least time between two batches. A note that comes after a pause leaves at once.
+/// The least time between two batches. A change that comes after a pause leaves at once.
 const BATCH_PERIOD: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_secs(1);
 /// Entries that cannot be read are over once there has been none for this long.
@@ -52,16 +52,16 @@ impl Replicas {
         Ok(args.client()?.map(|client| Self { store: Store::new(client, args.key(pool)), outbox: Arc::default() }))
     }
 
-    /// For the hub that is then given to [`Self::share`].
+    /// For the scheduler that is then given to [`Self::share`].
     pub fn observer(&self) -> Arc<dyn Observer> {
         self.outbox.clone()
     }
 
-    pub async fn share(self, hub: Arc<Hub>, listing: watch::Receiver<Listing>) -> Infallible {
-        await_pool(&hub).await;
+    pub async fn share(self, scheduler: Arc<Scheduler>, listing: watch::Receiver<Listing>) -> Infallible {
+        await_pool(&scheduler).await;
         let exchange = Exchange {
             replica: fastrand::u64(..),
-            hub,
+            scheduler,
             listing,
             outbox: self.outbox,
             peers: Mutex::default(),
@@ -75,11 +75,11 @@ impl Replicas {
 }
 
 /// The past can only be filed under endpoints that are known, and how much of it fits depends on their metrics.
-async fn await_pool(hub: &Hub) {
+async fn await_pool(scheduler: &Scheduler) {
     const LOOK: Duration = Duration::from_millis(50);
     let mut looks_left = 20;
     while looks_left > 0 {
-        let endpoints = hub.desk().picker().endpoints(Instant::now());
+        let endpoints = scheduler.lock().picker().endpoints(Instant::now());
         if !endpoints.is_empty() {
             if endpoints.iter().all(|endpoint| endpoint.metrics_age.is_some()) {
                 return;
@@ -92,7 +92,7 @@ async fn await_pool(hub: &Hub) {
 
 struct Exchange {
     replica: u64,
-    hub: Arc<Hub>,
+    scheduler: Arc<Scheduler>,
     listing: watch::Receiver<Listing>,
     outbox: Arc<Outbox>,
     peers: Mutex<Peers>,
@@ -161,21 +161,21 @@ impl Exchange {
 
     /// Under one lock, so that no pick sees a request that began and ended in them.
     fn tell(&self, events: Vec<Event>) {
-        let (mut desk, now) = (self.hub.desk(), Instant::now());
-        events.into_iter().for_each(|event| desk.tell(event, now));
+        let (mut state, now) = (self.scheduler.lock(), Instant::now());
+        events.into_iter().for_each(|event| state.tell(event, now));
     }
 
     /// An idle replica writes nothing, so that it does not push the past out of the stream.
     async fn publish(&self, writer: &mut Connection<'_>) -> anyhow::Result<Infallible> {
-        let mut next_census = Instant::now() + CENSUS_PERIOD;
+        let mut next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
         loop {
-            let _ = timeout_at(next_census.into(), self.outbox.filled.notified()).await;
-            let census_is_due = Instant::now() >= next_census;
-            if census_is_due {
-                next_census = Instant::now() + CENSUS_PERIOD;
+            let _ = timeout_at(next_heartbeat.into(), self.outbox.filled.notified()).await;
+            let heartbeat_is_due = Instant::now() >= next_heartbeat;
+            if heartbeat_is_due {
+                next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
             }
-            let batch = self.next_batch(census_is_due);
-            if !batch.notes.is_empty() || batch.census.as_ref().is_some_and(|census| !census.is_empty()) {
+            let batch = self.next_batch(heartbeat_is_due);
+            if !batch.changes.is_empty() || batch.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_empty()) {
                 let pause = sleep(BATCH_PERIOD);
                 writer.append(&batch.encode()).await?;
                 pause.await;
@@ -183,21 +183,21 @@ impl Exchange {
         }
     }
 
-    fn next_batch(&self, with_census: bool) -> Batch {
-        let (mut notes, census) = if with_census {
-            let (notes, census) = self.outbox.take_with_census(&self.hub.desk());
-            (notes, Some(census))
+    fn next_batch(&self, with_in_flight: bool) -> Batch {
+        let (mut changes, in_flight) = if with_in_flight {
+            let (changes, in_flight) = self.outbox.take_with_in_flight(&self.scheduler.lock());
+            (changes, Some(in_flight))
         } else {
             (self.outbox.take(), None)
         };
         let listing = self.listing.borrow();
-        for note in &mut notes {
-            if let Note::Booked { load, incarnation, .. } = note {
+        for change in &mut changes {
+            if let Change::Assigned { load, incarnation, .. } = change {
                 let member = listing.members.iter().flatten().find(|member| member.eligible() == Some(load.address));
                 *incarnation = member.map(|member| member.incarnation);
             }
         }
-        Batch { replica: self.replica, notes, census }
+        Batch { replica: self.replica, changes, in_flight }
     }
 
     fn incarnations(&self) -> Incarnations {
@@ -208,7 +208,7 @@ impl Exchange {
     /// Goes on while the store is away, when every other replica falls silent.
     async fn sweep(&self) -> Infallible {
         loop {
-            sleep(CENSUS_PERIOD / 2).await;
+            sleep(HEARTBEAT_PERIOD / 2).await;
             let events = self.peers.lock().sweep(Instant::now());
             self.tell(events);
             let (fault, last) = &mut *self.unreadable.lock();

@@ -7,12 +7,12 @@ use tokio::sync::Notify;
 use usher_picker::RequestId;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::batch::{self, Load, Note};
-use crate::scheduler::{Desk, Finish, Journey, Observer};
+use super::batch::{self, Change, Load};
+use crate::scheduler::{Finish, Observer, RequestState, State};
 
-/// Past this weight the oldest notes are dropped. With the largest census, a batch still fits in an entry.
+/// Past this weight the oldest changes are dropped. With the largest heartbeat, a batch still fits in an entry.
 const MAX_WEIGHT: usize = batch::MAX_BYTES / 2;
-const MAX_CENSUS: usize = 100_000;
+const MAX_IN_FLIGHT: usize = 100_000;
 /// A heavier prompt, which has over 30 MB of text or 60,000 messages, is shared as load alone.
 const MAX_PROMPT_WEIGHT: usize = 1 << 20;
 
@@ -24,29 +24,29 @@ pub struct Outbox {
 
 #[derive(Debug, Default)]
 struct Pending {
-    notes: VecDeque<Note>,
+    changes: VecDeque<Change>,
     weight: usize,
 }
 
 impl Outbox {
-    pub fn take(&self) -> Vec<Note> {
-        std::mem::take(&mut *self.pending.lock()).notes.into()
+    pub fn take(&self) -> Vec<Change> {
+        std::mem::take(&mut *self.pending.lock()).changes.into()
     }
 
-    /// The notes, and the requests that are open after exactly those: no note is made while `desk` is held.
-    pub fn take_with_census(&self, desk: &Desk) -> (Vec<Note>, Vec<Load>) {
-        (self.take(), desk.journeys().filter_map(|(&id, journey)| load(id, journey)).take(MAX_CENSUS).collect())
+    /// The changes, and the requests that are open after exactly those: no change is made while `state` is held.
+    pub fn take_with_in_flight(&self, state: &State) -> (Vec<Change>, Vec<Load>) {
+        (self.take(), state.requests().filter_map(|(&id, tracked)| load(id, tracked)).take(MAX_IN_FLIGHT).collect())
     }
 
-    fn push(&self, note: Note) {
+    fn push(&self, change: Change) {
         let mut pending = self.pending.lock();
-        if pending.notes.is_empty() {
+        if pending.changes.is_empty() {
             self.filled.notify_one();
         }
-        pending.weight += note.weight();
-        pending.notes.push_back(note);
+        pending.weight += change.weight();
+        pending.changes.push_back(change);
         while pending.weight > MAX_WEIGHT
-            && let Some(oldest) = pending.notes.pop_front()
+            && let Some(oldest) = pending.changes.pop_front()
         {
             pending.weight -= oldest.weight();
         }
@@ -54,28 +54,28 @@ impl Outbox {
 }
 
 impl Observer for Outbox {
-    fn booked(&self, id: RequestId, journey: &Journey) {
-        let Some(load) = load(id, journey) else { return };
-        let prompt = Some(&journey.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
-        self.push(Note::Booked { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None });
+    fn assigned(&self, id: RequestId, tracked: &RequestState) {
+        let Some(load) = load(id, tracked) else { return };
+        let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
+        self.push(Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None });
     }
 
-    fn first_byte(&self, id: RequestId, journey: &Journey) {
-        if journey.endpoint.is_some() {
-            self.push(Note::FirstByte { id: alias(id) });
+    fn first_byte(&self, id: RequestId, tracked: &RequestState) {
+        if tracked.endpoint.is_some() {
+            self.push(Change::FirstByte { id: alias(id) });
         }
     }
 
-    fn finished(&self, id: RequestId, journey: &Journey, Finish { outcome, .. }: &Finish) {
-        if journey.endpoint.is_some() {
-            self.push(Note::Ended { id: alias(id), ending: outcome.ending, usage: outcome.usage });
+    fn finished(&self, id: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
+        if tracked.endpoint.is_some() {
+            self.push(Change::Ended { id: alias(id), ending: outcome.ending, usage: outcome.usage });
         }
     }
 }
 
-fn load(id: RequestId, journey: &Journey) -> Option<Load> {
-    let (body_bytes, answered) = (journey.request.body_bytes, journey.first_byte.is_some());
-    Some(Load { id: alias(id), address: journey.endpoint?, body_bytes, answered })
+fn load(id: RequestId, tracked: &RequestState) -> Option<Load> {
+    let (body_bytes, answered) = (tracked.request.body_bytes, tracked.first_byte.is_some());
+    Some(Load { id: alias(id), address: tracked.endpoint?, body_bytes, answered })
 }
 
 /// The name of a request in the store.
@@ -92,16 +92,17 @@ mod tests {
     use super::{super::batch::Batch, *};
 
     #[test]
-    fn with_nobody_to_empty_it_the_newest_notes_stay_and_fit_in_an_entry() {
+    fn with_nobody_to_empty_it_the_newest_changes_stay_and_fit_in_an_entry() {
         let prompt = Prompt::chain(0, (0..9000).map(|piece| (piece, 400_000))).into();
-        let mut journey = Journey::new(Request { prompt, body_bytes: u64::MAX, ..Request::default() }, Instant::now());
-        journey.endpoint = "[1::1]:65535".parse().ok();
+        let mut tracked =
+            RequestState::new(Request { prompt, body_bytes: u64::MAX, ..Request::default() }, Instant::now());
+        tracked.endpoint = "[1::1]:65535".parse().ok();
         let (outbox, id) = (Outbox::default(), |serial| RequestId { origin: 1, serial });
-        (0..1000).for_each(|serial| outbox.booked(id(serial), &journey));
+        (0..1000).for_each(|serial| outbox.assigned(id(serial), &tracked));
 
-        let (notes, last) = (outbox.take(), load(id(999), &journey).unwrap());
-        assert!(matches!(notes.last(), Some(Note::Booked { load, .. }) if *load == last));
-        let entry = Batch { replica: 0, notes, census: Some(vec![last; MAX_CENSUS]) }.encode();
+        let (changes, last) = (outbox.take(), load(id(999), &tracked).unwrap());
+        assert!(matches!(changes.last(), Some(Change::Assigned { load, .. }) if *load == last));
+        let entry = Batch { replica: 0, changes, in_flight: Some(vec![last; MAX_IN_FLIGHT]) }.encode();
         assert!(entry.len() <= batch::MAX_BYTES, "{}", entry.len());
     }
 }

@@ -1,7 +1,7 @@
 //! The other replicas' open requests. It turns their batches into the picker's events, and does no IO.
 //!
 //! No clocks are compared. A request that is read from the stream's past is kept from the picker until it has ended, and
-//! then leaves only its prefix, or until a new census shows that it is still open.
+//! then leaves only its prefix, or until a new heartbeat shows that it is still open.
 
 use std::{
     net::SocketAddr,
@@ -12,12 +12,12 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use usher_picker::{Adopted, Event, Outcome, Prompt, RequestId};
 
-use super::batch::{self, Batch, Load, Note};
+use super::batch::{self, Batch, Change, Load};
 
 /// How often a replica with open requests lists them.
-pub const CENSUS_PERIOD: Duration = Duration::from_secs(1);
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 /// A replica that is silent for this long is gone.
-const SILENCE: Duration = CENSUS_PERIOD.saturating_mul(5);
+const SILENCE: Duration = HEARTBEAT_PERIOD.saturating_mul(5);
 /// Past this weight, more requests are ignored. It is room for 30,000 prompts of 32,000 tokens.
 const MAX_WEIGHT: usize = 128 << 20;
 
@@ -56,8 +56,8 @@ impl Peers {
     pub fn receive(&mut self, batch: Batch, age: Age<'_>, now: Instant) -> Vec<Event> {
         let requests = self.by_replica.remove(&batch.replica).map(|peer| peer.requests).unwrap_or_default();
         let mut update = Update { replica: batch.replica, requests, weight: &mut self.weight, age, events: Vec::new() };
-        batch.notes.into_iter().for_each(|note| update.note(note));
-        batch.census.into_iter().for_each(|census| update.census(census));
+        batch.changes.into_iter().for_each(|change| update.change(change));
+        batch.in_flight.into_iter().for_each(|in_flight| update.in_flight(in_flight));
         let Update { requests, events, .. } = update;
         if !requests.is_empty() {
             self.by_replica.insert(batch.replica, Peer { last_heard: now, requests });
@@ -68,7 +68,7 @@ impl Peers {
     /// Releases the requests of the replicas that have fallen silent.
     pub fn sweep(&mut self, now: Instant) -> Vec<Event> {
         let silent = self.by_replica.iter().filter(|(_, peer)| now - peer.last_heard >= SILENCE);
-        let farewell = |(&replica, _)| Batch { replica, notes: Vec::new(), census: Some(Vec::new()) };
+        let farewell = |(&replica, _)| Batch { replica, changes: Vec::new(), in_flight: Some(Vec::new()) };
         let farewells: Vec<_> = silent.map(farewell).collect();
         farewells.into_iter().flat_map(|batch| self.receive(batch, Age::Fresh, now)).collect()
     }
@@ -84,31 +84,31 @@ struct Update<'a> {
 }
 
 impl Update<'_> {
-    fn note(&mut self, note: Note) {
-        match note {
-            Note::Booked { load, prompt, incarnation } => {
+    fn change(&mut self, change: Change) {
+        match change {
+            Change::Assigned { load, prompt, incarnation } => {
                 let current = if let Age::Past(servers) = self.age { servers.get(&load.address) } else { None };
                 let cache_is_gone = current.zip(incarnation).is_some_and(|(&now, then)| now != then);
-                self.book(load, Some(prompt).filter(|_| !cache_is_gone));
+                self.assign(load, Some(prompt).filter(|_| !cache_is_gone));
             }
-            Note::FirstByte { id } => {
+            Change::FirstByte { id } => {
                 if let Some(open) = self.requests.get(&id) {
-                    self.book(Load { answered: true, ..open.load }, None);
+                    self.assign(Load { answered: true, ..open.load }, None);
                 }
             }
-            Note::Ended { id, ending, usage } => self.end(id, Outcome { ending, usage, ..Outcome::default() }),
+            Change::Ended { id, ending, usage } => self.end(id, Outcome { ending, usage, ..Outcome::default() }),
         }
     }
 
-    fn census(&mut self, census: Vec<Load>) {
-        let listed: HashSet<u64> = census.iter().map(|load| load.id).collect();
+    fn in_flight(&mut self, in_flight: Vec<Load>) {
+        let listed: HashSet<u64> = in_flight.iter().map(|load| load.id).collect();
         let ended: Vec<u64> = self.requests.keys().copied().filter(|id| !listed.contains(id)).collect();
         ended.into_iter().for_each(|id| self.end(id, Outcome::default()));
-        census.into_iter().for_each(|load| self.book(load, None));
+        in_flight.into_iter().for_each(|load| self.assign(load, None));
     }
 
     /// Records a request or its progress. It keeps the prompt that it had at first.
-    fn book(&mut self, load: Load, prompt: Option<Arc<Prompt>>) {
+    fn assign(&mut self, load: Load, prompt: Option<Arc<Prompt>>) {
         let id = self.name(load.id);
         if !self.requests.contains_key(&load.id) {
             let prompt = prompt.unwrap_or_default();

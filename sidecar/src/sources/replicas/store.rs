@@ -106,10 +106,10 @@ impl Connection<'_> {
             command.arg("BLOCK").arg(BLOCK.as_millis() as u64);
         }
         command.arg("COUNT").arg(self.page_entries).arg("STREAMS").arg(&self.store.key).arg(cursor.at.to_string());
-        let reply: Option<StreamReadReply> = self.ask(command).await?;
+        let response: Option<StreamReadReply> = self.ask(command).await?;
 
         let mut entries = Vec::new();
-        for mut entry in reply.into_iter().flat_map(|reply| reply.keys).flat_map(|stream| stream.ids) {
+        for mut entry in response.into_iter().flat_map(|response| response.keys).flat_map(|stream| stream.ids) {
             let value = if let Some(Value::BulkString(value)) = entry.map.remove(FIELD) { value } else { Vec::new() };
             cursor.advance(Position::of(&entry)?, value.len());
             entries.push(value);

@@ -3,7 +3,7 @@
 mod args;
 mod engines;
 mod models;
-pub mod page;
+pub mod parser;
 mod server;
 mod spec;
 
@@ -43,7 +43,7 @@ struct Shared {
     interval: Duration,
     location: Location,
     client: Client,
-    parser: page::Parser,
+    parser: parser::Parser,
     token: Option<Token>,
     api_key: Option<Token>,
     sink: Sink,
@@ -67,7 +67,7 @@ impl Scrapers {
             interval: args.refresh_metrics_interval,
             location: args.location.clone(),
             client: args.location.client()?,
-            parser: page::Parser::new(config),
+            parser: parser::Parser::new(config),
             token: open(&args.model_server_metrics_token_file, "--model-server-metrics-token-file")?,
             api_key: open(&args.model_server_api_key_file, "--model-server-api-key-file")?,
             sink,
@@ -99,7 +99,7 @@ impl Scrapers {
         self.shared.refresh.send_replace(());
     }
 
-    /// The body of a reply to `GET /v1/models` for the whole pool, if any server has given its list.
+    /// The body of a response to `GET /v1/models` for the whole pool, if any server has given its list.
     pub fn models_union(&self) -> Option<Bytes> {
         let catalogues: Vec<_> = self.tasks.lock().values().filter_map(|task| task.server.catalogue()).collect();
         models::union(&catalogues)

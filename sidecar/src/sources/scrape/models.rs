@@ -16,7 +16,7 @@ pub struct Catalogue {
 }
 
 #[derive(Deserialize)]
-struct Reply {
+struct List {
     data: Vec<Box<RawValue>>,
 }
 
@@ -38,7 +38,7 @@ impl Catalogue {
     /// `None` unless the body lists a model. An entry that cannot be read is left out.
     pub fn parse(body: &[u8]) -> Option<Self> {
         let mut catalogue = Self { models: Vec::new(), entries: Vec::new() };
-        for raw in serde_json::from_slice::<Reply>(body).ok()?.data {
+        for raw in serde_json::from_slice::<List>(body).ok()?.data {
             let Ok(Entry { id, parent, aliases }) = serde_json::from_str(raw.get()) else { continue };
             let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
             catalogue.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
@@ -52,7 +52,7 @@ impl Catalogue {
     }
 }
 
-/// A reply that lists each model once, or `None` if no list is known. Clients take the first entry for the default model,
+/// A response that lists each model once, or `None` if no list is known. Clients take the first entry for the default model,
 /// so entries keep their place in their server's list, where base models come before adapters.
 pub fn union(catalogues: &[Arc<Catalogue>]) -> Option<Bytes> {
     let mut by_id = BTreeMap::new();
@@ -78,7 +78,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reply_without_a_model_is_unknown() {
+    fn a_response_without_a_model_is_unknown() {
         for body in ["", "ok", "{}", r#"{"data":[]}"#, r#"{"data":[1]}"#] {
             assert!(Catalogue::parse(body.as_bytes()).is_none(), "{body}");
         }

@@ -91,12 +91,12 @@ impl Server {
         let mut asked = shared.refresh.subscribe();
         loop {
             asked.mark_unchanged();
-            let reply = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
-            self.note_port(&reply);
+            let response = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
+            self.note_port(&response);
             // Where the page is on another port, nothing else would notice that this one has opened.
             let is_probe =
-                matches!(reply, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
-            self.note_models(url, reply.map(|body| Catalogue::parse(&body)));
+                matches!(response, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
+            self.note_models(url, response.map(|body| Catalogue::parse(&body)));
             tokio::select! {
                 () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}
                 () = self.reopened.notified() => {}
@@ -104,11 +104,11 @@ impl Server {
         }
     }
 
-    fn note_models(&self, url: &Uri, reply: Result<Option<Catalogue>, Error>) {
+    fn note_models(&self, url: &Uri, response: Result<Option<Catalogue>, Error>) {
         let address = self.endpoint.address;
         let event = self.unless_retired(|state| {
             let mut keys = self.shared.keys.lock();
-            state.catalogue = match reply {
+            state.catalogue = match response {
                 Err(Error::Status(status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))) => {
                     let cause = format_args!("{url}: {status}; to route by model, check --model-server-api-key-file");
                     keys.fail(&address, &self.endpoint.name, cause);
@@ -184,7 +184,7 @@ mod tests {
         let start = Instant::now();
         refresh.send_replace(());
         next_reading(MODELS_PERIOD, &mut asked).await;
-        assert!(start.elapsed() <= MODEL_WAIT / 2, "the reply needs time too");
+        assert!(start.elapsed() <= MODEL_WAIT / 2, "the response needs time too");
 
         next_reading(MODELS_PERIOD, &mut asked).await;
         assert!(start.elapsed() > MODELS_PERIOD * 4 / 5, "nobody asked a second time");

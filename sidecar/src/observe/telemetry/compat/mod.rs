@@ -10,14 +10,14 @@ use usher_picker::RefusalReason;
 
 use self::scheme::{NEW, OLD, Scheme};
 use super::{
+    cardinality::{CardinalityLimiter, Key, MAX_UNLISTED},
+    exposition::Exposition,
     figures::Figures,
     histogram::{BYTES, Histogram, LATENCY},
-    page::Page,
     pool::{Pool, Queue},
     record::{Outcome, Record, is_unplaced},
-    roster::{GUEST_SEATS, Key, Roster},
 };
-use crate::scheduler::{Finish, Journey};
+use crate::scheduler::{Finish, RequestState};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,7 +31,7 @@ pub enum Names {
 pub struct Compat {
     schemes: &'static [Scheme],
     pool_name: String,
-    pub flows: Roster<Flow>,
+    pub flows: CardinalityLimiter<Flow>,
 }
 
 /// The ended requests of one model, alias and priority.
@@ -39,7 +39,7 @@ pub struct Compat {
 pub struct Flow {
     figures: Figures,
     request_bytes: Histogram,
-    reply_bytes: Histogram,
+    response_bytes: Histogram,
     /// By `error_code`.
     errors: BTreeMap<&'static str, u64>,
     /// By `outcome`.
@@ -59,7 +59,7 @@ impl Default for Flow {
         Self {
             figures: Figures::default(),
             request_bytes: Histogram::new(BYTES),
-            reply_bytes: Histogram::new(BYTES),
+            response_bytes: Histogram::new(BYTES),
             errors: ["ModelServerError", "ResourceExhausted", "ServiceUnavailable"].map(|code| (code, 0)).into(),
             waits: BTreeMap::new(),
         }
@@ -73,53 +73,60 @@ impl Compat {
             Names::New => &[NEW],
             Names::Both => &[OLD, NEW],
         };
-        Self { schemes, pool_name: pool_name.into(), flows: Roster::default() }
+        Self { schemes, pool_name: pool_name.into(), flows: CardinalityLimiter::default() }
     }
 
-    pub fn count(&mut self, journey: &Journey, finish: &Finish, record: &Record) {
-        self.flows.count(key(journey), record.is_served(), |flow| {
+    pub fn count(&mut self, tracked: &RequestState, finish: &Finish, record: &Record) {
+        self.flows.count(key(tracked), record.is_served(), |flow| {
             flow.figures.count(record);
             flow.request_bytes.observe(record.body_bytes as f64);
-            flow.reply_bytes.observe(record.is_served().then_some(finish.reply_bytes as f64));
+            flow.response_bytes.observe(record.is_served().then_some(finish.response_bytes as f64));
             if let Some(code) = error_code(record) {
                 *flow.errors.entry(code).or_default() += 1;
             }
-            let waits = flow.waits.entry(queue_outcome(journey, record)).or_insert_with(|| Histogram::new(LATENCY));
+            let waits = flow.waits.entry(queue_outcome(tracked, record)).or_insert_with(|| Histogram::new(LATENCY));
             waits.observe(record.waited.as_secs_f64());
         });
     }
 
-    /// A model needs no seat to be named here: an autoscaler must see its queue while no pod lists or serves it.
-    pub fn census<'a>(&self, journeys: impl Iterator<Item = &'a Journey>) -> HashMap<Key, Open> {
+    /// A model needs no series of its own to be named here: an autoscaler must see its queue while no pod lists or serves it.
+    pub fn count_in_flight<'a>(&self, requests: impl Iterator<Item = &'a RequestState>) -> HashMap<Key, Open> {
         let mut exact = HashMap::<Key, Open>::default();
         let other = Key::other();
-        for journey in journeys {
-            let key = Some(key(journey)).filter(Key::is_short).unwrap_or_else(|| other.clone());
-            let queued = is_unplaced(journey);
-            let queued_bytes = if queued { journey.request.body_bytes } else { 0 };
+        for tracked in requests {
+            let key = Some(key(tracked)).filter(Key::is_short).unwrap_or_else(|| other.clone());
+            let queued = is_unplaced(tracked);
+            let queued_bytes = if queued { tracked.request.body_bytes } else { 0 };
             exact.entry(key).or_default().add(Open { running: (!queued).into(), queued: queued.into(), queued_bytes });
         }
         exact
     }
 
-    pub fn write(&self, page: &mut Page, open: &HashMap<Key, Open>, pool: &Pool, queue: &Queue, picks: &Histogram) {
+    pub fn write(
+        &self,
+        out: &mut Exposition,
+        open: &HashMap<Key, Open>,
+        pool: &Pool,
+        queue: &Queue,
+        picks: &Histogram,
+    ) {
         let open = self.cap(open);
         for scheme in self.schemes {
-            self.flows.iter().for_each(|(key, flow)| scheme.write_flow(page, &self.pool_name, &key, flow));
-            open.iter().for_each(|(key, open)| scheme.write_open(page, &self.pool_name, key, open));
-            scheme.write_pool(page, &self.pool_name, pool, queue);
-            scheme.write_picks(page, picks);
+            self.flows.iter().for_each(|(key, flow)| scheme.write_flow(out, &self.pool_name, &key, flow));
+            open.iter().for_each(|(key, open)| scheme.write_open(out, &self.pool_name, key, open));
+            scheme.write_pool(out, &self.pool_name, pool, queue);
+            scheme.write_picks(out, picks);
         }
     }
 
-    /// Every key with a seat, at zero if need be, and the busiest of the others.
+    /// Every key with a series, at zero if need be, and the busiest of the others.
     fn cap(&self, open: &HashMap<Key, Open>) -> HashMap<Key, Open> {
         let mut capped: HashMap<_, _> = self.flows.iter().map(|(key, _)| (key, Open::default())).collect();
-        let room = capped.len() + GUEST_SEATS;
+        let room = capped.len() + MAX_UNLISTED;
         let mut open: Vec<_> = open.iter().collect();
         open.sort_unstable_by_key(|(_, open)| std::cmp::Reverse(open.running + open.queued));
         for (key, &open) in open {
-            let is_named = self.flows.has_seat(key) || (capped.len() < room && key.is_printable());
+            let is_named = self.flows.has_series(key) || (capped.len() < room && key.is_printable());
             capped.entry(if is_named { key.clone() } else { Key::other() }).or_default().add(open);
         }
         capped
@@ -134,10 +141,10 @@ impl Open {
     }
 }
 
-fn key(journey: &Journey) -> Key {
-    let model = journey.request.model.clone();
-    let alias = journey.asked_model.as_ref().filter(|&asked| Some(asked) != model.as_ref()).cloned();
-    Key { model, alias, priority: journey.request.priority }
+fn key(tracked: &RequestState) -> Key {
+    let model = tracked.request.model.clone();
+    let alias = tracked.asked_model.as_ref().filter(|&asked| Some(asked) != model.as_ref()).cloned();
+    Key { model, alias, priority: tracked.request.priority }
 }
 
 fn error_code(record: &Record) -> Option<&'static str> {
@@ -149,12 +156,12 @@ fn error_code(record: &Record) -> Option<&'static str> {
     }
 }
 
-fn queue_outcome(journey: &Journey, record: &Record) -> &'static str {
+fn queue_outcome(tracked: &RequestState, record: &Record) -> &'static str {
     match record.refusal {
         Some(RefusalReason::QueueFull | RefusalReason::Shed) => "RejectedCapacity",
         Some(RefusalReason::QueueTimeout) => "EvictedTTL",
         Some(RefusalReason::NoEndpoints) => "RejectedOther",
-        None if is_unplaced(journey) => "EvictedContextCancelled",
+        None if is_unplaced(tracked) => "EvictedContextCancelled",
         None => "Dispatched",
     }
 }

@@ -2,11 +2,11 @@
 
 use super::{Flow, Open};
 use crate::observe::telemetry::{
+    cardinality::Key,
+    exposition::{Exposition, Labels},
     figures::Names,
     histogram::Histogram,
-    page::{Labels, Page},
     pool::{Pool, Queue},
-    roster::Key,
 };
 
 /// usher keeps only a hash of a tenant's name, so every request is in the Go picker's default flow.
@@ -21,7 +21,7 @@ pub struct Scheme {
     picker: &'static str,
     histograms: Names,
     request_bytes: &'static str,
-    reply_bytes: &'static str,
+    response_bytes: &'static str,
     running: &'static str,
     ready: &'static str,
     /// A name, and the label of the endpoint.
@@ -42,7 +42,7 @@ pub const OLD: Scheme = Scheme {
         cached_tokens: "inference_objective_prompt_cached_tokens",
     },
     request_bytes: "inference_objective_request_sizes",
-    reply_bytes: "inference_objective_response_sizes",
+    response_bytes: "inference_objective_response_sizes",
     running: "inference_objective_running_requests",
     ready: "inference_pool_ready_pods",
     endpoint_queue: ("inference_pool_per_pod_queue_size", "model_server_pod"),
@@ -62,79 +62,84 @@ pub const NEW: Scheme = Scheme {
         cached_tokens: "llm_d_epp_request_cached_tokens",
     },
     request_bytes: "llm_d_epp_request_size_bytes",
-    reply_bytes: "llm_d_epp_response_size_bytes",
+    response_bytes: "llm_d_epp_response_size_bytes",
     running: "llm_d_epp_request_running",
     ready: "llm_d_epp_ready_endpoints",
     endpoint_queue: ("llm_d_epp_per_endpoint_queue_size", "model_server_endpoint"),
 };
 
 impl Scheme {
-    pub fn write_flow(&self, page: &mut Page, pool_name: &str, key: &Key, flow: &Flow) {
+    pub fn write_flow(&self, out: &mut Exposition, pool_name: &str, key: &Key, flow: &Flow) {
         let priority = key.priority.to_string();
         let all = labels(key, &priority, pool_name);
         let (request, labels) = (self.request, self.choose(&all[..2], &all[..4]));
 
         let (name, count) = (format!("{request}_request_total"), flow.figures.outcomes.iter().sum());
-        page.counter(&name, self.choose(&all[..3], &all[..4]), count, "Requests that have ended.");
+        out.counter(&name, self.choose(&all[..3], &all[..4]), count, "Requests that have ended.");
         for (code, &count) in &flow.errors {
             let labels = [labels, &[("error_code", code)]].concat();
-            page.counter(&format!("{request}_request_error_total"), &labels, count, "Requests that ended in an error.");
+            out.counter(&format!("{request}_request_error_total"), &labels, count, "Requests that ended in an error.");
         }
-        flow.figures.write(page, &self.histograms, labels, self.choose(&[], &[("streaming", "true")]));
-        page.histogram(self.request_bytes, labels, &flow.request_bytes, "The size of a request's body, in bytes.");
-        page.histogram(self.reply_bytes, labels, &flow.reply_bytes, "The size of a served reply's body, in bytes.");
+        flow.figures.write(out, &self.histograms, labels, self.choose(&[], &[("streaming", "true")]));
+        out.histogram(self.request_bytes, labels, &flow.request_bytes, "The size of a request's body, in bytes.");
+        out.histogram(
+            self.response_bytes,
+            labels,
+            &flow.response_bytes,
+            "The size of a served response's body, in bytes.",
+        );
         for (outcome, waits) in &flow.waits {
             let name = format!("{}_flow_control_request_queue_duration_seconds", self.picker);
             let labels = [&all[..], &[("outcome", outcome)]].concat();
-            page.histogram(&name, &labels, waits, "Time that a request waited in the picker.");
+            out.histogram(&name, &labels, waits, "Time that a request waited in the picker.");
         }
     }
 
-    pub fn write_open(&self, page: &mut Page, pool_name: &str, key: &Key, open: &Open) {
+    pub fn write_open(&self, out: &mut Exposition, pool_name: &str, key: &Key, open: &Open) {
         let priority = key.priority.to_string();
         let all = labels(key, &priority, pool_name);
         let help = "This gateway's requests that are on a model server.";
-        page.gauge(self.running, self.choose(&all[..1], &all[..4]), f64::from(open.running), help);
+        out.gauge(self.running, self.choose(&all[..1], &all[..4]), f64::from(open.running), help);
         for (suffix, value, help) in [
             ("size", open.queued.into(), "Requests that wait in the picker."),
             ("bytes", open.queued_bytes as f64, "The size of the waiting requests' bodies."),
         ] {
-            page.gauge(&format!("{}_flow_control_queue_{suffix}", self.picker), &all, value, help);
+            out.gauge(&format!("{}_flow_control_queue_{suffix}", self.picker), &all, value, help);
         }
     }
 
-    pub fn write_pool(&self, page: &mut Page, pool_name: &str, pool: &Pool, queue: &Queue) {
+    pub fn write_pool(&self, out: &mut Exposition, pool_name: &str, pool: &Pool, queue: &Queue) {
         let name = ("name", pool_name);
-        page.gauge(self.ready, &[name], pool.ready.map(|count| count as f64), "Endpoints that can be picked.");
+        out.gauge(self.ready, &[name], pool.ready.map(|count| count as f64), "Endpoints that can be picked.");
         for (suffix, mean) in [
             ("kv_cache_utilization", pool.mean(|pod| pod.kv_usage)),
             ("queue_size", pool.mean(|pod| pod.waiting)),
             ("running_requests", pool.mean(|pod| pod.running)),
         ] {
-            page.gauge(&format!("{}_average_{suffix}", self.pool), &[name], mean, "A mean over the ready endpoints.");
+            out.gauge(&format!("{}_average_{suffix}", self.pool), &[name], mean, "A mean over the ready endpoints.");
         }
         let (metric, label) = self.endpoint_queue;
         for ports in pool.endpoints.chunk_by(|a, b| a.name == b.name) {
             for (rank, endpoint) in ports.iter().enumerate() {
                 let pod = endpoint.name.rsplit('/').next().unwrap_or_default();
                 let labels = [(label, &*format!("{pod}-rank-{rank}")), name];
-                page.gauge(metric, &labels, endpoint.waiting.map(f64::from), "Requests in an endpoint's own queue.");
+                out.gauge(metric, &labels, endpoint.waiting.map(f64::from), "Requests in an endpoint's own queue.");
             }
         }
         let labels = [("inference_pool", pool_name), ("stage", "effective")];
         let (name, help) = (format!("{}_flow_control_pool_saturation", self.picker), "How full the pool is.");
-        page.gauge(&name, self.choose(&labels[..1], &labels), queue.saturation, help);
+        out.gauge(&name, self.choose(&labels[..1], &labels), queue.saturation, help);
     }
 
     /// usher admits, queues and picks in one step, which stands for all three of these.
-    pub fn write_picks(&self, page: &mut Page, picks: &Histogram) {
+    pub fn write_picks(&self, out: &mut Exposition, picks: &Histogram) {
         for (stage, labels) in [
             ("scheduler_e2e", &[][..]),
             ("flow_control_dispatch_cycle", &[]),
             ("flow_control_request_enqueue", &[FAIRNESS]),
         ] {
             let name = format!("{}_{stage}_duration_seconds", self.picker);
-            page.histogram(&name, labels, picks, "Time taken to decide on a new request.");
+            out.histogram(&name, labels, picks, "Time taken to decide on a new request.");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Replies in OpenAI's forms, whole or as server-sent events.
+//! Responses in OpenAI's forms, whole or as server-sent events.
 
 use std::{convert::Infallible, time::UNIX_EPOCH};
 
@@ -13,7 +13,7 @@ use super::{machine::Output, request::Api};
 const WORDS: [&str; 8] = [" This", " reply", " comes", " from", " a", " mock", " model", "."];
 
 #[derive(Debug)]
-pub struct Reply {
+pub struct Completion {
     pub api: Api,
     pub serial: u64,
     pub model: String,
@@ -21,7 +21,7 @@ pub struct Reply {
     pub output_tokens: u32,
 }
 
-impl Reply {
+impl Completion {
     pub async fn whole(self, mut output: watch::Receiver<Output>) -> Response {
         while output.changed().await.is_ok() {}
         let text: String = (0..self.output_tokens).map(word).collect();
@@ -36,16 +36,16 @@ impl Reply {
 
     /// As with vLLM, the headers leave at once, and the body begins with the first token.
     pub fn stream(self, output: watch::Receiver<Output>, with_usage: bool) -> Response {
-        let chunks = futures::stream::unfold((self, output, 0), move |(reply, mut output, sent)| async move {
+        let chunks = futures::stream::unfold((self, output, 0), move |(response, mut output, sent)| async move {
             let made = *output.wait_for(|output| output.tokens > sent).await.ok()?;
-            let mut events: String = (sent..made.tokens).map(|index| reply.token_event(index)).collect();
-            if made.tokens == reply.output_tokens {
+            let mut events: String = (sent..made.tokens).map(|index| response.token_event(index)).collect();
+            if made.tokens == response.output_tokens {
                 if with_usage {
-                    events += &reply.usage_event(made);
+                    events += &response.usage_event(made);
                 }
                 events += "data: [DONE]\n\n";
             }
-            Some((Ok::<_, Infallible>(events), (reply, output, made.tokens)))
+            Some((Ok::<_, Infallible>(events), (response, output, made.tokens)))
         });
         warp::reply::with_header(warp::reply::stream(chunks), CONTENT_TYPE, "text/event-stream").into_response()
     }

@@ -10,7 +10,7 @@ use usher_picker::{Outcome, Pick, RefusalReason, Request};
 use usher_wire::Fallback;
 
 #[derive(Clone, Debug)]
-pub struct Journey {
+pub struct RequestState {
     /// The client's `x-request-id`, or the one that Envoy made up. Not unique. Empty, like the path, if the sidecar was
     /// never asked.
     pub request_id: String,
@@ -22,13 +22,13 @@ pub struct Journey {
     pub pick: Option<Pick>,
     /// Why it went on without a verdict.
     pub fallback: Option<Fallback>,
-    /// Where it is booked, which in the end is who served it.
+    /// The endpoint that it is assigned to, which in the end is the one that served it.
     pub endpoint: Option<SocketAddr>,
-    /// From leaving the gateway to the first byte of the reply's body.
+    /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
 }
 
-impl Journey {
+impl RequestState {
     pub fn new(request: Request, arrived: Instant) -> Self {
         Self {
             request_id: String::new(),
@@ -53,9 +53,9 @@ impl Journey {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Finish {
     pub outcome: Outcome,
-    /// What the client got, if a reply began.
+    /// What the client got, if a response began.
     pub status: Option<u16>,
-    pub reply_bytes: u64,
+    pub response_bytes: u64,
     /// Set if the picker turned it away.
     pub refusal: Option<RefusalReason>,
 }
@@ -83,7 +83,7 @@ impl From<usher_wire::End> for Finish {
         Self {
             outcome: Outcome { ending, duration, chunks: end.chunks, usage },
             status: Some(end.status).filter(|&status| status > 0),
-            reply_bytes: end.reply_bytes,
+            response_bytes: end.reply_bytes,
             refusal: None,
         }
     }

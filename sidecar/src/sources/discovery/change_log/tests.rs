@@ -34,14 +34,14 @@ fn reporter() -> (watch::Sender<Listing>, mpsc::UnboundedReceiver<Change>) {
 
 #[test]
 fn a_change_names_the_pods_and_counts_each_once() {
-    let old = Census::of(&[member(0, 80, None), member(1, 80, None), member(2, 80, Some("no IP"))], Unit::Pods);
+    let old = Membership::of(&[member(0, 80, None), member(1, 80, None), member(2, 80, Some("no IP"))], Unit::Pods);
     let new = [
         member(1, 80, Some("leaving")),
         member(2, 80, Some("not ready")),
         member(3, 80, Some("off")),
         member(3, 81, None),
     ];
-    let change = old.change_to(&Census::of(&new, Unit::Pods)).unwrap();
+    let change = old.change_to(&Membership::of(&new, Unit::Pods)).unwrap();
     assert_eq!(change.to_string(), "Ready pods went from 2 to 1; added llm/p3; removed llm/p0, llm/p1");
     assert_eq!(change.excluded.unwrap(), "llm/p1 (leaving)");
 }

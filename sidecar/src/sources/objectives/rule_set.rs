@@ -7,7 +7,7 @@ use usher_picker::intake::{Intake, Rewrite};
 use super::object::{Content, Kind, Object};
 
 #[derive(Debug, Default)]
-pub struct Book {
+pub struct RuleSet {
     objectives: BTreeMap<String, i32>,
     /// Oldest first.
     rewrites: Vec<Rewrite>,
@@ -15,7 +15,7 @@ pub struct Book {
     pub skipped: BTreeSet<(String, String)>,
 }
 
-impl Book {
+impl RuleSet {
     /// Of objects that share a kind and a name, the first counts.
     pub fn new(objects: impl IntoIterator<Item = (Kind, Object)>) -> Self {
         let mut seen = BTreeSet::new();
@@ -23,15 +23,15 @@ impl Book {
         objects.retain(|(kind, object)| seen.insert((*kind, object.name.clone())));
         objects.sort_by_key(|(_, object)| (object.created.clone(), object.name.clone()));
 
-        let mut book = Self::default();
+        let mut rules = Self::default();
         for (kind, Object { name, content, .. }) in objects {
             match content {
-                Ok(Content::Priority(priority)) => book.objectives.extend([(name, priority)]),
-                Ok(Content::Rewrite(rewrite)) => book.rewrites.push(rewrite),
-                Err(cause) => book.skipped.extend([(format!("{} {name}", kind.name()), cause)]),
+                Ok(Content::Priority(priority)) => rules.objectives.extend([(name, priority)]),
+                Ok(Content::Rewrite(rewrite)) => rules.rewrites.push(rewrite),
+                Err(cause) => rules.skipped.extend([(format!("{} {name}", kind.name()), cause)]),
             }
         }
-        book
+        rules
     }
 
     /// The file's rules count as the oldest, so they win.
@@ -57,18 +57,18 @@ mod tests {
     #[test]
     fn rewrites_go_by_age_after_those_of_the_file() {
         let objects = [("a", 2026), ("c", 2025), ("b", 2025), ("a", 2020)];
-        let book = Book::new(objects.map(|(name, year)| object(Kind::Rewrite, name, year, 0)));
+        let rules = RuleSet::new(objects.map(|(name, year)| object(Kind::Rewrite, name, year, 0)));
         let from_file = Intake { rewrites: vec![Rewrite { name: "file".into(), rules: vec![] }], ..Intake::default() };
-        let names: Vec<_> = book.added_to(&from_file).rewrites.into_iter().map(|rewrite| rewrite.name).collect();
+        let names: Vec<_> = rules.added_to(&from_file).rewrites.into_iter().map(|rewrite| rewrite.name).collect();
         assert_eq!(names, ["file", "b", "c", "a"]);
     }
 
     #[test]
     fn an_objective_of_the_file_wins_and_then_the_first_of_a_name() {
         let objects = [("a", 1), ("b", 2), ("b", 3)];
-        let book = Book::new(objects.map(|(name, priority)| object(Kind::Objective, name, 2026, priority)));
+        let rules = RuleSet::new(objects.map(|(name, priority)| object(Kind::Objective, name, 2026, priority)));
         let mut from_file = Intake::default();
         from_file.classifier.objectives.insert("a".into(), 9);
-        assert_eq!(book.added_to(&from_file).classifier.objectives, [("a".into(), 9), ("b".into(), 2)].into());
+        assert_eq!(rules.added_to(&from_file).classifier.objectives, [("a".into(), 9), ("b".into(), 2)].into());
     }
 }

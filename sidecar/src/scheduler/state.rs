@@ -1,4 +1,4 @@
-//! What is under the hub's lock: the picker, and the requests that came through this gateway.
+//! What is under the scheduler's lock: the picker, and the requests that came through this gateway.
 
 use std::{
     fmt,
@@ -9,23 +9,23 @@ use std::{
 
 use foldhash::HashMap;
 use usher_picker::{Adopted, Effect, Event, Outcome, Pick, Picker, RANKED, Refusal, Request, RequestId};
-use usher_wire::{Directions, Fallback, Note, Route, Verdict};
+use usher_wire::{Annotations, Fallback, FilterSettings, Route, Verdict};
 
-use super::{Finish, Journey, Observer, Shared, Ticket};
+use super::{Arrival, Finish, Observer, RequestState, Shared};
 
-/// Takes the verdict on a request that had to wait. It is called under the hub's lock.
+/// Takes the verdict on a request that had to wait. It is called under the scheduler's lock.
 pub type Later = Box<dyn FnOnce(Verdict) + Send>;
 
-pub struct Desk {
+pub struct State {
     picker: Picker,
     shared: Arc<Shared>,
-    journeys: HashMap<RequestId, Journey>,
+    requests: HashMap<RequestId, RequestState>,
     undecided: HashMap<RequestId, Undecided>,
     /// The verdict on the request that is arriving, if it gets one at once.
     at_once: Option<Verdict>,
-    directions: Directions,
-    /// Whether `directions` lags behind the picker. A pool that is starting changes them many times between two calls.
-    directions_stale: bool,
+    settings: FilterSettings,
+    /// Whether `settings` lags behind the picker. A pool that is starting changes them many times between two calls.
+    settings_stale: bool,
     /// Threads read the clock before they get the lock, and the picker's time must not run backwards.
     now: Instant,
     alarm: Option<Instant>,
@@ -37,16 +37,16 @@ struct Undecided {
     later: Option<Later>,
 }
 
-impl Desk {
+impl State {
     pub(super) fn new(picker: Picker, shared: Arc<Shared>) -> Self {
         Self {
             picker,
             shared,
-            journeys: HashMap::default(),
+            requests: HashMap::default(),
             undecided: HashMap::default(),
             at_once: None,
-            directions: Directions::default(),
-            directions_stale: true,
+            settings: FilterSettings::default(),
+            settings_stale: true,
             now: Instant::now(),
             alarm: None,
         }
@@ -57,22 +57,22 @@ impl Desk {
     }
 
     /// This gateway's requests that have not ended.
-    pub fn journeys(&self) -> impl ExactSizeIterator<Item = (&RequestId, &Journey)> {
-        self.journeys.iter()
+    pub fn requests(&self) -> impl ExactSizeIterator<Item = (&RequestId, &RequestState)> {
+        self.requests.iter()
     }
 
-    pub fn directions(&mut self) -> &Directions {
-        if std::mem::take(&mut self.directions_stale) {
-            self.directions = super::directions(std::mem::take(&mut self.directions.headers), &self.picker);
+    pub fn settings(&mut self) -> &FilterSettings {
+        if std::mem::take(&mut self.settings_stale) {
+            self.settings = super::settings(std::mem::take(&mut self.settings.headers), &self.picker);
         }
-        &self.directions
+        &self.settings
     }
 
-    /// Picks and books in one step. If the verdict is to wait, `later` makes what will be given the real one.
-    pub fn arrive(&mut self, id: RequestId, ticket: Ticket, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
-        let Ticket { journey, route, annotate } = ticket;
-        let (request, started) = (journey.request.clone(), Instant::now());
-        self.journeys.insert(id, journey);
+    /// Picks and assigns in one step. If the verdict is to wait, `later` makes what will be given the real one.
+    pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
+        let Arrival { tracked, route, annotate } = arrival;
+        let (request, started) = (tracked.request.clone(), Instant::now());
+        self.requests.insert(id, tracked);
         self.undecided.insert(id, Undecided { route, annotate, later: None });
         self.tell(Event::Arrive { id, request }, now);
         let took = started.elapsed();
@@ -85,36 +85,36 @@ impl Desk {
 
     /// A request has left the gateway without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
     pub fn follow(&mut self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
-        let unseen = || Journey::new(Request { body_bytes, ..Request::default() }, now);
-        let journey = self.journeys.entry(id).or_insert_with(unseen);
-        journey.fallback = fallback;
+        let unseen = || RequestState::new(Request { body_bytes, ..Request::default() }, now);
+        let tracked = self.requests.entry(id).or_insert_with(unseen);
+        tracked.fallback = fallback;
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
-        let booked = journey.endpoint.take().is_some();
-        if self.undecided.remove(&id).is_some() || booked {
+        let assigned = tracked.endpoint.take().is_some();
+        if self.undecided.remove(&id).is_some() || assigned {
             self.tell(Event::End { id, outcome: Outcome::default() }, now);
         }
     }
 
     /// Envoy has sent the request to this endpoint.
     pub fn locate(&mut self, id: RequestId, address: SocketAddr, now: Instant) {
-        let Some(journey) = self.journeys.get_mut(&id).filter(|journey| journey.endpoint != Some(address)) else {
+        let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.endpoint != Some(address)) else {
             return;
         };
-        journey.endpoint = Some(address);
-        let event = if journey.pick.is_some() && journey.fallback.is_none() {
+        tracked.endpoint = Some(address);
+        let event = if tracked.pick.is_some() && tracked.fallback.is_none() {
             Event::Served { id, address }
         } else {
-            let Request { prompt, body_bytes, .. } = journey.request.clone();
+            let Request { prompt, body_bytes, .. } = tracked.request.clone();
             Event::Adopt { id, address, load: Adopted { prompt, body_bytes, remote: false } }
         };
-        self.shared.observers.iter().for_each(|observer| observer.booked(id, journey));
+        self.shared.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.tell(event, now);
     }
 
     pub fn first_byte(&mut self, id: RequestId, after: Duration, now: Instant) {
-        let Some(journey) = self.journeys.get_mut(&id).filter(|journey| journey.first_byte.is_none()) else { return };
-        journey.first_byte = Some(after);
-        self.shared.observers.iter().for_each(|observer| observer.first_byte(id, journey));
+        let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.first_byte.is_none()) else { return };
+        tracked.first_byte = Some(after);
+        self.shared.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
         self.tell(Event::FirstByte { id, after: Some(after) }, now);
     }
 
@@ -143,8 +143,8 @@ impl Desk {
     }
 
     pub(super) fn want_headers(&mut self, headers: Vec<String>) {
-        self.directions.headers = headers;
-        self.directions_stale = true;
+        self.settings.headers = headers;
+        self.settings_stale = true;
     }
 
     fn apply(&mut self, effect: Effect) {
@@ -158,24 +158,24 @@ impl Desk {
                 tracing::info!(pod = &*name, %address, duration_ms = after.as_millis() as u64, "endpoint restored");
             }
             Effect::RefreshModels => self.shared.scrapers.get().into_iter().for_each(|all| all.refresh_models()),
-            Effect::ModelMapChanged => self.directions_stale = true,
+            Effect::ModelMapChanged => self.settings_stale = true,
         }
     }
 
     fn route(&mut self, id: RequestId, pick: Pick) {
         let Some(Undecided { mut route, annotate, later }) = self.undecided.remove(&id) else { return };
-        let Some((journey, best)) = self.journeys.get_mut(&id).zip(pick.candidates.first()) else { return };
+        let Some((tracked, best)) = self.requests.get_mut(&id).zip(pick.candidates.first()) else { return };
         let ranked = pick.candidates.iter().take(RANKED);
         route.destinations = usher_wire::destinations(ranked.clone().map(|candidate| candidate.address));
-        route.note = annotate.then(|| Note {
+        route.note = annotate.then(|| Annotations {
             pods: ranked.map(|candidate| candidate.name.to_string()).collect(),
             wait_ms: pick.waited.as_millis() as u64,
             predicted_cached_tokens: best.cached_tokens,
         });
-        tracing::trace!(request_id = journey.request_id, pod = &*best.name, cost = best.cost, "picked");
-        journey.endpoint = Some(best.address);
-        journey.pick = Some(pick);
-        self.shared.observers.iter().for_each(|observer| observer.booked(id, journey));
+        tracing::trace!(request_id = tracked.request_id, pod = &*best.name, cost = best.cost, "picked");
+        tracked.endpoint = Some(best.address);
+        tracked.pick = Some(pick);
+        self.shared.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.deliver(Verdict::Route(route), later);
     }
 
@@ -198,11 +198,11 @@ impl Desk {
         }
     }
 
-    /// Ends a journey, and says whether there was one.
+    /// Forgets a request, and says whether it was known.
     fn close(&mut self, id: RequestId, finish: &Finish) -> bool {
-        let Some(journey) = self.journeys.remove(&id) else { return false };
-        tracing::trace!(request_id = journey.request_id, status = finish.status, ending = ?finish.outcome.ending, "ended");
-        self.observe(|observer| observer.finished(id, &journey, finish));
+        let Some(tracked) = self.requests.remove(&id) else { return false };
+        tracing::trace!(request_id = tracked.request_id, status = finish.status, ending = ?finish.outcome.ending, "ended");
+        self.observe(|observer| observer.finished(id, &tracked, finish));
         true
     }
 
@@ -211,8 +211,8 @@ impl Desk {
     }
 }
 
-impl fmt::Debug for Desk {
+impl fmt::Debug for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Desk").field("requests", &self.journeys.len()).finish_non_exhaustive()
+        f.debug_struct("State").field("requests", &self.requests.len()).finish_non_exhaustive()
     }
 }

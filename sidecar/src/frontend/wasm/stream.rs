@@ -6,32 +6,35 @@ use bytes::{Buf as _, BufMut as _, Bytes, BytesMut};
 use futures::stream;
 use http_body_util::{BodyExt as _, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
-use usher_wire::MAX_LINE_BYTES;
+use usher_wire::MAX_STREAM_FRAME_BYTES;
 
-use super::Door;
+use super::Frontend;
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
 
 /// The answers to the calls in `body`. They end if it does, or makes no sense.
-pub fn serve(door: Arc<Door>, body: Incoming) -> impl Body<Data = Bytes, Error = Infallible> {
-    StreamBody::new(stream::unfold((door, body, Messages::default()), async |(door, mut body, mut messages)| {
-        let mut answers = Vec::new();
-        while answers.is_empty() {
-            let mut piece = body.frame().await?.ok()?.into_data().ok()?;
-            while let Some(message) = messages.next(&mut piece).ok()? {
-                let answer = door.answer(message).await;
-                // A report needs no answer. To a call that could not be read, the answer shows this version.
-                if !answer.verdicts.is_empty() || answer.seq == 0 {
-                    let frame = answer.encode();
-                    answers.put_u8(0);
-                    answers.put_u32(frame.len() as u32);
-                    answers.extend(frame);
+pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes, Error = Infallible> {
+    StreamBody::new(stream::unfold(
+        (frontend, body, Messages::default()),
+        async |(frontend, mut body, mut messages)| {
+            let mut answers = Vec::new();
+            while answers.is_empty() {
+                let mut piece = body.frame().await?.ok()?.into_data().ok()?;
+                while let Some(message) = messages.next(&mut piece).ok()? {
+                    let answer = frontend.answer(message).await;
+                    // A report needs no answer. To a call that could not be read, the answer shows this version.
+                    if !answer.verdicts.is_empty() || answer.seq == 0 {
+                        let frame = answer.encode();
+                        answers.put_u8(0);
+                        answers.put_u32(frame.len() as u32);
+                        answers.extend(frame);
+                    }
                 }
             }
-        }
-        Some((Ok(Frame::data(answers.into())), (door, body, messages)))
-    }))
+            Some((Ok(Frame::data(answers.into())), (frontend, body, messages)))
+        },
+    ))
 }
 
 /// Cuts the pieces of a body into messages. One that lies within a piece is not copied.
@@ -68,7 +71,7 @@ impl Messages {
 /// The size of the message that begins with these bytes, prefix included, if they are enough to tell.
 fn size(start: &[u8]) -> Result<Option<usize>, TooLarge> {
     match start.first_chunk::<PREFIX_BYTES>().map(|[_, length @ ..]| u32::from_be_bytes(*length) as usize) {
-        Some(length) if length > MAX_LINE_BYTES => Err(TooLarge),
+        Some(length) if length > MAX_STREAM_FRAME_BYTES => Err(TooLarge),
         length => Ok(length.map(|length| PREFIX_BYTES + length)),
     }
 }

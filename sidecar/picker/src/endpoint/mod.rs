@@ -7,7 +7,7 @@ mod slots;
 
 use std::time::Duration;
 
-pub(crate) use backlog::Ticket;
+pub(crate) use backlog::QueuedPrefill;
 pub(crate) use health::Health;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -17,13 +17,13 @@ use self::{
 };
 use crate::{
     Endpoint, EndpointView, Metrics, Prompt,
-    catalog::Repertoire,
+    catalog::ServedModels,
     clock::Moment,
-    engine::{self, Mean, Norms, Ratio, Slowness},
+    engine::{self, Mean, PoolEstimates, Ratio, Slowness},
     index::{Hit, Index},
 };
 
-/// How long a pod that joins a working pool is eased in.
+/// How long an endpoint that joins a working pool is eased in.
 const SLOW_START: Duration = Duration::from_secs(30);
 
 /// How far into a cache, from its oldest end, its eviction edge lies.
@@ -31,13 +31,13 @@ const EDGE_SHARE: f64 = 0.05;
 
 /// Names one incarnation of an endpoint, so that a late report cannot touch its successor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct PodId(pub u64);
+pub(crate) struct EndpointId(pub u64);
 
-impl PodId {
+impl EndpointId {
     pub const NONE: Self = Self(0);
 }
 
-/// The sums of a pod's requests in the ledger.
+/// The sums of an endpoint's requests in the ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Load {
     pub requests: u32,
@@ -46,14 +46,14 @@ pub(crate) struct Load {
     /// The part of that which is not in the index.
     pub opaque_bytes: u64,
     pub output_tokens: u64,
-    /// Those whose reply has not begun, and the uncached part of their prompts.
+    /// Those whose response has not begun, and the uncached part of their prompts.
     pub unanswered: u32,
     pub unanswered_bytes: u64,
 }
 
-/// What waiting requests mean to put on a pod, as seen by those behind them.
+/// What waiting requests mean to put on an endpoint, as seen by those behind them.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Claims {
+pub(crate) struct Reservation {
     pub requests: u32,
     pub prefill_ms: f64,
     pub kv_tokens: f64,
@@ -61,26 +61,26 @@ pub(crate) struct Claims {
 
 /// Load that is not in the ledger.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Unbooked {
+pub(crate) struct ExternalLoad {
     pub requests: f64,
     pub kv_tokens: f64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Pod {
-    pub id: PodId,
-    pub endpoint: Endpoint,
+pub(crate) struct EndpointState {
+    pub id: EndpointId,
+    pub identity: Endpoint,
     /// A hash of the address, the same on every replica.
     pub key: u64,
     pub index: Index,
     pub load: Load,
     pub backlog: Backlog,
-    pub claims: Claims,
+    pub reserved: Reservation,
     /// Something has happened to it since the queue was last gone through.
-    pub stirred: bool,
+    pub dirty: bool,
     pub gauges: Gauges,
     pub health: Health,
-    pub repertoire: Repertoire,
+    pub models: ServedModels,
     pub avoided: bool,
     pub kv_capacity: Option<f64>,
     pub slowness: Slowness,
@@ -96,21 +96,21 @@ pub(crate) struct Pod {
     churn: u64,
 }
 
-impl Pod {
-    pub fn new(id: PodId, endpoint: Endpoint, ease_in_from: Option<Moment>) -> Self {
+impl EndpointState {
+    pub fn new(id: EndpointId, identity: Endpoint, ease_in_from: Option<Moment>) -> Self {
         Self {
             id,
-            key: xxh3_64(endpoint.address.to_string().as_bytes()),
-            endpoint,
+            key: xxh3_64(identity.address.to_string().as_bytes()),
+            identity,
             index: Index::default(),
             load: Load::default(),
             backlog: Backlog::default(),
-            claims: Claims::default(),
+            reserved: Reservation::default(),
             gauges: Gauges::default(),
             health: Health::default(),
-            repertoire: Repertoire::default(),
+            models: ServedModels::default(),
             avoided: false,
-            stirred: false,
+            dirty: false,
             kv_capacity: None,
             slowness: Slowness::default(),
             tokens_per_byte: Mean::assuming(0.25),
@@ -127,28 +127,28 @@ impl Pod {
     }
 
     /// The size in tokens of so much of its index.
-    pub fn tokens(&self, bytes: f64, norms: &Norms) -> f64 {
-        bytes * self.tokens_per_byte.known().unwrap_or(norms.tokens_per_byte.get())
+    pub fn tokens(&self, bytes: f64, estimates: &PoolEstimates) -> f64 {
+        bytes * self.tokens_per_byte.known().unwrap_or(estimates.tokens_per_byte.get())
     }
 
     /// The KV cache that the ledger's requests hold.
-    pub fn booked_kv_tokens(&self, norms: &Norms) -> f64 {
+    pub fn in_flight_kv_tokens(&self, estimates: &PoolEstimates) -> f64 {
         let bytes = self.index.pinned_bytes() + self.load.opaque_bytes;
-        self.tokens(bytes as f64, norms) + self.load.output_tokens as f64
+        self.tokens(bytes as f64, estimates) + self.load.output_tokens as f64
     }
 
     /// What its metrics show beyond the ledger. The tokens are negative if the ledger overestimates.
-    pub fn unbooked(&self, norms: &Norms, now: Moment) -> Option<Unbooked> {
-        self.gauges.is_fresh(now).then(|| Unbooked {
-            requests: f64::from(self.gauges.strangers()),
-            kv_tokens: self.gauges.kv_error(self.booked_kv_tokens(norms)),
+    pub fn external(&self, estimates: &PoolEstimates, now: Moment) -> Option<ExternalLoad> {
+        self.gauges.is_fresh(now).then(|| ExternalLoad {
+            requests: f64::from(self.gauges.external_requests()),
+            kv_tokens: self.gauges.kv_error(self.in_flight_kv_tokens(estimates)),
         })
     }
 
-    pub fn claim(&mut self, claim: Claims) -> PodId {
-        self.claims.requests += claim.requests;
-        self.claims.prefill_ms += claim.prefill_ms;
-        self.claims.kv_tokens += claim.kv_tokens;
+    pub fn reserve(&mut self, reservation: Reservation) -> EndpointId {
+        self.reserved.requests += reservation.requests;
+        self.reserved.prefill_ms += reservation.prefill_ms;
+        self.reserved.kv_tokens += reservation.kv_tokens;
         self.id
     }
 
@@ -159,68 +159,69 @@ impl Pod {
         changes.into_iter().filter(|&at| at > after).min()
     }
 
-    /// Falls from 1 to 0 as a new pod is eased in.
+    /// Falls from 1 to 0 as a new endpoint is eased in.
     pub fn coldness(&self, now: Moment) -> f64 {
         self.warm_at.ms_since(now) * (1e-3 / SLOW_START.as_secs_f64())
     }
 
     /// The part of the cache that can hold prompts, in bytes.
-    fn index_capacity(&self, norms: &Norms) -> f64 {
-        (self.capacity() - self.load.output_tokens as f64) / self.tokens(1.0, norms)
+    fn index_capacity(&self, estimates: &PoolEstimates) -> f64 {
+        (self.capacity() - self.load.output_tokens as f64) / self.tokens(1.0, estimates)
     }
 
     /// Evicts what the engine has. That awaits a sign that a prompt was accepted: a rejected one evicts nothing.
-    pub fn trim(&mut self, norms: &Norms) {
-        self.index.trim(self.index_capacity(norms) as u64);
+    pub fn trim(&mut self, estimates: &PoolEstimates) {
+        self.index.trim(self.index_capacity(estimates) as u64);
     }
 
-    pub fn pin(&mut self, prompt: &Prompt, norms: &Norms, now: Moment) -> Hit {
+    pub fn pin(&mut self, prompt: &Prompt, estimates: &PoolEstimates, now: Moment) -> Hit {
         let hit = self.index.pin(prompt);
         self.churn += u64::from(prompt.bytes());
         // Finding the edge is a walk, and it takes a good many small prompts to move it.
-        if self.churn as f64 > self.index_capacity(norms) * EDGE_SHARE / 8.0 {
-            self.find_edge(norms, now);
+        if self.churn as f64 > self.index_capacity(estimates) * EDGE_SHARE / 8.0 {
+            self.find_edge(estimates, now);
         }
         hit
     }
 
-    fn find_edge(&mut self, norms: &Norms, now: Moment) {
-        let depth = self.index.bytes() as f64 - (1.0 - EDGE_SHARE) * self.index_capacity(norms);
+    fn find_edge(&mut self, estimates: &PoolEstimates, now: Moment) {
+        let depth = self.index.bytes() as f64 - (1.0 - EDGE_SHARE) * self.index_capacity(estimates);
         self.eviction_edge = (depth > 0.0).then(|| self.index.last_use_at(depth as u64).unwrap_or(now));
         self.churn = 0;
     }
 
-    pub fn scraped(&mut self, page: Metrics, norms: &Norms, now: Moment, staleness: Duration) {
-        self.kv_capacity = page.kv_tokens.filter(|&tokens| tokens > 0).map(|tokens| tokens as f64).or(self.kv_capacity);
-        self.trim(norms);
+    pub fn scraped(&mut self, scrape: Metrics, estimates: &PoolEstimates, now: Moment, staleness: Duration) {
+        self.kv_capacity =
+            scrape.kv_tokens.filter(|&tokens| tokens > 0).map(|tokens| tokens as f64).or(self.kv_capacity);
+        self.trim(estimates);
         let account = Account {
             requests: self.load.requests,
-            kv_tokens: self.booked_kv_tokens(norms),
+            kv_tokens: self.in_flight_kv_tokens(estimates),
             kv_capacity: self.capacity(),
             prefilling: self.backlog.not_overdue(now),
         };
-        self.gauges.update(page, account, now, staleness);
+        self.gauges.update(scrape, account, now, staleness);
     }
 
     /// How full it is, where 1 is saturated.
     pub fn saturation(&self, now: Moment) -> Option<f64> {
-        let page = self.gauges.page(now)?;
-        let requests = f64::from(self.load.requests) + f64::from(self.gauges.strangers());
+        let scrape = self.gauges.scrape(now)?;
+        let requests = f64::from(self.load.requests) + f64::from(self.gauges.external_requests());
         let slots = self.gauges.slots.current().map(|slots| requests / f64::from(slots));
-        [page.kv_usage, slots, page.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
+        [scrape.kv_usage, slots, scrape.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
     }
 
-    pub fn view(&self, norms: &Norms, now: Moment) -> EndpointView {
+    pub fn view(&self, estimates: &PoolEstimates, now: Moment) -> EndpointView {
         EndpointView {
-            name: self.endpoint.name.clone(),
-            address: self.endpoint.address,
+            name: self.identity.name.clone(),
+            address: self.identity.address,
             ejected: self.health.reason().map(str::to_owned),
             in_flight: self.load.requests,
-            metrics: self.gauges.page(now).cloned(),
+            metrics: self.gauges.scrape(now).cloned(),
             metrics_age: self.gauges.age(now),
-            models: self.repertoire.is_known().then(|| self.repertoire.names().cloned().collect()),
+            models: self.models.is_known().then(|| self.models.names().cloned().collect()),
             cache_hit_ratio: self.hit_ratio.known(),
-            indexed_tokens: self.tokens(self.index.bytes() as f64, norms) as u64,
+            indexed_tokens: self.tokens(self.index.bytes() as f64, estimates) as u64,
             prefill_tokens_per_second: self.slowness.known().map(|slowness| 1e3 / (engine::PREFILL_MS * slowness)),
         }
     }

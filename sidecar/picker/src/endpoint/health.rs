@@ -1,4 +1,4 @@
-//! Ejecting a pod that fails requests, and probing it back.
+//! Ejecting an endpoint that fails requests, and probing it back.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const FAILURES_TO_EJECT: u32 = 3;
 /// A probe is a user's request, so the pause between them doubles up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
-/// A pod that is ejected again this soon had not recovered, so its pause goes on from where it was.
+/// An endpoint that is ejected again this soon had not recovered, so its pause goes on from where it was.
 const PROBATION: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
@@ -48,7 +48,7 @@ impl Health {
         self.failures = self.failures.saturating_add(1);
     }
 
-    /// A request that was `sent` before the ejection says nothing of the pod as it is now.
+    /// A request that was `sent` before the ejection says nothing of the endpoint as it is now.
     pub fn succeed(&mut self, sent: Moment) {
         if self.ejection.as_ref().is_none_or(|ejection| sent >= ejection.since) {
             (self.failures, self.refusing) = (0, false);

@@ -1,12 +1,12 @@
 //! A stream to the sidecar that stays open. To Envoy an HTTP call costs as much as the client's own request, and a
-//! message on an open stream a fraction of that. Whatever the line cannot take goes as a call, so it may break at any time.
+//! message on an open stream a fraction of that. Whatever the stream cannot take goes as a call, so it may break at any time.
 
-use usher_wire::MAX_LINE_BYTES;
+use usher_wire::MAX_STREAM_FRAME_BYTES;
 
 use crate::Host;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Line {
+pub enum Stream {
     #[default]
     Closed,
     Open(u32),
@@ -15,27 +15,27 @@ pub enum Line {
     Broken(u32),
 }
 
-impl Line {
+impl Stream {
     /// Must be called from the VM's own context: the messages of a stream that a request opened end with that request.
     pub fn open(&mut self, host: &mut impl Host, cluster: &str) {
         if let Self::Broken(old) = *self {
-            host.close_line(old);
+            host.close_stream(old);
             *self = Self::Closed;
         }
         if *self == Self::Closed {
-            *self = host.open_line(cluster).map_or(Self::Closed, Self::Open);
+            *self = host.open_stream(cluster).map_or(Self::Closed, Self::Open);
         }
     }
 
     /// Says whether it took the frame. A large one would delay the small ones behind it.
     pub fn send(self, host: &mut impl Host, frame: &[u8]) -> bool {
-        matches!(self, Self::Open(line) if frame.len() <= MAX_LINE_BYTES && host.send(line, frame))
+        matches!(self, Self::Open(stream) if frame.len() <= MAX_STREAM_FRAME_BYTES && host.send(stream, frame))
     }
 
     /// Gives the stream up, with whatever Envoy still holds for it.
     pub fn close(&mut self, host: &mut impl Host) {
-        if let Self::Open(line) = *self {
-            host.close_line(line);
+        if let Self::Open(stream) = *self {
+            host.close_stream(stream);
             *self = Self::Closed;
         }
     }

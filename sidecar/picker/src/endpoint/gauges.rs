@@ -1,6 +1,6 @@
-//! What a pod's own metrics add to the ledger.
+//! What an endpoint's own metrics add to the ledger.
 //!
-//! A page is old by the time it is used, so it is never read as the load. It is compared with the ledger as it
+//! A scrape is old by the time it is used, so it is never read as the load. It is compared with the ledger as it
 //! arrives, and only the difference is kept.
 
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::slots::Slots;
 use crate::{Metrics, clock::Moment};
 
-/// The ledger's account of a pod when a page arrives.
+/// The ledger's account of an endpoint when a scrape arrives.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Account {
     pub requests: u32,
@@ -22,15 +22,15 @@ pub(crate) struct Account {
 pub(crate) struct Gauges {
     fresh_until: Moment,
     /// Requests that the engine has and the ledger has not.
-    strangers: u32,
+    external_requests: u32,
     /// KV tokens in use beyond the ledger's estimate, which may be too high.
     kv_error: f64,
     /// The ledger's estimate at the time, if the error is about its own requests and so ends with them.
     kv_error_of: Option<f64>,
     pub slots: Slots,
-    /// The most requests that the ledger has had since the last page, any of which the next may show.
+    /// The most requests that the ledger has had since the last scrape, any of which the next may show.
     peak_requests: u32,
-    page: Option<Box<(Moment, Metrics)>>,
+    scrape: Option<Box<(Moment, Metrics)>>,
 }
 
 impl Gauges {
@@ -38,20 +38,21 @@ impl Gauges {
         self.peak_requests = self.peak_requests.max(requests);
     }
 
-    pub fn update(&mut self, mut page: Metrics, account: Account, now: Moment, staleness: Duration) {
-        let waiting = page.waiting.unwrap_or(0);
-        self.strangers = waiting.saturating_add(page.running.unwrap_or(0)).saturating_sub(self.peak_requests);
+    pub fn update(&mut self, mut scrape: Metrics, account: Account, now: Moment, staleness: Duration) {
+        let waiting = scrape.waiting.unwrap_or(0);
+        self.external_requests = waiting.saturating_add(scrape.running.unwrap_or(0)).saturating_sub(self.peak_requests);
 
-        page.kv_usage = page.kv_usage.filter(|usage| usage.is_finite()).map(|usage| usage.clamp(0.0, 1.0));
-        let error = page.kv_usage.map_or(0.0, |usage| usage * account.kv_capacity - account.kv_tokens);
+        scrape.kv_usage = scrape.kv_usage.filter(|usage| usage.is_finite()).map(|usage| usage.clamp(0.0, 1.0));
+        let error = scrape.kv_usage.map_or(0.0, |usage| usage * account.kv_capacity - account.kv_tokens);
         // Requests in the engine's queue hold no cache yet, but soon will.
         self.kv_error = if waiting > 0 { error.max(0.0) } else { error };
-        self.kv_error_of = (self.strangers == 0 && self.peak_requests > 0).then_some(account.kv_tokens.max(1.0));
+        self.kv_error_of =
+            (self.external_requests == 0 && self.peak_requests > 0).then_some(account.kv_tokens.max(1.0));
 
-        self.slots.observe(page.running.unwrap_or(0), waiting, account.prefilling, now);
+        self.slots.observe(scrape.running.unwrap_or(0), waiting, account.prefilling, now);
         self.peak_requests = account.requests;
         self.fresh_until = now + staleness;
-        self.page = Some(Box::new((now, page)));
+        self.scrape = Some(Box::new((now, scrape)));
     }
 
     pub fn is_fresh(&self, now: Moment) -> bool {
@@ -62,16 +63,16 @@ impl Gauges {
         self.fresh_until
     }
 
-    pub fn page(&self, now: Moment) -> Option<&Metrics> {
-        self.page.as_ref().filter(|_| self.is_fresh(now)).map(|page| &page.1)
+    pub fn scrape(&self, now: Moment) -> Option<&Metrics> {
+        self.scrape.as_ref().filter(|_| self.is_fresh(now)).map(|scrape| &scrape.1)
     }
 
     pub fn age(&self, now: Moment) -> Option<Duration> {
-        self.page.as_ref().map(|page| now.since(page.0))
+        self.scrape.as_ref().map(|scrape| now.since(scrape.0))
     }
 
-    pub fn strangers(&self) -> u32 {
-        self.strangers
+    pub fn external_requests(&self) -> u32 {
+        self.external_requests
     }
 
     /// The error of the ledger's estimate, now that this is `kv_tokens`.

@@ -1,9 +1,9 @@
-//! What can be learnt from the last bytes of a model server's reply.
+//! What can be learnt from the last bytes of a model server's response.
 
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
-/// The token counts in a reply.
+/// The token counts in a response.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     /// The whole prompt, cached tokens included.
@@ -12,7 +12,7 @@ pub struct Usage {
     pub output_tokens: Option<u32>,
 }
 
-/// The end of a reply, however it was cut into chunks.
+/// The end of a response, however it was cut into chunks.
 #[derive(Clone, Debug, Default)]
 pub struct Tail(Vec<u8>);
 
@@ -80,14 +80,14 @@ impl From<Counts> for Usage {
 mod tests {
     use super::*;
 
-    fn tail(reply: &str, chunk: usize) -> Tail {
+    fn tail(response: &str, chunk: usize) -> Tail {
         let mut tail = Tail::default();
-        reply.as_bytes().chunks(chunk).for_each(|chunk| tail.push(chunk));
+        response.as_bytes().chunks(chunk).for_each(|chunk| tail.push(chunk));
         tail
     }
 
     #[test]
-    fn each_api_gives_the_same_counts_however_the_reply_is_cut() {
+    fn each_api_gives_the_same_counts_however_the_response_is_cut() {
         let usages = [
             r#"{"prompt_tokens":100,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":64}}"#,
             r#"{"input_tokens": 100, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 64}}"#,
@@ -95,20 +95,20 @@ mod tests {
         ];
         let expected = Usage { prompt_tokens: Some(100), cached_tokens: Some(64), output_tokens: Some(7) };
         for usage in usages {
-            let reply =
+            let response =
                 "data: {\"usage\":null}\n\n".repeat(999) + &format!("data: {{\"usage\" : {usage}}}\n\ndata: [DONE]");
-            for chunk in [1, 7, 5000, reply.len()] {
-                assert_eq!(tail(&reply, chunk).usage(), expected, "{usage} in chunks of {chunk}");
+            for chunk in [1, 7, 5000, response.len()] {
+                assert_eq!(tail(&response, chunk).usage(), expected, "{usage} in chunks of {chunk}");
             }
         }
     }
 
     #[test]
     fn generated_text_and_odd_values_give_no_counts() {
-        for reply in
+        for response in
             [r#"{"text":"\"usage\":{\"prompt_tokens\":9}"}"#, r#"{"usage":{"prompt_tokens":-1}}"#, r#""usage""#]
         {
-            assert_eq!(tail(reply, 64).usage(), Usage::default(), "{reply}");
+            assert_eq!(tail(response, 64).usage(), Usage::default(), "{response}");
         }
     }
 

@@ -53,11 +53,11 @@ pub async fn announce(listing: watch::Receiver<Listing>, unit: Unit, mut events:
 
 /// Each name, with the reason why it is not ready.
 #[derive(Debug, Default)]
-struct Census(BTreeMap<String, Option<String>>);
+struct Membership(BTreeMap<String, Option<String>>);
 
-impl Census {
+impl Membership {
     fn of(members: &[Member], unit: Unit) -> Self {
-        let mut census = BTreeMap::new();
+        let mut membership = BTreeMap::new();
         for Member { name, address, excluded, .. } in members {
             let name = match (unit, address) {
                 (Unit::Endpoints, Some(address)) if **name != address.to_string() => format!("{name}={address}"),
@@ -65,10 +65,10 @@ impl Census {
                 (Unit::Endpoints, None) => continue,
                 _ => name.to_string(),
             };
-            let reason = census.entry(name).or_insert_with(|| excluded.clone());
+            let reason = membership.entry(name).or_insert_with(|| excluded.clone());
             reason.take_if(|_| excluded.is_none());
         }
-        Self(census)
+        Self(membership)
     }
 
     fn ready(&self) -> impl Iterator<Item = &String> {
@@ -135,14 +135,14 @@ impl fmt::Display for Change {
 struct Reporter {
     listing: watch::Receiver<Listing>,
     unit: Unit,
-    told: Census,
+    told: Membership,
     /// When the last line was told, and which of [`GAPS`] follows it.
     last: Option<(Instant, usize)>,
 }
 
 impl Reporter {
     fn new(listing: watch::Receiver<Listing>, unit: Unit) -> Self {
-        Self { listing, unit, told: Census::default(), last: None }
+        Self { listing, unit, told: Membership::default(), last: None }
     }
 
     /// The next change that is due, or `None` once the source has gone.
@@ -150,9 +150,10 @@ impl Reporter {
         self.listing.changed().await.ok()?;
         loop {
             sleep(GATHER).await;
-            let census = Census::of(self.listing.borrow_and_update().members.as_deref().unwrap_or_default(), self.unit);
-            let Some(change) = self.told.change_to(&census) else {
-                self.told = census;
+            let membership =
+                Membership::of(self.listing.borrow_and_update().members.as_deref().unwrap_or_default(), self.unit);
+            let Some(change) = self.told.change_to(&membership) else {
+                self.told = membership;
                 self.listing.changed().await.ok()?;
                 continue;
             };
@@ -162,7 +163,7 @@ impl Reporter {
             let due = self.last.map_or(now, |(told, step)| told + GAPS[step].min(longest));
             if due <= now {
                 self.last = Some((now, self.last.map_or(0, |(_, step)| (step + 1).min(GAPS.len() - 1))));
-                self.told = census;
+                self.told = membership;
                 return Some(change);
             }
             tokio::select! {

@@ -12,7 +12,7 @@ use super::histogram::Histogram;
 pub type Labels<'a> = &'a [(&'static str, &'a str)];
 
 #[derive(Debug, Default)]
-pub struct Page {
+pub struct Exposition {
     families: BTreeMap<String, Family>,
 }
 
@@ -29,7 +29,7 @@ struct Sample {
     histogram: Option<Histogram>,
 }
 
-impl Page {
+impl Exposition {
     pub fn counter(&mut self, name: &str, labels: Labels, value: u64, help: &'static str) {
         self.sample(MetricType::COUNTER, name, labels, help).value += value as f64;
     }

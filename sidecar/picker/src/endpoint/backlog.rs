@@ -1,6 +1,6 @@
-//! The prefill that is queued on a pod.
+//! The prefill that is queued on an endpoint.
 //!
-//! It drains by the clock, since a reply that is not streamed never shows its first token. Reports only correct it.
+//! It drains by the clock, since a response that is not streamed never shows its first token. Reports only correct it.
 
 use std::collections::VecDeque;
 
@@ -20,7 +20,7 @@ pub(crate) struct Backlog {
     shield: Option<Shield>,
 }
 
-/// Keeps lower priorities off a pod until a prefill is done. An engine would batch theirs with the end of it, and its
+/// Keeps lower priorities off an endpoint until a prefill is done. An engine would batch theirs with the end of it, and its
 /// first token would wait for the whole batch.
 #[derive(Clone, Copy, Debug)]
 struct Shield {
@@ -31,7 +31,7 @@ struct Shield {
 
 /// A request's place in the backlog.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct QueuedPrefill {
     ms: f64,
     /// `Backlog::queued` with this request.
     mark: f64,
@@ -53,12 +53,12 @@ impl Backlog {
         self.overdue_at.len() as u32
     }
 
-    pub fn push(&mut self, ms: f64, now: Moment) -> Ticket {
+    pub fn push(&mut self, ms: f64, now: Moment) -> QueuedPrefill {
         self.clear_at = self.clear_at.max(now).plus_ms(ms);
         self.queued += ms;
         self.not_overdue(now);
         self.overdue_at.push_back(self.clear_at.plus_ms(GRACE_MS));
-        Ticket { ms, mark: self.queued }
+        QueuedPrefill { ms, mark: self.queued }
     }
 
     /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
@@ -76,26 +76,26 @@ impl Backlog {
     }
 
     /// The request's prefill ended at `moment`. Engines go first come, first served, so those behind it start then.
-    pub fn done_at(&mut self, ticket: Ticket, moment: Moment) {
-        if ticket.mark > self.confirmed {
-            self.confirmed = ticket.mark;
-            self.shield.take_if(|shield| shield.mark <= ticket.mark);
-            self.clear_at = moment.plus_ms(self.queued - ticket.mark);
+    pub fn done_at(&mut self, prefill: QueuedPrefill, moment: Moment) {
+        if prefill.mark > self.confirmed {
+            self.confirmed = prefill.mark;
+            self.shield.take_if(|shield| shield.mark <= prefill.mark);
+            self.clear_at = moment.plus_ms(self.queued - prefill.mark);
         }
     }
 
     /// The request's prefill ended at `moment` or before.
-    pub fn done_by(&mut self, ticket: Ticket, moment: Moment) {
+    pub fn done_by(&mut self, prefill: QueuedPrefill, moment: Moment) {
         let expected = self.clear_at;
-        self.done_at(ticket, moment);
+        self.done_at(prefill, moment);
         self.clear_at = self.clear_at.min(expected);
     }
 
     /// What is left of the request's prefill will not be done.
-    pub fn cancel(&mut self, ticket: Ticket, now: Moment) {
-        self.shield.take_if(|shield| shield.mark == ticket.mark);
-        let left = self.ms(now) - (self.queued - ticket.mark);
-        self.clear_at = self.clear_at.minus_ms(left.min(ticket.ms));
+    pub fn cancel(&mut self, prefill: QueuedPrefill, now: Moment) {
+        self.shield.take_if(|shield| shield.mark == prefill.mark);
+        let left = self.ms(now) - (self.queued - prefill.mark);
+        self.clear_at = self.clear_at.minus_ms(left.min(prefill.ms));
     }
 
     pub fn clear(&mut self) {

@@ -1,0 +1,122 @@
+//! Other routers' published rules, with their own default constants, as costs.
+
+use crate::{
+    Policy,
+    endpoint::EndpointState,
+    ranking::{Score, ScoringContext},
+};
+
+/// llm-d keeps to the endpoints with this share of the prompt, unless they are 18 s of prefill behind the others.
+const LLM_D_AFFINITY: f64 = 0.8;
+const LLM_D_MAX_LAG_TOKENS: f64 = 18.0 * 15_928.0;
+
+/// SGLang follows a match above this share, unless the pool is out of balance by both measures.
+const SGLANG_MATCH: f64 = 0.3;
+const SGLANG_IMBALANCE: f64 = 64.0;
+const SGLANG_IMBALANCE_RATIO: f64 = 1.5;
+
+/// Puts an endpoint behind all that passed a filter.
+const FILTERED_OUT: f64 = 1e9;
+
+/// A rule, with what it needs to know of the candidates as a whole.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Baseline {
+    RoundRobin { next: usize },
+    LeastRequest,
+    Epp { fewest: f64, most: f64 },
+    LlmD { sticky: bool },
+    LongestMatch,
+    Lmetric,
+    Dynamo,
+}
+
+impl Baseline {
+    /// None for the default policy.
+    pub fn new(policy: Policy, context: &ScoringContext, scores: &[Score]) -> Option<Self> {
+        let all = || scores.iter().map(|score| (score, context.endpoint(score)));
+        Some(match policy {
+            Policy::Usher => return None,
+            Policy::RoundRobin => {
+                let next = scores.get((context.turn % scores.len().max(1) as u64) as usize);
+                Self::RoundRobin { next: next.map_or(0, |score| score.position) }
+            }
+            Policy::LeastRequest => Self::LeastRequest,
+            Policy::Epp => {
+                let (fewest, most) = range(all().filter_map(|(_, endpoint)| waiting(context, endpoint)));
+                Self::Epp { fewest, most }
+            }
+            Policy::LlmD => {
+                let holders = all().filter(|(score, _)| share(context, score) >= LLM_D_AFFINITY);
+                let best_holder = range(holders.map(|(_, endpoint)| unanswered(context, endpoint))).0;
+                let best = range(all().map(|(_, endpoint)| unanswered(context, endpoint))).0;
+                Self::LlmD { sticky: best_holder - best <= LLM_D_MAX_LAG_TOKENS }
+            }
+            Policy::Sglang => {
+                let (least, most) = range(all().map(|(_, endpoint)| f64::from(endpoint.load.requests)));
+                let imbalanced = most - least > SGLANG_IMBALANCE && most > least * SGLANG_IMBALANCE_RATIO;
+                let matched = scores.iter().any(|score| share(context, score) > SGLANG_MATCH);
+                if matched && !imbalanced { Self::LongestMatch } else { Self::LeastRequest }
+            }
+            Policy::Lmetric => Self::Lmetric,
+            Policy::Dynamo => Self::Dynamo,
+        })
+    }
+
+    pub fn names(self) -> &'static [&'static str] {
+        match self {
+            Self::RoundRobin { .. } => &["turn"],
+            Self::LeastRequest => &["in_flight"],
+            Self::Epp { .. } => &["queue", "kv_usage", "prefix"],
+            Self::LlmD { .. } => &["queued_tokens", "filtered_out"],
+            Self::LongestMatch => &["uncached_tokens"],
+            Self::Lmetric => &["tokens_times_requests"],
+            Self::Dynamo => &["queued_tokens", "uncached_tokens", "active_tokens"],
+        }
+    }
+
+    pub fn terms(self, context: &ScoringContext, score: &Score) -> [f64; 3] {
+        let endpoint = context.endpoint(score);
+        let requests = f64::from(endpoint.load.requests);
+        let queued = unanswered(context, endpoint);
+        let uncached = context.size.tokens - context.tokens(score.overlap.cached);
+        match self {
+            Self::RoundRobin { next } => {
+                let endpoints = context.pool.members().len();
+                [((score.position + endpoints - next) % endpoints) as f64, 0.0, 0.0]
+            }
+            Self::LeastRequest => [requests, 0.0, 0.0],
+            Self::Epp { fewest, most } => {
+                // The original takes the highest score. These are the points lost, and half for what is unknown.
+                let queue =
+                    waiting(context, endpoint).map_or(0.5, |waiting| (waiting - fewest) / (most - fewest).max(1.0));
+                let usage = endpoint.gauges.scrape(context.now).and_then(|scrape| scrape.kv_usage).unwrap_or(0.5);
+                [2.0 * queue, 2.0 * usage, 3.0 * (1.0 - share(context, score))]
+            }
+            Self::LlmD { sticky } => {
+                [queued, if sticky && share(context, score) < LLM_D_AFFINITY { FILTERED_OUT } else { 0.0 }, 0.0]
+            }
+            Self::LongestMatch => [uncached, 0.0, 0.0],
+            Self::Lmetric => [(queued + uncached).max(1.0) * (requests + 1.0), 0.0, 0.0],
+            Self::Dynamo => {
+                let added = context.size.tokens - context.tokens(score.overlap.pinned);
+                [queued, uncached, endpoint.in_flight_kv_tokens(&context.pool.estimates) + added]
+            }
+        }
+    }
+}
+
+fn share(context: &ScoringContext, score: &Score) -> f64 {
+    f64::from(score.overlap.cached) / f64::from(context.size.bytes.max(1))
+}
+
+fn unanswered(context: &ScoringContext, endpoint: &EndpointState) -> f64 {
+    endpoint.load.unanswered_bytes as f64 * context.pool.estimates.tokens_per_byte.get()
+}
+
+fn waiting(context: &ScoringContext, endpoint: &EndpointState) -> Option<f64> {
+    endpoint.gauges.scrape(context.now)?.waiting.map(f64::from)
+}
+
+fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
+    values.fold((f64::INFINITY, f64::NEG_INFINITY), |(least, most), value| (least.min(value), most.max(value)))
+}
