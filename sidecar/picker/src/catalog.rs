@@ -1,94 +1,36 @@
-//! Which endpoints serve which models.
+//! Which endpoints list which models. A change costs as much as one endpoint's list, however large the pool is.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use crate::{Model, clock::Moment, endpoint::EndpointState};
+use foldhash::HashMap;
 
-/// Clients choose the names that are not found, so only so many are remembered, and only names of a sane length.
-const MAX_DENIALS: usize = 32;
-const MAX_NAME_BYTES: usize = 1024;
-const DENIAL_LIFE: Duration = Duration::from_secs(60);
-
-/// What one endpoint has said of its models.
-#[derive(Debug, Default)]
-pub(crate) struct ServedModels {
-    /// Its `/v1/models`, which is complete.
-    list: Option<Vec<Model>>,
-    /// The names on its metrics, which stand in for a list.
-    labels: Vec<Arc<str>>,
-    /// Whether it has been asked for a list yet, and when it last answered.
-    pub answered: Option<Moment>,
-    /// Names that it replied "not found" to, and when to try them again.
-    denials: Vec<(Arc<str>, Moment)>,
-}
-
-impl ServedModels {
-    pub fn has_list(&self) -> bool {
-        self.list.is_some()
-    }
-
-    pub fn is_known(&self) -> bool {
-        self.has_list() || !self.labels.is_empty()
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &Arc<str>> {
-        let labels = if self.has_list() { &[][..] } else { &self.labels };
-        self.list.iter().flatten().map(|model| &model.name).chain(labels)
-    }
-
-    pub fn denies(&self, model: &str) -> bool {
-        self.denials.iter().any(|(name, _)| **name == *model)
-    }
-
-    /// Like the other setters, returns whether anything changed.
-    pub fn set_list(&mut self, list: Option<Vec<Model>>, now: Moment) -> bool {
-        let list = list.filter(|list| !list.is_empty());
-        let changed = self.answered.replace(now).is_none() || self.list != list;
-        if changed {
-            self.list = list;
-            self.denials.clear();
-        }
-        changed
-    }
-
-    pub fn set_labels(&mut self, labels: &[Arc<str>]) -> bool {
-        let changed = !labels.is_empty() && self.labels != labels;
-        if changed {
-            self.labels = labels.to_vec();
-        }
-        changed
-    }
-
-    pub fn deny(&mut self, model: &Arc<str>, now: Moment) -> bool {
-        if model.len() > MAX_NAME_BYTES || self.denies(model) {
-            return false;
-        }
-        if self.denials.len() == MAX_DENIALS {
-            self.denials.remove(0);
-        }
-        self.denials.push((model.clone(), now + DENIAL_LIFE));
-        true
-    }
-
-    pub fn expire_denials(&mut self, now: Moment) -> bool {
-        let before = self.denials.len();
-        self.denials.retain(|&(_, until)| now < until);
-        self.denials.len() < before
-    }
-}
+use crate::endpoint::{EndpointId, ServedModels};
 
 #[derive(Debug, Default)]
 pub(crate) struct Entry {
-    /// Positions in the pool, in order.
-    pub endpoints: Vec<usize>,
-    pub is_adapter: bool,
+    /// In order.
+    listed_by: Vec<EndpointId>,
+    /// How many lists call the model an adapter.
+    as_adapter: usize,
 }
 
-/// The pool's served models, by model.
+impl Entry {
+    pub fn listed_by(&self) -> &[EndpointId] {
+        &self.listed_by
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.as_adapter > 0
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
-    entries: BTreeMap<Arc<str>, Entry>,
-    map: Vec<(Arc<str>, Vec<SocketAddr>)>,
+    entries: HashMap<Arc<str>, Entry>,
+    /// How many endpoints have said what they serve.
+    known: usize,
+    /// The length of all entries' `listed_by`, together.
+    listings: usize,
 }
 
 impl Catalog {
@@ -96,43 +38,40 @@ impl Catalog {
         self.entries.get(model)
     }
 
-    /// Empty when any endpoint will do for every model.
-    pub fn map(&self) -> &[(Arc<str>, Vec<SocketAddr>)] {
-        &self.map
+    pub fn known_endpoints(&self) -> usize {
+        self.known
     }
 
-    /// Returns whether the map changed.
-    pub fn rebuild(&mut self, endpoints: &[EndpointState]) -> bool {
-        self.entries.clear();
-        for (position, endpoint) in endpoints.iter().enumerate() {
-            for name in endpoint.models.names() {
-                self.entries.entry(name.clone()).or_default().endpoints.push(position);
-            }
-            for adapter in endpoint.models.list.iter().flatten().filter(|model| model.parent.is_some()) {
-                self.entries.entry(adapter.name.clone()).or_default().is_adapter = true;
-            }
-        }
-        // An endpoint that does not say may serve anything. But where models differ, a new endpoint is asked before it is tried.
-        let known = endpoints.iter().filter(|endpoint| endpoint.models.is_known()).count();
-        let mixed = self.entries.values().any(|entry| entry.endpoints.len() < known);
-        let silent =
-            |endpoint: &EndpointState| !endpoint.models.is_known() && (!mixed || endpoint.models.answered.is_some());
-        let silent: Vec<_> = (0..endpoints.len()).filter(|&position| silent(&endpoints[position])).collect();
-        for (name, entry) in &mut self.entries {
-            entry.endpoints.extend(&silent);
-            entry.endpoints.sort_unstable();
-            entry.endpoints.dedup();
-            entry.endpoints.retain(|&position| !endpoints[position].models.denies(name));
-        }
-        self.entries.retain(|_, entry| !entry.endpoints.is_empty());
+    /// Whether one endpoint lacks a model that another lists.
+    pub fn is_mixed(&self) -> bool {
+        self.listings < self.entries.len() * self.known
+    }
 
-        let mut map = Vec::new();
-        if self.entries.values().any(|entry| entry.endpoints.len() < endpoints.len()) {
-            let addresses = |entry: &Entry| entry.endpoints.iter().map(|&at| endpoints[at].identity.address).collect();
-            map.extend(self.entries.iter().map(|(name, entry)| (name.clone(), addresses(entry))));
+    pub fn add(&mut self, endpoint: EndpointId, models: &ServedModels) {
+        self.known += usize::from(models.is_known());
+        for (name, is_adapter) in models.entries() {
+            let entry = self.entries.entry(name.clone()).or_default();
+            entry.as_adapter += usize::from(is_adapter);
+            if let Err(position) = entry.listed_by.binary_search(&endpoint) {
+                entry.listed_by.insert(position, endpoint);
+                self.listings += 1;
+            }
         }
-        let changed = map != self.map;
-        self.map = map;
-        changed
+    }
+
+    /// Undoes [`Self::add`] of the same `models`.
+    pub fn remove(&mut self, endpoint: EndpointId, models: &ServedModels) {
+        self.known -= usize::from(models.is_known());
+        for (name, is_adapter) in models.entries() {
+            let Some(entry) = self.entries.get_mut(name) else { continue };
+            entry.as_adapter -= usize::from(is_adapter);
+            if let Ok(position) = entry.listed_by.binary_search(&endpoint) {
+                entry.listed_by.remove(position);
+                self.listings -= 1;
+            }
+            if entry.listed_by.is_empty() {
+                self.entries.remove(name);
+            }
+        }
     }
 }

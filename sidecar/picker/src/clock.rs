@@ -1,9 +1,11 @@
 //! Time as a plain number, which is cheaper to compare for every endpoint than an `Instant`.
 
 use std::{
-    ops::Add,
+    ops::{Add, Sub},
     time::{Duration, Instant},
 };
+
+use crate::units::Millis;
 
 /// Nanoseconds since the picker's first event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,17 +16,25 @@ impl Moment {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
-    pub fn ms_since(self, earlier: Self) -> f64 {
-        self.0.saturating_sub(earlier.0) as f64 * 1e-6
+    pub fn ms_since(self, earlier: Self) -> Millis {
+        Millis(self.0.saturating_sub(earlier.0) as f64 * 1e-6)
     }
+}
 
-    /// A negative `ms` counts as zero.
-    pub fn plus_ms(self, ms: f64) -> Self {
-        Self(self.0.saturating_add((ms * 1e6) as u64))
+/// A negative time counts as zero, here and in a subtraction.
+impl Add<Millis> for Moment {
+    type Output = Self;
+
+    fn add(self, time: Millis) -> Self {
+        Self(self.0.saturating_add(time.nanos()))
     }
+}
 
-    pub fn minus_ms(self, ms: f64) -> Self {
-        Self(self.0.saturating_sub((ms * 1e6) as u64))
+impl Sub<Millis> for Moment {
+    type Output = Self;
+
+    fn sub(self, time: Millis) -> Self {
+        Self(self.0.saturating_sub(time.nanos()))
     }
 }
 
@@ -34,10 +44,6 @@ impl Add<Duration> for Moment {
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)))
     }
-}
-
-pub(crate) fn ms(duration: Duration) -> f64 {
-    duration.as_secs_f64() * 1e3
 }
 
 /// Converts the caller's instants. It never runs backwards, though callers on several threads may.

@@ -35,7 +35,7 @@ pub enum Effect {
     },
     /// A request names a model that no endpoint lists: ask them all again now.
     RefreshModels,
-    /// `Picker::model_map` has a new value.
+    /// [`Picker::model_map`](crate::Picker::model_map) may have a new value.
     ModelMapChanged,
 }
 
@@ -58,7 +58,7 @@ pub struct Candidate {
     pub cached_tokens: u32,
     /// Lower is better. Milliseconds for the default policy.
     pub cost: f64,
-    /// The named parts of the cost.
+    /// The parts of the cost, each with the name of its [`Term`](crate::Term).
     pub terms: Vec<(&'static str, f64)>,
 }
 

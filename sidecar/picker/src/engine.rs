@@ -3,21 +3,38 @@
 //! Work is measured in the milliseconds that an 8B model on one H100 would take. Only the proportions matter: each
 //! endpoint's real speed is learnt as a multiple, its slowness.
 
-/// Prefill: the cost of a token, and what each token of context before it adds.
-pub(crate) const PREFILL_MS: f64 = 0.025;
-const ATTENTION_MS: f64 = 1e-6;
+use crate::units::{Bytes, Tokens, Work};
 
-/// A decoding step: its fixed cost, and what each sequence and each token of context adds.
-pub(crate) const STEP_MS: f64 = 7.0;
-pub(crate) const SEQUENCE_MS: f64 = 0.005;
-pub(crate) const CONTEXT_MS: f64 = 6e-5;
+/// Prefill: the work for a token, and what each token of context before it adds.
+const PREFILL_PER_TOKEN: Work = Work(0.025);
+const ATTENTION_PER_TOKEN: Work = Work(1e-6);
+
+/// A decoding step: its fixed work, and what each sequence and each token of context adds.
+const STEP: Work = Work(7.0);
+const STEP_PER_SEQUENCE: Work = Work(0.005);
+const STEP_PER_TOKEN: Work = Work(6e-5);
 
 /// The size of a KV cache until the endpoint's metrics give it.
-pub(crate) const ASSUMED_KV_TOKENS: f64 = 500_000.0;
+pub(crate) const ASSUMED_KV_CAPACITY: Tokens = Tokens(500_000.0);
 
 /// The work of prefilling a prompt of `tokens`, of which the first `cached` are there already.
-pub(crate) fn prefill(tokens: f64, cached: f64) -> f64 {
-    (tokens - cached) * (PREFILL_MS + ATTENTION_MS * (tokens + cached) / 2.0)
+pub(crate) fn prefill(tokens: Tokens, cached: Tokens) -> Work {
+    (PREFILL_PER_TOKEN + ATTENTION_PER_TOKEN * (tokens + cached).0 * 0.5) * (tokens - cached).0
+}
+
+/// The work of prefilling `tokens` that have little context before them.
+pub(crate) fn short_prefill(tokens: Tokens) -> Work {
+    PREFILL_PER_TOKEN * tokens.0
+}
+
+/// The work of one decoding step over `context`.
+pub(crate) fn step(context: Tokens) -> Work {
+    STEP + STEP_PER_TOKEN * context.0
+}
+
+/// What `sequences` that have this much `context` in all add to each decoding step.
+pub(crate) fn step_share(context: Tokens, sequences: f64) -> Work {
+    STEP_PER_TOKEN * context.0 + STEP_PER_SEQUENCE * sequences
 }
 
 /// A running mean that follows its first samples quickly, and later about the last `MEMORY`.
@@ -139,5 +156,11 @@ impl Default for PoolEstimates {
             hit_ratio: Ratio::default(),
             reuse_gap: Ratio::default(),
         }
+    }
+}
+
+impl PoolEstimates {
+    pub fn tokens(&self, bytes: Bytes) -> Tokens {
+        bytes.to_tokens(self.tokens_per_byte.get())
     }
 }

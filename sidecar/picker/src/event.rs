@@ -67,7 +67,7 @@ pub enum Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// `namespace/name` for an endpoint. Not unique: an endpoint may serve on several ports.
+    /// `namespace/name` for a pod. Not unique: a pod may serve on several ports.
     pub name: Arc<str>,
     pub address: SocketAddr,
     /// Changes when the server behind the address does, so that its cache is gone.

@@ -28,11 +28,11 @@ impl FlowId {
 pub(crate) struct Waiter {
     pub request: Request,
     pub arrived: Moment,
-    /// Its order in its flow: its arrival, put back by the length of its prefill.
+    /// The order within a flow: the arrival, put back by the length of the prefill.
     pub rank: Moment,
-    /// When it must be looked at, wherever it stands.
+    /// When the waiter must be looked at, wherever it stands.
     pub deadline: Moment,
-    /// The endpoint that it was last found to be waiting for.
+    /// The endpoint that the waiter was last found to be waiting for.
     pub target: EndpointId,
     pub tokens: u64,
 }
@@ -45,7 +45,7 @@ impl Waiter {
 
 #[derive(Debug, Default)]
 struct Flow {
-    /// The tokens that it has been served, counted on from the least served flow when it formed.
+    /// The tokens that the flow has been served, counted on from the least served flow when this one formed.
     served: u64,
     waiters: BTreeSet<(Moment, RequestId)>,
 }

@@ -3,65 +3,26 @@
 use std::cmp::Ordering;
 
 use crate::{
-    Candidate, Policy, Request,
-    clock::Moment,
-    demand::Size,
-    endpoint::EndpointState,
-    index::Overlap,
-    policy::{
-        baselines::Baseline,
-        delay::{self, Delay},
-        room::Obstacle,
-    },
-    pool::Pool,
+    Candidate, Policy,
+    policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, room::Obstacle},
 };
 
-#[derive(Debug)]
-pub(crate) struct ScoringContext<'a> {
-    pub pool: &'a Pool,
-    pub request: &'a Request,
-    pub size: Size,
-    pub now: Moment,
-    pub waited_ms: f64,
-    /// Whether it may still wait for the best endpoint, rather than take the best that has room.
-    pub patient: bool,
-    /// Whether a higher priority has been seen lately.
-    pub outranked: bool,
-    /// Whether a lower priority is waiting.
-    pub outranks: bool,
-    /// How many requests have been routed, and a random number that changes with it.
-    pub turn: u64,
-    pub salt: u64,
-}
-
-impl ScoringContext<'_> {
-    pub fn endpoint(&self, score: &Score) -> &EndpointState {
-        &self.pool.members()[score.position]
-    }
-
-    pub fn tokens(&self, bytes: u32) -> f64 {
-        f64::from(bytes) * self.pool.estimates.tokens_per_byte.get()
-    }
-}
-
-/// Outweighs the cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// Endpoints are ranked by tier first, and by cost only within a tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
     Probe,
-    #[default]
     Usual,
     LastResort,
 }
 
-/// What one endpoint can do for the request.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Score {
-    /// The endpoint's position in the pool.
-    pub position: usize,
-    pub overlap: Overlap,
+/// What the policy makes of one endpoint.
+#[derive(Clone, Copy, Debug)]
+struct Score {
+    prospect: Prospect,
     obstacle: Obstacle,
     tier: Tier,
     cost: f64,
+    /// A random number, which breaks ties.
     lot: u64,
 }
 
@@ -77,17 +38,49 @@ enum Rule {
     Baseline(Baseline),
 }
 
+impl Rule {
+    #[inline]
+    fn score(&self, context: &ScoringContext, prospect: &Prospect) -> Score {
+        let (cost, obstacle) = match self {
+            Self::Delay(delay) => {
+                let (costs, obstacle) = delay.assess(context, prospect);
+                (costs.into_iter().map(|(_, cost)| cost.0).sum(), obstacle)
+            }
+            Self::Baseline(baseline) => (baseline.costs(context, prospect).iter().sum(), Obstacle::None),
+        };
+        let endpoint = context.endpoint(prospect);
+        let tier = if endpoint.health().wants_probe(context.now) && obstacle == Obstacle::None {
+            Tier::Probe
+        } else if endpoint.health().is_ejected() || (obstacle == Obstacle::Saturated && !context.patient) {
+            Tier::LastResort
+        } else {
+            Tier::Usual
+        };
+        Score { prospect: *prospect, obstacle, tier, cost, lot: mix(context.salt, endpoint.key()) }
+    }
+
+    fn terms(&self, context: &ScoringContext, prospect: &Prospect) -> Vec<(&'static str, f64)> {
+        match self {
+            Self::Delay(delay) => delay.assess(context, prospect).0.map(|(term, cost)| (term.name(), cost.0)).into(),
+            Self::Baseline(baseline) => {
+                baseline.terms().iter().map(|term| term.name()).zip(baseline.costs(context, prospect)).collect()
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Choice {
     NoEndpoints,
     Go,
-    Wait(Score),
+    Wait(Prospect),
 }
 
 /// The scores for the last context. Its buffers are reused, so that a look allocates nothing.
 #[derive(Debug, Default)]
 pub(crate) struct Ranking {
     eligible: Vec<usize>,
+    prospects: Vec<Prospect>,
     scores: Vec<Score>,
     rule: Option<Rule>,
 }
@@ -96,36 +89,22 @@ impl Ranking {
     pub fn choose(&mut self, policy: Policy, context: &ScoringContext) -> Choice {
         let endpoints = context.pool.members();
         context.pool.eligible(context.request, context.now, &mut self.eligible);
-        self.scores.clear();
-        self.scores.extend(self.eligible.iter().map(|&position| Score {
+        let prospect = |&position: &usize| Prospect {
             position,
-            overlap: endpoints[position].index.overlap(&context.request.prompt),
-            ..Score::default()
-        }));
-        let rule = Baseline::new(policy, context, &self.scores)
-            .map_or_else(|| Rule::Delay(Delay::new(context, &self.scores)), Rule::Baseline);
-        for score in &mut self.scores {
-            (score.cost, score.obstacle) = match &rule {
-                Rule::Delay(delay) => {
-                    let (terms, obstacle) = delay.assess(context, score);
-                    (terms.iter().sum(), obstacle)
-                }
-                Rule::Baseline(baseline) => (baseline.terms(context, score).iter().sum(), Obstacle::None),
-            };
-            let endpoint = &endpoints[score.position];
-            score.lot = mix(context.salt, endpoint.key);
-            if endpoint.health.wants_probe(context.now) && score.obstacle == Obstacle::None {
-                score.tier = Tier::Probe;
-            } else if endpoint.health.is_ejected() || (score.obstacle == Obstacle::Saturated && !context.patient) {
-                score.tier = Tier::LastResort;
-            }
-        }
+            overlap: endpoints[position].cache().overlap(&context.request.prompt),
+        };
+        self.prospects.clear();
+        self.prospects.extend(self.eligible.iter().map(prospect));
+        let rule = Baseline::new(policy, context, &self.prospects)
+            .map_or_else(|| Rule::Delay(Delay::new(context, &self.prospects)), Rule::Baseline);
+        self.scores.clear();
+        self.scores.extend(self.prospects.iter().map(|prospect| rule.score(context, prospect)));
         self.rule = Some(rule);
         match self.scores.iter().min_by(|a, b| a.order(b)) {
             None => Choice::NoEndpoints,
             Some(best) => match best.obstacle {
-                Obstacle::Saturated => Choice::Wait(*best),
-                Obstacle::Busy if context.patient => Choice::Wait(*best),
+                Obstacle::Saturated => Choice::Wait(best.prospect),
+                Obstacle::Busy if context.patient => Choice::Wait(best.prospect),
                 Obstacle::Busy | Obstacle::None => Choice::Go,
             },
         }
@@ -138,25 +117,14 @@ impl Ranking {
             self.scores.truncate(count);
         }
         self.scores.sort_unstable_by(Score::order);
-        let candidate = |score: &Score| Candidate {
-            name: context.endpoint(score).identity.name.clone(),
-            address: context.endpoint(score).identity.address,
-            cached_tokens: context.tokens(score.overlap.cached) as u32,
-            cost: score.cost,
-            terms: match &self.rule {
-                Some(Rule::Delay(delay)) => delay::NAMES.into_iter().zip(delay.assess(context, score).0).collect(),
-                Some(Rule::Baseline(baseline)) => {
-                    baseline.names().iter().copied().zip(baseline.terms(context, score)).collect()
-                }
-                None => Vec::new(),
-            },
+        let Some(rule) = &self.rule else { return Vec::new() };
+        let candidate = |Score { prospect, cost, .. }: &Score| Candidate {
+            name: context.endpoint(prospect).identity().name.clone(),
+            address: context.endpoint(prospect).address(),
+            cached_tokens: context.tokens(prospect.overlap.cached).whole(),
+            cost: *cost,
+            terms: rule.terms(context, prospect),
         };
         self.scores.iter().map(candidate).collect()
     }
-}
-
-/// Hashes two hashes. Replicas must agree on it, so it has no random state.
-pub(crate) fn mix(a: u64, b: u64) -> u64 {
-    let product = u128::from(a ^ b) * 0x9e37_79b9_7f4a_7c15;
-    (product as u64 ^ (product >> 64) as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }

@@ -10,7 +10,7 @@ pub struct EndpointView {
     pub address: SocketAddr,
     /// Why it is ejected, if it is.
     pub ejected: Option<String>,
-    /// Requests in the ledger, other replicas' included.
+    /// Tracked requests, other replicas' included.
     pub in_flight: u32,
     /// The last scrape, unless it is stale.
     pub metrics: Option<Metrics>,

@@ -4,47 +4,47 @@
 
 use std::collections::VecDeque;
 
-use crate::clock::Moment;
+use crate::{clock::Moment, units::Millis};
 
 /// A prefill is overdue this long after it should have ended.
-const GRACE_MS: f64 = 200.0;
+const GRACE: Millis = Millis(200.0);
 
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     clear_at: Moment,
-    /// All the milliseconds ever queued, and how far along them the engine is known to have come.
-    queued: f64,
-    confirmed: f64,
+    /// All the prefill ever queued, and how far along that the engine is known to have come.
+    queued: Millis,
+    confirmed: Millis,
     /// When the latest requests will be overdue.
     overdue_at: VecDeque<Moment>,
     shield: Option<Shield>,
 }
 
-/// Keeps lower priorities off an endpoint until a prefill is done. An engine would batch theirs with the end of it, and its
-/// first token would wait for the whole batch.
+/// Keeps lower priorities off an endpoint until a prefill is done. The engine would batch their prompts with the end of
+/// that prefill, whose first token would then wait for the whole batch.
 #[derive(Clone, Copy, Debug)]
 struct Shield {
     priority: i32,
-    mark: f64,
+    mark: Millis,
     until: Moment,
 }
 
 /// A request's place in the backlog.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueuedPrefill {
-    ms: f64,
+    time: Millis,
     /// `Backlog::queued` with this request.
-    mark: f64,
+    mark: Millis,
 }
 
 impl Backlog {
-    pub fn ms(&self, now: Moment) -> f64 {
+    pub fn remaining(&self, now: Moment) -> Millis {
         self.clear_at.ms_since(now)
     }
 
-    /// When it will be down to `ms`.
-    pub fn falls_to(&self, ms: f64) -> Moment {
-        self.clear_at.minus_ms(ms)
+    /// When the backlog will be down to `level`.
+    pub fn falls_to(&self, level: Millis) -> Moment {
+        self.clear_at - level
     }
 
     /// How many requests may well be waiting for their prefill.
@@ -53,17 +53,17 @@ impl Backlog {
         self.overdue_at.len() as u32
     }
 
-    pub fn push(&mut self, ms: f64, now: Moment) -> QueuedPrefill {
-        self.clear_at = self.clear_at.max(now).plus_ms(ms);
-        self.queued += ms;
+    pub fn push(&mut self, time: Millis, now: Moment) -> QueuedPrefill {
+        self.clear_at = self.clear_at.max(now) + time;
+        self.queued += time;
         self.not_overdue(now);
-        self.overdue_at.push_back(self.clear_at.plus_ms(GRACE_MS));
-        QueuedPrefill { ms, mark: self.queued }
+        self.overdue_at.push_back(self.clear_at + GRACE);
+        QueuedPrefill { time, mark: self.queued }
     }
 
     /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
     pub fn shield_last(&mut self, priority: i32, streamed: bool) {
-        let until = self.clear_at.plus_ms(if streamed { GRACE_MS } else { 0.0 });
+        let until = self.clear_at + if streamed { GRACE } else { Millis::ZERO };
         self.shield = Some(Shield { priority, mark: self.queued, until });
     }
 
@@ -80,7 +80,7 @@ impl Backlog {
         if prefill.mark > self.confirmed {
             self.confirmed = prefill.mark;
             self.shield.take_if(|shield| shield.mark <= prefill.mark);
-            self.clear_at = moment.plus_ms(self.queued - prefill.mark);
+            self.clear_at = moment + (self.queued - prefill.mark);
         }
     }
 
@@ -94,8 +94,8 @@ impl Backlog {
     /// What is left of the request's prefill will not be done.
     pub fn cancel(&mut self, prefill: QueuedPrefill, now: Moment) {
         self.shield.take_if(|shield| shield.mark == prefill.mark);
-        let left = self.ms(now) - (self.queued - prefill.mark);
-        self.clear_at = self.clear_at.minus_ms(left.min(prefill.ms));
+        let left = self.remaining(now) - (self.queued - prefill.mark);
+        self.clear_at = self.clear_at - left.min(prefill.time);
     }
 
     pub fn clear(&mut self) {

@@ -18,7 +18,7 @@ pub(crate) struct Health {
     failures: u32,
     refusing: bool,
     ejection: Option<Ejection>,
-    /// When its probation ends, and the pause that it had reached.
+    /// When the probation ends, and the pause between probes that had been reached.
     probation: Option<(Moment, Duration)>,
 }
 
@@ -39,7 +39,7 @@ impl Health {
         self.ejection.as_ref().map(|ejection| ejection.reason.as_str())
     }
 
-    /// Nothing speaks against it.
+    /// Whether nothing speaks against the endpoint.
     pub fn is_sound(&self) -> bool {
         self.failures == 0 && !self.refusing && self.ejection.is_none()
     }
@@ -77,7 +77,7 @@ impl Health {
         reason
     }
 
-    /// Returns how long it was ejected.
+    /// Returns how long the endpoint was ejected.
     pub fn restore(&mut self, now: Moment) -> Option<Duration> {
         let ejection = self.ejection.take()?;
         self.probation = Some((now + PROBATION, ejection.pause));

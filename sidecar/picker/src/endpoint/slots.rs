@@ -15,7 +15,7 @@ pub(crate) struct Slots {
     last_running: u32,
     /// Whether the last scrape had a queue that prefill does not explain.
     stuck: bool,
-    /// Pages with a queue on which the number running has stayed the same although a request had ended.
+    /// Scrapes with a queue on which the number running has stayed the same although a request had ended.
     level_scrapes: u32,
     request_ended: bool,
     calm_scrapes: u32,

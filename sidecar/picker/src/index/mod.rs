@@ -14,13 +14,15 @@ use std::{
 
 use foldhash::HashMap;
 
-use crate::{Prompt, clock::Moment, prompt::Block};
+use crate::{Prompt, clock::Moment, prompt::Block, units::Bytes};
 
 /// Keeps the memory of an endpoint's index under a megabyte or so, however small the prompts are.
 const MAX_RUNS: usize = 4096;
+/// More than any run holds.
+const WHOLE_RUN: Bytes = Bytes(u64::MAX);
 
 /// Orders the idle runs for eviction. A run is never used later than its parent, so the first is always a leaf.
-type Turn = (Moment, Reverse<u32>, u64);
+type EvictionOrder = (Moment, Reverse<u32>, u64);
 
 #[derive(Debug)]
 struct Run {
@@ -41,11 +43,11 @@ impl Run {
         Self { blocks, last_hash, start, end, pins, used }
     }
 
-    fn bytes(&self) -> u64 {
-        u64::from(self.end - self.start)
+    fn bytes(&self) -> Bytes {
+        (self.end - self.start).into()
     }
 
-    fn turn(&self, key: u64) -> Option<Turn> {
+    fn turn(&self, key: u64) -> Option<EvictionOrder> {
         self.used.filter(|_| self.pins == 0).map(|used| (used, Reverse(self.start), key))
     }
 
@@ -66,7 +68,7 @@ impl Run {
 /// The part of a prompt that was in the index when it was pinned.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hit {
-    pub bytes: u32,
+    pub bytes: Bytes,
     /// When its deepest run was last used, unless that was pinned.
     pub idle_since: Option<Moment>,
 }
@@ -74,24 +76,24 @@ pub(crate) struct Hit {
 #[derive(Debug, Default)]
 pub(crate) struct Index {
     runs: HashMap<u64, Run>,
-    idle: BTreeSet<Turn>,
-    bytes: u64,
-    pinned_bytes: u64,
+    idle: BTreeSet<EvictionOrder>,
+    bytes: Bytes,
+    pinned_bytes: Bytes,
 }
 
-/// How much of a prompt is in the index, and how much of that other requests hold pinned, in bytes.
+/// How much of a prompt is in the index, and how much of that other requests hold pinned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Overlap {
-    pub cached: u32,
-    pub pinned: u32,
+    pub cached: Bytes,
+    pub pinned: Bytes,
 }
 
 impl Index {
-    pub fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> Bytes {
         self.bytes
     }
 
-    pub fn pinned_bytes(&self) -> u64 {
+    pub fn pinned_bytes(&self) -> Bytes {
         self.pinned_bytes
     }
 
@@ -99,7 +101,7 @@ impl Index {
         let (mut rest, mut overlap) = (prompt.blocks(), Overlap::default());
         while let Some(run) = rest.first().and_then(|block| self.runs.get(&block.hash)) {
             let shared = run.shared(rest);
-            overlap.cached = rest[shared - 1].end;
+            overlap.cached = rest[shared - 1].end.into();
             if run.pins > 0 {
                 overlap.pinned = overlap.cached;
             }
@@ -113,10 +115,10 @@ impl Index {
 
     /// Adds the prompt, and keeps it until the matching [`Self::unpin`].
     pub fn pin(&mut self, prompt: &Prompt) -> Hit {
-        let (mut rest, mut hit) = (prompt.blocks(), Hit::default());
+        let (mut rest, mut matched, mut idle_since) = (prompt.blocks(), 0, None);
         while let Some(key) = rest.first().map(|block| block.hash) {
             let Some(run) = self.runs.get_mut(&key) else {
-                let run = Run::new(rest.to_vec(), hit.bytes, 1, None);
+                let run = Run::new(rest.to_vec(), matched, 1, None);
                 self.bytes += run.bytes();
                 self.pinned_bytes += run.bytes();
                 self.runs.insert(key, run);
@@ -129,7 +131,7 @@ impl Index {
                 *run = Run::new(std::mem::take(&mut run.blocks), run.start, run.pins, run.used);
                 Run::new(tail, run.end, run.pins, run.used)
             });
-            hit = Hit { bytes: rest[shared - 1].end, idle_since: run.used.filter(|_| run.pins == 0) };
+            (matched, idle_since) = (rest[shared - 1].end, run.used.filter(|_| run.pins == 0));
             if let Some(turn) = run.turn(key) {
                 self.idle.remove(&turn);
                 self.pinned_bytes += run.bytes();
@@ -140,7 +142,7 @@ impl Index {
             }
             rest = &rest[shared..];
         }
-        hit
+        Hit { bytes: matched.into(), idle_since }
     }
 
     fn insert_tail(&mut self, tail: Run) {
@@ -150,7 +152,7 @@ impl Index {
             entry.insert(tail);
         } else {
             self.bytes -= tail.bytes();
-            self.pinned_bytes -= if tail.pins > 0 { tail.bytes() } else { 0 };
+            self.pinned_bytes -= if tail.pins > 0 { tail.bytes() } else { Bytes::ZERO };
         }
     }
 
@@ -183,9 +185,9 @@ impl Index {
     }
 
     /// Evicts until no more than `capacity` bytes are left, or all that is left is pinned.
-    pub fn trim(&mut self, capacity: u64) {
+    pub fn trim(&mut self, capacity: Bytes) {
         while self.bytes > capacity || self.idle.len() > MAX_RUNS {
-            let excess = if self.idle.len() > MAX_RUNS { u64::MAX } else { self.bytes - capacity };
+            let excess = if self.idle.len() > MAX_RUNS { WHOLE_RUN } else { self.bytes - capacity };
             if !self.evict(excess) {
                 break;
             }
@@ -194,29 +196,29 @@ impl Index {
 
     /// The engine has lost something that was last used at `moment`, so it has lost all that is older too.
     pub fn forget_until(&mut self, moment: Moment) {
-        while self.idle.first().is_some_and(|turn| turn.0 <= moment) && self.evict(u64::MAX) {}
+        while self.idle.first().is_some_and(|turn| turn.0 <= moment) && self.evict(WHOLE_RUN) {}
     }
 
     /// When the latest of the next `bytes` to be evicted was last used. None if fewer than that are idle.
-    pub fn last_use_at(&self, bytes: u64) -> Option<Moment> {
-        let mut passed = 0;
+    pub fn last_use_at(&self, bytes: Bytes) -> Option<Moment> {
+        let mut passed = Bytes::ZERO;
         let reached = self.idle.iter().find(|(_, _, key)| {
-            passed += self.runs.get(key).map_or(0, Run::bytes);
+            passed += self.runs.get(key).map_or(Bytes::ZERO, Run::bytes);
             passed >= bytes
         });
         reached.map(|turn| turn.0)
     }
 
     /// Takes at least `bytes` off the end of the oldest run, or the whole of it.
-    fn evict(&mut self, bytes: u64) -> bool {
+    fn evict(&mut self, bytes: Bytes) -> bool {
         let Some(&(_, _, key)) = self.idle.first() else { return false };
         let Some(mut run) = self.runs.remove(&key) else {
             self.idle.pop_first();
             return true;
         };
         self.bytes -= run.bytes();
-        let keep = u64::from(run.end).saturating_sub(bytes);
-        let kept = run.blocks.partition_point(|block| u64::from(block.end) <= keep);
+        let keep = Bytes::from(run.end).saturating_sub(bytes);
+        let kept = run.blocks.partition_point(|block| Bytes::from(block.end) <= keep);
         run.blocks.truncate(kept.min(run.blocks.len() - 1));
         if run.blocks.is_empty() {
             self.idle.pop_first();

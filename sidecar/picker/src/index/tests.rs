@@ -50,7 +50,7 @@ impl Model {
     fn overlap(&self, prompt: &Prompt) -> Overlap {
         let reach = |min_pins| {
             let cells = prompt.blocks().iter().map_while(|block| self.0.get(&block.hash));
-            cells.take_while(|cell| cell.pins >= min_pins).last().map_or(0, |cell| cell.end)
+            cells.take_while(|cell| cell.pins >= min_pins).last().map_or(0, |cell| cell.end).into()
         };
         Overlap { cached: reach(0), pinned: reach(1) }
     }
@@ -93,18 +93,18 @@ proptest! {
     fn colliding_hashes_leave_nothing_behind(steps in prop::collection::vec((forged_prompt(), 0..4usize, 0..40u64), 1..30)) {
         let (mut index, mut pinned) = (Index::default(), Vec::new());
         for (prompt, keep, capacity) in steps {
-            prop_assert!(index.overlap(&prompt).cached <= prompt.bytes() && index.pin(&prompt).bytes <= prompt.bytes());
+            prop_assert!(index.overlap(&prompt).cached.max(index.pin(&prompt).bytes) <= prompt.bytes().into());
             pinned.insert(0, prompt);
             for prompt in pinned.split_off(keep.min(pinned.len())) {
                 index.unpin(&prompt, (capacity % 4 > 0).then_some(Moment::default()));
             }
-            index.trim(capacity);
-            prop_assert_eq!(index.bytes(), index.runs.values().map(Run::bytes).sum::<u64>());
+            index.trim(Bytes(capacity));
+            prop_assert_eq!(index.bytes(), index.runs.values().map(Run::bytes).sum());
         }
         pinned.iter().for_each(|prompt| index.unpin(prompt, None));
         index.check_unpinned();
-        index.trim(0);
-        prop_assert_eq!((index.bytes(), index.pinned_bytes(), index.runs.len()), (0, 0, 0));
+        index.trim(Bytes::ZERO);
+        prop_assert_eq!((index.bytes(), index.pinned_bytes(), index.runs.len()), (Bytes::ZERO, Bytes::ZERO, 0));
     }
 
     #[test]
@@ -127,11 +127,11 @@ proptest! {
                     model.unpin(&prompt, computed.then_some(now));
                 }
                 Step::Trim(capacity) => {
-                    index.trim(capacity);
+                    index.trim(Bytes(capacity));
                     model.trim(capacity);
                 }
             }
-            prop_assert_eq!((index.bytes(), index.pinned_bytes()), (model.bytes(0), model.bytes(1)));
+            prop_assert_eq!((index.bytes(), index.pinned_bytes()), (Bytes(model.bytes(0)), Bytes(model.bytes(1))));
             for prompt in &seen {
                 prop_assert_eq!(index.overlap(prompt), model.overlap(prompt));
             }
@@ -146,7 +146,7 @@ fn tiny_prompts_cannot_fill_memory() {
         let prompt = Prompt::chain(0, [(text, 1)]);
         index.pin(&prompt);
         index.unpin(&prompt, Some(Moment::default()));
-        index.trim(u64::MAX);
+        index.trim(Bytes(u64::MAX));
     }
     assert_eq!(index.runs.len(), MAX_RUNS);
 }

@@ -8,17 +8,18 @@ use super::{
 };
 use crate::{
     RefusalReason, Request, RequestId,
-    clock::{Moment, ms},
-    demand::Size,
-    endpoint::{EndpointId, Reservation},
+    clock::Moment,
+    endpoint::{EndpointId, EndpointState},
     engine,
-    policy::room::SLACK_MS,
+    policy::room::SLACK,
     queue::Waiter,
+    size::Size,
+    units::{Millis, Work},
 };
 
 /// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
 const SHORT_FIRST: f64 = 33.0;
-const MAX_SETBACK_MS: f64 = 10_000.0;
+const MAX_SETBACK: Millis = Millis(10_000.0);
 /// A pass looks at so many waiters from the front, and at fewer in a large pool, where each look costs more.
 const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
@@ -43,12 +44,12 @@ impl Picker {
             Verdict::Route(pick) if self.queue.is_empty() => return self.route(id, request, pick, now),
             Verdict::Route(pick) => engine::prefill(pick.prompt_tokens.into(), pick.candidates[0].cached_tokens.into()),
             Verdict::Wait { reservation: Some((_, reservation)), .. } => {
-                reservation.prefill_ms / self.pool.estimates.slowness.get()
+                reservation.prefill.work_at(self.pool.estimates.slowness.get())
             }
-            Verdict::Wait { reservation: None, .. } => 0.0,
+            Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
-        let rank = arrived.plus_ms((SHORT_FIRST * work).min(MAX_SETBACK_MS).min(ms(self.config.late_binding)));
-        let tokens = Size::of(&request, &self.pool.estimates).total_tokens() as u64;
+        let rank = arrived + (work.at(1.0) * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
+        let tokens = Size::of(&request, &self.pool.estimates).total_tokens().0 as u64;
         self.queue.insert(id, Waiter { request, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
         self.pass(now);
         self.make_room(id, now);
@@ -66,14 +67,14 @@ impl Picker {
         if !self.queue.is_empty()
             && let Some((endpoint, _)) = self.pool.at(address)
         {
-            endpoint.dirty = true;
+            endpoint.set_dirty(true);
             self.next_pass = Some(now);
         }
     }
 
-    /// The pool has changed: those who waited for an endpoint that is gone, or for any at all, need another look.
+    /// The pool has changed: the requests that waited for an endpoint that is gone, or for any at all, need another look.
     pub(super) fn reconsider_stranded(&mut self, now: Moment) {
-        self.queue.expedite(|target| self.pool.members().iter().all(|endpoint| endpoint.id != target), now);
+        self.queue.expedite(|target| !self.pool.is_member(target), now);
         self.next_pass = Some(now);
     }
 
@@ -89,14 +90,14 @@ impl Picker {
         self.queue.first_deadline().filter(|&(deadline, _)| deadline <= now).map(|(_, id)| id)
     }
 
-    /// Looks at the front of the queue, at the first waiters for each endpoint that has changed, and at those that are due.
-    /// Each that stays lays claim to its endpoint, which those behind it must reckon with.
+    /// Looks at the front of the queue, at the first waiters for each endpoint that has changed, and at the waiters
+    /// that are due. Each waiter that stays reserves room on its endpoint, which those behind it must reckon with.
     fn pass(&mut self, now: Moment) {
         let front = self.serve_front(now);
         for position in 0..self.pool.members().len() {
             let endpoint = &mut self.pool.members_mut()[position];
-            let timed = endpoint.next_change(SLACK_MS, self.last_pass).is_some_and(|at| at <= now);
-            if std::mem::take(&mut endpoint.dirty) || timed {
+            let timed = endpoint.next_change(SLACK, self.last_pass).is_some_and(|at| at <= now);
+            if endpoint.set_dirty(false) || timed {
                 self.serve_endpoint(position, &front, now);
             }
         }
@@ -105,11 +106,11 @@ impl Picker {
         }
         self.drop_reservations();
         self.last_pass = now;
-        let changes = self.pool.members().iter().filter_map(|endpoint| endpoint.next_change(SLACK_MS, now));
+        let changes = self.pool.members().iter().filter_map(|endpoint| endpoint.next_change(SLACK, now));
         self.next_pass = changes.min().filter(|_| !self.queue.is_empty());
     }
 
-    /// Returns those that it looked at last.
+    /// Returns the waiters that it looked at last.
     fn serve_front(&mut self, now: Moment) -> Vec<RequestId> {
         let window = (SCORES_PER_PASS / self.pool.members().len().max(1)).clamp(MIN_WINDOW, MAX_WINDOW);
         loop {
@@ -124,19 +125,19 @@ impl Picker {
 
     /// Keeps a long queue for one model or endpoint from hiding those who wait for another.
     fn serve_endpoint(&mut self, position: usize, front: &[RequestId], now: Moment) {
-        let endpoint = self.pool.members()[position].id;
+        let endpoint = self.pool.members()[position].id();
         while let Some(id) = self.queue.first_for(endpoint).filter(|id| !front.contains(id)) {
             self.reconsider(id, true, now);
             if let Some(waiter) = self.queue.get(id) {
                 // If it now waits for another endpoint, the next in line gets a look in the next pass.
-                self.pool.members_mut()[position].dirty = waiter.target != endpoint;
+                self.pool.members_mut()[position].set_dirty(waiter.target != endpoint);
                 return;
             }
         }
     }
 
     fn drop_reservations(&mut self) {
-        self.pool.members_mut().iter_mut().for_each(|endpoint| endpoint.reserved = Reservation::default());
+        self.pool.members_mut().iter_mut().for_each(EndpointState::drop_reservations);
     }
 
     fn reconsider(&mut self, id: RequestId, may_linger: bool, now: Moment) {

@@ -1,7 +1,7 @@
 //! The state machine: it hands each event to the part that it concerns.
 
 mod dispatch;
-mod lookup;
+mod models;
 mod reports;
 mod verdict;
 
@@ -9,18 +9,53 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use foldhash::HashMap;
 
-use self::lookup::Lookup;
-pub use self::lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
 use crate::{
-    Config, Effect, Endpoint, EndpointView, Event, Metrics, Model, QueueView, RequestId,
+    Config, Effect, Endpoint, EndpointView, Event, Metrics, PoolSnapshot, QueueView, RequestId,
     clock::{Clock, Moment},
     in_flight::InFlight,
+    lookup::Lookup,
     pool::Pool,
     queue::Queue,
     ranking::Ranking,
 };
 
 /// Decides where requests go, and when.
+///
+/// The picker does no IO and reads no clock. Its caller passes each [`Event`] to [`handle`](Self::handle), carries out
+/// every [`Effect`] that comes back, and then sets a timer from [`next_deadline`](Self::next_deadline).
+///
+/// # The caller's duties
+///
+/// - **Time.** Pass the time with each event. A time that runs backwards is read as no time passing. Send
+///   [`Event::Tick`] at the deadline, which any event may move. An early tick does no harm, and a late one only delays
+///   the requests that wait.
+/// - **Effects.** Any event may decide any waiting request, so look for verdicts after every event.
+/// - **Endpoints.** Name an endpoint in [`Event::Pool`] before sending events about it: those about an unknown address
+///   are dropped. Change its `incarnation` when another server takes the address, and send nothing more about the old
+///   server. Report only successful scrapes: the picker notices by itself that metrics have gone stale.
+/// - **Requests.** Give each request an id that no other has had, and end each request exactly once.
+///
+/// # A request's events
+///
+/// ```text
+/// Arrive ─┬─ Effect::Route ─┬─ [Served] ─ [FirstByte] ─ End
+///         │         Adopt ──┘
+///         ├─ Effect::Refuse            the picker has forgotten the request
+///         └─ End                       the client left while the request waited
+/// ```
+///
+/// 1. [`Event::Arrive`] gets one verdict, [`Effect::Route`] or [`Effect::Refuse`], unless the request ends or is
+///    adopted first. A routed request is load on its first candidate from that moment.
+/// 2. [`Event::Adopt`] starts a request that reached an endpoint without this picker's verdict.
+/// 3. [`Event::Served`] names the endpoint that took a routed request. If that is not the first candidate, the first
+///    is blamed. So do not send it for a request that ignored its verdict: end that one, and adopt it.
+/// 4. [`Event::FirstByte`] says that the endpoint has done the request's prefill, and that of the requests that it was
+///    given earlier. For a streamed request its time teaches the endpoint's speed, once the request has ended well.
+/// 5. [`Event::End`] releases the request. No timeout does, so a caller that loses track of a request must end it as
+///    [`Abandoned`](crate::Ending::Abandoned).
+///
+/// An event that is repeated, or is about an unknown request, changes nothing. But `Arrive` or `Adopt` after `End`
+/// starts a new request, so a caller whose messages can be reordered must drop those.
 #[derive(Debug)]
 pub struct Picker {
     config: Config,
@@ -90,10 +125,13 @@ impl Picker {
         self.clock.instant([waiter, self.next_pass, self.lookup.deadline()].into_iter().flatten().min()?)
     }
 
+    pub fn snapshot(&self, now: Instant) -> PoolSnapshot {
+        PoolSnapshot::new(&self.pool, self.clock.read(now))
+    }
+
     /// In order of address.
     pub fn endpoints(&self, now: Instant) -> Vec<EndpointView> {
-        let now = self.clock.read(now);
-        self.pool.members().iter().map(|endpoint| endpoint.view(&self.pool.estimates, now)).collect()
+        self.snapshot(now).endpoints()
     }
 
     pub fn queue(&self, now: Instant) -> QueueView {
@@ -109,19 +147,18 @@ impl Picker {
         }
     }
 
-    /// The requests in the ledger, other replicas' and those on departed endpoints included.
+    /// How many requests are tracked, other replicas' and those on departed endpoints included.
     pub fn in_flight(&self) -> usize {
         self.requests.len()
     }
 
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.
     pub fn model_map(&self) -> Vec<(Arc<str>, Vec<SocketAddr>)> {
-        self.pool.catalog.map().to_vec()
+        PoolSnapshot::new(&self.pool, Moment::default()).model_map()
     }
 
     fn set_pool(&mut self, endpoints: Vec<Endpoint>, now: Moment) {
-        self.pool.replace(endpoints, now);
-        self.pool.rebuild_catalog(&mut self.effects);
+        self.pool.replace(endpoints, now, &mut self.effects);
         self.pool.review_all(now, &mut self.effects);
         // After a restart, requests are adopted before their endpoints are discovered.
         let mut unplaced: Vec<_> = self.requests.iter_mut().filter(|(_, in_flight)| !in_flight.is_placed()).collect();
@@ -131,20 +168,11 @@ impl Picker {
     }
 
     fn scraped(&mut self, address: SocketAddr, metrics: Metrics, now: Moment) {
+        self.pool.update_models(address, &mut self.effects, |models| {
+            models.set_labels(&metrics.models) | models.expire_denials(now)
+        });
         let Some((endpoint, estimates)) = self.pool.at(address) else { return };
-        let changed = endpoint.models.set_labels(&metrics.models) | endpoint.models.expire_denials(now);
         endpoint.scraped(metrics, estimates, now, self.config.metrics_staleness);
-        if changed {
-            self.pool.rebuild_catalog(&mut self.effects);
-        }
         self.mark_dirty(address, now);
-    }
-
-    fn listed(&mut self, address: SocketAddr, models: Option<Vec<Model>>, now: Moment) {
-        let Some((endpoint, _)) = self.pool.at(address) else { return };
-        if endpoint.models.set_list(models, now) | endpoint.models.expire_denials(now) {
-            self.pool.rebuild_catalog(&mut self.effects);
-        }
-        self.lookup.note_news();
     }
 }

@@ -6,9 +6,9 @@ use super::Picker;
 use crate::{
     Adopted, Ending, Outcome, RequestId,
     clock::Moment,
-    demand::Size,
     endpoint::Health,
     in_flight::{InFlight, Source},
+    size::Size,
 };
 
 impl Picker {
@@ -68,7 +68,7 @@ impl Picker {
         }
         if let Source::Picked { flow, model, .. } = &in_flight.source {
             if let Some(tokens) = in_flight.output_tokens(outcome) {
-                self.queue.charge(*flow, i64::from(tokens) - i64::from(in_flight.size.output_tokens));
+                self.queue.charge(*flow, i64::from(tokens) - in_flight.size.output.0 as i64);
             }
             if let Some(model) = model {
                 self.learn_model(&in_flight, model, outcome.ending, now);
@@ -78,9 +78,9 @@ impl Picker {
         self.mark_dirty(address, now);
     }
 
-    pub(super) fn update_health(&mut self, address: SocketAddr, now: Moment, verdict: impl FnOnce(&mut Health)) {
+    pub(super) fn update_health(&mut self, address: SocketAddr, now: Moment, update: impl FnOnce(&mut Health)) {
         let Some((endpoint, _)) = self.pool.at(address) else { return };
-        verdict(&mut endpoint.health);
+        update(endpoint.health_mut());
         self.pool.review(address, now, &mut self.effects);
     }
 }

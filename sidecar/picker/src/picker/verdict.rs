@@ -6,12 +6,12 @@ use super::Picker;
 use crate::{
     CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestId,
     clock::Moment,
-    demand::Size,
     endpoint::Reservation,
     in_flight::{InFlight, Source},
-    policy::room,
+    policy::{ScoringContext, mix, room},
     queue::FlowId,
-    ranking::{Choice, Ranking, ScoringContext, mix},
+    ranking::{Choice, Ranking},
+    size::Size,
 };
 
 /// For how long after a priority was seen the lower ones leave room for it.
@@ -50,7 +50,7 @@ impl Picker {
             candidates: ranking.candidates(&context, usize::MAX),
             would_wait: matches!(verdict, Verdict::Wait { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(self.refusal(reason, now)) } else { None },
-            prompt_tokens: context.size.tokens as u32,
+            prompt_tokens: context.size.tokens.whole(),
         }
     }
 
@@ -75,14 +75,14 @@ impl Picker {
                 return Verdict::Route(Pick {
                     candidates: ranking.candidates(&context, CANDIDATES_KEPT),
                     waited: now.since(pending.arrived),
-                    prompt_tokens: context.size.tokens as u32,
+                    prompt_tokens: context.size.tokens.whole(),
                 });
             }
-            Choice::Wait(score) => {
+            Choice::Wait(prospect) => {
                 let until = if context.patient { self.patient_until(pending) } else { self.give_up_at(pending) };
                 let reason =
                     if pending.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
-                (Some((score.position, room::reservation(&context, &score))), until, reason)
+                (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
             }
             Choice::NoEndpoints if self.pool.members().is_empty() => {
                 (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
@@ -98,7 +98,7 @@ impl Picker {
             request: pending.request,
             size: Size::of(pending.request, &self.pool.estimates),
             now,
-            waited_ms: now.ms_since(pending.arrived),
+            waited: now.ms_since(pending.arrived),
             patient: pending.may_linger && now < self.patient_until(pending),
             outranked: pending.request.priority < self.top_priority.0 && now < self.top_priority.1,
             outranks: self.queue.has_lower_than(pending.request.priority),
@@ -123,13 +123,13 @@ impl Picker {
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
         in_flight.place(&mut self.pool, now);
         if let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) {
-            endpoint.health.note_request(now);
+            endpoint.health_mut().note_request(now);
             if outranks {
-                endpoint.backlog.shield_last(request.priority, request.streamed);
+                endpoint.shield_latest(request.priority, request.streamed);
             }
         }
         self.requests.insert(id, in_flight);
-        self.queue.charge(flow, size.total_tokens() as i64);
+        self.queue.charge(flow, size.total_tokens().0 as i64);
         self.turn += 1;
         self.effects.push(Effect::Route { id, pick });
     }

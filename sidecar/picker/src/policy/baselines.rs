@@ -1,10 +1,7 @@
 //! Other routers' published rules, with their own default constants, as costs.
 
-use crate::{
-    Policy,
-    endpoint::EndpointState,
-    ranking::{Score, ScoringContext},
-};
+use super::{Policy, Prospect, ScoringContext, Term};
+use crate::endpoint::EndpointState;
 
 /// llm-d keeps to the endpoints with this share of the prompt, unless they are 18 s of prefill behind the others.
 const LLM_D_AFFINITY: f64 = 0.8;
@@ -32,13 +29,13 @@ pub(crate) enum Baseline {
 
 impl Baseline {
     /// None for the default policy.
-    pub fn new(policy: Policy, context: &ScoringContext, scores: &[Score]) -> Option<Self> {
-        let all = || scores.iter().map(|score| (score, context.endpoint(score)));
+    pub fn new(policy: Policy, context: &ScoringContext, prospects: &[Prospect]) -> Option<Self> {
+        let all = || prospects.iter().map(|prospect| (prospect, context.endpoint(prospect)));
         Some(match policy {
             Policy::Usher => return None,
             Policy::RoundRobin => {
-                let next = scores.get((context.turn % scores.len().max(1) as u64) as usize);
-                Self::RoundRobin { next: next.map_or(0, |score| score.position) }
+                let next = prospects.get((context.turn % prospects.len().max(1) as u64) as usize);
+                Self::RoundRobin { next: next.map_or(0, |prospect| prospect.position) }
             }
             Policy::LeastRequest => Self::LeastRequest,
             Policy::Epp => {
@@ -46,15 +43,15 @@ impl Baseline {
                 Self::Epp { fewest, most }
             }
             Policy::LlmD => {
-                let holders = all().filter(|(score, _)| share(context, score) >= LLM_D_AFFINITY);
+                let holders = all().filter(|(prospect, _)| share(context, prospect) >= LLM_D_AFFINITY);
                 let best_holder = range(holders.map(|(_, endpoint)| unanswered(context, endpoint))).0;
                 let best = range(all().map(|(_, endpoint)| unanswered(context, endpoint))).0;
                 Self::LlmD { sticky: best_holder - best <= LLM_D_MAX_LAG_TOKENS }
             }
             Policy::Sglang => {
-                let (least, most) = range(all().map(|(_, endpoint)| f64::from(endpoint.load.requests)));
+                let (least, most) = range(all().map(|(_, endpoint)| f64::from(endpoint.load().requests)));
                 let imbalanced = most - least > SGLANG_IMBALANCE && most > least * SGLANG_IMBALANCE_RATIO;
-                let matched = scores.iter().any(|score| share(context, score) > SGLANG_MATCH);
+                let matched = prospects.iter().any(|prospect| share(context, prospect) > SGLANG_MATCH);
                 if matched && !imbalanced { Self::LongestMatch } else { Self::LeastRequest }
             }
             Policy::Lmetric => Self::Lmetric,
@@ -62,59 +59,60 @@ impl Baseline {
         })
     }
 
-    pub fn names(self) -> &'static [&'static str] {
+    pub fn terms(self) -> &'static [Term] {
         match self {
-            Self::RoundRobin { .. } => &["turn"],
-            Self::LeastRequest => &["in_flight"],
-            Self::Epp { .. } => &["queue", "kv_usage", "prefix"],
-            Self::LlmD { .. } => &["queued_tokens", "filtered_out"],
-            Self::LongestMatch => &["uncached_tokens"],
-            Self::Lmetric => &["tokens_times_requests"],
-            Self::Dynamo => &["queued_tokens", "uncached_tokens", "active_tokens"],
+            Self::RoundRobin { .. } => &[Term::Turn],
+            Self::LeastRequest => &[Term::InFlight],
+            Self::Epp { .. } => &[Term::Queue, Term::KvUsage, Term::Prefix],
+            Self::LlmD { .. } => &[Term::QueuedTokens, Term::FilteredOut],
+            Self::LongestMatch => &[Term::UncachedTokens],
+            Self::Lmetric => &[Term::TokensTimesRequests],
+            Self::Dynamo => &[Term::QueuedTokens, Term::UncachedTokens, Term::ActiveTokens],
         }
     }
 
-    pub fn terms(self, context: &ScoringContext, score: &Score) -> [f64; 3] {
-        let endpoint = context.endpoint(score);
-        let requests = f64::from(endpoint.load.requests);
+    /// In the order of [`Self::terms`], each in the unit of its own rule.
+    pub fn costs(self, context: &ScoringContext, prospect: &Prospect) -> [f64; 3] {
+        let endpoint = context.endpoint(prospect);
+        let requests = f64::from(endpoint.load().requests);
         let queued = unanswered(context, endpoint);
-        let uncached = context.size.tokens - context.tokens(score.overlap.cached);
+        let uncached = context.uncached(prospect).0;
         match self {
             Self::RoundRobin { next } => {
                 let endpoints = context.pool.members().len();
-                [((score.position + endpoints - next) % endpoints) as f64, 0.0, 0.0]
+                [((prospect.position + endpoints - next) % endpoints) as f64, 0.0, 0.0]
             }
             Self::LeastRequest => [requests, 0.0, 0.0],
             Self::Epp { fewest, most } => {
                 // The original takes the highest score. These are the points lost, and half for what is unknown.
                 let queue =
                     waiting(context, endpoint).map_or(0.5, |waiting| (waiting - fewest) / (most - fewest).max(1.0));
-                let usage = endpoint.gauges.scrape(context.now).and_then(|scrape| scrape.kv_usage).unwrap_or(0.5);
-                [2.0 * queue, 2.0 * usage, 3.0 * (1.0 - share(context, score))]
+                let usage = endpoint.gauges().scrape(context.now).and_then(|scrape| scrape.kv_usage).unwrap_or(0.5);
+                [2.0 * queue, 2.0 * usage, 3.0 * (1.0 - share(context, prospect))]
             }
             Self::LlmD { sticky } => {
-                [queued, if sticky && share(context, score) < LLM_D_AFFINITY { FILTERED_OUT } else { 0.0 }, 0.0]
+                [queued, if sticky && share(context, prospect) < LLM_D_AFFINITY { FILTERED_OUT } else { 0.0 }, 0.0]
             }
             Self::LongestMatch => [uncached, 0.0, 0.0],
             Self::Lmetric => [(queued + uncached).max(1.0) * (requests + 1.0), 0.0, 0.0],
             Self::Dynamo => {
-                let added = context.size.tokens - context.tokens(score.overlap.pinned);
-                [queued, uncached, endpoint.in_flight_kv_tokens(&context.pool.estimates) + added]
+                let added = context.size.tokens - context.tokens(prospect.overlap.pinned);
+                [queued, uncached, (endpoint.in_flight_kv_tokens(&context.pool.estimates) + added).0]
             }
         }
     }
 }
 
-fn share(context: &ScoringContext, score: &Score) -> f64 {
-    f64::from(score.overlap.cached) / f64::from(context.size.bytes.max(1))
+fn share(context: &ScoringContext, prospect: &Prospect) -> f64 {
+    prospect.overlap.cached.share_of(context.size.bytes)
 }
 
 fn unanswered(context: &ScoringContext, endpoint: &EndpointState) -> f64 {
-    endpoint.load.unanswered_bytes as f64 * context.pool.estimates.tokens_per_byte.get()
+    context.tokens(endpoint.load().unanswered_bytes).0
 }
 
 fn waiting(context: &ScoringContext, endpoint: &EndpointState) -> Option<f64> {
-    endpoint.gauges.scrape(context.now)?.waiting.map(f64::from)
+    endpoint.gauges().scrape(context.now)?.waiting.map(f64::from)
 }
 
 fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {

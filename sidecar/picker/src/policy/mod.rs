@@ -1,10 +1,15 @@
 //! The rules that score endpoints. A policy does nothing else: eligibility, health and the queue are common to all.
 
 pub(crate) mod baselines;
+mod context;
 pub(crate) mod delay;
 pub(crate) mod room;
+mod term;
 
 use std::{fmt, str::FromStr};
+
+pub(crate) use self::context::{Prospect, ScoringContext, mix};
+pub use self::term::Term;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Policy {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_picker::Candidate;
+use usher_picker::{Candidate, Term};
 use usher_wire::Fallback;
 
 use super::record::Record;
@@ -40,37 +40,21 @@ pub fn why_first(candidates: &[Candidate], prompt_tokens: u32) -> String {
     let warmest = candidates[1..].iter().rev().max_by_key(|rival| rival.cached_tokens).unwrap_or(second);
     if share(warmest) - share(best) >= NOTABLE_SHARE {
         let (name, percent) = (&warmest.name, 100.0 * share(warmest));
-        return format!("{}, though {name} has {percent:.0}% cached", merit(advantage(best, warmest)));
+        return format!("{}, though {name} has {percent:.0}% cached", advantage(best, warmest).merit());
     }
     match advantage(best, second) {
-        Some("prefill" | "repeat" | "prefix" | "uncached_tokens" | "tokens_times_requests" | "filtered_out")
-            if share(best) - share(second) >= NOTABLE_SHARE =>
-        {
+        term if term.favours_cache() && share(best) - share(second) >= NOTABLE_SHARE => {
             format!("{:.0}% of the prompt is cached there", 100.0 * share(best))
         }
-        term => merit(term).into(),
+        term => term.merit().into(),
     }
 }
 
-/// The term of the cost in which `best` is furthest ahead of `rival`.
-fn advantage(best: &Candidate, rival: &Candidate) -> Option<&'static str> {
+/// The term of the cost in which `best` is furthest ahead of `rival`. With no lead in any, a hash decided.
+fn advantage(best: &Candidate, rival: &Candidate) -> Term {
     let leads = best.terms.iter().zip(&rival.terms).map(|(&(name, own), (_, other))| (name, other - own));
-    leads.filter(|&(_, lead)| lead > 0.0).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(name, _)| name)
-}
-
-fn merit(term: Option<&str>) -> &'static str {
-    match term {
-        Some("queue" | "queued_tokens") => "the shortest queue",
-        Some("prefill") => "the quickest prefill",
-        Some("repeat" | "prefix" | "uncached_tokens") => "a slightly longer cached prefix",
-        Some("decode" | "in_flight" | "active_tokens" | "tokens_times_requests") => "the least loaded",
-        Some("saturation" | "kv_usage") => "the most room",
-        Some("adapter") => "the quickest to have the adapter loaded",
-        Some("slow_start") => "the next best is still warming up",
-        Some("turn") => "its turn",
-        Some("rendezvous") | None => "a tie among equal pods",
-        Some(_) => "the lowest cost",
-    }
+    let longest = leads.filter(|&(_, lead)| lead > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
+    longest.and_then(|(name, _)| Term::from_name(name)).unwrap_or(Term::Rendezvous)
 }
 
 fn excuse(fallback: Fallback) -> &'static str {
@@ -113,6 +97,12 @@ mod tests {
         ] {
             assert_eq!(why(&tracked), expected);
         }
+    }
+
+    #[test]
+    fn a_lead_in_eviction_is_named() {
+        let pods = [candidate(1, 0, &[("eviction", 0.0)]), candidate(2, 0, &[("eviction", 9.0)])];
+        assert_eq!(why_first(&pods, 1000), "the least to evict");
     }
 
     #[test]

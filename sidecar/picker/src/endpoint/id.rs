@@ -1,0 +1,9 @@
+//! The identity of one endpoint's state.
+
+/// Names one incarnation of an endpoint, so that a late report cannot touch its successor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct EndpointId(pub u64);
+
+impl EndpointId {
+    pub const NONE: Self = Self(0);
+}

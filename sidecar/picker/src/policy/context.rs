@@ -1,0 +1,58 @@
+//! What a policy is given to score endpoints with.
+
+use crate::{
+    Request,
+    clock::Moment,
+    endpoint::EndpointState,
+    index::Overlap,
+    pool::Pool,
+    size::Size,
+    units::{Bytes, Millis, Tokens},
+};
+
+#[derive(Debug)]
+pub(crate) struct ScoringContext<'a> {
+    pub pool: &'a Pool,
+    pub request: &'a Request,
+    pub size: Size,
+    pub now: Moment,
+    pub waited: Millis,
+    /// Whether the request may still wait for the best endpoint, rather than take the best that has room.
+    pub patient: bool,
+    /// Whether a higher priority has been seen lately.
+    pub outranked: bool,
+    /// Whether a lower priority is waiting.
+    pub outranks: bool,
+    /// How many requests have been routed, and a random number that changes with that count.
+    pub turn: u64,
+    pub salt: u64,
+}
+
+/// An endpoint that may serve the request, before it is scored.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prospect {
+    /// The endpoint's position in the pool.
+    pub position: usize,
+    pub overlap: Overlap,
+}
+
+impl ScoringContext<'_> {
+    pub fn endpoint(&self, prospect: &Prospect) -> &EndpointState {
+        &self.pool.members()[prospect.position]
+    }
+
+    pub fn tokens(&self, bytes: Bytes) -> Tokens {
+        self.pool.estimates.tokens(bytes)
+    }
+
+    /// The part of the prompt that the endpoint would have to prefill.
+    pub fn uncached(&self, prospect: &Prospect) -> Tokens {
+        self.size.tokens - self.tokens(prospect.overlap.cached)
+    }
+}
+
+/// Hashes two hashes. Replicas must agree on it, so it has no random state.
+pub(crate) fn mix(a: u64, b: u64) -> u64 {
+    let product = u128::from(a ^ b) * 0x9e37_79b9_7f4a_7c15;
+    (product as u64 ^ (product >> 64) as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9)
+}

@@ -1,0 +1,35 @@
+//! The size of a request.
+
+use crate::{
+    Prompt, Request,
+    engine::PoolEstimates,
+    units::{Bytes, Tokens},
+};
+
+/// A body that was not understood may be a prompt or an hour of sound, so it counts for no more than this.
+const MAX_OPAQUE: Bytes = Bytes(256 << 10);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Size {
+    /// The size of the prompt, or of the body if that is all that is known.
+    pub bytes: Bytes,
+    pub tokens: Tokens,
+    /// How long the response is expected to be. A whole number, so that sums of it stay exact.
+    pub output: Tokens,
+}
+
+impl Size {
+    pub fn new(prompt: &Prompt, body_bytes: u64, max_output_tokens: Option<u32>, estimates: &PoolEstimates) -> Self {
+        let bytes = if prompt.blocks().is_empty() { Bytes(body_bytes).min(MAX_OPAQUE) } else { prompt.bytes().into() };
+        let output = (estimates.output_tokens.get() as u32).min(max_output_tokens.unwrap_or(u32::MAX));
+        Self { bytes, tokens: estimates.tokens(bytes), output: output.into() }
+    }
+
+    pub fn of(request: &Request, estimates: &PoolEstimates) -> Self {
+        Self::new(&request.prompt, request.body_bytes, request.max_output_tokens, estimates)
+    }
+
+    pub fn total_tokens(&self) -> Tokens {
+        self.tokens + self.output
+    }
+}
