@@ -71,10 +71,10 @@ impl InFlight {
         if std::mem::replace(&mut self.answered, true) {
             return;
         }
-        let (Some((endpoint, estimates)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
+        let (Some((endpoint, _)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
         self.first_token = after.filter(|_| matches!(self.source, Source::Picked { streamed: true, .. }));
         let when = self.first_token.map_or(FirstToken::By(now), |after| FirstToken::At(now.min(self.sent + after)));
-        endpoint.first_token(placement, when, estimates);
+        endpoint.first_token(placement, when);
     }
 
     pub fn close(mut self, pool: &mut Pool, outcome: &Outcome, now: Moment) {

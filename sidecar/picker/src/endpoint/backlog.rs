@@ -12,9 +12,10 @@ const GRACE: Millis = Millis(200.0);
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     clear_at: Moment,
-    /// All the prefill ever queued, and how far along that the engine is known to have come.
-    queued: Millis,
-    confirmed: Millis,
+    /// The prefills that are not known to be done, oldest first, and the sum of their times.
+    unconfirmed: VecDeque<QueuedPrefill>,
+    unconfirmed_time: Millis,
+    last_serial: u64,
     /// When the latest requests will be overdue.
     overdue_at: VecDeque<Moment>,
     shield: Option<Shield>,
@@ -25,7 +26,7 @@ pub(crate) struct Backlog {
 #[derive(Clone, Copy, Debug)]
 struct Shield {
     priority: i32,
-    mark: Millis,
+    serial: u64,
     until: Moment,
 }
 
@@ -33,8 +34,7 @@ struct Shield {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueuedPrefill {
     time: Millis,
-    /// `Backlog::queued` with this request.
-    mark: Millis,
+    serial: u64,
 }
 
 impl Backlog {
@@ -55,16 +55,17 @@ impl Backlog {
 
     pub fn push(&mut self, time: Millis, now: Moment) -> QueuedPrefill {
         self.clear_at = self.clear_at.max(now) + time;
-        self.queued += time;
         self.not_overdue(now);
         self.overdue_at.push_back(self.clear_at + GRACE);
-        QueuedPrefill { time, mark: self.queued }
+        self.last_serial += 1;
+        self.unconfirmed_time += time;
+        *self.unconfirmed.push_back_mut(QueuedPrefill { time, serial: self.last_serial })
     }
 
     /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
     pub fn shield_last(&mut self, priority: i32, streamed: bool) {
         let until = self.clear_at + if streamed { GRACE } else { Millis::ZERO };
-        self.shield = Some(Shield { priority, mark: self.queued, until });
+        self.shield = Some(Shield { priority, serial: self.last_serial, until });
     }
 
     pub fn is_shielded_from(&self, priority: i32, now: Moment) -> bool {
@@ -77,11 +78,10 @@ impl Backlog {
 
     /// The request's prefill ended at `moment`. Engines go first come, first served, so those behind it start then.
     pub fn done_at(&mut self, prefill: QueuedPrefill, moment: Moment) {
-        if prefill.mark > self.confirmed {
-            self.confirmed = prefill.mark;
-            self.shield.take_if(|shield| shield.mark <= prefill.mark);
-            self.clear_at = moment + (self.queued - prefill.mark);
-        }
+        let Some(position) = self.position(prefill) else { return };
+        self.unconfirmed_time -= self.unconfirmed.drain(..=position).map(|done| done.time).sum();
+        self.shield.take_if(|shield| shield.serial <= prefill.serial);
+        self.clear_at = moment + self.unconfirmed_time;
     }
 
     /// The request's prefill ended at `moment` or before.
@@ -93,13 +93,21 @@ impl Backlog {
 
     /// What is left of the request's prefill will not be done.
     pub fn cancel(&mut self, prefill: QueuedPrefill, now: Moment) {
-        self.shield.take_if(|shield| shield.mark == prefill.mark);
-        let left = self.remaining(now) - (self.queued - prefill.mark);
+        let Some(position) = self.position(prefill) else { return };
+        self.shield.take_if(|shield| shield.serial == prefill.serial);
+        self.unconfirmed.remove(position);
+        self.unconfirmed_time -= prefill.time;
+        let left = self.remaining(now) - self.unconfirmed.range(position..).map(|behind| behind.time).sum();
         self.clear_at = self.clear_at - left.min(prefill.time);
     }
 
     pub fn clear(&mut self) {
-        (self.clear_at, self.queued, self.confirmed, self.shield) = Default::default();
+        (self.clear_at, self.unconfirmed_time, self.shield) = Default::default();
+        self.unconfirmed.clear();
         self.overdue_at.clear();
+    }
+
+    fn position(&self, prefill: QueuedPrefill) -> Option<usize> {
+        self.unconfirmed.binary_search_by_key(&prefill.serial, |queued| queued.serial).ok()
     }
 }

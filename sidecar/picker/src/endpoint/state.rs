@@ -194,7 +194,7 @@ impl EndpointState {
         self.backlog.shield_last(priority, streamed);
     }
 
-    pub fn first_token(&mut self, placement: &mut Placement, when: FirstToken, estimates: &PoolEstimates) {
+    pub fn first_token(&mut self, placement: &mut Placement, when: FirstToken) {
         self.load -= placement.load;
         placement.load = placement.load.answered();
         self.load += placement.load;
@@ -202,7 +202,6 @@ impl EndpointState {
             FirstToken::At(moment) => self.backlog.done_at(placement.prefill, moment),
             FirstToken::By(moment) => self.backlog.done_by(placement.prefill, moment),
         }
-        self.cache.trim(self.prompt_capacity(estimates));
     }
 
     /// Takes a request off. Its prompt stays in the index, and evicts others, only if it was `computed`.
@@ -295,7 +294,8 @@ impl EndpointState {
         if let Some(tokens @ 1..) = scrape.kv_tokens {
             self.cache.set_capacity(Tokens(tokens as f64));
         }
-        self.cache.trim(self.prompt_capacity(estimates));
+        // The engine may yet reject a prompt that it has not answered, which then evicts nothing.
+        self.cache.trim(self.prompt_capacity(estimates) + self.load.unanswered_bytes);
         let tracked = Tracked {
             requests: self.load.requests,
             kv_tokens: self.in_flight_kv_tokens(estimates),

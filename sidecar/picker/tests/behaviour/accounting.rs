@@ -82,11 +82,18 @@ fn load_and_prefix_go_to_the_pod_that_served_a_retry() {
 #[test]
 fn a_rejected_request_leaves_no_prefix_of_its_own_and_evicts_none() {
     let mut rig = Rig::new(1);
+    rig.show(0, page(0, 0, 0.0));
+    let bystander = chat(&[(3, 4_000)]);
+    rig.serve(bystander.clone());
     rig.serve(chat(&[(1, 4_000)]));
     let too_long = chat(&[(1, 4_000), (2, 4_000_000)]);
-    rig.run(too_long.clone(), Ending::Rejected);
-    assert_eq!(rig.cached_on(0, &too_long), 1_000);
-    assert_eq!(rig.views()[0].indexed_tokens, 1_000);
+    let id = rig.send(too_long.clone());
+    // A scrape comes while the engine tokenizes the prompt, and the body of its 400 has a first byte like any other.
+    rig.wait(SECOND);
+    rig.tell(Event::FirstByte { id, after: Some(SECOND) });
+    rig.end(id, Ending::Rejected);
+    assert_eq!([rig.cached_on(0, &too_long), rig.cached_on(0, &bystander)], [1_000, 1_000]);
+    assert_eq!(rig.views()[0].indexed_tokens, 2_000);
 }
 
 #[test]
@@ -134,4 +141,13 @@ fn a_waiter_that_fails_open_leaves_the_queue_with_its_prompt() {
     rig.wait(20 * SECOND);
     assert!(!rig.routes.contains_key(&id));
     assert_eq!((rig.in_flight(), rig.cached_on(0, &request)), (vec![2], 25_000));
+}
+
+#[test]
+fn a_cancelled_prefill_stays_out_of_the_backlog() {
+    let mut rig = Rig::with(Config { late_binding: ms(0), ..Config::default() }, 1);
+    let ids = rig.send_unrelated(2, 100_000);
+    rig.end(ids[1], Ending::Abandoned);
+    rig.tell(Event::FirstByte { id: ids[0], after: Some(ms(0)) });
+    assert_eq!(rig.picker.explain(&Request::default(), rig.now).candidates[0].terms[0], ("queue", 0.0));
 }
