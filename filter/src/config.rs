@@ -35,8 +35,8 @@ impl Default for Config {
             fail_closed: false,
             headers_only: false,
             timeout_ms: NonZeroU32::new(1000).unwrap_or(NonZeroU32::MAX),
-            inspect_limit_bytes: NonZeroU64::new(16 << 20).unwrap_or(NonZeroU64::MAX),
-            buffer_budget_bytes: NonZeroU64::new(128 << 20).unwrap_or(NonZeroU64::MAX),
+            inspect_limit_bytes: NonZeroU64::new(usher_wire::INSPECT_LIMIT_BYTES as u64).unwrap_or(NonZeroU64::MAX),
+            buffer_budget_bytes: NonZeroU64::new(usher_wire::BUFFER_BUDGET_BYTES as u64).unwrap_or(NonZeroU64::MAX),
             annotate: false,
             generation: 0,
         }

@@ -71,10 +71,15 @@ impl Link {
         (kind, reports, body): (CallKind, Vec<Report>, Vec<u8>),
     ) -> Option<Token> {
         self.seq += 1;
+        // A poll or a long list of models would hold up the stream, and a heartbeat shows that one can be opened.
+        let suits_stream = match &kind {
+            CallKind::Ask(ask) => !ask.head.lists_models(),
+            CallKind::Report => true,
+            CallKind::Poll { .. } | CallKind::Heartbeat(_) => false,
+        };
         let frame =
             Call { vm: self.vm, seq: self.seq, directions: self.settings.version, reports, errand: kind }.encode(body);
-        // A poll would hold up the stream, and a heartbeat is what shows that one can be opened.
-        if matches!(purpose, Purpose::Ask(_) | Purpose::Report) && self.stream.send(host, &frame) {
+        if suits_stream && self.stream.send(host, &frame) {
             if purpose != Purpose::Report {
                 self.calls.insert(Token::Stream(self.seq), (purpose, Some(host.now_us())));
             }

@@ -5,7 +5,7 @@ mod clock;
 
 use std::collections::BTreeMap;
 
-use usher_wire::{Ask, CallKind, Fallback, Phase, Refusal, Report};
+use usher_wire::{Ask, CallKind, Fallback, Phase, Refusal, Report, SMALL_BODY_BYTES};
 
 use crate::{
     Config, ContextId, Counter, Flow, Host,
@@ -17,9 +17,6 @@ use crate::{
 /// Selects the route without retries, on which Envoy keeps no copy of the body.
 const UNBUFFERED_HEADER: &str = "x-usher-unbuffered";
 
-/// A body up to this size is inspected even when larger ones have used up the budget.
-const SMALL_BODY_BYTES: usize = 64 << 10;
-
 #[derive(Debug)]
 pub struct Worker {
     config: Config,
@@ -27,9 +24,9 @@ pub struct Worker {
     requests: BTreeMap<ContextId, Request>,
     /// The requests that the sidecar has been asked about and has not decided, by id.
     undecided: BTreeMap<u64, ContextId>,
-    /// How many of them were told to wait.
+    /// How many requests were told to wait.
     waiting: usize,
-    /// The sum of their [`Request::budget_bytes`].
+    /// The sum of all requests' [`Request::budget_bytes`].
     budget_used: u64,
     last_id: u64,
     outbox: Outbox,

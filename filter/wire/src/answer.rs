@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
-    /// That of the call.
+    /// The call's sequence number.
     pub seq: u64,
     pub verdicts: Vec<(u64, Verdict)>,
-    /// Present if the caller's are out of date.
+    /// The filter's settings, if those that the caller holds are out of date.
     pub directions: Option<FilterSettings>,
 }
 
@@ -79,7 +79,7 @@ impl Refusal {
 /// What the filter should know ahead of any request.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FilterSettings {
-    /// A hash of the rest.
+    /// A hash of the other fields.
     pub version: u64,
     /// The request headers to send with each ask.
     pub headers: Vec<String>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Usage;
+use crate::{HEADER_BYTES, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
@@ -35,7 +35,7 @@ pub struct Ask {
     pub head: Head,
     /// The body's size. Without the body itself, this is what the client declared.
     pub body_bytes: u64,
-    /// Whether the verdict should carry a [`Annotations`](crate::Annotations).
+    /// Whether the verdict should carry [`Annotations`](crate::Annotations).
     pub annotate: bool,
 }
 
@@ -45,8 +45,31 @@ pub struct Head {
     pub method: String,
     pub path: String,
     pub request_id: String,
-    /// Those that the [`FilterSettings`](crate::FilterSettings) name.
+    /// The headers that the [`FilterSettings`](crate::FilterSettings) name.
     pub headers: Vec<(String, String)>,
+}
+
+impl Head {
+    /// Takes a request's method, path and id from `header`, and the headers that are `wanted`.
+    pub fn read<'a>(mut header: impl FnMut(&str) -> Option<String>, wanted: impl Iterator<Item = &'a str>) -> Self {
+        let mut header = |name: &str| {
+            let mut value = header(name)?;
+            value.truncate(value.floor_char_boundary(HEADER_BYTES));
+            Some(value)
+        };
+        Self {
+            method: header(":method").unwrap_or_default(),
+            // A query may hold a credential.
+            path: header(":path").and_then(|path| path.split('?').next().map(String::from)).unwrap_or_default(),
+            request_id: header("x-request-id").unwrap_or_default(),
+            headers: wanted.filter_map(|name| Some((name.into(), header(name)?))).collect(),
+        }
+    }
+
+    /// Whether the verdict will carry the pool's list of models.
+    pub fn lists_models(&self) -> bool {
+        self.method == "GET" && self.path.trim_end_matches('/').ends_with("/v1/models")
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -63,7 +86,7 @@ pub struct Report {
     pub id: u64,
     pub body_bytes: u64,
     pub phase: Phase,
-    /// Where it is being served, as far as is known.
+    /// Where the request is being served, as far as is known.
     pub endpoint: Option<String>,
     /// Microseconds from leaving the filter to the first byte of the response's body.
     pub first_byte_us: Option<u64>,
@@ -72,16 +95,16 @@ pub struct Report {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
-    /// Its body is still arriving.
+    /// The body is still arriving.
     #[default]
     Receiving,
     Asking,
     Waiting,
-    /// It went where the sidecar said.
+    /// The request went where the sidecar said.
     Routed,
-    /// It went on without a verdict.
+    /// The request went on without a verdict.
     Unrouted(Fallback),
-    /// It was answered without reaching an endpoint.
+    /// The request was answered without reaching an endpoint.
     Refused,
 }
 
@@ -120,7 +143,7 @@ pub struct End {
     pub flags: u64,
     /// Whether the response reached its end.
     pub complete: bool,
-    /// Whether it is a 404 that speaks of the model.
+    /// Whether the response is a 404 that speaks of the model.
     pub model_not_found: bool,
     /// Microseconds from leaving the filter.
     pub duration_us: u64,

@@ -6,7 +6,7 @@
 use postcard::ser_flavors::Size;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Answer, Call};
+use crate::{Answer, Call, FilterSettings};
 
 /// Changes with any change to the messages.
 pub const VERSION: u8 = 1;
@@ -20,6 +20,27 @@ pub enum FrameError {
     Version(u8),
     #[error("not a message of usher's")]
     Malformed,
+}
+
+/// [`FilterSettings`] that are encoded once, for every answer that will carry them.
+#[derive(Clone, Debug)]
+pub struct EncodedSettings {
+    version: u64,
+    bytes: Vec<u8>,
+}
+
+impl EncodedSettings {
+    pub fn new(settings: &FilterSettings) -> Self {
+        Self { version: settings.version, bytes: postcard::to_extend(settings, Vec::new()).unwrap_or_default() }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl Call {
@@ -38,6 +59,16 @@ impl Answer {
         encode(self, Vec::new())
     }
 
+    /// The frame that [`Self::encode`] would give if the answer held these settings.
+    pub fn encode_with(&self, settings: Option<&EncodedSettings>) -> Vec<u8> {
+        let Some(settings) = settings else { return self.encode() };
+        // The settings are the last field, and `Some` is written as `true` is.
+        let mut frame = postcard::to_extend(&(self.seq, &self.verdicts, true), Vec::new()).unwrap_or_default();
+        frame.extend_from_slice(&settings.bytes);
+        let length = frame.len();
+        seal(frame, length)
+    }
+
     pub fn decode(frame: &[u8]) -> Result<Self, FrameError> {
         decode(frame).map(|(answer, _)| answer)
     }
@@ -48,7 +79,11 @@ fn encode(message: &impl Serialize, mut frame: Vec<u8>) -> Vec<u8> {
     let length = postcard::serialize_with_flavor(message, Size::default()).unwrap_or_default();
     // Before anything else is allocated, so that a large body can grow where it lies.
     frame.reserve_exact(length + 6);
-    frame = postcard::to_extend(message, frame).unwrap_or_default();
+    seal(postcard::to_extend(message, frame).unwrap_or_default(), length)
+}
+
+/// Ends a frame whose message has this `length`.
+fn seal(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
     frame.extend_from_slice(&(length as u32).to_le_bytes());
     frame.extend_from_slice(&[MAGIC, VERSION]);
     frame

@@ -1,17 +1,66 @@
-//! The messages between the filter and the sidecar.
+//! The messages between the filter and the sidecar, and what both front ends have in common.
 //!
-//! There is one exchange: the filter sends a [`Call`] and gets an [`Answer`]. Calls travel on several connections, so
-//! they may be lost, repeated or reordered. Nothing in them depends on an earlier call having arrived.
+//! # The exchange
+//!
+//! The filter sends a [`Call`] and gets an [`Answer`] with the same `seq`. A call is an HTTP POST to the sidecar's Unix
+//! socket, or a message on a stream that the VM keeps open (see [`STREAM_METHOD`]). Calls travel on several
+//! connections, so they may be lost, repeated or reordered. Nothing in one depends on an earlier one having arrived.
+//!
+//! The filter promises:
+//!
+//! - `vm` names one VM for good, `seq` rises with each of its calls, and a request's `id` is never used again.
+//! - A [`Report`] holds all that is known of its request, so the one with the highest `seq` is the truth.
+//! - A [`Heartbeat`] comes every [`HEARTBEAT_PERIOD`] and lists every live request. The sidecar ends a request that two
+//!   heartbeats in a row leave out, and all the requests of a VM that misses four.
+//! - While a request waits, one [`CallKind::Poll`] is open.
+//!
+//! The sidecar promises:
+//!
+//! - An [`Ask`] gets a [`Verdict`] in its answer. After [`Verdict::Wait`], the real verdict is in the answer to every
+//!   poll until the filter says that it has it.
+//! - A waiting request that the sidecar does not know, as after a restart, gets [`Verdict::Unknown`].
+//! - [`FilterSettings`] that differ from the caller's come with the answer to the next heartbeat, or sooner.
+//! - A call that cannot be read gets an empty answer, which shows the sidecar's [`VERSION`].
+//!
+//! If a call fails, the filter lets the request go on without a verdict, and reports that.
+//!
+//! # The bytes
+//!
+//! A frame is the client's body if any, the message in [postcard](https://postcard.jamesmunns.com/wire-format), the
+//! message's length in four little-endian bytes, `f5`, and the version. This is an ask with the body `{}`:
+//!
+//! ```
+//! # use usher_wire::*;
+//! let head = Head { method: "POST".into(), path: "/p".into(), ..Head::default() };
+//! let ask = CallKind::Ask(Ask { id: 7, head, body_bytes: 2, annotate: false });
+//! let frame = Call { vm: 300, seq: 5, directions: 0, reports: vec![], errand: ask }.encode(b"{}".to_vec());
+//! assert_eq!(frame, [
+//!     b'{', b'}',                      // the body
+//!     0xac, 0x02, 5, 0, 0,             // vm, seq, the version of the settings, no reports
+//!     1, 7,                            // an ask, and its id
+//!     4, b'P', b'O', b'S', b'T',       // the method
+//!     2, b'/', b'p', 0, 0,             // the path, no request id, no headers
+//!     2, 0,                            // the size of the body, no annotations
+//!     19, 0, 0, 0, 0xf5, 1,            // the length of the message, the magic byte, the version
+//! ]);
+//! ```
+//!
+//! postcard writes no field names, so any change to a message needs a new version. `tests/golden.rs` has the bytes of
+//! every message, and fails until the version is raised.
 
 mod answer;
 mod call;
 mod frame;
+mod limits;
 mod response;
+mod tail;
 
 pub use answer::{Annotations, Answer, Edit, FilterSettings, Refusal, Route, Verdict};
 pub use call::{Ask, Call, CallKind, End, Fallback, Head, Heartbeat, Phase, Report};
-pub use frame::{FrameError, VERSION};
-pub use response::{Tail, Usage};
+pub use frame::{EncodedSettings, FrameError, VERSION};
+pub use limits::*;
+pub use response::ResponseTracker;
+pub use tail::{Tail, Usage};
 
 // The names that these items had in release 0.1.
 #[doc(hidden)]
@@ -26,15 +75,9 @@ pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 /// How many times Envoy tries to reach an endpoint for one request.
 pub const ATTEMPTS: usize = 4;
 
-/// The largest body that a call may carry.
-pub const MAX_BODY_BYTES: u64 = 64 << 20;
-
 /// The end of the path on which a VM keeps a stream open, for small asks and reports. Each message has gRPC's prefix of
 /// five bytes, and only asks are answered.
 pub const STREAM_METHOD: &str = "line";
-
-/// The largest frame on that stream.
-pub const MAX_STREAM_FRAME_BYTES: usize = 128 << 10;
 
 /// How often each filter VM sends a [`Heartbeat`].
 pub const HEARTBEAT_PERIOD: std::time::Duration = std::time::Duration::from_secs(1);

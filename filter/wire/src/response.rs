@@ -1,121 +1,62 @@
-//! What can be learnt from the last bytes of a model server's response.
+//! Follows one response on its way to the client. Both front ends use this, so both read a response the same way.
 
-use memchr::memmem;
-use serde::{Deserialize, Serialize};
+use std::{ops::Range, time::Duration};
 
-/// The token counts in a response.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// The whole prompt, cached tokens included.
-    pub prompt_tokens: Option<u32>,
-    pub cached_tokens: Option<u32>,
-    pub output_tokens: Option<u32>,
-}
+use crate::{End, Tail};
 
-/// The end of a response, however it was cut into chunks.
 #[derive(Clone, Debug, Default)]
-pub struct Tail(Vec<u8>);
-
-impl Tail {
-    /// Servers put at most timings and a few small fields after the usage.
-    pub const BYTES: usize = 4096;
-
-    pub fn push(&mut self, chunk: &[u8]) {
-        // Trimming only at twice the size keeps the copying linear.
-        if self.0.len() > 2 * Self::BYTES {
-            self.0.drain(..self.0.len() - Self::BYTES);
-        }
-        self.0.extend_from_slice(&chunk[chunk.len().saturating_sub(Self::BYTES)..]);
-    }
-
-    /// The last `usage` object, in the shape of OpenAI's chat or responses API or of Anthropic's.
-    pub fn usage(&self) -> Usage {
-        const KEY: &[u8] = br#""usage""#;
-        // Generated text cannot match the key, since its quotes are escaped.
-        let mut objects = memmem::rfind_iter(&self.0, KEY).filter_map(|at| {
-            let value = self.0[at + KEY.len()..].trim_ascii_start().strip_prefix(b":")?;
-            Counts::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
-        });
-        objects.next().map(Usage::from).unwrap_or_default()
-    }
-
-    /// Tells "the model does not exist" from a 404 for a wrong path.
-    pub fn mentions_model(&self) -> bool {
-        self.0.windows(6).any(|word| word.eq_ignore_ascii_case(b"model ") || word == b"model_")
-    }
+pub struct ResponseTracker {
+    end: End,
+    /// Kept only if the response is worth reading.
+    tail: Option<Tail>,
 }
 
-#[derive(Deserialize)]
-struct Counts {
-    prompt_tokens: Option<u32>,
-    input_tokens: Option<u32>,
-    completion_tokens: Option<u32>,
-    output_tokens: Option<u32>,
-    prompt_tokens_details: Option<Details>,
-    input_tokens_details: Option<Details>,
-    cache_read_input_tokens: Option<u32>,
-    cache_creation_input_tokens: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct Details {
-    cached_tokens: Option<u32>,
-}
-
-impl From<Counts> for Usage {
-    fn from(counts: Counts) -> Self {
-        // Anthropic's `input_tokens` leaves out what was read from the cache or written to it.
-        let apart = [counts.cache_read_input_tokens, counts.cache_creation_input_tokens];
-        let input = counts.input_tokens.map(|tokens| apart.into_iter().flatten().fold(tokens, u32::saturating_add));
-        let details = counts.prompt_tokens_details.or(counts.input_tokens_details);
-        Self {
-            prompt_tokens: counts.prompt_tokens.or(input),
-            cached_tokens: details.and_then(|details| details.cached_tokens).or(counts.cache_read_input_tokens),
-            output_tokens: counts.completion_tokens.or(counts.output_tokens),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn tail(response: &str, chunk: usize) -> Tail {
-        let mut tail = Tail::default();
-        response.as_bytes().chunks(chunk).for_each(|chunk| tail.push(chunk));
-        tail
+impl ResponseTracker {
+    /// To `read_usage` costs a copy of the end of each chunk.
+    pub fn new(read_usage: bool) -> Self {
+        Self { end: End::default(), tail: read_usage.then(Tail::default) }
     }
 
-    #[test]
-    fn each_api_gives_the_same_counts_however_the_response_is_cut() {
-        let usages = [
-            r#"{"prompt_tokens":100,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":64}}"#,
-            r#"{"input_tokens": 100, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 64}}"#,
-            r#"{"input_tokens":30,"cache_read_input_tokens":64,"cache_creation_input_tokens":6,"output_tokens":7}"#,
-        ];
-        let expected = Usage { prompt_tokens: Some(100), cached_tokens: Some(64), output_tokens: Some(7) };
-        for usage in usages {
-            let response =
-                "data: {\"usage\":null}\n\n".repeat(999) + &format!("data: {{\"usage\" : {usage}}}\n\ndata: [DONE]");
-            for chunk in [1, 7, 5000, response.len()] {
-                assert_eq!(tail(&response, chunk).usage(), expected, "{usage} in chunks of {chunk}");
-            }
+    /// The response's status, once it has begun.
+    pub fn status(&self) -> Option<u16> {
+        Some(self.end.status).filter(|&status| status > 0)
+    }
+
+    pub fn begin(&mut self, status: u16) {
+        self.end.status = status;
+        if status == 404 {
+            self.tail = Some(Tail::default());
         }
     }
 
-    #[test]
-    fn generated_text_and_odd_values_give_no_counts() {
-        for response in
-            [r#"{"text":"\"usage\":{\"prompt_tokens\":9}"}"#, r#"{"usage":{"prompt_tokens":-1}}"#, r#""usage""#]
-        {
-            assert_eq!(tail(response, 64).usage(), Usage::default(), "{response}");
+    /// Sees a chunk of `size` bytes go by, and says whether it is the first. `read` gives the part that is wanted.
+    pub fn chunk<B: AsRef<[u8]>>(&mut self, size: usize, read: impl FnOnce(Range<usize>) -> B) -> bool {
+        if size == 0 {
+            return false;
         }
+        if let Some(tail) = &mut self.tail {
+            tail.push(read(size.saturating_sub(Tail::BYTES)..size).as_ref());
+        }
+        self.end.chunks = self.end.chunks.saturating_add(1);
+        self.end.reply_bytes += size as u64;
+        self.end.chunks == 1
     }
 
-    #[test]
-    fn a_missing_model_is_told_from_a_missing_page() {
-        assert!(tail(r#"{"error":{"message":"The model `a` does not exist."}}"#, 9).mentions_model());
-        assert!(tail(r#"{"error":{"code":"model_not_found"}}"#, 9).mentions_model());
-        assert!(!tail(r#"{"detail":"Not Found"}"#, 9).mentions_model());
+    /// The response has reached its end.
+    pub fn complete(&mut self) {
+        self.end.complete = true;
+    }
+
+    /// How the response ended. `flags` gives Envoy's `response.flags`, and is called only if they matter.
+    pub fn end(&self, duration: Duration, flags: impl FnOnce() -> u64) -> End {
+        let mut end = End { duration_us: duration.as_micros() as u64, ..self.end };
+        if !end.complete || end.status >= 400 {
+            end.flags = flags();
+        }
+        if let Some(tail) = &self.tail {
+            end.usage = tail.usage();
+            end.model_not_found = end.status == 404 && tail.mentions_model();
+        }
+        end
     }
 }

@@ -15,7 +15,7 @@ use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand, er
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    base::{child, log},
+    base::{child, log, panic},
     envoy::init,
     serve,
 };
@@ -59,14 +59,17 @@ pub fn main() -> ExitCode {
     let cli =
         Cli::from_arg_matches(&definition().get_matches_from(line.arguments)).unwrap_or_else(|error| error.exit());
     log::start(cli.log);
+    panic::exit_on_panic();
     line.notes.iter().for_each(|note| tracing::info!("{note}"));
-    match run(cli) {
+    let status = match run(cli) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
-    }
+    };
+    log::flush();
+    status
 }
 
 fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {

@@ -7,7 +7,16 @@ use std::{
 };
 
 use usher_picker::{Outcome, Pick, RefusalReason, Request};
-use usher_wire::Fallback;
+use usher_wire::{Fallback, Route};
+
+/// A request that is ready for the picker.
+#[derive(Debug)]
+pub struct Arrival {
+    pub tracked: RequestState,
+    /// The request's verdict if it is routed, but for the destinations.
+    pub(super) route: Route,
+    pub(super) annotate: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct RequestState {
@@ -16,13 +25,13 @@ pub struct RequestState {
     pub request_id: String,
     pub path: String,
     pub arrived: Instant,
-    /// The model as the client named it. That of `request` is after any rewrite.
+    /// The model as the client named it. `request` has the name after any rewrite.
     pub asked_model: Option<Arc<str>>,
     pub request: Request,
     pub pick: Option<Pick>,
-    /// Why it went on without a verdict.
+    /// Why the request went on without a verdict.
     pub fallback: Option<Fallback>,
-    /// The endpoint that it is assigned to, which in the end is the one that served it.
+    /// The endpoint that the request is assigned to, which in the end is the one that served it.
     pub endpoint: Option<SocketAddr>,
     /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
@@ -43,7 +52,7 @@ impl RequestState {
         }
     }
 
-    /// How long it waited for its pick.
+    /// How long the request waited for its pick.
     pub fn waited(&self) -> Duration {
         self.pick.as_ref().map_or(Duration::ZERO, |pick| pick.waited)
     }

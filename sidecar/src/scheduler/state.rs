@@ -1,31 +1,45 @@
 //! What is under the scheduler's lock: the picker, and the requests that came through this gateway.
 
 use std::{
-    fmt,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
+use tokio::sync::{Notify, watch};
 use usher_picker::{Adopted, Effect, Event, Outcome, Pick, Picker, RANKED, Refusal, Request, RequestId};
-use usher_wire::{Annotations, Fallback, FilterSettings, Route, Verdict};
+use usher_wire::{Annotations, Fallback, Route, Verdict};
 
-use super::{Arrival, Finish, Observer, RequestState, Shared};
+use super::{
+    notice::Notice,
+    observer::Observer,
+    request::{Arrival, Finish, RequestState},
+};
 
 /// Takes the verdict on a request that had to wait. It is called under the scheduler's lock.
 pub type Later = Box<dyn FnOnce(Verdict) + Send>;
 
+/// How the state wakes the tasks that act on it from outside the lock.
+#[derive(Debug, Default)]
+pub struct Wakers {
+    /// The picker wants a tick sooner than the alarm is set for.
+    pub alarm: Notify,
+    /// The filters' settings are out of date.
+    pub settings: Notify,
+    pub model_refresh: watch::Sender<()>,
+}
+
 pub struct State {
     picker: Picker,
-    shared: Arc<Shared>,
-    requests: HashMap<RequestId, RequestState>,
+    observers: Vec<Arc<dyn Observer>>,
+    wakers: Arc<Wakers>,
+    /// Shared with readers. A request that changes while it is being read is copied.
+    requests: HashMap<RequestId, Arc<RequestState>>,
     undecided: HashMap<RequestId, Undecided>,
     /// The verdict on the request that is arriving, if it gets one at once.
     at_once: Option<Verdict>,
-    settings: FilterSettings,
-    /// Whether `settings` lags behind the picker. A pool that is starting changes them many times between two calls.
-    settings_stale: bool,
+    notices: Vec<Notice>,
     /// Threads read the clock before they get the lock, and the picker's time must not run backwards.
     now: Instant,
     alarm: Option<Instant>,
@@ -38,15 +52,15 @@ struct Undecided {
 }
 
 impl State {
-    pub(super) fn new(picker: Picker, shared: Arc<Shared>) -> Self {
+    pub fn new(picker: Picker, observers: Vec<Arc<dyn Observer>>, wakers: Arc<Wakers>) -> Self {
         Self {
             picker,
-            shared,
+            observers,
+            wakers,
             requests: HashMap::default(),
             undecided: HashMap::default(),
             at_once: None,
-            settings: FilterSettings::default(),
-            settings_stale: true,
+            notices: Vec::new(),
             now: Instant::now(),
             alarm: None,
         }
@@ -56,23 +70,18 @@ impl State {
         &self.picker
     }
 
-    /// This gateway's requests that have not ended.
-    pub fn requests(&self) -> impl ExactSizeIterator<Item = (&RequestId, &RequestState)> {
+    pub fn requests(&self) -> impl ExactSizeIterator<Item = (&RequestId, &Arc<RequestState>)> {
         self.requests.iter()
     }
 
-    pub fn settings(&mut self) -> &FilterSettings {
-        if std::mem::take(&mut self.settings_stale) {
-            self.settings = super::settings(std::mem::take(&mut self.settings.headers), &self.picker);
-        }
-        &self.settings
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
     }
 
-    /// Picks and assigns in one step. If the verdict is to wait, `later` makes what will be given the real one.
     pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
         let Arrival { tracked, route, annotate } = arrival;
         let (request, started) = (tracked.request.clone(), Instant::now());
-        self.requests.insert(id, tracked);
+        self.requests.insert(id, tracked.into());
         self.undecided.insert(id, Undecided { route, annotate, later: None });
         self.tell(Event::Arrive { id, request }, now);
         let took = started.elapsed();
@@ -83,38 +92,37 @@ impl State {
         self.at_once.take().unwrap_or(Verdict::Wait)
     }
 
-    /// A request has left the gateway without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
     pub fn follow(&mut self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
-        let unseen = || RequestState::new(Request { body_bytes, ..Request::default() }, now);
-        let tracked = self.requests.entry(id).or_insert_with(unseen);
+        let unseen = || RequestState::new(Request { body_bytes, ..Request::default() }, now).into();
+        let tracked = Arc::make_mut(self.requests.entry(id).or_insert_with(unseen));
         tracked.fallback = fallback;
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
         let assigned = tracked.endpoint.take().is_some();
         if self.undecided.remove(&id).is_some() || assigned {
+            self.observe(|observer| observer.unassigned(id));
             self.tell(Event::End { id, outcome: Outcome::default() }, now);
         }
     }
 
-    /// Envoy has sent the request to this endpoint.
     pub fn locate(&mut self, id: RequestId, address: SocketAddr, now: Instant) {
         let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.endpoint != Some(address)) else {
             return;
         };
-        tracked.endpoint = Some(address);
+        Arc::make_mut(tracked).endpoint = Some(address);
         let event = if tracked.pick.is_some() && tracked.fallback.is_none() {
             Event::Served { id, address }
         } else {
             let Request { prompt, body_bytes, .. } = tracked.request.clone();
             Event::Adopt { id, address, load: Adopted { prompt, body_bytes, remote: false } }
         };
-        self.shared.observers.iter().for_each(|observer| observer.assigned(id, tracked));
+        self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.tell(event, now);
     }
 
     pub fn first_byte(&mut self, id: RequestId, after: Duration, now: Instant) {
         let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.first_byte.is_none()) else { return };
-        tracked.first_byte = Some(after);
-        self.shared.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
+        Arc::make_mut(tracked).first_byte = Some(after);
+        self.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
         self.tell(Event::FirstByte { id, after: Some(after) }, now);
     }
 
@@ -133,18 +141,13 @@ impl State {
             && self.alarm.is_none_or(|alarm| deadline < alarm)
         {
             self.alarm = Some(deadline);
-            self.shared.alarm.notify_one();
+            self.wakers.alarm.notify_one();
         }
     }
 
-    pub(super) fn set_alarm(&mut self) -> Option<Instant> {
+    pub fn set_alarm(&mut self) -> Option<Instant> {
         self.alarm = self.picker.next_deadline();
         self.alarm
-    }
-
-    pub(super) fn want_headers(&mut self, headers: Vec<String>) {
-        self.settings.headers = headers;
-        self.settings_stale = true;
     }
 
     fn apply(&mut self, effect: Effect) {
@@ -152,13 +155,13 @@ impl State {
             Effect::Route { id, pick } => self.route(id, pick),
             Effect::Refuse { id, refusal } => self.refuse(id, refusal),
             Effect::Ejected { name, address, reason } => {
-                tracing::warn!(pod = &*name, %address, reason, "endpoint ejected");
+                self.notices.push(Notice::Ejected { pod: name, address, reason })
             }
             Effect::Restored { name, address, after } => {
-                tracing::info!(pod = &*name, %address, duration_ms = after.as_millis() as u64, "endpoint restored");
+                self.notices.push(Notice::Restored { pod: name, address, after })
             }
-            Effect::RefreshModels => self.shared.scrapers.get().into_iter().for_each(|all| all.refresh_models()),
-            Effect::ModelMapChanged => self.settings_stale = true,
+            Effect::RefreshModels => self.wakers.model_refresh.send_replace(()),
+            Effect::ModelMapChanged => self.wakers.settings.notify_one(),
         }
     }
 
@@ -172,10 +175,10 @@ impl State {
             wait_ms: pick.waited.as_millis() as u64,
             predicted_cached_tokens: best.cached_tokens,
         });
-        tracing::trace!(request_id = tracked.request_id, pod = &*best.name, cost = best.cost, "picked");
-        tracked.endpoint = Some(best.address);
-        tracked.pick = Some(pick);
-        self.shared.observers.iter().for_each(|observer| observer.assigned(id, tracked));
+        let request = Arc::make_mut(tracked);
+        (request.endpoint, request.pick) = (Some(best.address), Some(pick));
+        self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
+        self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.deliver(Verdict::Route(route), later);
     }
 
@@ -201,18 +204,14 @@ impl State {
     /// Forgets a request, and says whether it was known.
     fn close(&mut self, id: RequestId, finish: &Finish) -> bool {
         let Some(tracked) = self.requests.remove(&id) else { return false };
-        tracing::trace!(request_id = tracked.request_id, status = finish.status, ending = ?finish.outcome.ending, "ended");
         self.observe(|observer| observer.finished(id, &tracked, finish));
+        if Notice::requests_are_logged() {
+            self.notices.push(Notice::Ended { request: tracked, status: finish.status, ending: finish.outcome.ending });
+        }
         true
     }
 
     fn observe(&self, tell: impl Fn(&dyn Observer)) {
-        self.shared.observers.iter().for_each(|observer| tell(observer.as_ref()));
-    }
-}
-
-impl fmt::Debug for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("State").field("requests", &self.requests.len()).finish_non_exhaustive()
+        self.observers.iter().for_each(|observer| tell(observer.as_ref()));
     }
 }

@@ -26,6 +26,7 @@ use self::{config::Config, pool::Pool};
 use crate::{
     base::{
         kubernetes, listener,
+        readiness::{Blocker, Readiness},
         signals::{Signals, Stop},
     },
     envoy::Dir,
@@ -69,14 +70,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Where the program is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Starting,
-    Serving,
-    Draining,
-}
-
 /// A running sidecar. Dropping it stops its tasks.
 #[derive(Debug)]
 pub struct Sidecar {
@@ -84,7 +77,8 @@ pub struct Sidecar {
     pub telemetry: Arc<Telemetry>,
     /// The pool, as requests are being routed.
     pub listing: watch::Receiver<Listing>,
-    stage: watch::Sender<Stage>,
+    readiness: Readiness,
+    starting: Option<Blocker>,
     tasks: JoinSet<Infallible>,
     _recording: Option<Recording>,
     _claim: Option<File>,
@@ -117,21 +111,26 @@ impl Sidecar {
         let scrapers = scrapers(&scheduler, &telemetry, options, &config)?;
 
         let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
+        let readiness = Readiness::default();
+        let starting = Some(readiness.block("waiting for Envoy to start"));
         let (applied, listing) = watch::channel(Listing::default());
-        let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone());
+        let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
         let rules = objectives::load(scheduler.clone(), source.clone(), discovery.cluster.clone());
         tasks.spawn(async move {
             rules.await;
             pool.follow(discovery.listing, applied).await
         });
         tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
+        tasks.spawn(scheduler.clone().keep_settings());
+        let to_scheduler = scheduler.clone();
+        tasks.spawn(scrapers.clone().keep_model_list(move |body| to_scheduler.set_model_list(body)));
         if let Some(replicas) = replicas {
             tasks.spawn(replicas.share(scheduler.clone(), listing.clone()));
         }
         if let Some(dir) = &dir {
             let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
             let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
-            tasks.spawn_on(frontend.clone().serve(socket), &frontends);
+            tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
             tasks.spawn(frontend.watch_over(dir.clone()));
         }
 
@@ -145,18 +144,17 @@ impl Sidecar {
         settings["source"] = json!(source);
         settings["file"] = json!(config);
         settings["envoyAdmin"] = json!(dir.and_then(|dir| fs::read_to_string(dir.admin).ok()));
-        let stage = watch::Sender::new(Stage::Starting);
         if let Some((args, port)) = extproc.and_then(|args| Some((args, args.grpc_port?))) {
             settings["extProc"] = json!(args);
             let _on_frontends = frontends.enter();
-            tasks.spawn(extproc::open(args.clone(), port, scheduler.clone(), listing.clone(), stage.subscribe())?);
+            tasks.spawn(extproc::open(args.clone(), port, scheduler.clone(), readiness.clone())?);
         }
         let state = Arc::new(admin::State {
             scheduler: scheduler.clone(),
             telemetry: telemetry.clone(),
             scrapers,
             listing: listing.clone(),
-            stage: stage.subscribe(),
+            readiness: readiness.clone(),
             usage,
             settings,
             metrics_auth,
@@ -171,35 +169,33 @@ impl Sidecar {
             debug = %options.debug_listen,
             "sidecar started"
         );
-        Ok(Self { scheduler, telemetry, listing, stage, tasks, _recording: recording, _claim: claim })
+        Ok(Self { scheduler, telemetry, listing, readiness, starting, tasks, _recording: recording, _claim: claim })
     }
 
     /// Its tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
     pub async fn failure(&mut self) -> anyhow::Error {
         match self.tasks.join_next().await {
-            // As a crash, which a supervisor tells from wrong settings.
-            Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),
             _ => std::future::pending().await,
         }
     }
 
     /// Lets readiness pass once there is a list of endpoints.
-    pub fn open(&self) {
-        self.stage.send_replace(Stage::Serving);
+    pub fn open(&mut self) {
+        self.starting = None;
     }
 
     /// Fails readiness. Picks go on.
     pub fn leave(&self) {
-        tracing::info!(open_requests = self.scheduler.lock().requests().len(), "draining");
-        self.stage.send_replace(Stage::Draining);
+        tracing::info!(open_requests = self.scheduler.open_requests(), "draining");
+        self.readiness.drain();
     }
 
     /// Waits for half a second in which no request is seen open.
     async fn idle(&self) {
         let mut quiet_looks = 0;
         while quiet_looks < 50 {
-            quiet_looks = if self.scheduler.lock().requests().len() == 0 { quiet_looks + 1 } else { 0 };
+            quiet_looks = if self.scheduler.open_requests() == 0 { quiet_looks + 1 } else { 0 };
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
@@ -211,15 +207,13 @@ fn scrapers(
     options: &Options,
     config: &Config,
 ) -> anyhow::Result<Arc<Scrapers>> {
-    let (to_scheduler, telemetry) = (Arc::downgrade(scheduler), telemetry.clone());
-    let sink = move |observation| match (observation, to_scheduler.upgrade()) {
-        (Observation::Event(event), Some(scheduler)) => scheduler.tell(event),
-        (Observation::Failed, _) => telemetry.scrape_failed(),
-        (_, None) => {}
+    let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
+    let sink = move |observation| match observation {
+        Observation::Event(event) => to_scheduler.tell(event),
+        Observation::Failed => telemetry.scrape_failed(),
     };
-    let scrapers = Arc::new(Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink))?);
-    scheduler.attach(scrapers.clone());
-    Ok(scrapers)
+    Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())
+        .map(Arc::new)
 }
 
 fn frontend_thread() -> anyhow::Result<runtime::Handle> {

@@ -6,7 +6,10 @@ use tokio::sync::watch;
 use usher_picker::{Endpoint, Event};
 
 use crate::{
-    base::fault::Fault,
+    base::{
+        fault::Fault,
+        readiness::{Blocker, Readiness},
+    },
     envoy::{Dir, endpoints, health},
     scheduler::Scheduler,
     sources::{
@@ -28,14 +31,16 @@ pub struct Pool {
     /// What Envoy's file holds, once this sidecar has written it.
     written: Option<Vec<Endpoint>>,
     fault: Fault,
+    unlisted: Option<Blocker>,
 }
 
 impl Pool {
     /// Until its source gives a complete list, a restarted sidecar picks from the one that Envoy has.
-    pub fn resume(scheduler: Arc<Scheduler>, scrapers: Arc<Scrapers>, dir: Option<Dir>) -> Self {
+    pub fn resume(scheduler: Arc<Scheduler>, scrapers: Arc<Scrapers>, dir: Option<Dir>, readiness: &Readiness) -> Self {
         let inherited = dir.as_ref().and_then(endpoints::read).unwrap_or_default();
         let fault = Fault::new("telling Envoy the endpoints", "pool");
-        let mut pool = Self { scheduler, scrapers, dir, pickable: Vec::new(), written: None, fault };
+        let unlisted = Some(readiness.block("waiting for the first list of endpoints"));
+        let mut pool = Self { scheduler, scrapers, dir, pickable: Vec::new(), written: None, fault, unlisted };
         pool.pick_from(inherited);
         pool
     }
@@ -46,6 +51,7 @@ impl Pool {
             let listing = source.borrow_and_update().clone();
             if let Some(members) = &listing.members {
                 self.apply(members.iter().filter_map(endpoint).collect()).await;
+                self.unlisted = None;
             }
             applied.send_replace(listing);
             tokio::select! {

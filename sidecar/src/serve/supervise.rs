@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 
-use crate::base::{child, fault::Fault, signals::Signals};
+use crate::base::{child, fault::Fault, log, signals::Signals};
 
 /// Set for the sidecar itself, which gets the same flags.
 const SUPERVISED: &str = "USHER_IS_SUPERVISED";
@@ -44,6 +44,7 @@ pub async fn run() -> anyhow::Result<()> {
         }
         // A new pod with wrong settings must fail, so that its rollout stops. The sidecar has said why.
         if std::mem::take(&mut first) && status.code() == Some(REFUSED_TO_START) && started.elapsed() < STEADY {
+            log::flush();
             std::process::exit(REFUSED_TO_START);
         }
         fault.fail(format_args!("it ended with {status}, and is being restarted"));

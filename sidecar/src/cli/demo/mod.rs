@@ -77,7 +77,7 @@ async fn tour(args: &Args, gate: &Gate, scheduler: &Scheduler, telemetry: &Telem
         for (name, chat) in &mut chats {
             chat.next_turn(gate).await.context("a request of the demo failed")?;
             let newest = telemetry.picks(scheduler, &Search::default()).into_iter().next();
-            say(&format!("  chat {name}, turn {turn}  {}", newest.as_ref().map_or("had no pick".into(), describe)));
+            say(&format!("  chat {name}, turn {turn}  {}", newest.as_deref().map_or("had no pick".into(), describe)));
         }
     }
     say(&format!(

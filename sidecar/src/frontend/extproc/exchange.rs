@@ -4,7 +4,7 @@
 //! answer to the headers, which is held back until the body has come. With a buffered body it is the answer to the body.
 //! In the other modes the headers go first, so the pick is made without the body.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use envoy_types::pb::envoy::{
@@ -15,12 +15,11 @@ use envoy_types::pb::envoy::{
 };
 use tokio::sync::oneshot;
 use tonic::Status;
-use usher_picker::RequestId;
 use usher_wire::{Edit, Route, Verdict};
 
 use super::{
-    Frontend,
     args::BodyMode,
+    frontend::Frontend,
     grpc::{Inbox, Outbox, Stop},
     guard::RequestGuard,
     messages::{self, Part},
@@ -40,9 +39,9 @@ pub struct Exchange {
     request_mode: BodyMode,
     response_mode: BodyMode,
     request_ended: bool,
-    /// Until the pick.
+    /// The body so far, until the pick.
     upload: Option<Upload>,
-    /// From the pick to the end of the response.
+    /// Tracks the request from its pick to the end of its response.
     guard: Option<RequestGuard>,
 }
 
@@ -208,7 +207,7 @@ impl Exchange {
             // The gateway has its own copy.
             body = Bytes::new();
         }
-        let id = RequestId { origin: frontend.origin, serial: frontend.serials.fetch_add(1, Ordering::Relaxed) };
+        let id = frontend.new_id();
         let (mut guard, verdict) = RequestGuard::arrive(frontend.scheduler.clone(), id, arrival, self.response_mode);
         drop(share);
         match self.wait(verdict).await? {

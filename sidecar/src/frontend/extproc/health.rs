@@ -6,18 +6,15 @@ use std::{convert::Infallible, time::Duration};
 use futures::{StreamExt as _, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{net::TcpStream, sync::watch};
+use tokio::net::TcpStream;
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status, codegen::Service as _};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server};
 
-use crate::{serve::Stage, sources::discovery::Listing};
+use crate::base::readiness::Readiness;
 
 #[derive(Clone, Debug)]
-pub struct Health {
-    pub listing: watch::Receiver<Listing>,
-    pub stage: watch::Receiver<Stage>,
-}
+pub struct Health(pub Readiness);
 
 impl Health {
     /// Serves a connection that is for health checks only.
@@ -34,7 +31,7 @@ impl Health {
 
     /// An empty pool is ready: its requests get a 503 that says why, or wait for a pod.
     fn of(&self, service: &str) -> HealthCheckResponse {
-        let ready = *self.stage.borrow() == Stage::Serving && self.listing.borrow().members.is_some();
+        let ready = self.0.obstacle().is_none();
         let status = if ready || service == "liveness" { ServingStatus::Serving } else { ServingStatus::NotServing };
         HealthCheckResponse { status: status.into() }
     }
@@ -50,9 +47,7 @@ impl health_server::Health for Health {
 
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let (health, service, mut last) = (self.clone(), request.into_inner().service, None);
-        let listings = WatchStream::new(self.listing.clone()).map(drop);
-        let changes = futures::stream::select(listings, WatchStream::new(self.stage.clone()).map(drop));
-        let news = changes.filter_map(move |()| {
+        let news = WatchStream::new(self.0.changes()).filter_map(move |_| {
             let status = health.of(&service);
             std::future::ready((last.replace(status) != Some(status)).then_some(Ok(status)))
         });

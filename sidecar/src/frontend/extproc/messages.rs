@@ -15,7 +15,7 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use usher_wire::{DESTINATION_HEADER, Head, Refusal};
+use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal};
 
 use super::args::BodyMode;
 
@@ -23,8 +23,6 @@ const LB: &str = "envoy.lb";
 const SERVED: &str = "x-gateway-destination-endpoint-served";
 const SUBSET_HINT: &str = "envoy.lb.subset_hint";
 const SUBSET: &str = "x-gateway-destination-endpoint-subset";
-/// Longer header values are cut, so that a client cannot make the sidecar keep much.
-const HEADER_BYTES: usize = 256;
 
 /// `None` for a mode that this frontend does not speak.
 pub fn body_mode(mode: i32) -> Option<BodyMode> {
@@ -49,14 +47,7 @@ pub fn header(headers: &HttpHeaders, name: &str) -> Option<String> {
 }
 
 pub fn head<'a>(headers: &HttpHeaders, wanted: impl Iterator<Item = &'a str>) -> Head {
-    let text = |name| header(headers, name).unwrap_or_default();
-    Head {
-        method: text(":method"),
-        // A query may hold a credential.
-        path: text(":path").split('?').next().unwrap_or_default().into(),
-        request_id: text("x-request-id"),
-        headers: wanted.filter_map(|name| Some((name.into(), header(headers, name)?))).collect(),
-    }
+    Head::read(|name| header(headers, name), wanted)
 }
 
 /// The addresses under a key, as a list or joined by commas. One without a port gets port 0.

@@ -8,13 +8,7 @@ use std::{
     },
 };
 
-use usher_wire::Head;
-
-/// The same as the filter's. A larger body is routed on load alone.
-const INSPECT_LIMIT_BYTES: usize = 16 << 20;
-const BUDGET_BYTES: usize = 128 << 20;
-/// A body up to this size is always collected, so that a flood of large ones cannot blind the picker to the rest.
-const SMALL_BODY_BYTES: usize = 128 << 10;
+use usher_wire::{BUFFER_BUDGET_BYTES, Head, INSPECT_LIMIT_BYTES, SMALL_BODY_BYTES};
 
 /// The bytes of bodies that are on their way in or out. Those that wait for a verdict are bounded by the queue.
 #[derive(Clone, Debug, Default)]
@@ -34,7 +28,7 @@ impl Budget {
     }
 
     fn is_spent(&self) -> bool {
-        self.0.load(Ordering::Relaxed) > BUDGET_BYTES
+        self.0.load(Ordering::Relaxed) > BUFFER_BUDGET_BYTES
     }
 }
 
@@ -48,7 +42,7 @@ impl Drop for Share {
 pub struct Upload {
     pub head: Head,
     pub subset: Option<Vec<SocketAddr>>,
-    /// Its `content-length`.
+    /// The request's `content-length`.
     pub declared: Option<u64>,
     pub body: Vec<u8>,
     pub share: Share,
@@ -101,7 +95,7 @@ mod tests {
     #[test]
     fn a_spent_budget_stops_only_large_bodies_and_comes_back() {
         let budget = Budget::default();
-        let others = budget.take(BUDGET_BYTES);
+        let others = budget.take(BUFFER_BUDGET_BYTES);
         let [small, large] = [SMALL_BODY_BYTES, SMALL_BODY_BYTES + 1].map(|bytes| upload(&budget, bytes));
         assert!(small.has_room() && !large.has_room());
         drop(others);

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use usher_picker::RequestId;
 use usher_wire::{Call, CallKind, Heartbeat, Phase, Report, Verdict};
 
-use crate::scheduler::{Arrival, Finish, State};
+use crate::scheduler::{Arrival, Finish, Scheduler};
 
 #[derive(Debug)]
 pub struct Session {
@@ -29,17 +29,17 @@ pub struct Session {
 
 #[derive(Clone, Copy, Debug)]
 struct Tracked {
-    /// Of the newest call that spoke of it.
+    /// The sequence number of the newest call that spoke of the request.
     seq: u64,
     stage: Stage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
-    /// Its ask has not arrived.
+    /// The request's ask has not arrived.
     Expected,
     Asked,
-    /// It left without this sidecar's verdict.
+    /// The request left without this sidecar's verdict.
     Followed,
     /// Kept until no call that is still on its way could bring it back.
     Ended,
@@ -53,7 +53,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// All its verdicts, as soon as it has any or `patience` runs out.
+    /// All the verdicts, as soon as there are any or `patience` runs out.
     pub async fn collect(&self, patience: Duration) -> Vec<(u64, Verdict)> {
         let delivered = self.delivered.notified();
         if self.verdicts.lock().is_empty() {
@@ -74,11 +74,12 @@ impl Session {
     }
 
     /// Takes all of a call but its ask, and answers for any waiting request that it does not know.
-    pub fn receive(&mut self, call: &Call, state: &mut State, now: Instant) -> Vec<(u64, Verdict)> {
+    pub fn receive(&mut self, call: &Call, scheduler: &Scheduler, now: Instant) -> Vec<(u64, Verdict)> {
         self.last_heard = now;
         let mut unknown = Vec::new();
         for report in &call.reports {
-            if self.report(call.seq, report, state, now) == Some(Stage::Expected) && report.phase == Phase::Waiting {
+            if self.report(call.seq, report, scheduler, now) == Some(Stage::Expected) && report.phase == Phase::Waiting
+            {
                 unknown.push((report.id, Verdict::Unknown));
             }
         }
@@ -87,7 +88,7 @@ impl Session {
             CallKind::Heartbeat(heartbeat) if call.seq > self.heartbeat_seqs[1] => {
                 self.heartbeat = Some(*heartbeat);
                 self.heartbeat_seqs = [self.heartbeat_seqs[1], call.seq];
-                self.drop_older_than(self.heartbeat_seqs[0], state, now);
+                self.drop_older_than(self.heartbeat_seqs[0], scheduler, now);
             }
             _ => {}
         }
@@ -95,12 +96,12 @@ impl Session {
     }
 
     /// If the request is known already, its verdict is on its way or no longer wanted.
-    pub fn ask(&mut self, seq: u64, id: u64, arrival: Arrival, state: &mut State, now: Instant) -> Verdict {
+    pub fn ask(&mut self, seq: u64, id: u64, arrival: Arrival, scheduler: &Scheduler, now: Instant) -> Verdict {
         match self.track(seq, id) {
             Some(tracked) if tracked.stage == Stage::Expected => tracked.stage = Stage::Asked,
             _ => return Verdict::Wait,
         }
-        state.arrive(self.name(id), arrival, now, || {
+        scheduler.arrive(self.name(id), arrival, now, || {
             let mailbox = self.mailbox.clone();
             Box::new(move |verdict| {
                 mailbox.verdicts.lock().insert(id, verdict);
@@ -110,12 +111,12 @@ impl Session {
     }
 
     /// The VM is gone, and its requests with it.
-    pub fn close(mut self, state: &mut State, now: Instant) {
-        self.drop_older_than(u64::MAX, state, now);
+    pub fn close(mut self, scheduler: &Scheduler, now: Instant) {
+        self.drop_older_than(u64::MAX, scheduler, now);
     }
 
     /// Applies a report unless it is out of date, and gives the request's stage if it was not.
-    fn report(&mut self, seq: u64, report: &Report, state: &mut State, now: Instant) -> Option<Stage> {
+    fn report(&mut self, seq: u64, report: &Report, scheduler: &Scheduler, now: Instant) -> Option<Stage> {
         let id = self.name(report.id);
         let tracked =
             self.track(seq, report.id).filter(|tracked| tracked.seq == seq && tracked.stage != Stage::Ended)?;
@@ -126,13 +127,13 @@ impl Session {
         };
         if let Some(fallback) = follow {
             tracked.stage = Stage::Followed;
-            state.follow(id, report.body_bytes, fallback, now);
+            scheduler.follow(id, report.body_bytes, fallback, now);
         }
         if let Some(address) = report.endpoint.as_ref().and_then(|address| address.parse().ok()) {
-            state.locate(id, address, now);
+            scheduler.locate(id, address, now);
         }
         if let Some(us) = report.first_byte_us {
-            state.first_byte(id, Duration::from_micros(us), now);
+            scheduler.first_byte(id, Duration::from_micros(us), now);
         }
         if let Some(end) = report.end {
             tracked.stage = Stage::Ended;
@@ -141,7 +142,7 @@ impl Session {
                 // Whatever the client was told, no endpoint had a part in it.
                 finish.outcome = Default::default();
             }
-            state.end(id, finish, now);
+            scheduler.end(id, finish, now);
         }
         let stage = tracked.stage;
         if !matches!(report.phase, Phase::Asking | Phase::Waiting) {
@@ -160,10 +161,10 @@ impl Session {
         Some(tracked)
     }
 
-    fn drop_older_than(&mut self, seq: u64, state: &mut State, now: Instant) {
+    fn drop_older_than(&mut self, seq: u64, scheduler: &Scheduler, now: Instant) {
         for (serial, tracked) in self.requests.extract_if(|_, tracked| tracked.seq < seq) {
             if tracked.stage != Stage::Ended {
-                state.end(RequestId { origin: self.vm, serial }, Finish::default(), now);
+                scheduler.end(RequestId { origin: self.vm, serial }, Finish::default(), now);
                 self.mailbox.forget(serial);
             }
         }

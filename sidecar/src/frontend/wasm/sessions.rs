@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use usher_wire::{HEARTBEAT_PERIOD, Heartbeat};
 
 use super::session::Session;
-use crate::scheduler::State;
+use crate::scheduler::Scheduler;
 
 /// A VM that is silent for this long is gone. A request's own age never ends it.
 const SILENCE: Duration = HEARTBEAT_PERIOD.saturating_mul(4);
@@ -28,13 +28,13 @@ impl Sessions {
 
     /// Releases the requests of silent VMs. Returns the generation of the filter if one of its VMs has died while others
     /// live, which is how a trap looks. When Envoy itself stops, they all fall silent together.
-    pub fn sweep(&mut self, state: &mut State, now: Instant) -> Option<u64> {
+    pub fn sweep(&mut self, scheduler: &Scheduler, now: Instant) -> Option<u64> {
         // After the sidecar was frozen, everyone seems silent.
         if self.last_sweep.replace(now).is_some_and(|last| now - last > ROLL_CALL) {
             self.by_vm.values_mut().for_each(|session| session.last_heard = now);
         }
         for (_, session) in self.by_vm.extract_if(|_, session| now - session.last_heard >= SILENCE) {
-            session.close(state, now);
+            session.close(scheduler, now);
         }
 
         let heard = || self.by_vm.values().filter(|vm| now - vm.last_heard < ROLL_CALL).filter_map(|vm| vm.heartbeat);

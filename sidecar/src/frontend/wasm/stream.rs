@@ -1,6 +1,6 @@
 //! The stream that a VM keeps open: gRPC's framing, on one HTTP/1.1 exchange that flows both ways at once.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use bytes::{Buf as _, BufMut as _, Bytes, BytesMut};
 use futures::stream;
@@ -8,7 +8,7 @@ use http_body_util::{BodyExt as _, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
 use usher_wire::MAX_STREAM_FRAME_BYTES;
 
-use super::Frontend;
+use super::frontend::Frontend;
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
@@ -22,10 +22,10 @@ pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes,
             while answers.is_empty() {
                 let mut piece = body.frame().await?.ok()?.into_data().ok()?;
                 while let Some(message) = messages.next(&mut piece).ok()? {
-                    let answer = frontend.answer(message).await;
+                    let outgoing = frontend.answer(message, Instant::now).await;
                     // A report needs no answer. To a call that could not be read, the answer shows this version.
-                    if !answer.verdicts.is_empty() || answer.seq == 0 {
-                        let frame = answer.encode();
+                    if !outgoing.answer.verdicts.is_empty() || outgoing.answer.seq == 0 {
+                        let frame = outgoing.encode().await;
                         answers.put_u8(0);
                         answers.put_u32(frame.len() as u32);
                         answers.extend(frame);

@@ -1,4 +1,4 @@
-//! The frontend on a virtual clock, with calls lost, repeated and reordered.
+//! The front end on a virtual clock, with calls lost, repeated and reordered.
 
 use std::{
     net::SocketAddr,
@@ -6,10 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt as _;
 use usher_picker::{Config, Endpoint, Event, intake::Intake};
 use usher_wire::{Ask, Call, CallKind, End, Fallback, Heartbeat, Phase, Report, Verdict};
 
-use super::sessions::Sessions;
+use super::Frontend;
 use crate::scheduler::Scheduler;
 
 const PODS: [&str; 2] = ["127.0.0.1:1", "127.0.0.1:2"];
@@ -17,7 +18,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Rig {
     scheduler: Arc<Scheduler>,
-    sessions: Sessions,
+    frontend: Arc<Frontend>,
     now: Instant,
 }
 
@@ -26,26 +27,21 @@ impl Rig {
         let scheduler = Scheduler::new(Config::default(), Intake::default(), Vec::new());
         let endpoint = |pod: &str| Endpoint { name: pod.into(), address: pod.parse().unwrap(), incarnation: 0 };
         scheduler.tell(Event::Pool(PODS.map(endpoint).into()));
-        Self { scheduler, sessions: Sessions::default(), now: Instant::now() }
+        Self { frontend: Frontend::new(scheduler.clone()), scheduler, now: Instant::now() }
     }
 
     fn call(&mut self, call: &Call) -> Vec<(u64, Verdict)> {
-        let session = self.sessions.of(call.vm, self.now);
-        let mut verdicts = session.receive(call, &mut self.scheduler.lock(), self.now);
-        if let CallKind::Ask(ask) = &call.errand {
-            let arrival = self.scheduler.arrival(ask.head.clone(), b"", 0, false);
-            verdicts.push((ask.id, session.ask(call.seq, ask.id, arrival, &mut self.scheduler.lock(), self.now)));
-        }
-        verdicts
+        let outgoing = self.frontend.answer(call.encode(Vec::new()).into(), || self.now).now_or_never();
+        outgoing.expect("only a poll waits").answer.verdicts
     }
 
     fn a_second_passes(&mut self) -> Option<u64> {
         self.now += SECOND;
-        self.sessions.sweep(&mut self.scheduler.lock(), self.now)
+        self.frontend.sweep(self.now)
     }
 
     fn in_flight(&self) -> Vec<u32> {
-        self.scheduler.lock().picker().endpoints(self.now).iter().map(|view| view.in_flight).collect()
+        self.scheduler.pool().endpoints().iter().map(|view| view.in_flight).collect()
     }
 }
 
@@ -118,7 +114,7 @@ fn counts_are_exact_in_any_order_of_calls() {
         rig.call(&heartbeat(10, live()));
         assert_eq!(rig.in_flight(), [0, 2], "seed {seed}");
         late.iter().for_each(|call| drop(rig.call(call)));
-        assert_eq!((rig.in_flight(), rig.scheduler.lock().requests().len()), (vec![0, 2], 2), "seed {seed}");
+        assert_eq!((rig.in_flight(), rig.scheduler.open_requests()), (vec![0, 2], 2), "seed {seed}");
     }
 }
 

@@ -8,43 +8,17 @@ mod metrics_auth;
 mod page;
 mod picks;
 mod probes;
+mod state;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use serde_json::Value;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::net::TcpListener;
 
-pub use self::metrics_auth::MetricsAuth;
-use crate::{
-    base::listener,
-    observe::telemetry::{Pool, Telemetry},
-    scheduler::Scheduler,
-    serve::Stage,
-    sources::{discovery::Listing, scrape::Scrapers},
-};
+pub use self::{metrics_auth::MetricsAuth, state::State};
+use crate::base::listener;
 
 /// However fast pods come and go, the gauges are refreshed no more often than this for it.
 const CHURN_PAUSE: Duration = Duration::from_millis(250);
-
-#[derive(Debug)]
-pub struct State {
-    pub scheduler: Arc<Scheduler>,
-    pub telemetry: Arc<Telemetry>,
-    pub scrapers: Arc<Scrapers>,
-    /// The pool, as requests are being routed.
-    pub listing: watch::Receiver<Listing>,
-    pub stage: watch::Receiver<Stage>,
-    pub usage: watch::Receiver<crate::sources::node_metrics::Values>,
-    /// The effective settings, without secrets.
-    pub settings: Value,
-    pub metrics_auth: Option<MetricsAuth>,
-}
-
-impl State {
-    fn pool(&self) -> Pool {
-        Pool::read(&self.scheduler, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
-    }
-}
 
 pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, gauge_period: Duration) -> Infallible {
     let on_loopback = debug.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());

@@ -1,11 +1,11 @@
 //! `/debug/picks` and `/debug/explain`: where requests went, where one would go, and why.
 
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use http::StatusCode;
 use serde_json::{Map, Value, json};
 use usher_picker::{Candidate, Explanation};
-use usher_wire::Head;
+use usher_wire::{Head, INSPECT_LIMIT_BYTES};
 
 use super::{
     State,
@@ -14,8 +14,6 @@ use super::{
 use crate::observe::telemetry::{Record, Search, clip, milliseconds, why_first};
 
 const MOST_PICKS: usize = 1000;
-/// The filter's inspection limit. A larger body is never picked for.
-const BODY_LIMIT: usize = 16 << 20;
 const DEFAULT_PATH: &str = "/v1/chat/completions";
 
 pub fn list(state: &State, call: &Call) -> Answer {
@@ -32,7 +30,7 @@ pub fn list(state: &State, call: &Call) -> Answer {
         let limit = limit.parse().ok().filter(|limit| (1..=MOST_PICKS).contains(limit));
         search.limit = limit.ok_or_else(|| Problem::invalid(format!("limit is a number from 1 to {MOST_PICKS}")))?;
     }
-    let picks: Vec<_> = state.telemetry.picks(&state.scheduler, &search).iter().map(pick).collect();
+    let picks: Vec<_> = state.telemetry.picks(&state.scheduler, &search).iter().map(|record| pick(record)).collect();
     Ok(json(&json!({"picks": picks})))
 }
 
@@ -42,7 +40,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
     if !path.starts_with('/') {
         return Err(Problem::invalid(format!("path is that of the request, such as {DEFAULT_PATH}")));
     }
-    let body = call.body(BODY_LIMIT).await?;
+    let body = call.body(INSPECT_LIMIT_BYTES).await?;
     if body.is_empty() {
         return Err(Problem::invalid("send the body of the request that is to be explained"));
     }
@@ -54,8 +52,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
     };
 
     let (request, asked_model) = (arrival.tracked.request, arrival.tracked.asked_model);
-    let Explanation { candidates, would_wait, refusal, prompt_tokens } =
-        state.scheduler.lock().picker().explain(&request, Instant::now());
+    let Explanation { candidates, would_wait, refusal, prompt_tokens } = state.scheduler.explain(&request);
     let best = candidates.first().filter(|_| refusal.is_none());
     let (verdict, why) = match (refusal, best) {
         (Some(refusal), _) => ("refuse", refusal.reason.message().into()),

@@ -10,7 +10,7 @@ use super::{
     State,
     call::{Answer, Call, Problem},
 };
-use crate::{serve::Stage, sources::discovery::Member};
+use crate::sources::discovery::Member;
 
 const ROUTES: [(&str, &str); 3] = [("/metrics", "GET"), ("/healthz", "GET"), ("/readyz", "GET")];
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -26,8 +26,8 @@ pub async fn answer(state: &State, call: Call) -> Answer {
                 .into_response())
         }
         (&Method::GET, "/healthz") => {
-            // If the picker is stuck, so is this.
-            drop(state.scheduler.lock());
+            // If the scheduler is stuck, so is this.
+            state.scheduler.open_requests();
             Ok("ok\n".into_response())
         }
         (&Method::GET, "/readyz") => Ok(readiness(state)),
@@ -37,13 +37,10 @@ pub async fn answer(state: &State, call: Call) -> Answer {
 
 fn readiness(state: &State) -> Response {
     let listing = state.listing.borrow();
-    let (status, text) = match (*state.stage.borrow(), &listing.members) {
-        (Stage::Starting, _) => (StatusCode::SERVICE_UNAVAILABLE, "waiting for Envoy to start".into()),
-        (Stage::Draining, _) => (StatusCode::SERVICE_UNAVAILABLE, "draining".into()),
-        (Stage::Serving, None) => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the first list of endpoints".into()),
-        (Stage::Serving, Some(members)) => {
-            (StatusCode::OK, format!("ready, with {} endpoints", members.iter().filter_map(Member::eligible).count()))
-        }
+    let endpoints = listing.members.iter().flatten().filter_map(Member::eligible).count();
+    let (status, text) = match state.readiness.obstacle() {
+        Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle.to_string()),
+        None => (StatusCode::OK, format!("ready, with {endpoints} endpoints")),
     };
     let problem = listing.problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
     reply::with_status(format!("{text}{problem}\n"), status).into_response()

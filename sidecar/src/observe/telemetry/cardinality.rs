@@ -66,11 +66,12 @@ pub struct CardinalityLimiter<T> {
 
 #[derive(Clone, Debug, Default)]
 struct Series<T> {
-    figures: Box<T>,
+    /// Shared, so that a copy of all series is quick to take.
+    figures: Arc<T>,
     recent_uses: u64,
 }
 
-impl<T: Default> CardinalityLimiter<T> {
+impl<T: Clone + Default> CardinalityLimiter<T> {
     /// Counts a request into the figures of its key, or those of `other`.
     pub fn count(&mut self, key: Key, served: bool, count: impl FnOnce(&mut T)) {
         if !key.is_short() {
@@ -86,7 +87,7 @@ impl<T: Default> CardinalityLimiter<T> {
             }
         };
         series.recent_uses += 1;
-        count(&mut series.figures);
+        count(Arc::make_mut(&mut series.figures));
     }
 
     pub fn has_series(&self, key: &Key) -> bool {

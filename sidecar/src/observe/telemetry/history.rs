@@ -1,7 +1,8 @@
 //! The last requests. A slow or failed one moves on to a ring of its own kind, which ordinary traffic does not turn.
 
-use std::{cmp::Reverse, collections::VecDeque};
+use std::{cmp::Reverse, collections::VecDeque, sync::Arc};
 
+use foldhash::HashSet;
 use usher_picker::RequestId;
 
 use super::record::{Record, clip};
@@ -12,9 +13,9 @@ const KEPT_LONGER: usize = 256;
 
 #[derive(Debug, Default)]
 pub struct History {
-    recent: VecDeque<Record>,
-    slow: VecDeque<Record>,
-    failed: VecDeque<Record>,
+    recent: VecDeque<Arc<Record>>,
+    slow: VecDeque<Arc<Record>>,
+    failed: VecDeque<Arc<Record>>,
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,24 @@ impl Default for Search {
 }
 
 impl Search {
+    /// The newest come first. A request that is both `open` and `ended` has ended.
+    pub(super) fn run(
+        &self,
+        mut open: Vec<(RequestId, Arc<RequestState>)>,
+        ended: Vec<Arc<Record>>,
+    ) -> Vec<Arc<Record>> {
+        let ended_ids: HashSet<_> = ended.iter().map(|record| record.id).collect();
+        open.retain(|(id, tracked)| self.names(&tracked.request_id) && !ended_ids.contains(id));
+        open.sort_unstable_by_key(|(_, tracked)| Reverse(tracked.arrived));
+        let open = open.iter().map(|(id, tracked)| Record::new(*id, tracked, None));
+
+        let mut found: Vec<_> = ended.into_iter().filter(|record| self.finds(record)).collect();
+        found.extend(open.filter(|record| self.finds(record)).take(self.limit).map(Arc::new));
+        found.sort_by_key(|record| Reverse(record.arrived));
+        found.truncate(self.limit);
+        found
+    }
+
     fn names(&self, request_id: &str) -> bool {
         self.request_id.as_deref().is_none_or(|wanted| clip(wanted) == clip(request_id))
     }
@@ -47,36 +66,19 @@ impl Search {
 
 impl History {
     pub fn remember(&mut self, id: RequestId, tracked: &RequestState, finish: &Finish) -> &Record {
-        let record = match self.make_room() {
+        let record = match self.make_room().and_then(Arc::into_inner) {
             Some(forgotten) => forgotten.recycle(id, tracked, finish),
             None => Record::new(id, tracked, Some(finish)),
         };
-        self.recent.push_back_mut(record)
+        self.recent.push_back_mut(Arc::new(record))
     }
 
-    /// Searches the `open` requests too. The newest come first.
-    pub fn find<'a>(
-        &self,
-        open: impl Iterator<Item = (&'a RequestId, &'a RequestState)>,
-        search: &Search,
-    ) -> Vec<Record> {
-        let mut open: Vec<_> = open.filter(|(_, tracked)| search.names(&tracked.request_id)).collect();
-        open.sort_unstable_by_key(|(_, tracked)| Reverse(tracked.arrived));
-        let open = open.into_iter().map(|(&id, tracked)| Record::new(id, tracked, None));
-
-        let ended = self.recent.iter().chain(&self.slow).chain(&self.failed);
-        let mut ended: Vec<_> = ended.filter(|record| search.finds(record)).collect();
-        ended.sort_unstable_by_key(|record| Reverse(record.arrived));
-
-        let mut found: Vec<_> = open.filter(|record| search.finds(record)).take(search.limit).collect();
-        found.extend(ended.into_iter().take(search.limit).cloned());
-        found.sort_by_key(|record| Reverse(record.arrived));
-        found.truncate(search.limit);
-        found
+    pub fn records(&self) -> Vec<Arc<Record>> {
+        self.recent.iter().chain(&self.slow).chain(&self.failed).cloned().collect()
     }
 
-    /// Gives the record that is forgotten for it, if any.
-    fn make_room(&mut self) -> Option<Record> {
+    /// Makes room for one more record, and gives the one that is forgotten for that, if any.
+    fn make_room(&mut self) -> Option<Arc<Record>> {
         let oldest = overflow(&mut self.recent, RECENT)?;
         let ring = match &oldest {
             record if record.is_failed() => &mut self.failed,
@@ -89,7 +91,7 @@ impl History {
     }
 }
 
-fn overflow(ring: &mut VecDeque<Record>, size: usize) -> Option<Record> {
+fn overflow(ring: &mut VecDeque<Arc<Record>>, size: usize) -> Option<Arc<Record>> {
     if ring.len() < size { None } else { ring.pop_front() }
 }
 
@@ -107,7 +109,7 @@ mod tests {
 
     fn count(history: &History, request_id: Option<&str>) -> usize {
         let search = Search { request_id: request_id.map(String::from), limit: usize::MAX, ..Search::default() };
-        history.find(std::iter::empty(), &search).len()
+        search.run(Vec::new(), history.records()).len()
     }
 
     #[test]

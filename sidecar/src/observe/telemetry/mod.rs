@@ -1,6 +1,6 @@
 //! What usher remembers of its requests and its pool, for Prometheus and the debug listener.
 //!
-//! A request's end is noted under the picker's lock, so that only adds to plain numbers and overwrites an old record.
+//! A request's end is noted under the scheduler's lock, so that only adds to plain numbers and overwrites an old record.
 //! Names, labels and text are made when someone asks for them.
 
 mod cardinality;
@@ -22,6 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashSet;
 use parking_lot::Mutex;
 use serde::Serialize;
 use usher_picker::RequestId;
@@ -54,12 +55,13 @@ pub struct Args {
 #[derive(Debug)]
 pub struct Telemetry {
     stats: Mutex<Stats>,
-    /// As of the last refresh.
+    /// The pool as of the last refresh, and the models that it lists.
     pool: Mutex<Arc<Pool>>,
+    listed: Mutex<Arc<HashSet<Arc<str>>>>,
     scrape_failures: AtomicU64,
 }
 
-/// Its lock may be taken under the picker's, and never the other way round.
+/// Its lock may be taken under the scheduler's, and never the other way round.
 #[derive(Debug)]
 struct Stats {
     native: Native,
@@ -72,7 +74,12 @@ impl Telemetry {
     pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
         let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
         let stats = Stats { native: Native::default(), compat, history: History::default() };
-        Arc::new(Self { stats: Mutex::new(stats), pool: Mutex::default(), scrape_failures: AtomicU64::new(0) })
+        Arc::new(Self {
+            stats: Mutex::new(stats),
+            pool: Mutex::default(),
+            listed: Mutex::default(),
+            scrape_failures: AtomicU64::new(0),
+        })
     }
 
     pub fn scrape_failed(&self) {
@@ -83,6 +90,8 @@ impl Telemetry {
     pub fn refresh(&self, pool: Pool) {
         let (listed, now) = (Arc::new(pool.models()), Instant::now());
         *self.pool.lock() = Arc::new(pool);
+        // The old list may be long, so it is freed here and not under the lock of the stats.
+        let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
         let Stats { native, compat, .. } = &mut *self.stats.lock();
         native.models.review(&listed, now);
         if let Some(compat) = compat {
@@ -97,18 +106,13 @@ impl Telemetry {
             let stats = self.stats.lock();
             (stats.native.clone(), stats.compat.clone())
         };
-        let (queue, open) = {
-            let state = scheduler.lock();
-            let open =
-                compat.as_ref().map(|compat| compat.count_in_flight(state.requests().map(|(_, tracked)| tracked)));
-            (Queue::read(&state, Instant::now()), open)
-        };
-        let (mut out, pool) = (Exposition::default(), self.pool.lock().clone());
+        let (mut out, pool, queue) = (Exposition::default(), self.pool.lock().clone(), Queue::read(scheduler));
         native.write(&mut out);
         native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
-        if let Some((compat, open)) = compat.zip(open) {
+        if let Some(compat) = compat {
+            let open = compat.count_in_flight(scheduler.requests().iter().map(|(_, tracked)| &**tracked));
             compat.write(&mut out, &open, &pool, &queue, &native.pick_time);
         }
         out.text()
@@ -119,10 +123,11 @@ impl Telemetry {
     }
 
     /// Open requests and remembered ones, newest first.
-    pub fn picks(&self, scheduler: &Scheduler, search: &Search) -> Vec<Record> {
-        // Both locks at once, or a request that ends in between would be found twice.
-        let state = scheduler.lock();
-        self.stats.lock().history.find(state.requests(), search)
+    pub fn picks(&self, scheduler: &Scheduler, search: &Search) -> Vec<Arc<Record>> {
+        // In this order, a request that ends in between is in both copies and not in neither.
+        let open = scheduler.requests();
+        let ended = self.stats.lock().history.records();
+        search.run(open, ended)
     }
 }
 

@@ -1,13 +1,13 @@
 //! The pool at one moment, as the gauges, `/debug/endpoints` and `usher status` show it. `None` is unknown.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use usher_picker::EndpointView;
 
 use crate::{
-    scheduler::{self, Scheduler},
+    scheduler::Scheduler,
     sources::{
         discovery::{Listing, Member},
         node_metrics,
@@ -77,10 +77,7 @@ impl State {
 
 impl Pool {
     pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
-        let (views, queue) = {
-            let (state, now) = (scheduler.lock(), Instant::now());
-            (state.picker().endpoints(now), Queue::read(&state, now))
-        };
+        let (views, queue) = (scheduler.pool().endpoints(), Queue::read(scheduler));
         let mut views: HashMap<_, _> = views.into_iter().map(|view| (view.address, view)).collect();
         let endpoint = |member: &Member| Endpoint {
             metrics_error: member.eligible().and_then(|address| scrapers.error(address)),
@@ -118,13 +115,13 @@ impl Pool {
 }
 
 impl Queue {
-    pub(super) fn read(state: &scheduler::State, now: Instant) -> Self {
-        let queue = state.picker().queue(now);
+    pub(super) fn read(scheduler: &Scheduler) -> Self {
+        let (queue, open_requests) = scheduler.queue();
         Self {
             requests: queue.requests,
             bytes: queue.bytes,
             longest_wait_ms: queue.longest_wait.as_millis() as u64,
-            in_flight: state.requests().len().saturating_sub(queue.requests),
+            in_flight: open_requests.saturating_sub(queue.requests),
             saturation: queue.saturation,
         }
     }

@@ -19,7 +19,6 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout_at},
 };
-use usher_picker::Event;
 
 pub use self::args::Args;
 use self::{
@@ -79,7 +78,7 @@ async fn await_pool(scheduler: &Scheduler) {
     const LOOK: Duration = Duration::from_millis(50);
     let mut looks_left = 20;
     while looks_left > 0 {
-        let endpoints = scheduler.lock().picker().endpoints(Instant::now());
+        let endpoints = scheduler.pool().endpoints();
         if !endpoints.is_empty() {
             if endpoints.iter().all(|endpoint| endpoint.metrics_age.is_some()) {
                 return;
@@ -96,7 +95,7 @@ struct Exchange {
     listing: watch::Receiver<Listing>,
     outbox: Arc<Outbox>,
     peers: Mutex<Peers>,
-    /// And when the last such entry came.
+    /// The fault of entries that cannot be read, and when the last of them came.
     unreadable: Mutex<(Fault, Instant)>,
 }
 
@@ -155,14 +154,9 @@ impl Exchange {
     fn receive(&self, batch: Batch, age: Age<'_>) {
         if batch.replica != self.replica {
             let events = self.peers.lock().receive(batch, age, Instant::now());
-            self.tell(events);
+            // Together, so that no pick sees a request that both began and ended in this batch.
+            self.scheduler.tell_all(events);
         }
-    }
-
-    /// Under one lock, so that no pick sees a request that began and ended in them.
-    fn tell(&self, events: Vec<Event>) {
-        let (mut state, now) = (self.scheduler.lock(), Instant::now());
-        events.into_iter().for_each(|event| state.tell(event, now));
     }
 
     /// An idle replica writes nothing, so that it does not push the past out of the stream.
@@ -185,7 +179,7 @@ impl Exchange {
 
     fn next_batch(&self, with_in_flight: bool) -> Batch {
         let (mut changes, in_flight) = if with_in_flight {
-            let (changes, in_flight) = self.outbox.take_with_in_flight(&self.scheduler.lock());
+            let (changes, in_flight) = self.outbox.take_with_in_flight();
             (changes, Some(in_flight))
         } else {
             (self.outbox.take(), None)
@@ -210,7 +204,7 @@ impl Exchange {
         loop {
             sleep(HEARTBEAT_PERIOD / 2).await;
             let events = self.peers.lock().sweep(Instant::now());
-            self.tell(events);
+            self.scheduler.tell_all(events);
             let (fault, last) = &mut *self.unreadable.lock();
             if last.elapsed() >= UNREADABLE_QUIET {
                 fault.clear();

@@ -2,13 +2,14 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::batch::{self, Change, Load};
-use crate::scheduler::{Finish, Observer, RequestState, State};
+use crate::scheduler::{Finish, Observer, RequestState};
 
 /// Past this weight the oldest changes are dropped. With the largest heartbeat, a batch still fits in an entry.
 const MAX_WEIGHT: usize = batch::MAX_BYTES / 2;
@@ -26,16 +27,34 @@ pub struct Outbox {
 struct Pending {
     changes: VecDeque<Change>,
     weight: usize,
+    /// The requests that are on an endpoint, by alias.
+    in_flight: HashMap<u64, Load>,
+}
+
+impl Pending {
+    fn take_changes(&mut self) -> Vec<Change> {
+        self.weight = 0;
+        std::mem::take(&mut self.changes).into()
+    }
+
+    fn follow(&mut self, change: &Change) {
+        match change {
+            Change::Assigned { load, .. } => _ = self.in_flight.insert(load.id, *load),
+            Change::FirstByte { id } => _ = self.in_flight.entry(*id).and_modify(|load| load.answered = true),
+            Change::Ended { id, .. } => _ = self.in_flight.remove(id),
+        }
+    }
 }
 
 impl Outbox {
     pub fn take(&self) -> Vec<Change> {
-        std::mem::take(&mut *self.pending.lock()).changes.into()
+        self.pending.lock().take_changes()
     }
 
-    /// The changes, and the requests that are open after exactly those: no change is made while `state` is held.
-    pub fn take_with_in_flight(&self, state: &State) -> (Vec<Change>, Vec<Load>) {
-        (self.take(), state.requests().filter_map(|(&id, tracked)| load(id, tracked)).take(MAX_IN_FLIGHT).collect())
+    /// The changes, and the requests that are open after exactly those.
+    pub fn take_with_in_flight(&self) -> (Vec<Change>, Vec<Load>) {
+        let mut pending = self.pending.lock();
+        (pending.take_changes(), pending.in_flight.values().take(MAX_IN_FLIGHT).copied().collect())
     }
 
     fn push(&self, change: Change) {
@@ -43,6 +62,7 @@ impl Outbox {
         if pending.changes.is_empty() {
             self.filled.notify_one();
         }
+        pending.follow(&change);
         pending.weight += change.weight();
         pending.changes.push_back(change);
         while pending.weight > MAX_WEIGHT
@@ -58,6 +78,10 @@ impl Observer for Outbox {
         let Some(load) = load(id, tracked) else { return };
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
         self.push(Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None });
+    }
+
+    fn unassigned(&self, id: RequestId) {
+        self.pending.lock().in_flight.remove(&alias(id));
     }
 
     fn first_byte(&self, id: RequestId, tracked: &RequestState) {

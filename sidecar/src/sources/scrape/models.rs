@@ -2,14 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use usher_picker::Model;
 
 /// One server's list.
 #[derive(Debug)]
-pub struct Catalogue {
+pub struct ModelList {
     models: Vec<Model>,
     /// Each entry as the server wrote it, by id.
     entries: Vec<(Arc<str>, Box<RawValue>)>,
@@ -34,35 +33,35 @@ struct Union<'a> {
     data: Vec<&'a RawValue>,
 }
 
-impl Catalogue {
+impl ModelList {
     /// `None` unless the body lists a model. An entry that cannot be read is left out.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let mut catalogue = Self { models: Vec::new(), entries: Vec::new() };
+        let mut list = Self { models: Vec::new(), entries: Vec::new() };
         for raw in serde_json::from_slice::<List>(body).ok()?.data {
             let Ok(Entry { id, parent, aliases }) = serde_json::from_str(raw.get()) else { continue };
             let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
-            catalogue.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
-            catalogue.entries.push((id, raw));
+            list.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
+            list.entries.push((id, raw));
         }
-        (!catalogue.models.is_empty()).then_some(catalogue)
+        (!list.models.is_empty()).then_some(list)
     }
 
-    pub fn models(&self) -> Vec<Model> {
-        self.models.clone()
+    pub fn models(&self) -> &[Model] {
+        &self.models
     }
 }
 
-/// A response that lists each model once, or `None` if no list is known. Clients take the first entry for the default model,
-/// so entries keep their place in their server's list, where base models come before adapters.
-pub fn union(catalogues: &[Arc<Catalogue>]) -> Option<Bytes> {
+/// A response that lists each model once, or `None` if no list is known. Clients take the first entry for the
+/// default model, so entries keep their place in their server's list, where base models come before adapters.
+pub fn union(lists: &[Arc<ModelList>]) -> Option<Arc<str>> {
     let mut by_id = BTreeMap::new();
-    for (place, (id, raw)) in catalogues.iter().flat_map(|catalogue| catalogue.entries.iter().enumerate()) {
+    for (place, (id, raw)) in lists.iter().flat_map(|list| list.entries.iter().enumerate()) {
         by_id.entry(id).or_insert((place, &**raw));
     }
     let mut entries: Vec<_> = by_id.into_values().collect();
     entries.sort_by_key(|(place, _)| *place);
     let union = Union { object: "list", data: entries.into_iter().map(|(_, raw)| raw).collect() };
-    serde_json::to_vec(&union).ok().filter(|_| !catalogues.is_empty()).map(Bytes::from)
+    serde_json::to_string(&union).ok().filter(|_| !lists.is_empty()).map(Arc::from)
 }
 
 #[cfg(test)]
@@ -72,7 +71,7 @@ mod tests {
     #[test]
     fn adapters_and_aliases_are_models_too() {
         let body = br#"{"data":[{"id":"m","parent":null,"aliases":["m","n"]},{"no":"id"},{"id":"a","parent":"m"}]}"#;
-        let models = Catalogue::parse(body).unwrap().models;
+        let models = ModelList::parse(body).unwrap().models;
         let names: Vec<_> = models.iter().map(|model| (&*model.name, model.parent.as_deref())).collect();
         assert_eq!(names, [("m", None), ("n", None), ("a", Some("m"))]);
     }
@@ -80,18 +79,15 @@ mod tests {
     #[test]
     fn a_response_without_a_model_is_unknown() {
         for body in ["", "ok", "{}", r#"{"data":[]}"#, r#"{"data":[1]}"#] {
-            assert!(Catalogue::parse(body.as_bytes()).is_none(), "{body}");
+            assert!(ModelList::parse(body.as_bytes()).is_none(), "{body}");
         }
     }
 
     #[test]
     fn the_union_has_each_model_once_as_its_server_wrote_it() {
         let bodies = [r#"{"data":[{"id":"m","x":1.0},{"id":"a"}]}"#, r#"{"data":[{"id":"z"},{"id":"a","x":2}]}"#];
-        let catalogues = bodies.map(|body| Arc::new(Catalogue::parse(body.as_bytes()).unwrap()));
-        assert_eq!(
-            union(&catalogues).unwrap(),
-            r#"{"object":"list","data":[{"id":"m","x":1.0},{"id":"z"},{"id":"a"}]}"#
-        );
+        let lists = bodies.map(|body| Arc::new(ModelList::parse(body.as_bytes()).unwrap()));
+        assert_eq!(&*union(&lists).unwrap(), r#"{"object":"list","data":[{"id":"m","x":1.0},{"id":"z"},{"id":"a"}]}"#);
         assert_eq!(union(&[]), None);
     }
 }

@@ -10,7 +10,10 @@ use tokio::{
 };
 use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP};
 
-use super::{Observation, Shared, models::Catalogue};
+use super::{
+    models::ModelList,
+    shared::{Observation, Shared},
+};
 use crate::base::{client::Error, token::Token};
 
 const MODELS_PERIOD: Duration = Duration::from_secs(5);
@@ -31,7 +34,7 @@ pub struct Server {
 
 #[derive(Default)]
 struct State {
-    catalogue: Option<Arc<Catalogue>>,
+    list: Option<Arc<ModelList>>,
     refusing: bool,
     /// Aborting a task does not stop it at once, and a late report would be taken for the next server at this address.
     retired: bool,
@@ -42,12 +45,13 @@ impl Server {
         Self { endpoint, shared, state: Mutex::default(), reopened: Notify::new() }
     }
 
-    pub fn catalogue(&self) -> Option<Arc<Catalogue>> {
-        self.state.lock().catalogue.clone()
+    pub fn model_list(&self) -> Option<Arc<ModelList>> {
+        self.state.lock().list.clone()
     }
 
     pub fn retire(&self) {
         self.state.lock().retired = true;
+        self.shared.lists_changed.notify_one();
         self.shared.scrapes.lock().forget(&self.endpoint.address);
         self.shared.keys.lock().forget(&self.endpoint.address);
     }
@@ -88,7 +92,7 @@ impl Server {
     async fn follow_models(&self, url: &Uri) -> Infallible {
         let shared = &*self.shared;
         let client = shared.client.clone().with_limit_mib(MODELS_MIB);
-        let mut asked = shared.refresh.subscribe();
+        let mut asked = shared.refresh.clone();
         loop {
             asked.mark_unchanged();
             let response = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
@@ -96,7 +100,7 @@ impl Server {
             // Where the page is on another port, nothing else would notice that this one has opened.
             let is_probe =
                 matches!(response, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
-            self.note_models(url, response.map(|body| Catalogue::parse(&body)));
+            self.note_models(url, response.map(|body| ModelList::parse(&body)));
             tokio::select! {
                 () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}
                 () = self.reopened.notified() => {}
@@ -104,11 +108,12 @@ impl Server {
         }
     }
 
-    fn note_models(&self, url: &Uri, response: Result<Option<Catalogue>, Error>) {
+    fn note_models(&self, url: &Uri, response: Result<Option<ModelList>, Error>) {
         let address = self.endpoint.address;
         let event = self.unless_retired(|state| {
             let mut keys = self.shared.keys.lock();
-            state.catalogue = match response {
+            let before = state.list.clone();
+            state.list = match response {
                 Err(Error::Status(status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))) => {
                     let cause = format_args!("{url}: {status}; to route by model, check --model-server-api-key-file");
                     keys.fail(&address, &self.endpoint.name, cause);
@@ -116,13 +121,17 @@ impl Server {
                 }
                 Err(Error::Status(StatusCode::NOT_FOUND)) => None,
                 // A busy server still has the models that it had.
-                Err(_) => state.catalogue.take(),
-                Ok(catalogue) => {
+                Err(_) => state.list.take(),
+                Ok(list) => {
                     keys.clear(&address);
-                    catalogue.map(Arc::new)
+                    list.map(Arc::new)
                 }
             };
-            Event::Models { address, models: state.catalogue.as_deref().map(Catalogue::models) }
+            let models = state.list.as_deref().map(ModelList::models);
+            if models != before.as_deref().map(ModelList::models) {
+                self.shared.lists_changed.notify_one();
+            }
+            Event::Models { address, models: models.map(Vec::from) }
         });
         event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
     }

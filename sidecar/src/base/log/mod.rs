@@ -6,14 +6,29 @@
 //! - debug: a change that only someone looking for a bug wants.
 //! - trace: anything that happens for each request or each refresh.
 
+mod writer;
+
 use std::{
     io::{self, IsTerminal as _},
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{Layer as _, Registry, filter::Targets, fmt, layer::SubscriberExt as _, reload};
+use tracing_subscriber::{
+    Layer as _, Registry,
+    filter::Targets,
+    fmt::{self, writer::BoxMakeWriter},
+    layer::SubscriberExt as _,
+    reload,
+};
 
+use self::writer::Writer;
+
+/// How long the end of the process waits for its last lines to be written.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+static WRITER: OnceLock<Arc<Writer>> = OnceLock::new();
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -43,8 +58,12 @@ impl Format {
 
 pub fn start(args: Args) {
     let (filter, handle) = reload::Layer::new(only_ours(args.log_level));
+    let writer = match Writer::start(io::stderr()) {
+        Ok(writer) => BoxMakeWriter::new(WRITER.get_or_init(|| writer).clone()),
+        Err(_) => BoxMakeWriter::new(io::stderr),
+    };
     // A closed standard error must not take the sidecar down.
-    let lines = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer().with_writer(writer).with_target(false).log_internal_errors(false);
     let lines = if args.log_format.is_json() {
         lines.json().flatten_event(true).boxed()
     } else {
@@ -52,6 +71,13 @@ pub fn start(args: Args) {
     };
     if tracing::subscriber::set_global_default(Registry::default().with(filter).with(lines)).is_ok() {
         FILTER.get_or_init(|| handle);
+    }
+}
+
+/// Call this before the process ends.
+pub fn flush() {
+    if let Some(writer) = WRITER.get() {
+        writer.drain(LAST_WORDS);
     }
 }
 

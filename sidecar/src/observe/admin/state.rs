@@ -1,0 +1,34 @@
+//! What the routes of both listeners read.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::sync::watch;
+
+use super::metrics_auth::MetricsAuth;
+use crate::{
+    base::readiness::Readiness,
+    observe::telemetry::{Pool, Telemetry},
+    scheduler::Scheduler,
+    sources::{discovery::Listing, node_metrics, scrape::Scrapers},
+};
+
+#[derive(Debug)]
+pub struct State {
+    pub scheduler: Arc<Scheduler>,
+    pub telemetry: Arc<Telemetry>,
+    pub scrapers: Arc<Scrapers>,
+    /// The pool, as requests are being routed.
+    pub listing: watch::Receiver<Listing>,
+    pub readiness: Readiness,
+    pub usage: watch::Receiver<node_metrics::Values>,
+    /// The effective settings, without secrets.
+    pub settings: Value,
+    pub metrics_auth: Option<MetricsAuth>,
+}
+
+impl State {
+    pub(super) fn pool(&self) -> Pool {
+        Pool::read(&self.scheduler, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
+    }
+}

@@ -1,0 +1,206 @@
+//! The operations on the scheduler. Each holds its lock briefly: whatever takes longer is done on a copy.
+
+use std::{
+    convert::Infallible,
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use usher_picker::{
+    Event, Explanation, Picker, PoolSnapshot, QueueView, Request, RequestId,
+    intake::{Intake, Raw},
+};
+use usher_wire::{Edit, EncodedSettings, Fallback, Head, Route, Verdict};
+
+use super::{
+    notice::Notice,
+    observer::Observer,
+    request::{Arrival, Finish, RequestState},
+    settings,
+    state::{Later, State, Wakers},
+};
+use crate::base::offload;
+
+pub struct Scheduler {
+    state: Mutex<State>,
+    wakers: Arc<Wakers>,
+    intake: RwLock<Arc<Intake>>,
+    settings: RwLock<Arc<EncodedSettings>>,
+    /// The response to `GET /v1/models` for the whole pool.
+    model_list: RwLock<Option<Arc<str>>>,
+}
+
+impl Scheduler {
+    pub fn new(config: usher_picker::Config, intake: Intake, observers: Vec<Arc<dyn Observer>>) -> Arc<Self> {
+        let (picker, wakers) = (Picker::new(config, fastrand::u64(..)), Arc::new(Wakers::default()));
+        Arc::new(Self {
+            settings: RwLock::new(settings::encode(&intake, &picker.snapshot(Instant::now())).into()),
+            state: Mutex::new(State::new(picker, observers, wakers.clone())),
+            wakers,
+            intake: RwLock::new(intake.into()),
+            model_list: RwLock::default(),
+        })
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let (result, notices) = (change(&mut state), state.take_notices());
+        drop(state);
+        notices.into_iter().for_each(Notice::log);
+        result
+    }
+}
+
+/// For the front ends.
+impl Scheduler {
+    /// Reads a request, on a helper thread if that takes long. `None` if the runtime is shutting down.
+    pub async fn read(&self, head: Head, body: Bytes, body_bytes: u64, annotate: bool) -> Option<Arrival> {
+        let (arrived, intake) = (Instant::now(), self.intake());
+        let model_list = head.lists_models().then(|| self.model_list.read().clone()).flatten();
+        offload::if_large(body.len() + model_list.as_deref().map_or(0, str::len), move || {
+            let raw = Raw { path: &head.path, headers: &head.headers, body: &body, body_bytes };
+            let prepared = intake.prepare(raw, fastrand::u64(..));
+            let route = Route {
+                edit: prepared.edit.map(|(span, text)| Edit { start: span.start, end: span.end, text }),
+                read_usage: prepared.expects_usage,
+                reply: model_list.as_deref().map(String::from),
+                ..Route::default()
+            };
+            let tracked = RequestState {
+                request_id: head.request_id,
+                path: head.path,
+                asked_model: prepared.asked_model,
+                ..RequestState::new(prepared.request, arrived)
+            };
+            Arrival { tracked, route, annotate }
+        })
+        .await
+    }
+
+    /// Picks and assigns in one step. If the verdict is to wait, `later` makes what will be given the real one.
+    pub fn arrive(&self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
+        self.update(|state| state.arrive(id, arrival, now, later))
+    }
+
+    /// A request has left the gateway without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
+    pub fn follow(&self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
+        self.update(|state| state.follow(id, body_bytes, fallback, now));
+    }
+
+    /// Envoy has sent the request to this endpoint.
+    pub fn locate(&self, id: RequestId, address: SocketAddr, now: Instant) {
+        self.update(|state| state.locate(id, address, now));
+    }
+
+    pub fn first_byte(&self, id: RequestId, after: Duration, now: Instant) {
+        self.update(|state| state.first_byte(id, after, now));
+    }
+
+    pub fn end(&self, id: RequestId, finish: Finish, now: Instant) {
+        self.update(|state| state.end(id, finish, now));
+    }
+
+    pub fn settings(&self) -> Arc<EncodedSettings> {
+        self.settings.read().clone()
+    }
+}
+
+/// For the sources.
+impl Scheduler {
+    /// Tells the picker of something that is not one of this gateway's requests.
+    pub fn tell(&self, event: Event) {
+        self.tell_all([event]);
+    }
+
+    /// No pick comes between these events.
+    pub fn tell_all(&self, events: impl IntoIterator<Item = Event>) {
+        let now = Instant::now();
+        self.update(|state| events.into_iter().for_each(|event| state.tell(event, now)));
+    }
+
+    pub fn intake(&self) -> Arc<Intake> {
+        self.intake.read().clone()
+    }
+
+    pub fn set_intake(&self, intake: Intake) {
+        replace(&self.intake, intake.into());
+        self.wakers.settings.notify_one();
+    }
+
+    /// Changes whenever the endpoints should be asked for their models again.
+    pub fn model_refreshes(&self) -> watch::Receiver<()> {
+        self.wakers.model_refresh.subscribe()
+    }
+
+    pub fn set_model_list(&self, body: Option<Arc<str>>) {
+        replace(&self.model_list, body);
+    }
+}
+
+/// For readers.
+impl Scheduler {
+    pub fn pool(&self) -> PoolSnapshot {
+        self.state.lock().picker().snapshot(Instant::now())
+    }
+
+    /// The queue, and how many of this gateway's requests are open, those in the queue included.
+    pub fn queue(&self) -> (QueueView, usize) {
+        let state = self.state.lock();
+        (state.picker().queue(Instant::now()), state.requests().len())
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.state.lock().requests().len()
+    }
+
+    /// This gateway's requests that have not ended.
+    pub fn requests(&self) -> Vec<(RequestId, Arc<RequestState>)> {
+        self.state.lock().requests().map(|(&id, tracked)| (id, tracked.clone())).collect()
+    }
+
+    pub fn explain(&self, request: &Request) -> Explanation {
+        self.state.lock().picker().explain(request, Instant::now())
+    }
+}
+
+/// The scheduler's own tasks.
+impl Scheduler {
+    /// Gives the picker its ticks.
+    pub async fn keep_time(self: Arc<Self>) -> Infallible {
+        loop {
+            let deadline = self.state.lock().set_alarm();
+            let rung = self.wakers.alarm.notified();
+            let Some(deadline) = deadline else {
+                rung.await;
+                continue;
+            };
+            if tokio::time::timeout_at(deadline.into(), rung).await.is_err() {
+                self.tell(Event::Tick);
+            }
+        }
+    }
+
+    /// Keeps [`Self::settings`] up to date. Run it away from the front ends' thread.
+    pub async fn keep_settings(self: Arc<Self>) -> Infallible {
+        loop {
+            self.wakers.settings.notified().await;
+            offload::paced(|| replace(&self.settings, settings::encode(&self.intake(), &self.pool()).into())).await;
+        }
+    }
+}
+
+/// Frees the old value, which may be large, after the lock is released.
+fn replace<T>(slot: &RwLock<T>, value: T) {
+    let _old = std::mem::replace(&mut *slot.write(), value);
+}
+
+impl fmt::Debug for Scheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scheduler").finish_non_exhaustive()
+    }
+}

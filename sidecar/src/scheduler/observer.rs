@@ -1,0 +1,20 @@
+//! How the metrics, the trace recorder and other replicas follow requests.
+
+use std::time::Duration;
+
+use usher_picker::RequestId;
+
+use super::request::{Finish, RequestState};
+
+/// An observer is called under the scheduler's lock. It may update numbers or add to a queue, but must not wait, log,
+/// or call the scheduler.
+pub trait Observer: Send + Sync {
+    /// The picker took this long over a request that has just arrived.
+    fn decided(&self, _took: Duration) {}
+    /// The request is now assigned to its `endpoint`.
+    fn assigned(&self, _id: RequestId, _tracked: &RequestState) {}
+    /// The request did not follow its pick, and is on no known endpoint.
+    fn unassigned(&self, _id: RequestId) {}
+    fn first_byte(&self, _id: RequestId, _tracked: &RequestState) {}
+    fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish);
+}

@@ -1,0 +1,102 @@
+//! The set of servers that are being scraped.
+
+use std::{collections::BTreeMap, convert::Infallible, fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use parking_lot::Mutex;
+use tokio::{
+    runtime,
+    sync::{Notify, watch},
+    task::AbortHandle,
+};
+use usher_picker::Endpoint;
+
+use super::{
+    args::Args,
+    models, parser,
+    server::Server,
+    shared::{Shared, Sink},
+    spec::Config,
+};
+use crate::base::{offload, outages::Outages, token::Token};
+
+/// How long the pool's list may lag behind a change in a model's details. A change of names shows at once.
+const MODEL_DETAILS_PERIOD: Duration = Duration::from_secs(30);
+
+/// A task for each endpoint of the pool. Dropping this ends them.
+pub struct Scrapers {
+    shared: Arc<Shared>,
+    runtime: runtime::Handle,
+    tasks: Mutex<BTreeMap<SocketAddr, Task>>,
+}
+
+struct Task {
+    server: Arc<Server>,
+    handle: AbortHandle,
+}
+
+impl Scrapers {
+    /// The tasks will run on the current runtime. `sink` is called with no lock held. Each change of `refresh` has
+    /// every list of models read again within a second.
+    pub fn new(args: &Args, config: &Config, sink: Sink, refresh: watch::Receiver<()>) -> anyhow::Result<Self> {
+        let open =
+            |path: &Option<PathBuf>, flag: &'static str| path.as_deref().map(Token::open).transpose().context(flag);
+        let shared = Shared {
+            interval: args.refresh_metrics_interval,
+            location: args.location.clone(),
+            client: args.location.client()?,
+            parser: parser::Parser::new(config),
+            token: open(&args.model_server_metrics_token_file, "--model-server-metrics-token-file")?,
+            api_key: open(&args.model_server_api_key_file, "--model-server-api-key-file")?,
+            sink,
+            refresh,
+            lists_changed: Notify::new(),
+            scrapes: Mutex::new(Outages::new("metrics scrape", 3, "more pods: see /debug/endpoints")),
+            keys: Mutex::new(Outages::new("listing models", 0, "the pool")),
+        };
+        Ok(Self { shared: Arc::new(shared), runtime: runtime::Handle::try_current()?, tasks: Mutex::default() })
+    }
+
+    /// Scrapes these endpoints from now on, new ones at once. Tell the picker of them first: some events come only once.
+    pub fn set(&self, endpoints: &[Endpoint]) {
+        let wanted: BTreeMap<_, _> = endpoints.iter().map(|endpoint| (endpoint.address, endpoint)).collect();
+        let mut tasks = self.tasks.lock();
+        // A new name alone must not start afresh, since the picker keeps what it was told of that server.
+        tasks.retain(|address, task| {
+            wanted.get(address).is_some_and(|endpoint| endpoint.incarnation == task.server.endpoint.incarnation)
+        });
+        for (address, endpoint) in wanted {
+            tasks.entry(address).or_insert_with(|| {
+                let server = Arc::new(Server::new(endpoint.clone(), self.shared.clone()));
+                Task { handle: self.runtime.spawn(server.clone().run()).abort_handle(), server }
+            });
+        }
+    }
+
+    /// Passes `publish` the response to `GET /v1/models` for the whole pool, or `None` while no server gives a list.
+    pub async fn keep_model_list(self: Arc<Self>, publish: impl Fn(Option<Arc<str>>)) -> Infallible {
+        loop {
+            let _ = tokio::time::timeout(MODEL_DETAILS_PERIOD, self.shared.lists_changed.notified()).await;
+            let lists: Vec<_> = self.tasks.lock().values().filter_map(|task| task.server.model_list()).collect();
+            offload::paced(|| publish(models::union(&lists))).await;
+        }
+    }
+
+    /// Why this endpoint's last scrape failed, if it did.
+    pub fn error(&self, address: SocketAddr) -> Option<String> {
+        self.shared.scrapes.lock().cause(&address)
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.handle.abort();
+        self.server.retire();
+    }
+}
+
+impl fmt::Debug for Scrapers {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_set().entries(self.tasks.lock().keys()).finish()
+    }
+}
