@@ -1,10 +1,21 @@
-//! The `usher` program: everything that touches a socket, a file or a clock.
+//! The `usher` program: everything that touches a socket, a file or a clock. docs/architecture.md maps its folders.
+//!
+//! This library is not an interface. It exports what the binary and the tests need, and may change in any release.
 
-pub mod base;
-pub mod cli;
-pub mod envoy;
-pub mod frontend;
-pub mod observe;
-pub mod scheduler;
-pub mod serve;
-pub mod sources;
+mod base;
+mod cli;
+mod envoy;
+mod frontend;
+mod observe;
+mod scheduler;
+mod serve;
+mod sources;
+
+pub use cli::main;
+
+#[doc(hidden)]
+pub use self::{
+    base::client::{Client, Trust},
+    observe::telemetry::{Args as TelemetryArgs, Pool, Telemetry},
+    scheduler::Scheduler,
+};

@@ -8,6 +8,11 @@ use std::{
 /// No setting needs more, and adding much more to a clock would overflow it.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// `--pool-name` can also be given as `USHER_POOL_NAME`.
+pub fn variable_name(flag: &str) -> String {
+    format!("USHER_{}", flag.to_uppercase().replace('-', "_"))
+}
+
 /// An address to listen on: `IP:PORT`, `localhost:PORT`, or `:PORT` for every address.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let on = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse().ok()?)));

@@ -15,7 +15,7 @@ use clap::{Arg, CommandFactory as _, FromArgMatches as _, Parser, Subcommand, er
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    base::{child, log, panic},
+    base::{child, flags, log, panic},
     envoy::init,
     serve,
 };
@@ -53,9 +53,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let line =
-        go_picker::translate(env::args_os().collect(), |name| env::var_os(name).is_some_and(|set| !set.is_empty()))
-            .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
+    let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+    let line = go_picker::translate(env::args_os().collect(), variable)
+        .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
     let cli =
         Cli::from_arg_matches(&definition().get_matches_from(line.arguments)).unwrap_or_else(|error| error.exit());
     log::start(cli.log);
@@ -110,9 +110,9 @@ fn definition() -> clap::Command {
         .mut_subcommands(|command| command.mut_args(with_variable))
 }
 
-/// `--pool-name` can also be given as `USHER_POOL_NAME`.
+/// A variable that is set but empty counts as not set.
 fn with_variable(flag: Arg) -> Arg {
-    match flag.get_long().map(|long| format!("USHER_{}", long.to_uppercase().replace('-', "_"))) {
+    match flag.get_long().map(flags::variable_name).filter(|name| env::var_os(name).is_none_or(|set| !set.is_empty())) {
         // A value may be a password.
         Some(variable) => flag.env(variable).hide_env_values(true),
         None => flag,

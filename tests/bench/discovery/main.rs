@@ -13,7 +13,9 @@ use serde_json::json;
 use usher_harness::{
     Gateway, MockPod, chat,
     control_plane::{ControlPlane, Namespace, pod_addresses},
-    get, until,
+    get,
+    process::raise_file_limit,
+    until,
 };
 
 const PODS: usize = 1000;
@@ -25,9 +27,7 @@ const CHANGES: usize = 30;
 #[tokio::main]
 async fn main() -> ExitCode {
     // Each mock has a listener and a connection.
-    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    files.current = files.maximum;
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+    raise_file_limit();
 
     let plane = ControlPlane::start().await;
     let namespace = plane.namespace("llm").await;

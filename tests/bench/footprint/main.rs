@@ -2,19 +2,9 @@
 //!
 //! Argument: a file with a real vLLM metrics page, as `curl http://POD:8000/metrics` saves it.
 
-use std::{
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use http::Request;
-use http_body_util::{BodyExt as _, Full};
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
-use usher_harness::{Gateway, MockPod, client::CHAT, mock::vllm_page, until};
-use usher_wire::{Answer, Ask, Call, CallKind, End, Head, Heartbeat, Phase, Report, Verdict};
+use usher_harness::{Gateway, MockPod, filter::Filter, mock::vllm_page, until};
 
 const PODS: usize = 100;
 const IDLE: Duration = Duration::from_secs(20);
@@ -45,9 +35,10 @@ async fn main() {
 
     // Each pod now has the 467,280 tokens of cache of an 8B model on an H100.
     serve(&vllm_page(0, 0, 0.0));
-    let mut filter = Filter::connect(&gateway.dir.path().join("usher.sock")).await;
+    // A million requests through Envoy would only take longer. Short prompts make the largest index.
+    let mut filter = Filter::connect(&gateway.socket()).await;
     for id in 1..=PROMPTS {
-        filter.request(id).await;
+        filter.request("m").await;
         if id % (PROMPTS / 5) == 0 {
             let tokens: u64 = gateway.endpoints().await.iter().filter_map(|row| row["indexed_tokens"].as_u64()).sum();
             println!(
@@ -56,43 +47,5 @@ async fn main() {
                 tokens / PODS as u64
             );
         }
-    }
-}
-
-/// Calls the sidecar as the filter does, since a million requests through Envoy would only take longer.
-struct Filter {
-    sender: http1::SendRequest<Full<Bytes>>,
-    seq: u64,
-}
-
-impl Filter {
-    async fn connect(socket: &Path) -> Self {
-        let (sender, connection) =
-            http1::handshake(TokioIo::new(UnixStream::connect(socket).await.unwrap())).await.unwrap();
-        tokio::spawn(connection);
-        Self { sender, seq: 0 }
-    }
-
-    /// Asks for this request, and reports that the last was served. Short prompts make the largest index.
-    async fn request(&mut self, id: u64) {
-        let body =
-            format!(r#"{{"model":"m","messages":[{{"role":"user","content":"{id} {}"}}]}}"#, "word ".repeat(110));
-        let head = Head { method: "POST".into(), path: CHAT.into(), request_id: id.to_string(), headers: Vec::new() };
-        let end = End { status: 200, complete: true, duration_us: 20_000, chunks: 1, ..End::default() };
-        let mut reports = vec![Report { id: id - 1, phase: Phase::Routed, end: Some(end), ..Report::default() }];
-        if id.is_multiple_of(10_000) {
-            self.call(CallKind::Heartbeat(Heartbeat::default()), std::mem::take(&mut reports), String::new()).await;
-        }
-        let ask = Ask { id, head, body_bytes: body.len() as u64, annotate: false };
-        let answer = self.call(CallKind::Ask(ask), reports, body).await;
-        assert!(matches!(answer.verdicts[..], [(_, Verdict::Route(_))]), "{answer:?}");
-    }
-
-    async fn call(&mut self, errand: CallKind, reports: Vec<Report>, body: String) -> Answer {
-        self.seq += 1;
-        let frame = Call { vm: 1, seq: self.seq, directions: 0, reports, errand }.encode(body.into());
-        self.sender.ready().await.unwrap();
-        let reply = self.sender.send_request(Request::post("/").body(Full::from(frame)).unwrap()).await.unwrap();
-        Answer::decode(&reply.into_body().collect().await.unwrap().to_bytes()).unwrap()
     }
 }

@@ -3,10 +3,7 @@
 use std::{collections::BTreeSet, ffi::OsStr, fs, process::Stdio};
 
 use tokio::process::Command;
-use usher::{
-    observe::telemetry::{self, Pool, Telemetry},
-    scheduler::Scheduler,
-};
+use usher::{Pool, Scheduler, Telemetry, TelemetryArgs};
 use usher_harness::{MockPod, root, tool};
 
 use crate::*;
@@ -42,7 +39,7 @@ fn page_with_custom_usage() -> String {
         json!({"name": "llm/a", "address": address, "state": "ready", "custom": custom})
     };
     let endpoints = serde_json::from_value(json!([endpoint(8000), endpoint(8001)])).unwrap();
-    let telemetry = Telemetry::new(&telemetry::Args::default(), None);
+    let telemetry = Telemetry::new(&TelemetryArgs::default(), None);
     telemetry.refresh(Pool { ready: Some(2), total: Some(2), endpoints, ..Pool::default() });
     telemetry.metrics(&Scheduler::new(Default::default(), Default::default(), Vec::new()))
 }

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use tempfile::TempDir;
-use usher::base::client::Client;
+use usher::Client;
 use usher_harness::{
     Process, free_address,
     process::{Signal, usher_path},

@@ -5,7 +5,7 @@ use std::fs;
 use http::Method;
 use rustix::process::{Pid, kill_process};
 use serde_json::json;
-use usher::base::client::{Client, Trust};
+use usher::{Client, Trust};
 use usher_harness::{
     MockPod, chat,
     client::{self, CHAT, full},

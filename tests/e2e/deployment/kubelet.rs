@@ -15,7 +15,7 @@ use k8s_openapi::{api::apps::v1::Deployment, apimachinery::pkg::util::intstr::In
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tempfile::TempDir;
-use usher::base::client::Client;
+use usher::Client;
 use usher_harness::{
     Process,
     client::{self, full},

@@ -11,9 +11,8 @@ use crate::prose;
 async fn a_healthy_steady_state_logs_nothing_at_debug_level() {
     let pods = MockPod::pool(1);
     // Ten minutes' worth of refreshes.
-    let fast = ["--log-level=debug", "--refresh-prometheus-metrics-interval=20ms"];
-    // As a flag, so short a period would be raised to the Go picker's least.
-    let gateway = Gateway::builder().pods(&pods).serve(fast).env("USHER_REFRESH_METRICS_INTERVAL", "2ms").start().await;
+    let fast = ["--log-level=debug", "--refresh-prometheus-metrics-interval=20ms", "--refresh-metrics-interval=2ms"];
+    let gateway = Gateway::builder().pods(&pods).serve(fast).start().await;
     gateway.sidecar.logs("ready endpoints changed").await;
     let before = (gateway.sidecar.log(), gateway.envoy.log());
 
@@ -37,6 +36,8 @@ async fn the_level_can_be_changed_live() {
     let picks_logged = async |level| {
         assert_eq!(gateway.set_log_level(level).await.status, 200);
         gateway.post(&chat(["a"])).await.pod();
+        // The change of level is written after any earlier line, and before it is answered.
+        assert_eq!(gateway.set_log_level("error").await.status, 200);
         gateway.sidecar.log().matches("\"picked\"").count()
     };
     assert_eq!([picks_logged("debug").await, picks_logged("trace").await, picks_logged("info").await], [0, 1, 1]);

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use usher_harness::{
     Gateway, MockPod, Process, chat,
     client::{self, full, request},
-    free_address, get, until, usher,
+    eventually, free_address, get, until, usher,
 };
 
 use crate::{prose, tally};
@@ -83,10 +83,26 @@ async fn a_retry_stays_with_the_model() {
     for (pod, model) in pods.iter().zip(["mock", "mock", "other", "other"]) {
         pod.state().models = Some(vec![model.into()]);
     }
-    let gateway = Gateway::over(&pods).await;
+    // No scrape may eject the pod before a request has had to be retried. A reading of the models still may, so
+    // this goes on until Envoy has counted a retry.
+    let gateway = Gateway::builder().pods(&pods).serve(["--refresh-metrics-interval=1h"]).start().await;
     until("the lists to be read", async || gateway.endpoints().await.iter().all(|row| row["models"].is_array())).await;
-    let gone = pods.remove(0).address;
-    until("the pod to be gone", async || tokio::net::TcpStream::connect(gone).await.is_err()).await;
+    let gone = pods[0].address;
+    let mut turn = 0;
+    while gateway.envoy_stat("cluster.usher_pool.upstream_rq_retry").await == 0 {
+        if pods[0].address != gone {
+            pods.insert(0, MockPod::at(gone));
+        }
+        let prompt = eventually("a prompt that is cached on the pod", async || {
+            turn += 1;
+            let prompt = chat([prose(turn, 5000)]);
+            (gateway.post(&prompt).await.pod() == gone).then_some(prompt)
+        })
+        .await;
+        pods.remove(0);
+        until("the pod to be gone", async || tokio::net::TcpStream::connect(gone).await.is_err()).await;
+        assert_eq!(gateway.post(&prompt).await.pod(), pods[0].address);
+    }
     let mut served = Vec::new();
     for n in 0..20 {
         served.push(gateway.post(&chat([prose(n, 100)])).await.pod());

@@ -16,7 +16,9 @@ use crate::{
 
 const CHANGED: &str = "ready pods changed";
 
-pub async fn a_steady_pool_logs_nothing(plane: &ControlPlane) {
+#[tokio::test]
+async fn a_steady_pool_logs_nothing() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "steady", 1).await;
     site.add(0).await;
     let gateway = site.selecting().serve(["--log-level=debug"]).start().await;
@@ -37,7 +39,9 @@ pub async fn a_steady_pool_logs_nothing(plane: &ControlPlane) {
     assert_eq!(about_the_pool(), before);
 }
 
-pub async fn no_exclusion_is_silent(plane: &ControlPlane) {
+#[tokio::test]
+async fn no_exclusion_is_silent() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "exclusion", 1).await;
     let gateway = site.selecting().start().await;
     gateway.reports("no pod in namespace exclusion matches app=model").await;
@@ -68,7 +72,9 @@ pub async fn no_exclusion_is_silent(plane: &ControlPlane) {
     assert_eq!(gateway.sidecar.log().lines().filter(|line| line.contains("refused")).count(), 1);
 }
 
-pub async fn a_rollout_of_100_pods_takes_a_few_lines_and_events(plane: &ControlPlane) {
+#[tokio::test]
+async fn a_rollout_of_100_pods_takes_a_few_lines_and_events() {
+    let plane = &ControlPlane::start().await;
     let mut site = Site::new(plane, "rollout", 200).await;
     site.kubeconfig = plane.kubeconfig_of("rollout", "default").await;
     let rules = json!([

@@ -9,7 +9,9 @@ use crate::{
     site::{APP, Site},
 };
 
-pub async fn an_ineligible_pod_gets_no_new_requests_and_its_streams_finish(plane: &ControlPlane) {
+#[tokio::test]
+async fn an_ineligible_pod_gets_no_new_requests_and_its_streams_finish() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "eligibility", 2).await;
     let (pods, [old, other]) = (&site.namespace, site.addresses[..].try_into().unwrap());
     let gateway = site.selecting().start().await;
@@ -37,7 +39,9 @@ pub async fn an_ineligible_pod_gets_no_new_requests_and_its_streams_finish(plane
     gateway.settled().await;
 }
 
-pub async fn a_restart_in_place_forgets_the_pods_prefixes(plane: &ControlPlane) {
+#[tokio::test]
+async fn a_restart_in_place_forgets_the_pods_prefixes() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "restart", 1).await;
     site.add(0).await;
     let gateway = site.selecting().start().await;
@@ -54,7 +58,9 @@ pub async fn a_restart_in_place_forgets_the_pods_prefixes(plane: &ControlPlane) 
     gateway.routes_to(&site.addresses).await;
 }
 
-pub async fn missing_rights_are_one_message_until_they_are_granted(plane: &ControlPlane) {
+#[tokio::test]
+async fn missing_rights_are_one_message_until_they_are_granted() {
+    let plane = &ControlPlane::start().await;
     let mut site = Site::new(plane, "rights", 1).await;
     site.kubeconfig = plane.kubeconfig_of("rights", "default").await;
     site.add(0).await;
@@ -75,7 +81,9 @@ pub async fn missing_rights_are_one_message_until_they_are_granted(plane: &Contr
     assert_eq!(gateway.lines("Kubernetes watch recovered").len(), 1);
 }
 
-pub async fn a_list_of_several_pages_is_whole(plane: &ControlPlane) {
+#[tokio::test]
+async fn a_list_of_several_pages_is_whole() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "pages", 1).await;
     let create = async |index| site.namespace.create_pod(&format!("idle-{index}"), APP).await;
     stream::iter(0..210).for_each_concurrent(4, create).await;

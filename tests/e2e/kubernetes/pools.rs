@@ -8,7 +8,9 @@ use crate::{
     site::{APP, Site},
 };
 
-pub async fn a_pool_is_followed_from_before_its_crd_to_its_deletion(plane: &ControlPlane) {
+#[tokio::test]
+async fn a_pool_is_followed_from_before_its_crd_to_its_deletion() {
+    let plane = &ControlPlane::start().await;
     let site = Site::new(plane, "pools", 2).await;
     let (pods, [first, canary]) = (&site.namespace, site.addresses[..].try_into().unwrap());
     let second_port = MockPod::at((first.ip(), free_address().port()).into());
@@ -57,7 +59,9 @@ pub async fn a_pool_is_followed_from_before_its_crd_to_its_deletion(plane: &Cont
     assert_eq!(gateway.lines("finding endpoints failed").len(), 2);
 }
 
-pub async fn the_experimental_group_is_followed_too(plane: &ControlPlane) {
+#[tokio::test]
+async fn the_experimental_group_is_followed_too() {
+    let plane = &ControlPlane::start().await;
     const API: &str = "inference.networking.x-k8s.io/v1alpha2";
     let site = Site::new(plane, "old-pools", 1).await;
     site.add(0).await;

@@ -1,13 +1,14 @@
 //! TLS and tokens.
 
 use tempfile::TempDir;
-use usher_harness::{Process, free_address, get, mock::vllm_page, until, usher};
-
-use crate::{
-    failing, gateway, lines,
+use usher_harness::{
+    Process, free_address, get,
+    mock::vllm_page,
     pages::{Pages, certify},
-    save, waiting,
+    until, usher,
 };
+
+use crate::{failing, gateway, lines, save, waiting};
 
 #[tokio::test]
 async fn a_certificate_is_checked_unless_the_operator_says_not_to() {

@@ -1,18 +1,20 @@
 //! Pages that are not read, and what the log says of them.
 
 use futures::future::join_all;
-use usher_harness::{Gateway, MockPod, chat, free_address, mock::vllm_page, until};
-
-use crate::{
-    failing, gateway, lines,
+use usher_harness::{
+    Gateway, MockPod, chat, free_address, get,
+    mock::vllm_page,
     pages::{Pages, Reply},
-    row, waiting,
+    until,
 };
+
+use crate::{failing, gateway, lines, row, waiting};
 
 #[tokio::test]
 async fn a_thousand_failed_scrapes_and_a_recovery_are_two_lines() {
     let server = Pages::serving(vllm_page(1, 0, 0.0)).await;
     let gateway = gateway([server.address], "--refresh-metrics-interval=1ms --log-level=debug").await;
+    assert_eq!(get(gateway.debug, "/debug/config").await.json()["scrape"]["refreshMetricsInterval"], "1ms");
     waiting(&gateway, server.address, 1).await;
     server.set("/metrics", Reply::Status(500));
     server.asked("/metrics", 1000).await;

@@ -5,7 +5,6 @@
 mod access;
 mod failures;
 mod models;
-mod pages;
 mod values;
 
 use std::{net::SocketAddr, path::Path};

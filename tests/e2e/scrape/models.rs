@@ -7,14 +7,11 @@ use usher_harness::{
     client::{full, request},
     get,
     mock::vllm_page,
+    pages::{Pages, Reply},
     until,
 };
 
-use crate::{
-    gateway, lines,
-    pages::{Pages, Reply},
-    save,
-};
+use crate::{gateway, lines, save};
 
 const MODELS: &str = "/v1/models";
 

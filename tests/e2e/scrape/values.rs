@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
-use usher_harness::mock::vllm_page;
+use usher_harness::{mock::vllm_page, pages::Pages};
 
-use crate::{gateway, pages::Pages, row, waiting};
+use crate::{gateway, row, waiting};
 
 fn load(row: &Value) -> Value {
     json!([row["waiting"], row["running"], row["kv_usage"]])

@@ -5,13 +5,12 @@ use std::{net::SocketAddr, process::Command};
 use serde_json::json;
 use usher_harness::{
     control_plane::{ControlPlane, Namespace},
-    free_address, tool, until,
+    free_address,
+    pages::{Pages, certify},
+    tool, until,
 };
 
-use crate::{
-    Snapshot, assert_failed, keys,
-    pages::{Pages, certify},
-};
+use crate::{Snapshot, assert_failed, keys};
 
 #[tokio::test]
 async fn the_control_plane_is_taken_with_the_users_kubeconfig() {

@@ -1,12 +1,13 @@
 //! The parts of a running gateway.
 
 use tempfile::NamedTempFile;
-use usher_harness::{Gateway, MockPod, free_address, mock::vllm_page};
-
-use crate::{
-    Snapshot, assert_failed, keys,
+use usher_harness::{
+    Gateway, MockPod, free_address,
+    mock::vllm_page,
     pages::{Pages, certify},
 };
+
+use crate::{Snapshot, assert_failed, keys};
 
 #[tokio::test]
 async fn the_sidecar_envoy_and_every_model_server_are_found() {

@@ -4,8 +4,6 @@
 
 mod cluster;
 mod gateway;
-#[path = "../scrape/pages.rs"]
-mod pages;
 mod targets;
 
 use std::path::Path;

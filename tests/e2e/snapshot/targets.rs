@@ -4,12 +4,12 @@ use std::fs;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use usher_harness::free_address;
-
-use crate::{
-    Snapshot, assert_failed, keys,
+use usher_harness::{
+    free_address,
     pages::{Pages, Reply, certify},
 };
+
+use crate::{Snapshot, assert_failed, keys};
 
 const PAGE: &str = r#"# TYPE wait_seconds histogram
 wait_seconds_bucket{le="2"} 1

@@ -2,14 +2,17 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-#[path = "../scrape/pages.rs"]
-mod pages;
 mod scene;
 
-use pages::{Pages, Reply};
 use scene::{Scene, sample};
 use serde_json::json;
-use usher_harness::{chat, control_plane::ControlPlane, get, until};
+use usher_harness::{
+    chat,
+    control_plane::ControlPlane,
+    get,
+    pages::{Pages, Reply},
+    until,
+};
 
 const UTIL: &str = "DCGM_FI_DEV_GPU_UTIL";
 const GPU: &str = "{name: gpu, prometheusMetricName: DCGM_FI_DEV_GPU_UTIL, aggregateType: Sum}";

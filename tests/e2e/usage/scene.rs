@@ -7,10 +7,11 @@ use tempfile::NamedTempFile;
 use usher_harness::{
     Gateway, MockPod,
     control_plane::{ControlPlane, Namespace, pod_addresses},
+    pages::Pages,
     until,
 };
 
-use crate::{UTIL, pages::Pages};
+use crate::UTIL;
 
 const DISCOVERY: &str = "discovery.k8s.io/v1";
 

@@ -149,6 +149,11 @@ impl Gateway {
         self.sidecar.listens_on(self.debug).await;
     }
 
+    /// Where the sidecar takes the filter's calls.
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join("usher.sock")
+    }
+
     pub async fn send(&self, request: Request<Body>) -> Reply {
         client::send(self.listen, request).await
     }

@@ -54,6 +54,8 @@ pub struct State {
     /// All but the sidecar's own requests.
     pub requests: Vec<Request<Bytes>>,
     pub scrapes: usize,
+    /// How often it was asked for /v1/models.
+    pub listings: usize,
 }
 
 struct Shared {
@@ -145,6 +147,7 @@ impl Shared {
                 _ => (state.status, state.reply.clone().or(Some(REPLY.into()))),
             };
             state.scrapes += usize::from(path == "/metrics");
+            state.listings += usize::from(path == "/v1/models");
             if request.headers().contains_key("x-request-id") || !["/metrics", "/v1/models"].contains(&path.as_str()) {
                 state.requests.push(request);
             }

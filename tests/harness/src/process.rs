@@ -145,3 +145,10 @@ impl Drop for Process {
         }
     }
 }
+
+/// Lets this process open as many files as it may.
+pub fn raise_file_limit() {
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+}

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::values;
 
+const GO_SCRAPE_FLOOR: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     Switch,
@@ -11,7 +13,7 @@ pub enum Shape {
     /// It may be repeated.
     List,
     Duration,
-    /// A duration that the Go picker raises to 50 ms.
+    /// A duration that the Go picker raises to [`GO_SCRAPE_FLOOR`].
     ScrapePeriod,
 }
 
@@ -74,7 +76,13 @@ pub fn find(name: &str) -> Option<(&'static str, Shape, Fate)> {
     FLAGS.iter().find_map(|&(names, shape, fate)| Some((*names.iter().find(|&&known| known == name)?, shape, fate)))
 }
 
-/// A long flag's name and any value after its `=`. Go takes one dash as well as two, and its old names are in camel case.
+/// The flags that usher has too.
+pub fn kept() -> impl Iterator<Item = (&'static str, Shape)> {
+    let kept = FLAGS.iter().filter(|(_, _, fate)| matches!(fate, Fate::Kept));
+    kept.flat_map(|&(names, shape, _)| names.iter().map(move |&name| (name, shape)))
+}
+
+/// A long flag's name and any value after its `=`. Go takes one dash as well as two, and its old names are camel case.
 pub fn split(word: &str) -> Option<(String, Option<&str>)> {
     let flag = word.strip_prefix("--").or_else(|| word.strip_prefix('-'))?;
     if let Some(level) = flag.strip_prefix('v').filter(|level| level.parse::<u8>().is_ok()) {
@@ -87,14 +95,17 @@ pub fn split(word: &str) -> Option<(String, Option<&str>)> {
 }
 
 impl Shape {
-    /// The value as clap takes it.
-    pub fn read(self, value: &str) -> anyhow::Result<String> {
+    /// The value as clap takes it. Only a line that is `swapped` in from the Go picker keeps its floor.
+    pub fn read(self, value: &str, swapped: bool) -> anyhow::Result<String> {
         let in_words = |duration| humantime::format_duration(duration).to_string();
         Ok(match self {
             Self::Text | Self::List => value.into(),
             Self::Switch => values::switch(value)?.to_string(),
             Self::Duration => in_words(values::duration(value)?),
-            Self::ScrapePeriod => in_words(values::duration(value)?.max(Duration::from_millis(50))),
+            Self::ScrapePeriod => in_words(match values::duration(value)? {
+                period if swapped || period.is_zero() => period.max(GO_SCRAPE_FLOOR),
+                period => period,
+            }),
         })
     }
 }

@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, ffi::OsString, path::Path};
 use anyhow::{Context as _, bail, ensure};
 
 use self::flags::{Fate, Shape};
-use crate::base::text;
+use crate::base::{flags::variable_name, text};
 
 /// The flags that may come before a subcommand.
 const GLOBAL: [&str; 2] = ["--log-level", "--log-format"];
@@ -25,9 +25,9 @@ pub struct Translation {
     pub notes: Vec<String>,
 }
 
-/// Changes only `usher serve`, and a line with Go flags but no subcommand, which is what is left when only a container's
-/// image is swapped. `is_set` tells whether a variable of the environment is.
-pub fn translate(arguments: Vec<OsString>, is_set: impl Fn(&str) -> bool) -> anyhow::Result<Translation> {
+/// Changes only `usher serve`, and a line with Go flags but no subcommand, which is what is left when only a
+/// container's image is swapped. `variable` gives the value of a variable of the environment, unless that is empty.
+pub fn translate(arguments: Vec<OsString>, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Translation> {
     let mut at = 1;
     let word = |at: usize| arguments.get(at).and_then(|word| word.to_str()).unwrap_or_default();
     while let Some(rest) = GLOBAL.iter().find_map(|flag| word(at).strip_prefix(flag)) {
@@ -39,9 +39,10 @@ pub fn translate(arguments: Vec<OsString>, is_set: impl Fn(&str) -> bool) -> any
         return Ok(Translation { arguments, notes: Vec::new() });
     }
 
-    let mut line = Line { swapped, is_set: &is_set, words: Vec::new(), flags: BTreeMap::new(), notes: Vec::new() };
+    let mut line = Line { swapped, variable: &variable, words: Vec::new(), flags: BTreeMap::new(), notes: Vec::new() };
     let words = arguments.iter().enumerate().filter(|&(place, _)| place != 0 && (swapped || place != at));
     let held = line.read(words.map(|(_, word)| word.clone()))?;
+    line.read_variables()?;
     line.derive(&held)?;
     if swapped {
         line.take_go_defaults();
@@ -53,7 +54,7 @@ pub fn translate(arguments: Vec<OsString>, is_set: impl Fn(&str) -> bool) -> any
 
 struct Line<'a> {
     swapped: bool,
-    is_set: &'a dyn Fn(&str) -> bool,
+    variable: &'a dyn Fn(&str) -> Option<String>,
     /// What only usher knows, or nobody: it is for clap to judge.
     words: Vec<OsString>,
     /// As in Go, the last value of a flag counts.
@@ -89,7 +90,8 @@ impl Line<'_> {
                     value.into_string().ok().with_context(|| format!("the value of --{name} is not UTF-8"))?
                 }
             };
-            let value = shape.read(&value).with_context(|| format!("bad value {value:?} for --{name}"))?;
+            let value =
+                shape.read(&value, self.swapped).with_context(|| format!("bad value {value:?} for --{name}"))?;
             match fate {
                 // In Go an empty value is the same as none.
                 _ if value.is_empty() => _ = (self.flags.remove(name), held.remove(name)),
@@ -102,6 +104,20 @@ impl Line<'_> {
             }
         }
         Ok(held)
+    }
+
+    /// A variable means what its flag does, so its value is read in the same way.
+    fn read_variables(&mut self) -> anyhow::Result<()> {
+        for (name, shape) in flags::kept().filter(|&(name, _)| !self.is_given(name)).collect::<Vec<_>>() {
+            let variable = variable_name(name);
+            let Some(value) = (self.variable)(&variable) else { continue };
+            let read =
+                shape.read(&value, self.swapped).with_context(|| format!("bad value {value:?} for {variable}"))?;
+            if read != value {
+                self.flags.insert(name, read);
+            }
+        }
+        Ok(())
     }
 
     fn derive(&mut self, held: &Held) -> anyhow::Result<()> {
@@ -132,7 +148,7 @@ impl Line<'_> {
         self.set_default("compat-metrics", "both");
         if self.has("pool-name") || self.has("endpoint-selector") {
             self.set_default("metrics-endpoint-auth", "true");
-            if !(self.is_set)("NAMESPACE") {
+            if (self.variable)("NAMESPACE").is_none() {
                 self.set_default("pool-namespace", "default");
             }
         }
@@ -151,9 +167,12 @@ impl Line<'_> {
     }
 
     fn has(&self, flag: &str) -> bool {
+        self.is_given(flag) || (self.variable)(&variable_name(flag)).is_some()
+    }
+
+    /// Whether the flag is on the command line.
+    fn is_given(&self, flag: &str) -> bool {
         let mut names = self.words.iter().filter_map(|word| word.to_str()?.strip_prefix("--")?.split('=').next());
-        self.flags.contains_key(flag)
-            || names.any(|name| name == flag)
-            || (self.is_set)(&format!("USHER_{}", flag.to_uppercase().replace('-', "_")))
+        self.flags.contains_key(flag) || names.any(|name| name == flag)
     }
 }

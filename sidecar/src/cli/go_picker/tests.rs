@@ -4,7 +4,9 @@ const HEAD: &str = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\n"
 
 fn run(words: &[&str], variables: &[&str]) -> Result<(String, Vec<String>), String> {
     let arguments = ["usher"].iter().chain(words).map(OsString::from).collect();
-    let translation = translate(arguments, |name| variables.contains(&name)).map_err(|error| format!("{error:#}"))?;
+    let variable =
+        |name: &str| variables.iter().find_map(|set| Some(set.strip_prefix(name)?.strip_prefix('=')?.into()));
+    let translation = translate(arguments, variable).map_err(|error| format!("{error:#}"))?;
     Ok((translation.arguments[1..].join(" ".as_ref()).into_string().unwrap(), translation.notes))
 }
 
@@ -60,9 +62,35 @@ fn without_a_subcommand_go_s_defaults_apply_unless_something_else_is_set() {
     assert!(matches!(&notes[..], [note] if note.contains("--trust-headers")));
 
     let words = ["--pool-name=p", "--metrics-endpoint-auth=false", "--compat-metrics", "old"];
-    let (arguments, notes) = run(&words, &["NAMESPACE", "USHER_GRPC_PORT", "USHER_TRUST_HEADERS"]).unwrap();
+    let (arguments, notes) = run(&words, &["NAMESPACE=n", "USHER_GRPC_PORT=1", "USHER_TRUST_HEADERS=tenant"]).unwrap();
     assert_eq!(arguments, "serve --metrics-endpoint-auth=false --pool-name=p --compat-metrics old");
     assert_eq!(notes, [""; 0]);
+}
+
+#[test]
+fn a_variable_means_what_its_flag_does() {
+    for (flag, value, meaning) in [
+        ("secure-serving", "F", "false"),
+        ("drain-timeout", ".5m", "30s"),
+        ("refresh-metrics-interval", "0", "50ms"),
+        ("refresh-metrics-interval", "1000us", "1ms"),
+    ] {
+        let expected = format!("serve --{flag}={meaning}");
+        assert_eq!(line(&format!("serve --{flag}={value}")).unwrap().0, expected);
+        assert_eq!(run(&["serve"], &[&format!("{}={value}", variable_name(flag))]).unwrap().0, expected);
+    }
+    assert_eq!(
+        run(&["serve", "--drain-timeout=1s"], &["USHER_DRAIN_TIMEOUT=.5m"]).unwrap().0,
+        "serve --drain-timeout=1s"
+    );
+}
+
+#[test]
+fn a_swapped_image_keeps_the_go_picker_s_floor_on_the_scrape_period() {
+    let by_variable = run(&["--pool-name=p"], &["USHER_REFRESH_METRICS_INTERVAL=1ms"]);
+    for translation in [by_variable, line("--refresh-metrics-interval=1ms")] {
+        assert!(translation.unwrap().0.contains("--refresh-metrics-interval=50ms"));
+    }
 }
 
 #[test]

@@ -36,9 +36,9 @@ use self::{
 pub use self::{
     history::Search,
     native::Totals,
-    pool::{Endpoint, Pool, Queue, State},
+    pool::{Endpoint, Pool, Queue},
     reason::why_first,
-    record::{Outcome, Record, clip, milliseconds},
+    record::{Record, clip, milliseconds},
 };
 use crate::scheduler::{Finish, Observer, RequestState, Scheduler};
 

@@ -10,7 +10,7 @@ mod shared;
 mod spec;
 
 pub use self::{
-    args::{Args, Location, Scheme, path},
+    args::{Args, Location, path},
     scrapers::Scrapers,
     server::{explain, jittered},
     shared::Observation,

@@ -23,7 +23,8 @@ use tokio::{
     task::JoinSet,
 };
 use tokio_rustls::TlsAcceptor;
-use usher_harness::{free_address, until};
+
+use crate::{free_address, until};
 
 #[derive(Clone)]
 pub enum Reply {
