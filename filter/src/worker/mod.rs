@@ -2,6 +2,7 @@
 
 mod answers;
 mod clock;
+mod ticks;
 
 use std::collections::BTreeMap;
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::name_length;
+use crate::name::name_length;
 
 /// The labels of a sample: text that is known to be well formed, and is taken apart on demand.
 #[derive(Clone, Copy, Debug, Default)]

@@ -11,8 +11,11 @@
 //! ```
 
 mod labels;
+mod name;
 
 pub use labels::Labels;
+pub use name::is_name;
+use name::name_length;
 
 /// One line of a page.
 #[derive(Clone, Copy, Debug)]
@@ -55,11 +58,6 @@ pub fn lines(page: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// Whether `text` can be the name of a metric or a label.
-pub fn is_name(text: &str) -> bool {
-    !text.is_empty() && name_length(text.as_bytes()) == text.len()
-}
-
 impl<'a> Sample<'a> {
     /// Reads one of [`lines`]. Comments, blank lines and junk give `None`.
     pub fn parse(line: &'a [u8]) -> Option<Self> {
@@ -83,11 +81,4 @@ impl<'a> Sample<'a> {
 /// The classic format has whole milliseconds. A fraction marks OpenMetrics, which has seconds.
 fn timestamp_ms(word: &str) -> Option<i64> {
     word.parse().ok().or_else(|| word.parse().ok().map(|seconds: f64| (seconds * 1000.0).round() as i64))
-}
-
-fn name_length(text: &[u8]) -> usize {
-    if text.first().is_some_and(u8::is_ascii_digit) {
-        return 0;
-    }
-    text.iter().take_while(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':')).count()
 }

@@ -9,6 +9,7 @@ mod generate;
 mod replay;
 mod summary;
 pub mod trace;
+mod turn;
 mod workload;
 
 pub use content::Content;
@@ -17,4 +18,5 @@ pub use replay::{Setup, replay};
 pub use summary::Response as Reply;
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};
 pub use trace::Trace;
-pub use workload::{Client, Turn, Workload};
+pub use turn::Turn;
+pub use workload::{Client, Workload};

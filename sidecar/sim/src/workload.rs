@@ -4,21 +4,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::{Content, Trace, generate};
+use crate::{Trace, Turn, generate};
 
 const RECORDED_TURNS_PER_USER: usize = 150;
 const GENERATED_TURNS_PER_USER: usize = 30;
 /// Users start at random within this long.
 const RAMP: Duration = Duration::from_secs(60);
-
-/// One request.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Turn {
-    /// How long after the client's previous response it is sent. For a client's first turn: after the start of the run.
-    pub pause: Duration,
-    pub prompt: Content,
-    pub output_tokens: u32,
-}
 
 /// Sends its turns one after the other. Traffic that does not wait for responses has a client for each request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -82,6 +73,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+    use crate::Content;
 
     #[test]
     fn a_conversation_that_is_played_again_shares_nothing_with_its_first_playing() {

@@ -9,7 +9,11 @@ use fastrand::Rng;
 use foldhash::HashMap;
 use usher_picker::{Adopted, Effect, Endpoint, Event, Picker, Request, RequestId};
 
-use super::{Agenda, Happening, Setup};
+use super::{
+    agenda::Agenda,
+    happening::{Happening, Message, Verdict},
+    setup::Setup,
+};
 
 /// The filter holds a report for at most this long, to send it with others.
 const BATCH: Duration = Duration::from_millis(10);
@@ -18,17 +22,6 @@ const STORE: Duration = Duration::from_millis(4);
 /// The resolution of the sidecar's timers.
 const TIMER: Duration = Duration::from_millis(1);
 const FIRST_POD: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
-
-pub enum Verdict {
-    Route { pod: usize },
-    Refuse,
-}
-
-/// Something on its way to a replica's picker.
-pub enum Message {
-    Event { replica: usize, event: Event },
-    Alarm { replica: usize },
-}
 
 pub fn address_of(pod: usize) -> SocketAddr {
     (Ipv4Addr::from_bits(FIRST_POD.to_bits() + pod as u32), 8000).into()

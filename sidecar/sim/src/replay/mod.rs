@@ -2,6 +2,7 @@
 
 mod agenda;
 mod gateway;
+mod happening;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,8 @@ use usher_picker::{Ending, Event, Metrics, Outcome, Request, Usage};
 pub use self::setup::Setup;
 use self::{
     agenda::Agenda,
-    gateway::{Gateways, Verdict, address_of, id_of},
+    gateway::{Gateways, address_of, id_of},
+    happening::{Happening, Verdict},
 };
 use crate::{
     Content, Fate, Response, Sample, Workload,
@@ -36,15 +38,6 @@ pub fn replay(workload: &Workload, setup: &Setup, mut ended: impl FnMut()) -> Ve
         (before..run.ended).for_each(|_| ended());
     }
     run.flights.into_iter().map(|flight| flight.sample).collect()
-}
-
-enum Happening {
-    Send { client: usize, turn: usize },
-    Verdict { flight: usize, verdict: Verdict },
-    ReachEngine { flight: usize },
-    StepEnd { pod: usize },
-    Scrape { replica: usize, pod: usize },
-    Gateway(gateway::Message),
 }
 
 /// A request that has been sent.

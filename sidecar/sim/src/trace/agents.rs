@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Flaw, deserialize_ids, deserialize_token_count};
+use super::record::{Flaw, deserialize_ids, deserialize_token_count};
 use crate::{Content, Turn};
 
 /// A conversation ends at its first prompt that is longer: the modelled engine could not serve it.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Flaw, deserialize_ids, deserialize_token_count};
+use super::record::{Flaw, deserialize_ids, deserialize_token_count};
 use crate::{Content, Turn};
 
 /// The tokens that a hash id stands for. Other publishers use the format with smaller blocks.

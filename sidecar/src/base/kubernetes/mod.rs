@@ -1,5 +1,6 @@
 //! Talks to the Kubernetes API server.
 
+mod cluster;
 mod events;
 mod problem;
 mod watch;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context as _, anyhow};
 
 pub use self::{
+    cluster::Cluster,
     events::{Events, Severity},
     problem::Problem,
     watch::{Objects, Watch},

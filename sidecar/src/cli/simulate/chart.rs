@@ -5,7 +5,7 @@ use std::ops::Range;
 use usher_picker::Policy;
 use usher_sim::Summary;
 
-use super::Row;
+use super::row::Row;
 
 const WIDTH: f64 = 980.0;
 const HEIGHT: f64 = 420.0;

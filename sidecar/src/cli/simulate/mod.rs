@@ -1,6 +1,7 @@
 //! `usher simulate`: replays a trace against a modelled pool, once for each policy and load.
 
 mod chart;
+mod row;
 mod table;
 
 use std::{
@@ -21,6 +22,7 @@ use serde::Serialize;
 use usher_picker::Policy;
 use usher_sim::{Setup, Summary, Trace, Workload, engine::Hardware, replay};
 
+use self::row::Row;
 use crate::base::text;
 
 pub(crate) const KV_TOKENS: RangeInclusive<u64> = 16..=1_000_000_000;
@@ -73,15 +75,6 @@ pub struct Args {
     /// Keep the gateways from sharing their picks, as when they have no --state-url
     #[arg(long)]
     no_shared_state: bool,
-}
-
-/// The figures of one policy at one load.
-#[derive(Debug, Serialize)]
-struct Row {
-    policy: String,
-    load: f64,
-    #[serde(flatten)]
-    summary: Summary,
 }
 
 #[derive(Serialize)]

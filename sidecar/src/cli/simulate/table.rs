@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Row;
+use super::row::Row;
 
 pub fn render(rows: &[Row], pods: u16, load_unit: &str) -> String {
     let blocks = rows.chunk_by(|a, b| a.load == b.load).map(|rows| {

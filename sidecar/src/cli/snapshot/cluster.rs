@@ -179,7 +179,7 @@ async fn get(kube: &kube::Client, path: &str) -> anyhow::Result<Bytes> {
 }
 
 fn https(text: &str) -> anyhow::Result<Uri> {
-    let url = super::url(text)?;
+    let url = super::url::parse(text)?;
     ensure!(url.scheme_str() == Some("https"), "the kubeconfig's credentials are sent there, so it must be https://");
     Ok(url)
 }

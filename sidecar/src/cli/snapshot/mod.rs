@@ -5,6 +5,7 @@ mod gateway;
 mod grab;
 mod keep;
 mod report;
+mod url;
 
 use std::{
     fs::File,
@@ -21,7 +22,7 @@ use keep::Keep;
 use report::{Format, Report};
 
 use crate::base::{
-    client::{self, Client, Trust},
+    client::{Client, Trust},
     flags,
     token::Token,
 };
@@ -32,7 +33,7 @@ const DEBUG_URL: &str = "http://127.0.0.1:9091";
 pub struct Args {
     /// Take the sidecar, Envoy and model servers of the gateway with this debug listener
     /// [default: http://127.0.0.1:9091, if nothing else is asked for]
-    #[arg(long, value_name = "URL", value_parser = url)]
+    #[arg(long, value_name = "URL", value_parser = url::parse)]
     debug_url: Option<Uri>,
 
     /// Take this page of metrics. May be repeated
@@ -135,16 +136,9 @@ fn write(report: &Report, format: Format, out: impl Write) -> io::Result<()> {
     out.flush()
 }
 
-fn url(text: &str) -> anyhow::Result<Uri> {
-    let url = client::parse_url(text)?;
-    let has_login = url.authority().is_some_and(|authority| authority.as_str().contains('@'));
-    ensure!(!has_login, "a password in a URL is not supported: for a bearer token, use --target-token-file");
-    Ok(url)
-}
-
 fn target(text: &str) -> anyhow::Result<(String, Uri)> {
     match text.split_once('=').filter(|(name, _)| !name.is_empty() && !name.contains("://")) {
-        Some((name, address)) => Ok((name.into(), url(address)?)),
+        Some((name, address)) => Ok((name.into(), url::parse(address)?)),
         None => bail!("write NAME=URL, as in dcgm=http://10.0.0.7:9400/metrics"),
     }
 }

@@ -7,12 +7,11 @@ use kube::{Api, api::DynamicObject};
 use tokio::sync::watch;
 
 use super::{
-    Cluster,
     pod::{Pod, Selection},
     pool::Group,
     publisher::Publisher,
 };
-use crate::base::kubernetes::{Objects, Watch};
+use crate::base::kubernetes::{Cluster, Objects, Watch};
 
 pub async fn follow_pods(cluster: Cluster, selection: Selection, mut publisher: Publisher) {
     let mut pods = Pods::watch(&cluster, selection);

@@ -10,8 +10,6 @@ mod pod;
 mod pool;
 mod publisher;
 
-use std::fmt;
-
 use tokio::sync::watch;
 
 pub use self::{
@@ -19,7 +17,7 @@ pub use self::{
     member::{Listing, Member},
 };
 use self::{change_log::Unit, pod::Selection, publisher::Publisher};
-use crate::base::kubernetes::{self, Events};
+use crate::base::kubernetes::{self, Cluster, Events};
 
 /// A source, which runs for as long as the program.
 #[derive(Clone, Debug)]
@@ -27,19 +25,6 @@ pub struct Discovery {
     pub listing: watch::Receiver<Listing>,
     /// Present if the source is a Kubernetes one.
     pub cluster: Option<Cluster>,
-}
-
-/// Where the pool's pods are.
-#[derive(Clone)]
-pub struct Cluster {
-    pub client: kube::Client,
-    pub namespace: String,
-}
-
-impl fmt::Debug for Cluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cluster").field("namespace", &self.namespace).finish_non_exhaustive()
-    }
 }
 
 /// Starts following the source. Only a mistake in the settings is an error: whatever may mend by itself, such as an

@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration}
 use tokio::{sync::oneshot, time::Instant};
 
 use self::{object::Pool, rule_set::RuleSet, sources::Sources};
-use crate::{scheduler::Scheduler, sources::discovery};
+use crate::{base::kubernetes::Cluster, scheduler::Scheduler, sources::discovery};
 
 /// How often to look for definitions that have been installed or removed.
 const SURVEY_PERIOD: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// Starts following them, and waits a while for the first list: a replica that was ready before it knew the rewrites
 /// would send model names that no pod has. Without an InferencePool there is nothing that an object could refer to.
-pub async fn load(scheduler: Arc<Scheduler>, source: discovery::Args, cluster: Option<discovery::Cluster>) {
+pub async fn load(scheduler: Arc<Scheduler>, source: discovery::Args, cluster: Option<Cluster>) {
     let Some((name, cluster)) = source.pool_name().zip(cluster) else { return };
     let pool = Pool { group: source.pool_group(), name: name.into() };
     let (loading, loaded) = oneshot::channel();

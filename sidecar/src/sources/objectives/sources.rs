@@ -16,10 +16,7 @@ use super::{
     object::{Kind, Labels, Object, Pool},
     rule_set::RuleSet,
 };
-use crate::{
-    base::kubernetes::{Objects, Problem, Watch},
-    sources::discovery::Cluster,
-};
+use crate::base::kubernetes::{Cluster, Objects, Problem, Watch};
 
 /// In order of precedence.
 const VERSIONS: [(&str, &str); 3] =

@@ -1,19 +1,20 @@
 //! `--compat-metrics`: the Go endpoint picker's metrics that its dashboard, alerts and autoscaling guides read.
 
+mod flow;
 mod scheme;
-
-use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use serde::Serialize;
 use usher_picker::RefusalReason;
 
-use self::scheme::{NEW, OLD, Scheme};
+use self::{
+    flow::{Flow, Open},
+    scheme::{NEW, OLD, Scheme},
+};
 use super::{
     cardinality::{CardinalityLimiter, Key, MAX_UNLISTED},
     exposition::Exposition,
-    figures::Figures,
-    histogram::{BYTES, Histogram, LATENCY},
+    histogram::{Histogram, LATENCY},
     pool::{Pool, Queue},
     record::{Outcome, Record, is_unplaced},
 };
@@ -32,38 +33,6 @@ pub struct Compat {
     schemes: &'static [Scheme],
     pool_name: String,
     pub flows: CardinalityLimiter<Flow>,
-}
-
-/// The ended requests of one model, alias and priority.
-#[derive(Clone, Debug)]
-pub struct Flow {
-    figures: Figures,
-    request_bytes: Histogram,
-    response_bytes: Histogram,
-    /// By `error_code`.
-    errors: BTreeMap<&'static str, u64>,
-    /// By `outcome`.
-    waits: BTreeMap<&'static str, Histogram>,
-}
-
-/// Its open ones.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Open {
-    running: u32,
-    queued: u32,
-    queued_bytes: u64,
-}
-
-impl Default for Flow {
-    fn default() -> Self {
-        Self {
-            figures: Figures::default(),
-            request_bytes: Histogram::new(BYTES),
-            response_bytes: Histogram::new(BYTES),
-            errors: ["ModelServerError", "ResourceExhausted", "ServiceUnavailable"].map(|code| (code, 0)).into(),
-            waits: BTreeMap::new(),
-        }
-    }
 }
 
 impl Compat {
@@ -130,14 +99,6 @@ impl Compat {
             capped.entry(if is_named { key.clone() } else { Key::other() }).or_default().add(open);
         }
         capped
-    }
-}
-
-impl Open {
-    fn add(&mut self, more: Self) {
-        self.running += more.running;
-        self.queued += more.queued;
-        self.queued_bytes = self.queued_bytes.saturating_add(more.queued_bytes);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The Go picker's two sets of names and labels.
 
-use super::{Flow, Open};
+use super::flow::{Flow, Open};
 use crate::observe::telemetry::{
     cardinality::Key,
     exposition::{Exposition, Labels},

@@ -1,0 +1,14 @@
+//! The unit that traces and workloads are made of.
+
+use std::time::Duration;
+
+use crate::Content;
+
+/// One request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Turn {
+    /// How long after the client's previous response it is sent. For a client's first turn: after the start of the run.
+    pub pause: Duration,
+    pub prompt: Content,
+    pub output_tokens: u32,
+}
