@@ -33,7 +33,7 @@ pub enum Token {
 pub struct Link {
     vm: u64,
     seq: u64,
-    /// Each with the time when it was made, if Envoy does not time it out.
+    /// Each call's purpose, and the time when the call was made unless Envoy times it out.
     calls: BTreeMap<Token, (Purpose, Option<u64>)>,
     failures: u32,
     outage: Option<Outage>,
@@ -101,7 +101,7 @@ impl Link {
         self.calls.range(Token::Stream(0)..).filter_map(|(&token, &(_, made_us))| Some((token, made_us?)))
     }
 
-    /// Takes note of how a call ended. What a failed one brings, nothing or an error page of Envoy's, is malformed.
+    /// Records how a call ended. A failed call brings nothing or an error page of Envoy's, and both count as malformed.
     pub fn read(
         &mut self,
         purpose: Purpose,

@@ -15,9 +15,9 @@ pub struct Request {
     pub report: Report,
     /// How much of the body Envoy holds.
     pub buffered: usize,
-    /// That size, and when it was first seen by [`Request::is_stalled`].
+    /// The value of `buffered`, and when [`Request::is_stalled`] first saw that value.
     progress: (usize, u64),
-    /// The open ask.
+    /// The call that asks for this request's verdict, while that call is open.
     pub call: Option<Token>,
     /// Whether the report has changed since it was last sent.
     pub dirty: bool,
@@ -45,7 +45,8 @@ impl Request {
         self.report.phase == Phase::Asking && self.call == Some(token)
     }
 
-    /// How much of the worker's buffer budget the request takes. The sidecar's queue has its own bound for those that wait.
+    /// How much of the worker's buffer budget the request takes. The sidecar's queue has its own bound for those that
+    /// wait.
     pub fn budget_bytes(&self) -> u64 {
         if matches!(self.report.phase, Phase::Receiving | Phase::Asking) { self.buffered as u64 } else { 0 }
     }

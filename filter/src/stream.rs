@@ -1,5 +1,6 @@
 //! A stream to the sidecar that stays open. To Envoy an HTTP call costs as much as the client's own request, and a
-//! message on an open stream a fraction of that. Whatever the stream cannot take goes as a call, so it may break at any time.
+//! message on an open stream a fraction of that. Whatever the stream cannot take goes as a call, so it may break at any
+//! time.
 
 use usher_wire::MAX_STREAM_FRAME_BYTES;
 
@@ -27,7 +28,7 @@ impl Stream {
         }
     }
 
-    /// Says whether it took the frame. A large one would delay the small ones behind it.
+    /// Says whether the stream took the frame. A large frame would delay the small ones behind it.
     pub fn send(self, host: &mut impl Host, frame: &[u8]) -> bool {
         matches!(self, Self::Open(stream) if frame.len() <= MAX_STREAM_FRAME_BYTES && host.send(stream, frame))
     }

@@ -56,7 +56,7 @@ impl Worker {
         let Some(purpose) = self.link.close(token) else { return };
         let failure = self.link.read(purpose, answer).map(|verdicts| self.follow(host, purpose, verdicts)).err();
         match (purpose, failure) {
-            // Also if the answer passed it over, since nothing else would ever let it go.
+            // Also if the answer had no verdict for the request, since nothing else would ever let the request go.
             (Purpose::Ask(context), why)
                 if self.requests.get(&context).is_some_and(|request| request.asks_by(token)) =>
             {

@@ -136,7 +136,8 @@ impl Worker {
             self.set_phase(context, Phase::Refused);
         }
         let Some(request) = self.requests.remove(&context) else { return };
-        // The answer to its own HTTP call will never be shown. One on the stream will, or will count as a failure.
+        // The answer to the request's own HTTP call will never be shown. An answer on the stream will, or will count as
+        // a failure.
         if let Some(token @ Token::Http(_)) = request.call {
             self.link.close(token);
         }

@@ -24,7 +24,7 @@ impl Worker {
         self.time_stream_out(host, now);
         let bypassed = self.link.is_bypassed();
         let period = if bypassed { PROBE_PERIOD } else { HEARTBEAT_PERIOD };
-        // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence it.
+        // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence the VM.
         let due = |last: u64| Duration::from_micros(now.abs_diff(last)) + self.clock.period / 2 >= period;
         if self.clock.last_heartbeat_us.is_none_or(due) && !self.link.awaits(Purpose::Heartbeat) {
             self.clock.last_heartbeat_us = Some(now);

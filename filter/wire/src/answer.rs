@@ -28,7 +28,7 @@ pub struct Route {
     pub edit: Option<Edit>,
     /// Whether the response should carry token counts. Reading a response costs a copy of each chunk.
     pub read_usage: bool,
-    /// A body to give the client in place of the endpoint's, if that answers 200.
+    /// A body to give the client in place of the endpoint's, if the endpoint answers 200.
     pub reply: Option<String>,
     pub note: Option<Annotations>,
 }

@@ -6,7 +6,7 @@ use crate::{HEADER_BYTES, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
-    /// Unique across workers, reloads and restarts. With it, a request's id is unique too.
+    /// The VM's id, unique across workers, reloads and restarts. Paired with this, a request's id is unique too.
     pub vm: u64,
     /// Counts this VM's calls, so that the sidecar can tell which of two is newer.
     pub seq: u64,

@@ -98,7 +98,7 @@ impl Queue {
         self.flows_by_length.first().is_some_and(|&(lowest, ..)| lowest < priority)
     }
 
-    /// Who gives way when the queue is full: the last in the longest flow of the lowest priority.
+    /// The waiter that gives way when the queue is full: the last in the longest flow of the lowest priority.
     pub fn most_expendable(&self) -> Option<RequestId> {
         let &(priority, _, tenant) = self.flows_by_length.first()?;
         self.flows.get(&FlowId { priority, tenant })?.waiters.last().map(|&(_, id)| id)
@@ -160,7 +160,7 @@ impl Queue {
         }
     }
 
-    /// Brings the deadlines forward to `now` of all who wait for a target that `is_gone`.
+    /// Brings forward to `now` the deadline of every waiter whose target `is_gone`.
     pub fn expedite(&mut self, is_gone: impl Fn(EndpointId) -> bool, now: Moment) {
         let mut targets: Vec<_> = self.by_target.iter().map(|entry| entry.0).collect();
         targets.dedup();

@@ -1,7 +1,7 @@
 //! A forgiving scanner for the Prometheus text format.
 //!
-//! Each line stands alone: one that cannot be read is skipped, and costs no other line its sample. Nothing is allocated,
-//! except for a label value that has an escape in it.
+//! Each line stands alone: one that cannot be read is skipped, and costs no other line its sample. Nothing is
+//! allocated, except for a label value that has an escape in it.
 //!
 //! ```
 //! let page = b"# TYPE queue gauge\nqueue{model=\"smol\"} 3\n<junk>\n";

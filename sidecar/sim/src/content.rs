@@ -13,7 +13,7 @@ const BYTES_PER_TOKEN: std::ops::Range<f64> = 3.2..4.8;
 /// A prompt as blocks of equal size, of which the last may be short.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Content {
-    /// Each covers its block and all before it.
+    /// Each hash covers its block and all blocks before it.
     hashes: Arc<[u64]>,
     salt: u64,
     block_tokens: u32,

@@ -21,9 +21,9 @@ pub struct Sample {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Served(Response),
-    /// The picker turned it away.
+    /// The picker turned the request away.
     Refused,
-    /// It was larger than the engine's whole KV cache.
+    /// The request was larger than the engine's whole KV cache.
     TooLong,
 }
 
@@ -59,7 +59,7 @@ impl Sample {
 /// Latencies and the hit ratio are over the requests that were served, and are NaN if none was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
-    /// All that were sent.
+    /// How many requests were sent, served or not.
     pub requests: usize,
     pub refused: usize,
     pub too_long: usize,

@@ -7,7 +7,8 @@ use crate::Content;
 /// One request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Turn {
-    /// How long after the client's previous response it is sent. For a client's first turn: after the start of the run.
+    /// How long after the client's previous response this turn is sent. For a client's first turn: after the start of
+    /// the run.
     pub pause: Duration,
     pub prompt: Content,
     pub output_tokens: u32,

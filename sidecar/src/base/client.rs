@@ -69,7 +69,7 @@ impl Client {
         Self::build(tls().with_root_certificates(RootCertStore::empty()).with_no_client_auth(), None)
     }
 
-    /// The same for `https://` URLs too.
+    /// Like [`Self::plain`], but for `https://` URLs too.
     pub fn secure(trust: &Trust) -> anyhow::Result<Self> {
         let config = if trust.skip_verify {
             let verifier = AnyCertificate(tls().crypto_provider().signature_verification_algorithms);

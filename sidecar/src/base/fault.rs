@@ -15,7 +15,7 @@ pub struct Fault {
     what: &'static str,
     subject: String,
     spell: Option<Spell>,
-    /// How many spells were announced since the first of them, and when that was.
+    /// How many spells of failure were announced lately, and when the first of them was.
     announced: Option<(u32, Instant)>,
 }
 

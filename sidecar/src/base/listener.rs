@@ -49,7 +49,7 @@ pub async fn each(listener: TcpListener, mut handle: impl FnMut(TcpStream)) -> I
     let mut fault = Fault::new("accepting connections", address);
     loop {
         let (stream, _) = accept(&mut fault, || listener.accept()).await;
-        // It fails only if the peer has gone already.
+        // This call fails only if the peer has gone already.
         let _ = stream.set_nodelay(true);
         handle(stream);
     }

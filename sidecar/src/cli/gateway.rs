@@ -66,7 +66,7 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
     gateway.sidecar.leave();
     let drained = tokio::select! {
         drained = drain::envoy(init::reachable(args.options.envoy.envoy_admin), grace, args.drain_timeout) => drained,
-        // A second signal means now.
+        // A second signal means to stop at once.
         _ = signals.next() => Ok(()),
     };
     gateway.stop().await;

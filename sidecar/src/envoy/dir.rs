@@ -64,7 +64,7 @@ impl Dir {
         }
     }
 
-    /// That of the filter as it is now configured.
+    /// The generation of the filter as it is now configured.
     pub fn generation(&self) -> Option<u64> {
         let text = fs::read_to_string(&self.filter).ok()?;
         text.split_once("\"usher-generation-")?.1.split('"').next()?.parse().ok()

@@ -82,7 +82,7 @@ impl Scheduler {
         .await
     }
 
-    /// Picks and assigns in one step. If the verdict is to wait, `later` makes what will be given the real one.
+    /// Picks and assigns in one step. If the verdict is to wait, `later` makes the callback that gets the real verdict.
     pub fn arrive(&self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
         self.update(|state| state.arrive(id, arrival, now, later))
     }

@@ -65,7 +65,7 @@ pub struct Finish {
     /// What the client got, if a response began.
     pub status: Option<u16>,
     pub response_bytes: u64,
-    /// Set if the picker turned it away.
+    /// Set if the picker turned the request away.
     pub refusal: Option<RefusalReason>,
 }
 

@@ -18,7 +18,7 @@ pub struct Config {
     pub model_server_metrics: scrape::Config,
     #[serde(deserialize_with = "or_default")]
     pub custom_usage_metrics: Vec<node_metrics::Source>,
-    /// Where Armada's configuration has them.
+    /// The section in which Armada's configuration has its usage metrics.
     #[serde(deserialize_with = "or_default")]
     pub metric: node_metrics::ArmadaMetric,
     /// Priorities by name.

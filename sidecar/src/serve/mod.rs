@@ -172,7 +172,7 @@ impl Sidecar {
         Ok(Self { scheduler, telemetry, listing, readiness, starting, tasks, _recording: recording, _claim: claim })
     }
 
-    /// Its tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
+    /// The sidecar's tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
     pub async fn failure(&mut self) -> anyhow::Error {
         match self.tasks.join_next().await {
             Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),

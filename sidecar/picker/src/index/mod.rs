@@ -33,7 +33,7 @@ struct Run {
     start: u32,
     end: u32,
     pins: u32,
-    /// When the last request that computed it ended. Until there is one, the run lasts only while it is pinned.
+    /// When the last request that computed this run ended. Until one has, the run lasts only while it is pinned.
     used: Option<Moment>,
 }
 
@@ -51,7 +51,7 @@ impl Run {
         self.used.filter(|_| self.pins == 0).map(|used| (used, Reverse(self.start), key))
     }
 
-    /// How many blocks it shares with `rest`, which begins with the same block.
+    /// How many blocks the run shares with `rest`, which begins with the same block.
     fn shared(&self, rest: &[Block]) -> usize {
         if rest.get(self.blocks.len() - 1).is_some_and(|block| block.hash == self.last_hash) {
             return self.blocks.len();
@@ -69,7 +69,7 @@ impl Run {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hit {
     pub bytes: Bytes,
-    /// When its deepest run was last used, unless that was pinned.
+    /// When the deepest run of the hit was last used, unless that run was pinned.
     pub idle_since: Option<Moment>,
 }
 
@@ -163,7 +163,8 @@ impl Index {
         }
     }
 
-    /// Lets go of a pinned prompt. Without a time at which it was `computed`, what it alone brought is removed.
+    /// Lets go of a pinned prompt. Without a time at which it was `computed`, the blocks that only this prompt added
+    /// are removed.
     pub fn unpin(&mut self, prompt: &Prompt, computed: Option<Moment>) {
         let mut rest = prompt.blocks();
         while let Some(key) = rest.first().map(|block| block.hash) {

@@ -41,12 +41,12 @@ impl FromStr for Trusted {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Classifier {
     pub trusted: Vec<Trusted>,
-    /// Priorities by name. An objective has no use but to be named in a header, so to define one is to trust that.
+    /// Priorities by name. An objective's only use is to be named in a header, so defining one trusts that header.
     pub objectives: BTreeMap<String, i32>,
 }
 
 impl Classifier {
-    /// The headers that count.
+    /// The names of the headers that are trusted, and so are read.
     pub fn headers(&self) -> impl Iterator<Item = &'static str> {
         let objective = if self.objectives.is_empty() { &[] } else { OBJECTIVE };
         self.trusted.iter().flat_map(|kind| kind.headers()).chain(objective).copied()

@@ -12,7 +12,8 @@ pub use self::{
 };
 use crate::{Request, prompt::Body};
 
-/// The endings of the paths on which a server runs the prompt. On others, such as `/tokenize`, it caches nothing.
+/// The endings of the paths on which a server runs the prompt. On others, such as `/tokenize`, the server caches
+/// nothing.
 const INFERENCE_PATHS: [&str; 6] =
     ["/completions", "/responses", "/embeddings", "/messages", "/generate", "/generate_stream"];
 
@@ -27,11 +28,11 @@ pub struct Intake {
 /// A request as a front end has it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Raw<'a> {
-    /// Without its query.
+    /// The path, without its query.
     pub path: &'a str,
-    /// At least those that [`Classifier::headers`] names, in lower case.
+    /// At least the headers that [`Classifier::headers`] names, in lower case.
     pub headers: &'a [(String, String)],
-    /// Empty if the front end has not got it.
+    /// Empty if the front end does not have the body.
     pub body: &'a [u8],
     pub body_bytes: u64,
 }

@@ -15,7 +15,7 @@ pub struct Rewrite {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
-    /// Any one of these. A rule with none catches every model.
+    /// The rule applies if any one of these matches. A rule with none catches every model.
     #[serde(default)]
     pub matches: Vec<Match>,
     pub targets: Vec<Target>,
@@ -65,7 +65,8 @@ impl Rewrite {
     }
 }
 
-/// The name that `model` becomes. An exact rule beats a catch-all; then the earlier rewrite wins, then the earlier rule.
+/// The name that `model` becomes. An exact rule beats a catch-all; then the earlier rewrite wins, then the earlier
+/// rule.
 pub fn target<'a>(rewrites: &'a [Rewrite], model: &str, roll: u64) -> Option<&'a str> {
     let rules = || rewrites.iter().flat_map(|rewrite| &rewrite.rules);
     let exact = rules().find(|rule| rule.matches.iter().any(|candidate| candidate.model.value == model));

@@ -50,7 +50,7 @@ impl<'a> Body<'a> {
         is_true(self.0.root().get("stream"))
     }
 
-    /// Whether it asks for token counts at the end of a stream.
+    /// Whether the request asks for token counts at the end of a stream.
     pub fn includes_usage(&self) -> bool {
         is_true(self.0.root().get("stream_options").and_then(|options| options.get("include_usage")))
     }
@@ -60,7 +60,8 @@ impl<'a> Body<'a> {
         str::from_utf8(names.into_iter().find_map(|name| self.0.root().get(name))?.source()).ok()?.parse().ok()
     }
 
-    /// The fingerprint of its prompt, if `model` serves it. Servers share no cache between models or salts.
+    /// The fingerprint of the body's prompt, if `model` serves the request. Servers share no cache between models or
+    /// salts.
     pub fn prompt(&self, model: Option<&str>) -> Prompt {
         let root = self.0.root();
         let seed = xxh3_64(model.unwrap_or_default().as_bytes());
@@ -126,7 +127,8 @@ impl Blocks {
             Kind::Literal => self.push((xxh3_64(value.source()), LITERAL_BYTES)),
             Kind::Array => value.children().for_each(|item| self.value(item)),
             Kind::Object => {
-                // Clients move `cache_control` to the newest message at each turn, and add nulls to responses they echo.
+                // Clients move `cache_control` to the newest message at each turn, and add nulls to responses they
+                // echo.
                 let counts =
                     |(key, value): &(Value<'_>, Value<'_>)| !key.is("cache_control") && value.source() != b"null";
                 let mut members: Vec<_> = value.members().filter(counts).collect();

@@ -84,17 +84,17 @@ impl<'a> Value<'a> {
         widen(&self.node().source)
     }
 
-    /// As it was written.
+    /// The value's bytes, as they were written.
     pub fn source(self) -> &'a [u8] {
         &self.document.source[self.span()]
     }
 
-    /// The pieces of every string in it. A string has at least one.
+    /// The pieces of every string in this value. A string has at least one.
     pub fn pieces(self) -> &'a [Piece] {
         &self.document.pieces[widen(&self.node().pieces)]
     }
 
-    /// Whether it is this short string, however that was escaped.
+    /// Whether the value is the short string `text`, however it was escaped.
     pub fn is(self, text: &str) -> bool {
         let same = |&(hash, bytes): &Piece| bytes as usize == text.len() && hash == xxh3_64(text.as_bytes());
         self.kind() == Kind::String && matches!(self.pieces(), [piece] if same(piece))

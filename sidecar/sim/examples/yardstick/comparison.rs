@@ -108,7 +108,7 @@ pub fn against_peers(options: &Options) {
         let ours = seeds(Policy::Usher);
         let peers: Vec<_> = Policy::ALL.into_iter().filter(|&p| p != Policy::Usher).map(|p| (p, seeds(p))).collect();
 
-        // Each seed is set against the peer that did best on that figure with that seed.
+        // Each seed is set against the baseline that did best on that figure with that seed.
         let ratios = options.average(|seed| {
             let of = |runs: &[Summary]| latencies(&runs[seed as usize - 1]);
             [0, 1, 2].map(|i| of(&ours)[i] / peers.iter().map(|(_, runs)| of(runs)[i]).fold(f64::MAX, f64::min))

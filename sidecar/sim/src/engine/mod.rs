@@ -47,7 +47,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// The room that it takes in the KV cache if it shares nothing.
+    /// The room that the job takes in the KV cache if it shares nothing.
     pub fn kv_tokens(&self) -> u64 {
         u64::from(self.prompt.tokens()) + u64::from(self.output_tokens)
     }
@@ -85,10 +85,10 @@ pub struct Engine {
     hardware: Hardware,
     cache: Cache,
     waiting: VecDeque<Job>,
-    /// The first in line did not fit, and nothing has left since.
+    /// The first waiting request did not fit, and no request has left since.
     full: bool,
     prefilling: VecDeque<Sequence>,
-    /// By the step that ends them, and id. A step thus costs the same however many are decoding.
+    /// Keyed by the step that ends each sequence, and its id. A step thus costs the same however many are decoding.
     decoding: BTreeMap<(u64, u64), Sequence>,
     decoding_context: u64,
     steps: u64,
@@ -192,8 +192,8 @@ impl Engine {
         }
     }
 
-    /// Starts the first in line if it fits. All before it finish their prefill in this step, so what it finds in the
-    /// cache is computed by the time that it is needed.
+    /// Starts the first waiting request if it fits. All before it finish their prefill in this step, so what it finds
+    /// in the cache is computed by the time that it is needed.
     fn admit(&mut self) -> bool {
         let has_room = !self.full && (self.running() as usize) < MAX_SEQUENCES;
         let Some(job) = self.waiting.front().filter(|_| has_room) else { return false };

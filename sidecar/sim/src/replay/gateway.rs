@@ -47,7 +47,7 @@ struct Replica {
 
 pub struct Gateways {
     replicas: Vec<Replica>,
-    /// What the others will be told of each request that awaits its verdict. `None` if nothing is shared.
+    /// What the other replicas will be told of each request that awaits its verdict. `None` if nothing is shared.
     to_share: Option<HashMap<RequestId, Adopted>>,
     epoch: Instant,
     rng: Rng,

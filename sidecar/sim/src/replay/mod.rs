@@ -224,7 +224,7 @@ impl<'a> Run<'a> {
         };
         self.gateways.tell(replica, Event::Scraped { address: address_of(pod), metrics }, &mut self.agenda);
 
-        // A trace may have hours of silence, in which all pages would be the same.
+        // A trace may have hours of silence, in which all scrapes would give the same values.
         let next_send = self.sends.peek().filter(|_| self.ended == self.flights.len());
         let silence = next_send.map_or(Duration::ZERO, |Reverse(at)| *at - self.agenda.now());
         let period = self.setup.scrape_period();

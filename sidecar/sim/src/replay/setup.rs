@@ -36,7 +36,7 @@ impl Setup {
         }
     }
 
-    /// `epp` knows nothing but what it scrapes, so it gets the period that it has at home.
+    /// `epp` knows nothing but what it scrapes, so it gets the Go picker's own period.
     pub(super) fn scrape_period(&self) -> Duration {
         Duration::from_millis(if self.picker.policy == Policy::Epp { 50 } else { 500 })
     }

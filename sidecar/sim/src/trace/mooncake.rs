@@ -19,7 +19,7 @@ pub struct Record<Time = f64> {
     pub input_length: u32,
     #[serde(deserialize_with = "deserialize_token_count")]
     pub output_length: u32,
-    /// Names each block of the prompt. Empty if it shares nothing.
+    /// Names each block of the prompt. Empty if the prompt shares nothing.
     #[serde(deserialize_with = "deserialize_ids")]
     pub hash_ids: Vec<u64>,
 }

@@ -23,7 +23,8 @@ pub enum Severity {
     Warning,
 }
 
-/// kube's `Recorder` folds events of one reason into a series that keeps only the first message, which here is the news.
+/// kube's `Recorder` folds events of one reason into a series that keeps only the first message, which here is the
+/// news.
 #[derive(Debug)]
 pub struct Events {
     api: Api<Event>,

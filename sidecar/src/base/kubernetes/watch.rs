@@ -122,7 +122,8 @@ where
                     }
                 }
                 Err(problem) => {
-                    // The version may be what it refuses, as after a restore of etcd. An overloaded server is spared.
+                    // The server may be refusing the resource version, as after a restore of etcd. An overloaded server
+                    // is spared a new list.
                     self.version.take_if(|_| matches!(problem, Problem::Refused { code, .. } if code != 429));
                     self.report(Some(problem));
                 }

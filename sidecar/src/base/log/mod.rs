@@ -86,7 +86,7 @@ pub fn level() -> LevelFilter {
 }
 
 pub fn set_level(level: LevelFilter) {
-    // It fails only if the log is gone.
+    // Reloading fails only if the log is gone.
     let _ = FILTER.get().map(|filter| filter.reload(only_ours(level)));
 }
 

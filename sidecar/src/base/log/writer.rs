@@ -1,4 +1,5 @@
-//! Writes the log from a thread of its own, so that a standard error which nobody reads stops neither picks nor scrapes.
+//! Writes the log from a thread of its own, so that a standard error which nobody reads stops neither picks nor
+//! scrapes.
 
 use std::{
     io::{self, Write},

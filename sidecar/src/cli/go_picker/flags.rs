@@ -10,7 +10,7 @@ const GO_SCRAPE_FLOOR: Duration = Duration::from_millis(50);
 pub enum Shape {
     Switch,
     Text,
-    /// It may be repeated.
+    /// The flag may be repeated.
     List,
     Duration,
     /// A duration that the Go picker raises to [`GO_SCRAPE_FLOOR`].
@@ -19,13 +19,13 @@ pub enum Shape {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fate {
-    /// usher has it too.
+    /// usher has the flag too.
     Kept,
-    /// usher has it by another name.
+    /// usher has the flag by another name.
     Translated,
-    /// It has no meaning here, for this reason.
+    /// The flag has no meaning here, for this reason.
     Idle(&'static str),
-    /// To ignore it would be unsafe. The text says what to do.
+    /// To ignore the flag would be unsafe. The text says what to do.
     Refused(&'static str),
     /// To ignore any value but this would be unsafe.
     Fixed(&'static str),
@@ -95,7 +95,8 @@ pub fn split(word: &str) -> Option<(String, Option<&str>)> {
 }
 
 impl Shape {
-    /// The value as clap takes it. Only a line that is `swapped` in from the Go picker keeps its floor.
+    /// The value as clap takes it. Only a command line that is `swapped` in from the Go picker keeps that picker's
+    /// floor on the scrape period.
     pub fn read(self, value: &str, swapped: bool) -> anyhow::Result<String> {
         let in_words = |duration| humantime::format_duration(duration).to_string();
         Ok(match self {

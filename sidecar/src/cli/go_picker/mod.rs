@@ -25,7 +25,7 @@ pub struct Translation {
     pub notes: Vec<String>,
 }
 
-/// Changes only `usher serve`, and a line with Go flags but no subcommand, which is what is left when only a
+/// Changes only `usher serve`, and a command line with Go flags but no subcommand, which is what is left when only a
 /// container's image is swapped. `variable` gives the value of a variable of the environment, unless that is empty.
 pub fn translate(arguments: Vec<OsString>, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Translation> {
     let mut at = 1;
@@ -55,7 +55,7 @@ pub fn translate(arguments: Vec<OsString>, variable: impl Fn(&str) -> Option<Str
 struct Line<'a> {
     swapped: bool,
     variable: &'a dyn Fn(&str) -> Option<String>,
-    /// What only usher knows, or nobody: it is for clap to judge.
+    /// The arguments that only usher knows, or that nobody does. They are left for clap to judge.
     words: Vec<OsString>,
     /// As in Go, the last value of a flag counts.
     flags: BTreeMap<&'static str, String>,

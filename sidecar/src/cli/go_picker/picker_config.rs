@@ -14,7 +14,7 @@ use super::{
 use crate::base::text;
 
 const GROUPS: [&str; 2] = ["llm-d.ai/", "inference.networking.x-k8s.io/"];
-/// The Go picker's, with flow control on.
+/// The Go picker's limit on a request's wait, with flow control on.
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 /// The parameters of a metrics source that usher has flags for.
 const SOURCE_FLAGS: [(&str, &str); 5] = [
@@ -128,7 +128,7 @@ impl Mapping {
         Ok(())
     }
 
-    /// In Go a zero is no limit. Here it is usher's default, since everything has one.
+    /// In Go a zero is no limit. Here a zero gives usher's default, since everything has a limit.
     fn flow_control(&mut self, mut fields: Fields) -> anyhow::Result<()> {
         const SECTION: &str = "flowControl";
         for (name, flag) in [("maxRequests", "queue-max-requests"), ("maxBytes", "queue-max-bytes")] {

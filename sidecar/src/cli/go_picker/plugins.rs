@@ -32,15 +32,15 @@ pub const POD_FILTER: &str = "usher has no pod filters, so give those pods a poo
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// usher's own policy does its job.
+    /// usher's own policy does the plugin's job.
     Replaced,
-    /// It says how many endpoints to name.
+    /// The plugin says how many endpoints to name.
     Picker,
-    /// It shares the pool between tenants.
+    /// The plugin shares the pool between tenants.
     Fairness,
-    /// It says where the model servers' metrics are.
+    /// The plugin says where the model servers' metrics are.
     MetricsSource,
-    /// Without it requests would go where they must not. The text says why, or what to do.
+    /// Without the plugin, requests would go where they must not. The text says why, or what to do.
     Lacking(&'static str),
 }
 

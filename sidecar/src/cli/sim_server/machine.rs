@@ -73,7 +73,7 @@ impl Machine {
     }
 
     /// The channel closes after the last token, and wakes its reader before that only if the response is streamed.
-    /// Dropping it aborts the request.
+    /// Dropping the receiver aborts the request.
     pub fn submit(
         &self,
         job: Job,

@@ -11,7 +11,7 @@ pub struct Readings {
     pub running: u32,
     pub waiting: u32,
     pub kv_usage: f64,
-    /// Those of running and waiting requests. vLLM gives this one list under both names.
+    /// The adapters of running and waiting requests. vLLM gives this one list under both names.
     pub adapters: BTreeSet<String>,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,

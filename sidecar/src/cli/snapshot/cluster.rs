@@ -16,7 +16,8 @@ use crate::base::{
 };
 
 const KUBELETS_AT_ONCE: usize = 64;
-/// A kubelet's whole page, times every node, would swamp the file. These follow a pod from the kubelet's queue to its start.
+/// A kubelet's whole page, times every node, would swamp the file. These follow a pod from the kubelet's queue to its
+/// start.
 const KUBELET_FAMILIES: &[&str] = &[
     "kubelet_cgroup_manager_duration_seconds",
     "kubelet_pod_start_duration_seconds",
@@ -58,7 +59,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The name of its program, and of its component in a snapshot.
+    /// The name of the component's program, which is also its name in a snapshot.
     pub fn name(self) -> &'static str {
         match self {
             Self::ApiServer => "kube-apiserver",

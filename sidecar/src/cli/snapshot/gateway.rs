@@ -15,8 +15,8 @@ use crate::{
 
 const SERVERS_AT_ONCE: usize = 128;
 
-/// What is used of `/debug/config`. It names the sidecar's token file too, but no response should choose which of the user's
-/// files is sent where.
+/// What is used of `/debug/config`. It names the sidecar's token file too, but no response should choose which of the
+/// user's files is sent where.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Settings {

@@ -23,7 +23,7 @@ pub struct Component {
 }
 
 impl Component {
-    /// One that could not even be found.
+    /// A component that could not even be found.
     pub fn missing(name: &str, error: &anyhow::Error) -> Self {
         Self { name: name.into(), url: None, at: SystemTime::now(), page: Err(format!("{error:#}")) }
     }
@@ -41,7 +41,7 @@ impl Grabber {
         Self { timeout, deadline: Instant::now() + timeout, keep }
     }
 
-    /// The same, with patterns for when the user gave none.
+    /// A copy of this grabber, with patterns for when the user gave none.
     pub fn keeping(&self, defaults: &[&str]) -> Self {
         Self { keep: self.keep.or(defaults), ..*self }
     }
@@ -68,7 +68,7 @@ impl Grabber {
         self.page(name, shown(url), async { Ok(self.fetch(client, url, token).await?) }).await
     }
 
-    /// Use it under [`Self::in_time`]: the client's own deadline is put out of the way.
+    /// Call this under [`Self::in_time`]: the client's own deadline is put out of the way.
     pub async fn fetch(&self, client: &Client, url: &Uri, token: Option<HeaderValue>) -> Result<Bytes, client::Error> {
         client.clone().with_deadline(2 * self.timeout).with_limit_mib(PAGE_MIB).fetch(url, token).await
     }

@@ -28,7 +28,8 @@ impl Keep {
         if self.0.is_empty() { Self::new(defaults) } else { self.clone() }
     }
 
-    /// A family is kept whole if a pattern matches its name or that of one of its samples. `None` if the page is not metrics.
+    /// A family is kept whole if a pattern matches its name or that of one of its samples. `None` if the page is not
+    /// metrics.
     pub fn filter(&self, page: &[u8]) -> Option<Kept> {
         let samples: Vec<_> =
             usher_promtext::lines(page).filter_map(|line| Some((Sample::parse(line)?.name, line))).collect();

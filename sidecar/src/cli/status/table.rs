@@ -58,7 +58,7 @@ fn seconds(ms: u64) -> String {
     format!("{:.1}s", ms as f64 / 1e3)
 }
 
-/// Whether a terminal would obey it, or turn the text around for it.
+/// Whether a terminal would obey the character, or turn the text around for it.
 fn is_command(c: char) -> bool {
     c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -67,7 +67,7 @@ fn harmless(text: &str) -> String {
     text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
-/// JSON has escaped those below a space already, so any that are left are its own layout.
+/// JSON has escaped the control characters below a space already, so any that are left are its own layout.
 pub fn harmless_json(json: &str) -> String {
     json.chars().map(|c| if c > ' ' && is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
 }

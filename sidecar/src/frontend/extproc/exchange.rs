@@ -1,8 +1,8 @@
 //! One request's stream, from its headers to the end of its response.
 //!
 //! The pick rides on the answer to the last message before the gateway lets the headers go. In full duplex that is the
-//! answer to the headers, which is held back until the body has come. With a buffered body it is the answer to the body.
-//! In the other modes the headers go first, so the pick is made without the body.
+//! answer to the headers, which is held back until the body has come. With a buffered body it is the answer to the
+//! body. In the other modes the headers go first, so the pick is made without the body.
 
 use std::sync::Arc;
 

@@ -1,7 +1,8 @@
 //! One gRPC stream of ext_proc messages.
 //!
-//! tonic's decoder takes in any number of large messages at once, and keeps a buffer as large as the largest for the life
-//! of each stream. Here a message may be a whole upload and a stream lasts as long as its response, so this frames them.
+//! tonic's decoder takes in any number of large messages at once, and keeps a buffer as large as the largest for the
+//! life of each stream. Here a message may be a whole upload and a stream lasts as long as its response, so this frames
+//! them.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -26,7 +27,7 @@ pub type Response = http::Response<tonic::body::Body>;
 /// Why a stream cannot go on.
 #[derive(Debug)]
 pub enum Stop {
-    /// The gateway has closed it, which is how every request ends.
+    /// The gateway has closed the stream, which is how every request ends.
     Closed,
     /// The gateway has sent something that cannot be answered.
     Garbled(Status),

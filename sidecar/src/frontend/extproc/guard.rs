@@ -13,7 +13,7 @@ use crate::scheduler::{Arrival, Finish, Scheduler};
 pub struct RequestGuard {
     scheduler: Arc<Scheduler>,
     id: RequestId,
-    /// How the gateway shows the response's body. Only one that is streamed says anything of the endpoint's pace.
+    /// How the gateway shows the response's body. Only a streamed body says anything of the endpoint's pace.
     response_mode: BodyMode,
     sent: Instant,
     departed: bool,

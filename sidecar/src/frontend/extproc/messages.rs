@@ -24,7 +24,7 @@ const SERVED: &str = "x-gateway-destination-endpoint-served";
 const SUBSET_HINT: &str = "envoy.lb.subset_hint";
 const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 
-/// `None` for a mode that this frontend does not speak.
+/// `None` for a mode that this front end does not speak.
 pub fn body_mode(mode: i32) -> Option<BodyMode> {
     match BodySendMode::try_from(mode).ok()? {
         BodySendMode::None => Some(BodyMode::None),

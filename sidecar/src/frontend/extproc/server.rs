@@ -30,7 +30,7 @@ struct Server {
     health: Health,
 }
 
-/// Binds both ports, and gives what serves them. Call it on the runtime that is to run that.
+/// Binds both ports, and gives the future that serves them. Call this on the runtime that is to run the future.
 pub fn open(
     args: Args,
     port: u16,

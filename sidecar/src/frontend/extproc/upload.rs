@@ -1,4 +1,4 @@
-//! A request whose body is being collected, and the memory that all of those may take.
+//! A request whose body is being collected, and the memory that all such bodies may take.
 
 use std::{
     net::SocketAddr,

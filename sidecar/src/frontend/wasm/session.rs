@@ -21,7 +21,7 @@ pub struct Session {
     pub last_heard: Instant,
     pub heartbeat: Option<Heartbeat>,
     /// The sequence numbers of the last heartbeat but one, and of the last. A request that neither lists has ended.
-    /// One heartbeat is not enough, since it may overtake the report that says how.
+    /// One heartbeat is not enough, since it may overtake the report that says how the request ended.
     heartbeat_seqs: [u64; 2],
     requests: HashMap<u64, Tracked>,
     pub mailbox: Arc<Mailbox>,
@@ -41,7 +41,7 @@ enum Stage {
     Asked,
     /// The request left without this sidecar's verdict.
     Followed,
-    /// Kept until no call that is still on its way could bring it back.
+    /// The request is kept until no call that is still on its way could bring it back.
     Ended,
 }
 
@@ -73,7 +73,7 @@ impl Session {
         Self { vm, last_heard: now, heartbeat: None, heartbeat_seqs: [0; 2], requests, mailbox }
     }
 
-    /// Takes all of a call but its ask, and answers for any waiting request that it does not know.
+    /// Applies all of a call but its ask, and answers for any waiting request that this session does not know.
     pub fn receive(&mut self, call: &Call, scheduler: &Scheduler, now: Instant) -> Vec<(u64, Verdict)> {
         self.last_heard = now;
         let mut unknown = Vec::new();

@@ -26,10 +26,10 @@ impl Sessions {
         self.by_vm.entry(vm).or_insert_with(|| Session::new(vm, now))
     }
 
-    /// Releases the requests of silent VMs. Returns the generation of the filter if one of its VMs has died while others
-    /// live, which is how a trap looks. When Envoy itself stops, they all fall silent together.
+    /// Releases the requests of silent VMs. Returns the generation of the filter if one of its VMs has died while
+    /// others live, which is how a trap looks. When Envoy itself stops, they all fall silent together.
     pub fn sweep(&mut self, scheduler: &Scheduler, now: Instant) -> Option<u64> {
-        // After the sidecar was frozen, everyone seems silent.
+        // After the sidecar was frozen, every VM seems silent.
         if self.last_sweep.replace(now).is_some_and(|last| now - last > ROLL_CALL) {
             self.by_vm.values_mut().for_each(|session| session.last_heard = now);
         }

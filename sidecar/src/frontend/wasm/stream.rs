@@ -13,7 +13,7 @@ use super::frontend::Frontend;
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
 
-/// The answers to the calls in `body`. They end if it does, or makes no sense.
+/// The answers to the calls in `body`. They end when `body` ends or makes no sense.
 pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes, Error = Infallible> {
     StreamBody::new(stream::unfold(
         (frontend, body, Messages::default()),

@@ -137,7 +137,7 @@ impl Problem {
     }
 }
 
-/// Its headers and body may hold credentials and prompts.
+/// A call's headers and body may hold credentials and prompts.
 impl fmt::Debug for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call").field("method", &self.method).field("path", &self.path).finish_non_exhaustive()

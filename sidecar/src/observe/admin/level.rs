@@ -30,7 +30,8 @@ pub async fn set(mut call: Call) -> Answer {
     let hint = |error| Problem::invalid(format!(r#"{error}; send it as text, or as {{"level": "debug"}}"#));
     let (from, to) = (log::level(), log::parse_level(&name).map_err(hint)?);
     if from != to {
-        // Said at the more verbose of the two, so that the log shows both why it went quiet and why it spoke up.
+        // The change is logged at the more verbose of the two levels, so that the log shows both why it went quiet and
+        // why it spoke up.
         log::set_level(from.max(to));
         tracing::info!(%from, %to, "log level changed");
         log::set_level(to);

@@ -36,7 +36,7 @@ pub struct MetricsAuth {
 }
 
 impl MetricsAuth {
-    /// `None` unless it is `wanted`.
+    /// `None` unless authentication is `wanted`.
     pub async fn new(wanted: bool) -> anyhow::Result<Option<Self>> {
         if !wanted {
             return Ok(None);

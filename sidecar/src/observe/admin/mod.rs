@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 pub use self::{metrics_auth::MetricsAuth, state::State};
 use crate::base::listener;
 
-/// However fast pods come and go, the gauges are refreshed no more often than this for it.
+/// However fast pods come and go, their changes refresh the gauges no more often than this.
 const CHURN_PAUSE: Duration = Duration::from_millis(250);
 
 pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, gauge_period: Duration) -> Infallible {
@@ -34,7 +34,7 @@ pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, 
     }
 }
 
-/// Also when the list changes, so that a pod's series come and go with it.
+/// Refreshes every `period`, and also when the list of pods changes, so that a pod's series come and go with the pod.
 async fn refresh_gauges(state: &State, period: Duration) -> Infallible {
     let (mut listing, pause) = (state.listing.clone(), period.min(CHURN_PAUSE));
     loop {

@@ -26,7 +26,7 @@ pub async fn answer(state: &State, call: Call) -> Answer {
                 .into_response())
         }
         (&Method::GET, "/healthz") => {
-            // If the scheduler is stuck, so is this.
+            // If the scheduler is stuck, so is this probe.
             state.scheduler.open_requests();
             Ok("ok\n".into_response())
         }

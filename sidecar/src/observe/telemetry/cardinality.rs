@@ -1,7 +1,8 @@
 //! Decides which of the names that clients send get series of their own.
 //!
 //! A model that a pod lists gets a series at once. Any other name must first be served, and competes for a few series.
-//! While unlisted names are being turned away, the least used ones leave, at a pace that bounds the churn in Prometheus too.
+//! While unlisted names are being turned away, the least used ones leave, at a pace that bounds the churn in Prometheus
+//! too.
 
 use std::{
     sync::Arc,
@@ -21,9 +22,9 @@ const EVICTIONS_PER_PERIOD: usize = 10;
 /// The labels that come from a client.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key {
-    /// After any rewrite.
+    /// The model's name after any rewrite.
     pub model: Option<Arc<str>>,
-    /// Set if it was rewritten.
+    /// The name that the client sent, if the model was rewritten.
     pub alias: Option<Arc<str>>,
     pub priority: i32,
 }

@@ -56,7 +56,7 @@ impl Exposition {
             family.set_help(help.into());
             family.set_field_type(kind);
             family.set_metric(samples.into_iter().map(|(labels, sample)| metric(kind, labels, &sample)).collect());
-            // It fails only for a family without a name or without samples.
+            // Encoding fails only for a family without a name or without samples.
             let _ = TextEncoder::new().encode_utf8(&[family], &mut text);
         }
         text

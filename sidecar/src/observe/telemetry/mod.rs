@@ -1,7 +1,7 @@
 //! What usher remembers of its requests and its pool, for Prometheus and the debug listener.
 //!
-//! A request's end is noted under the scheduler's lock, so that only adds to plain numbers and overwrites an old record.
-//! Names, labels and text are made when someone asks for them.
+//! A request's end is recorded under the scheduler's lock, so recording only adds to plain numbers and overwrites an
+//! old record. Names, labels and text are made when someone asks for them.
 
 mod cardinality;
 mod compat;
@@ -61,7 +61,7 @@ pub struct Telemetry {
     scrape_failures: AtomicU64,
 }
 
-/// Its lock may be taken under the scheduler's, and never the other way round.
+/// The lock on these may be taken under the scheduler's, and never the other way round.
 #[derive(Debug)]
 struct Stats {
     native: Native,
@@ -70,7 +70,7 @@ struct Stats {
 }
 
 impl Telemetry {
-    /// `pool_name` is that of the InferencePool, if there is one.
+    /// `pool_name` is the name of the InferencePool, if there is one.
     pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
         let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
         let stats = Stats { native: Native::default(), compat, history: History::default() };

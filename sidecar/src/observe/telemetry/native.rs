@@ -69,7 +69,7 @@ impl Hits {
 impl Default for Native {
     fn default() -> Self {
         use {Fallback::*, RefusalReason::*};
-        // Each starts at zero, since `rate` cannot see the step from no series to 1.
+        // Each counter starts at zero, since `rate` cannot see the step from no series to 1.
         let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed].map(|reason| (reason.code(), 0));
         let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
         Self {
@@ -177,7 +177,7 @@ pub fn write_pool(out: &mut Exposition, pool: &Pool) {
         out.gauge(name, &[], value, help);
     }
     pool.endpoints.iter().for_each(|endpoint| write_endpoint(out, endpoint));
-    // These belong to a pod, which may have several endpoints.
+    // Custom usage metrics belong to a pod, which may have several endpoints.
     for ports in pool.endpoints.chunk_by(|a, b| a.name == b.name) {
         for (name, &value) in &ports[0].custom {
             let labels = [("endpoint", &*ports[0].name), ("name", name)];

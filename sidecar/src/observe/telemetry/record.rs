@@ -22,7 +22,7 @@ pub enum Outcome {
     Rejected,
     Failed,
     Unreachable,
-    /// usher turned it away.
+    /// usher turned the request away.
     Refused,
     Abandoned,
 }
@@ -67,7 +67,7 @@ pub struct Record {
     pub arrived: Instant,
     pub request_id: String,
     pub path: String,
-    /// After any rewrite. Empty if it names none.
+    /// The model's name after any rewrite. Empty if the request names none.
     pub model: String,
     pub asked_model: String,
     pub priority: i32,
@@ -81,11 +81,11 @@ pub struct Record {
     pub refusal: Option<RefusalReason>,
     pub endpoint: Option<SocketAddr>,
     pub waited: Duration,
-    /// From its arrival to the first byte of a streamed response that is not an error.
+    /// From the request's arrival to the first byte of a streamed response that is not an error.
     pub first_token: Option<Duration>,
-    /// From its arrival to its end, or until now.
+    /// From the request's arrival to its end, or until now.
     pub duration: Duration,
-    /// `None` while it is open.
+    /// `None` while the request is open.
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
     pub chunks: u32,
@@ -133,7 +133,7 @@ impl Record {
         }
     }
 
-    /// The candidate that it went to.
+    /// The candidate that the request went to.
     pub fn server(&self) -> Option<&Candidate> {
         self.candidates.iter().find(|candidate| Some(candidate.address) == self.endpoint)
     }
@@ -148,7 +148,7 @@ impl Record {
         self.outcome == Some(Outcome::Served)
     }
 
-    /// Whether it ended in an error, or went without a pick.
+    /// Whether the request ended in an error, or went without a pick.
     pub fn is_failed(&self) -> bool {
         self.outcome.is_some_and(Outcome::is_error) || self.fallback.is_some()
     }
@@ -174,7 +174,7 @@ struct Storage {
     candidates: Vec<Candidate>,
 }
 
-/// Whether it has spent all its time in the picker.
+/// Whether the request has spent all its time in the picker.
 pub(super) fn is_unplaced(tracked: &RequestState) -> bool {
     tracked.pick.is_none() && tracked.fallback.is_none() && tracked.endpoint.is_none()
 }

@@ -61,7 +61,7 @@ impl Membership {
         for Member { name, address, excluded, .. } in members {
             let name = match (unit, address) {
                 (Unit::Endpoints, Some(address)) if **name != address.to_string() => format!("{name}={address}"),
-                // A name that does not resolve has a line of its own.
+                // A name that does not resolve has a log line of its own.
                 (Unit::Endpoints, None) => continue,
                 _ => name.to_string(),
             };

@@ -19,7 +19,7 @@ impl Entry {
         &self.0
     }
 
-    /// Its address, unless it has a name to resolve.
+    /// The entry's address, unless the entry has a name to resolve.
     pub fn address(&self) -> Option<SocketAddr> {
         self.0.parse().ok()
     }

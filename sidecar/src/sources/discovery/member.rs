@@ -20,12 +20,12 @@ pub struct Member {
     /// Changes when the pod is replaced or one of its containers restarts.
     pub incarnation: u64,
     pub node: Option<Arc<str>>,
-    /// Why it may get no requests. Always set if there is no address.
+    /// Why the member may get no requests. Always set if there is no address.
     pub excluded: Option<String>,
 }
 
 impl Member {
-    /// Its address, if it may get requests.
+    /// The member's address, if it may get requests.
     pub fn eligible(&self) -> Option<SocketAddr> {
         self.address.filter(|_| self.excluded.is_none())
     }

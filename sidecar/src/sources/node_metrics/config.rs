@@ -139,7 +139,7 @@ fn pod() -> String {
     "pod".into()
 }
 
-/// It may be in quotes, since `helm --set` makes text of every fraction.
+/// The number may be in quotes, since `helm --set` makes text of every fraction.
 fn number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
     let written = Value::deserialize(deserializer)?;
     match written.as_f64().or_else(|| written.as_str()?.trim().parse().ok()).filter(|number| number.is_finite()) {

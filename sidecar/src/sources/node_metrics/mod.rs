@@ -60,7 +60,8 @@ pub fn start(
     receiver
 }
 
-/// Rules may share a name, for nodes of different kinds. The last that has a value gives it, and the last ceiling holds.
+/// Rules may share a name, for nodes of different kinds. The last that has a value gives it, and the last ceiling
+/// holds.
 fn evaluate(sources: &mut [Exporters], members: &[Member]) -> Values {
     let mut by_member = BTreeMap::<Arc<str>, BTreeMap<String, Option<f64>>>::new();
     let mut ceilings = BTreeMap::new();

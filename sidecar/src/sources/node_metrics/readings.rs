@@ -12,9 +12,9 @@ const NAMESPACE_LABELS: [&str; 2] = ["namespace", "pod_namespace"];
 /// A sample that a rule wants, about some pod on the exporter's node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
-    /// Its place among the source's rules.
+    /// The rule's place among the source's rules.
     pub rule: usize,
-    /// Without one, the pod is known by its name and node alone.
+    /// Without a namespace, the pod is known by its name and node alone.
     namespace: Option<String>,
     pod: String,
     pub value: f64,
@@ -49,8 +49,8 @@ fn reading(sample: Sample<'_>, (place, rule): (usize, &Rule)) -> Option<Reading>
     Some(Reading { rule: place, namespace, pod: label(&rule.prometheus_pod_name_label)?, value: sample.value })
 }
 
-/// DCGM writes "blank", "not found", "not supported" and "not permitted" as four huge numbers of each type. Those of the
-/// 32-bit type are matched exactly, since energy and PCIe readings really do pass them.
+/// DCGM writes "blank", "not found", "not supported" and "not permitted" as four huge numbers of each type. Those of
+/// the 32-bit type are matched exactly, since energy and PCIe readings really do pass them.
 fn is_real(Sample { name, value, .. }: Sample<'_>) -> bool {
     const BLANK_INT32: f64 = 2_147_483_632.0;
     const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;

@@ -17,8 +17,9 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(10);
 const SURVEY_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
-/// Starts following them, and waits a while for the first list: a replica that was ready before it knew the rewrites
-/// would send model names that no pod has. Without an InferencePool there is nothing that an object could refer to.
+/// Starts following the objects, and waits a while for the first list: a replica that was ready before it knew the
+/// rewrites would send model names that no pod has. Without an InferencePool there is nothing that an object could
+/// refer to.
 pub async fn load(scheduler: Arc<Scheduler>, source: discovery::Args, cluster: Option<Cluster>) {
     let Some((name, cluster)) = source.pool_name().zip(cluster) else { return };
     let pool = Pool { group: source.pool_group(), name: name.into() };

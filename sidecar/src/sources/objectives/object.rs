@@ -40,9 +40,9 @@ impl Kind {
 pub struct Object {
     pub name: String,
     pub created: Option<Time>,
-    /// Set if it refers to pools only by their labels.
+    /// Set if the object refers to pools only by their labels.
     selector: Option<Selector>,
-    /// Or what is wrong with it.
+    /// What the object says, or what is wrong with it.
     pub content: Result<Content, String>,
 }
 
@@ -78,7 +78,7 @@ struct RewriteSpec {
 }
 
 impl Object {
-    /// `None` if it is another pool's, or on its way out.
+    /// `None` if the object is another pool's, or is being deleted.
     pub fn read(kind: Kind, object: &DynamicObject, pool: &Pool) -> Option<Self> {
         let spec = object.data.get("spec").filter(|_| object.metadata.deletion_timestamp.is_none())?;
         let (name, created) = (object.name_any(), object.creation_timestamp());

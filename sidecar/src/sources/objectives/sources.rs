@@ -1,7 +1,7 @@
 //! A watch for each kind and API version that the cluster serves.
 //!
-//! It asks which those are, since the API server checks rights first: to a Role that lists one API group, a kind that
-//! is not installed under the other would look forbidden.
+//! usher asks which are served, since the API server checks rights first: to a Role that lists one API group, a kind
+//! that is not installed under the other would look forbidden.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -21,7 +21,7 @@ use crate::base::kubernetes::{Cluster, Objects, Problem, Watch};
 /// In order of precedence.
 const VERSIONS: [(&str, &str); 3] =
     [("llm-d.ai", "v1"), ("llm-d.ai", "v1alpha2"), ("inference.networking.x-k8s.io", "v1alpha2")];
-/// The one whose objects can choose pools by their labels.
+/// The place in [`VERSIONS`] of the version whose objects can choose pools by their labels.
 const WITH_SELECTORS: usize = 0;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -73,7 +73,7 @@ impl Sources {
         match answer.await.ok()?.map_err(Problem::from) {
             Ok(list) => kinds.retain(|kind| list.resources.iter().any(|resource| resource.kind == kind.name())),
             Err(Problem::NotInstalled) => kinds.clear(),
-            // Then only trying can tell.
+            // Without the right to list the kinds, only trying to watch each can tell.
             Err(Problem::Forbidden(_)) => {}
             Err(_) => return None,
         }

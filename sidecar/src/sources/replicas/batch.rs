@@ -26,7 +26,7 @@ pub enum Change {
     Assigned {
         load: Load,
         prompt: Arc<Prompt>,
-        /// Which life of the server it met, if that is known.
+        /// The incarnation of the server that the request went to, if that is known.
         incarnation: Option<u64>,
     },
     FirstByte {
@@ -72,7 +72,7 @@ impl Batch {
 }
 
 impl Change {
-    /// About how much memory it holds, which is more than it takes in an entry.
+    /// About how much memory the change holds, which is more than it takes in an entry.
     pub fn weight(&self) -> usize {
         match self {
             Self::Assigned { prompt, .. } => weight(prompt),

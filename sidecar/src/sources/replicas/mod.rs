@@ -36,7 +36,7 @@ use crate::{
 /// The least time between two batches. A change that comes after a pause leaves at once.
 const BATCH_PERIOD: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_secs(1);
-/// Entries that cannot be read are over once there has been none for this long.
+/// The fault of unreadable entries is over once there has been none for this long.
 const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
@@ -73,7 +73,8 @@ impl Replicas {
     }
 }
 
-/// The past can only be filed under endpoints that are known, and how much of it fits depends on their metrics.
+/// The stream's past entries can only be filed under endpoints that are known, and how many fit depends on those
+/// endpoints' metrics.
 async fn await_pool(scheduler: &Scheduler) {
     const LOOK: Duration = Duration::from_millis(50);
     let mut looks_left = 20;
@@ -159,7 +160,7 @@ impl Exchange {
         }
     }
 
-    /// An idle replica writes nothing, so that it does not push the past out of the stream.
+    /// An idle replica writes nothing, so that it does not push older entries out of the stream.
     async fn publish(&self, writer: &mut Connection<'_>) -> anyhow::Result<Infallible> {
         let mut next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
         loop {

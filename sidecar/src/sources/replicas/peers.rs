@@ -1,7 +1,7 @@
 //! The other replicas' open requests. It turns their batches into the picker's events, and does no IO.
 //!
-//! No clocks are compared. A request that is read from the stream's past is kept from the picker until it has ended, and
-//! then leaves only its prefix, or until a new heartbeat shows that it is still open.
+//! No clocks are compared. A request that is read from the stream's past is kept from the picker until it has ended,
+//! and then leaves only its prefix, or until a new heartbeat shows that it is still open.
 
 use std::{
     net::SocketAddr,
@@ -33,7 +33,7 @@ pub enum Age<'a> {
 
 #[derive(Debug, Default)]
 pub struct Peers {
-    /// Only those with open requests.
+    /// Only the replicas that have open requests.
     by_replica: HashMap<u64, Peer>,
     weight: usize,
 }
@@ -48,7 +48,7 @@ struct Peer {
 struct Open {
     load: Load,
     prompt: Arc<Prompt>,
-    /// Whether the picker has been told of it.
+    /// Whether the picker has been told of the request.
     counted: bool,
 }
 
@@ -107,7 +107,7 @@ impl Update<'_> {
         in_flight.into_iter().for_each(|load| self.assign(load, None));
     }
 
-    /// Records a request or its progress. It keeps the prompt that it had at first.
+    /// Records a request or its progress. The request keeps the prompt that it had at first.
     fn assign(&mut self, load: Load, prompt: Option<Arc<Prompt>>) {
         let id = self.name(load.id);
         if !self.requests.contains_key(&load.id) {
@@ -133,7 +133,7 @@ impl Update<'_> {
         let id = self.name(serial);
         if !open.counted {
             self.events.extend(open.events(id));
-            // Its count of cached tokens speaks of a cache that has changed since.
+            // The request's count of cached tokens speaks of a cache that has changed since.
             outcome.usage.cached_tokens = None;
         }
         self.events.push(Event::End { id, outcome });
@@ -145,7 +145,7 @@ impl Update<'_> {
 }
 
 impl Open {
-    /// All that is known of it. The picker ignores what it has been told before.
+    /// All that is known of the request. The picker ignores what it has been told before.
     fn events(&self, id: RequestId) -> impl Iterator<Item = Event> {
         let load = Adopted { prompt: self.prompt.clone(), body_bytes: self.load.body_bytes, remote: true };
         let first_byte = self.load.answered.then_some(Event::FirstByte { id, after: None });

@@ -99,7 +99,7 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// The entries after the cursor. It also cuts off what that has made surplus.
+    /// The entries after the cursor. Also trims the stream's oldest entries, if the new ones have made it too large.
     pub async fn read(&mut self, cursor: &mut Cursor, wait: bool) -> anyhow::Result<Page> {
         let mut command = cmd("XREAD");
         if wait {

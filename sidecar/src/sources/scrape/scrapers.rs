@@ -57,7 +57,8 @@ impl Scrapers {
         Ok(Self { shared: Arc::new(shared), runtime: runtime::Handle::try_current()?, tasks: Mutex::default() })
     }
 
-    /// Scrapes these endpoints from now on, new ones at once. Tell the picker of them first: some events come only once.
+    /// Scrapes these endpoints from now on, new ones at once. Tell the picker of them first: some events come only
+    /// once.
     pub fn set(&self, endpoints: &[Endpoint]) {
         let wanted: BTreeMap<_, _> = endpoints.iter().map(|endpoint| (endpoint.address, endpoint)).collect();
         let mut tasks = self.tasks.lock();

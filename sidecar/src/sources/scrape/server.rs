@@ -97,7 +97,7 @@ impl Server {
             asked.mark_unchanged();
             let response = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
             self.note_port(&response);
-            // Where the page is on another port, nothing else would notice that this one has opened.
+            // Where the metrics page is on another port, nothing else would notice that the serving port has opened.
             let is_probe =
                 matches!(response, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
             self.note_models(url, response.map(|body| ModelList::parse(&body)));
@@ -136,8 +136,8 @@ impl Server {
         event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
     }
 
-    /// Reports a change in whether the serving port refuses connections, and says if it has just ceased to. Only a refusal
-    /// counts: a server that is slow to answer is busy, not dead.
+    /// Reports a change in whether the serving port refuses connections, and says if it has just ceased to. Only a
+    /// refusal counts: a server that is slow to answer is busy, not dead.
     fn note_port<T>(&self, result: &Result<T, Error>) -> bool {
         let refusing = matches!(result, Err(Error::Refused));
         let changed = self.unless_retired(|state| std::mem::replace(&mut state.refusing, refusing)) == Some(!refusing);
@@ -147,7 +147,7 @@ impl Server {
         changed && !refusing
     }
 
-    /// The sink is never called from inside this, so that it may take the lock under which the pool is set.
+    /// The sink is never called from inside this, so that the sink may take the lock under which the pool is set.
     fn unless_retired<T>(&self, update: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         (!state.retired).then(|| update(&mut state))

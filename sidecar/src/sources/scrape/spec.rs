@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use usher_promtext::{Labels, is_name};
 
-/// The `modelServerMetrics` section. A name given here is tried before the built-in ones; `""` leaves the value unknown.
+/// The `modelServerMetrics` section. A name given here is tried before the built-in ones; `""` leaves the value
+/// unknown.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Config {

@@ -58,7 +58,8 @@ impl Compat {
         });
     }
 
-    /// A model needs no series of its own to be named here: an autoscaler must see its queue while no pod lists or serves it.
+    /// A model needs no series of its own to be named here: an autoscaler must see its queue while no pod lists or
+    /// serves it.
     pub fn count_in_flight<'a>(&self, requests: impl Iterator<Item = &'a RequestState>) -> HashMap<Key, Open> {
         let mut exact = HashMap::<Key, Open>::default();
         let other = Key::other();

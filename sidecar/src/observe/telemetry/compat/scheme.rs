@@ -131,7 +131,7 @@ impl Scheme {
         out.gauge(&name, self.choose(&labels[..1], &labels), queue.saturation, help);
     }
 
-    /// usher admits, queues and picks in one step, which stands for all three of these.
+    /// usher admits, queues and picks in one step, whose time stands for all three of the Go picker's stages.
     pub fn write_picks(&self, out: &mut Exposition, picks: &Histogram) {
         for (stage, labels) in [
             ("scheduler_e2e", &[][..]),
@@ -148,7 +148,7 @@ impl Scheme {
     }
 }
 
-/// Each metric has the first few of these.
+/// Each metric has the first few of these labels.
 fn labels<'a>(key: &'a Key, priority: &'a str, pool_name: &'a str) -> [(&'static str, &'a str); 5] {
     [
         ("model_name", key.alias.as_deref().unwrap_or(key.model())),

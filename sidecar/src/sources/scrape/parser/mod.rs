@@ -115,8 +115,8 @@ impl<'a> Tally<'a> {
     }
 }
 
-/// Tells engines apart by their labels, less those under which one engine repeats itself: every tensor, pipeline or expert
-/// rank reports the same queue, and SGLang adds a series for each priority beside the total.
+/// Tells engines apart by their labels, less those under which one engine repeats itself: every tensor, pipeline or
+/// expert rank reports the same queue, and SGLang adds a series for each priority beside the total.
 fn engine(sample: Sample<'_>) -> u64 {
     let repeats = |label: &str| {
         (label.ends_with("_rank") && label != "dp_rank") || (label == "priority" && sample.name.starts_with("sglang"))
