@@ -8,5 +8,6 @@ mod health;
 mod learning;
 mod models;
 mod properties;
+mod released;
 mod rig;
 mod scheduling;

@@ -27,7 +27,7 @@ pub struct Writer {
 struct Queue {
     lines: Vec<u8>,
     is_writing: bool,
-    /// A wait has timed out, and nothing has been written since.
+    /// A wait has timed out, and the queue has not been empty since.
     is_stalled: bool,
     dropped: u64,
 }
@@ -64,7 +64,8 @@ impl Writer {
                     tracing::warn!(lines = dropped, "the log was not being read, so lines were dropped");
                 }
             });
-            (queue.is_writing, queue.is_stalled) = (false, false);
+            queue.is_writing = false;
+            queue.is_stalled &= !queue.lines.is_empty();
             self.changed.notify_all();
         }
     }
