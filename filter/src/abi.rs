@@ -242,6 +242,10 @@ impl Host for Envoy {
         status.and_then(|status| status.parse().ok()).unwrap_or(0)
     }
 
+    fn response_header(&mut self, context: ContextId, name: &str) -> Option<String> {
+        self.header(context, MapType::HttpResponseHeaders, name)
+    }
+
     fn set_response_header(&mut self, context: ContextId, name: &str, value: Option<&str>) {
         self.on(context, || envoy::set_map_value(MapType::HttpResponseHeaders, name, value));
     }

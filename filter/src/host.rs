@@ -59,6 +59,9 @@ pub trait Host {
     fn refuse(&mut self, context: ContextId, refusal: &Refusal);
 
     fn status(&mut self, context: ContextId) -> u16;
+    fn response_header(&mut self, _context: ContextId, _name: &str) -> Option<String> {
+        None
+    }
     fn set_response_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
     fn response_chunk(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8>;
     fn replace_response_chunk(&mut self, context: ContextId, length: usize, with: &[u8]);

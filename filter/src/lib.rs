@@ -7,6 +7,7 @@
 
 #[cfg(target_arch = "wasm32")]
 mod abi;
+mod closers;
 mod config;
 mod host;
 mod link;

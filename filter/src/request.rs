@@ -97,7 +97,7 @@ impl Request {
     /// Asks Envoy where the request went, unless the response has already told.
     pub fn locate(&mut self, host: &mut impl Host) {
         if self.sent_us.is_some()
-            && self.response.status().is_none()
+            && !self.response.has_begun()
             && let Some(upstream) = host.upstream(self.context)
         {
             self.report.endpoint = Some(upstream);
@@ -120,7 +120,7 @@ impl Request {
         }
     }
 
-    /// Sees a chunk go by, and says whether it is the first.
+    /// Sees a chunk go by, and says whether it brings the first token.
     pub fn response_chunk(&mut self, host: &mut impl Host, size: usize, end_of_stream: bool) -> bool {
         let is_first = self.response.chunk(size, |range| host.response_chunk(self.context, range));
         if is_first {

@@ -93,6 +93,7 @@ impl Worker {
                 self.set_phase(context, Phase::Routed);
                 if let Some(request) = self.requests.get_mut(&context) {
                     request.follow(host, route);
+                    self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
                 }
             }
             Verdict::Refuse(refusal) => self.refuse(host, context, &refusal),

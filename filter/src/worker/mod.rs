@@ -10,6 +10,7 @@ use usher_wire::{Ask, CallKind, Fallback, Phase, Refusal, Report, SMALL_BODY_BYT
 
 use crate::{
     Config, ContextId, Counter, Flow, Host,
+    closers::SilentClosers,
     link::{Link, Purpose, Token},
     models,
     request::Request,
@@ -30,6 +31,7 @@ pub struct Worker {
     /// The sum of all requests' [`Request::budget_bytes`].
     budget_used: u64,
     last_id: u64,
+    closers: SilentClosers,
     outbox: Outbox,
     clock: clock::Clock,
 }
@@ -52,6 +54,7 @@ impl Worker {
             waiting: 0,
             budget_used: 0,
             last_id: 0,
+            closers: SilentClosers::default(),
             outbox: Outbox::default(),
             clock: clock::Clock::start(host),
         }
@@ -112,6 +115,9 @@ impl Worker {
         let Some(request) = self.requests.get_mut(&context) else { return };
         let expected = request.report.endpoint.clone();
         request.response_began(host, end_of_stream);
+        if let Some(endpoint) = &request.report.endpoint {
+            self.closers.learn(host, context, endpoint);
+        }
         if request.report.endpoint != expected {
             self.changed(host, context);
         }
@@ -185,6 +191,7 @@ impl Worker {
             known => models::destinations(known, &request.body(host), request.report.id),
         };
         request.address(host, destinations.as_deref());
+        self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
         if unread {
             host.set_request_header(context, UNBUFFERED_HEADER, Some("1"));
         }

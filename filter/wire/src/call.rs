@@ -88,7 +88,8 @@ pub struct Report {
     pub phase: Phase,
     /// Where the request is being served, as far as is known.
     pub endpoint: Option<String>,
-    /// Microseconds from leaving the filter to the first byte of the response's body.
+    /// Microseconds from leaving the filter to the first token: the first event that carries output, or the first byte
+    /// of a response that is not a stream of events. An error has none.
     pub first_byte_us: Option<u64>,
     pub end: Option<End>,
 }
@@ -137,11 +138,11 @@ impl Fallback {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct End {
-    /// 0 if no response began.
+    /// 0 if no response began. If a 200 carried an error, this is the error's own status.
     pub status: u16,
     /// Envoy's `response.flags`. A response that is cut short keeps its status, and only these tell.
     pub flags: u64,
-    /// Whether the response reached its end.
+    /// Whether the response reached its end, or a stream its last event.
     pub complete: bool,
     /// Whether the response is a 404 that speaks of the model.
     pub model_not_found: bool,

@@ -50,6 +50,8 @@
 
 mod answer;
 mod call;
+mod errors;
+mod events;
 mod frame;
 mod limits;
 mod response;

@@ -2,61 +2,109 @@
 
 use std::{ops::Range, time::Duration};
 
-use crate::{End, Tail};
+use crate::{
+    End, Tail, errors,
+    events::{Ending, Events},
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct ResponseTracker {
     end: End,
-    /// Kept only if the response is worth reading.
+    body: Body,
+    /// Kept only if the response should carry token counts, or may say that its model does not exist.
     tail: Option<Tail>,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Body {
+    #[default]
+    NotBegun,
+    Events(Events),
+    /// Anything else that is not an error. It is output from its first byte.
+    Output,
+    Error,
 }
 
 impl ResponseTracker {
     /// To `read_usage` costs a copy of the end of each chunk.
     pub fn new(read_usage: bool) -> Self {
-        Self { end: End::default(), tail: read_usage.then(Tail::default) }
+        Self { tail: read_usage.then(Tail::default), ..Self::default() }
     }
 
-    /// The response's status, once it has begun.
-    pub fn status(&self) -> Option<u16> {
-        Some(self.end.status).filter(|&status| status > 0)
+    pub fn has_begun(&self) -> bool {
+        self.end.status > 0
     }
 
     pub fn begin(&mut self, status: u16) {
         self.end.status = status;
-        if status == 404 {
-            self.tail = Some(Tail::default());
+        if status >= 400 {
+            (self.body, self.tail) = (Body::Error, (status == 404).then(Tail::default));
         }
     }
 
-    /// Sees a chunk of `size` bytes go by, and says whether it is the first. `read` gives the part that is wanted.
-    pub fn chunk<B: AsRef<[u8]>>(&mut self, size: usize, read: impl FnOnce(Range<usize>) -> B) -> bool {
+    /// Sees a chunk of `size` bytes go by, and says whether it brings the first token. `read` gives a part of it.
+    pub fn chunk<B: AsRef<[u8]>>(&mut self, size: usize, mut read: impl FnMut(Range<usize>) -> B) -> bool {
         if size == 0 {
             return false;
         }
-        if let Some(tail) = &mut self.tail {
-            tail.push(read(size.saturating_sub(Tail::BYTES)..size).as_ref());
-        }
         self.end.chunks = self.end.chunks.saturating_add(1);
         self.end.reply_bytes += size as u64;
-        self.end.chunks == 1
+        let had_output = self.has_output();
+        // Each read is a call to Envoy and a copy, so bytes that are in hand are not read again.
+        let mut whole = None;
+        if matches!(self.body, Body::NotBegun) {
+            let start = read(0..size.min(Tail::BYTES));
+            self.recognise(start.as_ref());
+            whole = (size <= Tail::BYTES).then_some(start);
+        }
+        if let Body::Events(events) = &mut self.body {
+            events.push(whole.get_or_insert_with(|| read(0..size)).as_ref());
+        }
+        if let Some(tail) = &mut self.tail {
+            tail.push(whole.unwrap_or_else(|| read(size.saturating_sub(Tail::BYTES)..size)).as_ref());
+        }
+        self.has_output() && !had_output
     }
 
-    /// The response has reached its end.
+    /// The server has ended the response.
     pub fn complete(&mut self) {
         self.end.complete = true;
     }
 
     /// How the response ended. `flags` gives Envoy's `response.flags`, and is called only if they matter.
-    pub fn end(&self, duration: Duration, flags: impl FnOnce() -> u64) -> End {
+    pub fn end(&mut self, duration: Duration, flags: impl FnOnce() -> u64) -> End {
         let mut end = End { duration_us: duration.as_micros() as u64, ..self.end };
-        if !end.complete || end.status >= 400 {
-            end.flags = flags();
+        let ending = if let Body::Events(events) = &mut self.body { events.ending(end.complete) } else { None };
+        match ending {
+            Some(Ending::Failed(status)) => end.status = status,
+            // A client may leave as soon as it has the last event.
+            Some(Ending::Whole) => end.complete = true,
+            None if !end.complete || end.status >= 400 => end.flags = flags(),
+            None => {}
         }
         if let Some(tail) = &self.tail {
             end.usage = tail.usage();
             end.model_not_found = end.status == 404 && tail.mentions_model();
         }
         end
+    }
+
+    fn recognise(&mut self, start: &[u8]) {
+        self.body = if Events::may_begin(start) {
+            Body::Events(Events::default())
+        } else if errors::is_error(start) {
+            self.end.status = errors::status(start);
+            Body::Error
+        } else {
+            Body::Output
+        };
+    }
+
+    fn has_output(&self) -> bool {
+        match &self.body {
+            Body::Events(events) => events.has_output(),
+            Body::Output => true,
+            Body::NotBegun | Body::Error => false,
+        }
     }
 }

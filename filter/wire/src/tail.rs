@@ -3,6 +3,8 @@
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
+use crate::errors;
+
 /// The token counts in a response.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
@@ -41,7 +43,7 @@ impl Tail {
 
     /// Tells "the model does not exist" from a 404 for a wrong path.
     pub fn mentions_model(&self) -> bool {
-        self.0.windows(6).any(|word| word.eq_ignore_ascii_case(b"model ") || word == b"model_")
+        errors::is_model_not_found(&self.0)
     }
 }
 
@@ -117,5 +119,9 @@ mod tests {
         assert!(tail(r#"{"error":{"message":"The model `a` does not exist."}}"#, 9).mentions_model());
         assert!(tail(r#"{"error":{"code":"model_not_found"}}"#, 9).mentions_model());
         assert!(!tail(r#"{"detail":"Not Found"}"#, 9).mentions_model());
+        for id in ["resp_model_1", "The model `a` does not exist."] {
+            let echo = format!(r#"{{"error":{{"message":"Response with id '{id}' not found.","code":404}}}}"#);
+            assert!(!tail(&echo, 9).mentions_model(), "{id}");
+        }
     }
 }

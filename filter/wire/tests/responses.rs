@@ -1,0 +1,124 @@
+//! Responses in the forms that vLLM, SGLang, TGI and llama.cpp give them, cut into chunks of every size.
+
+use std::time::Duration;
+
+use usher_wire::{End, ResponseTracker};
+
+const ROLE: &str =
+    r#"data: {"id":"c","choices":[{"index":0,"delta":{"role":"assistant","content":""},"finish_reason":null}]}"#;
+const TOKEN: &str = r#"data: {"id":"c","choices":[{"index":0,"delta":{"content":"Hi"},"finish_reason":null}]}"#;
+const FINISH: &str = r#"data: {"id":"c","choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}"#;
+const DONE: &str = "data: [DONE]";
+const CREATED: &str = "event: response.created\ndata: {\"response\":{\"error\":null},\"type\":\"response.created\"}";
+const TEXT_DELTA: &str = "event: response.output_text.delta\ndata: {\"delta\":\"Hi\"}";
+const MESSAGE_START: &str = "event: message_start\ndata: {\"type\":\"message_start\"}";
+const BLOCK_DELTA: &str = "event: content_block_delta\ndata: {\"type\":\"content_block_delta\"}";
+
+/// Which event brought the first token, and how the response ended. Unless the server `closes`, the client leaves.
+#[track_caller]
+fn read(status: u16, events: &[&str], closes: bool) -> (Option<usize>, End) {
+    let read = |cut: usize, line_end: &str| {
+        let (mut tracker, mut first_token) = (ResponseTracker::new(true), None);
+        tracker.begin(status);
+        for (number, event) in events.iter().enumerate() {
+            for chunk in format!("{event}\n\n").replace('\n', line_end).as_bytes().chunks(cut) {
+                if tracker.chunk(chunk.len(), |range| &chunk[range]) {
+                    assert_eq!(first_token.replace(number), None, "two first tokens");
+                }
+            }
+        }
+        if closes {
+            tracker.complete();
+        }
+        (first_token, End { chunks: 0, reply_bytes: 0, ..tracker.end(Duration::ZERO, || 0) })
+    };
+    let whole = read(usize::MAX, "\n");
+    for (cut, line_end) in [(1, "\n"), (7, "\r\n"), (5000, "\n")] {
+        assert_eq!(read(cut, line_end), whole, "in chunks of {cut}");
+    }
+    whole
+}
+
+#[test]
+fn the_first_token_is_the_first_event_with_output() {
+    let long_instructions = format!("event: response.created\ndata: {{\"instructions\":\"{}\"}}", "x".repeat(20_000));
+    let streams: [&[&str]; 11] = [
+        &[ROLE, TOKEN],
+        &[": keep-alive", "", r#"data: {"choices":[]}"#, TOKEN],
+        &[ROLE, r#"data: {"choices":[{"delta":{"content":null,"reasoning_content":"Hm"}}]}"#],
+        &[r#"data: {"choices":[{"delta":{"tool_calls":[]}}]}"#, r#"data: {"choices":[{"delta":{"tool_calls":[{}]}}]}"#],
+        &[r#"data: {"choices":[{"text":""}]}"#, r#"data: {"choices":[{"text":"Hi"}]}"#],
+        &[ROLE, FINISH],
+        &[CREATED, "event: response.in_progress\ndata: {}", "event: response.output_item.added\ndata: {}", TEXT_DELTA],
+        &[&long_instructions, "event: response.reasoning_text.delta\ndata: {}"],
+        &[r#"data: {"type": "response.created"}"#, r#"data: {"type": "response.function_call_arguments.delta"}"#],
+        &[MESSAGE_START, "event: ping\ndata: {}", "event: content_block_start\ndata: {}", BLOCK_DELTA],
+        &[r#"data:{"index":1,"token":{"id":5,"text":"Hi"}}"#],
+    ];
+    for events in streams {
+        assert_eq!(read(200, events, false).0, Some(events.len() - 1), "{events:?}");
+    }
+}
+
+#[test]
+fn a_whole_response_is_output_from_its_first_byte_unless_it_is_an_error() {
+    for body in [r#"{"error":null,"output":[]}"#, "data is not a field here", "RIFF"] {
+        let (first_token, end) = read(200, &[body], true);
+        assert_eq!((first_token, end.status, end.complete), (Some(0), 200, true), "{body}");
+    }
+    assert_eq!(read(400, &[r#"{"error":{"message":"too long"}}"#], true).0, None);
+
+    let (mut tracker, body) = (ResponseTracker::new(false), br#"{"error":{"message":"no","code":503}}"#);
+    tracker.begin(200);
+    assert!(!tracker.chunk(body.len(), |range| &body[range]));
+    assert_eq!(tracker.end(Duration::ZERO, || 0).status, 503);
+}
+
+#[test]
+fn an_error_event_is_a_failure_with_its_code() {
+    for (error, status) in [
+        (
+            r#"data: {"error":{"message":"EngineCore encountered an issue","type":"InternalServerError","code":500}}"#,
+            500,
+        ),
+        (r#"data: {"error": {"object": "error", "message": "too long", "code": 400}}"#, 400),
+        (r#"data: {"object":"error","message":"busy","code":503}"#, 503),
+        (r#"data:{"error":"Model is overloaded","error_type":"overloaded"}"#, 429),
+        (r#"data:{"error":{"message":"Request failed during generation","http_status_code":424}}"#, 424),
+        (r#"error: {"code":400,"message":"the request exceeds the context"}"#, 400),
+        ("event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}", 529),
+        ("event: response.failed\ndata: {\"response\":{\"error\":{\"code\":\"server_error\"}}}", 500),
+        (r#"data: {"error":{"code":7}}"#, 500),
+    ] {
+        let (first_token, end) = read(200, &[ROLE, error, DONE], true);
+        assert_eq!((first_token, end.status), (None, status), "{error}");
+        assert_eq!(read(200, &[TOKEN, TOKEN, error], false).1.status, status, "{error}");
+    }
+}
+
+#[test]
+fn what_a_model_writes_is_neither_an_error_nor_an_end() {
+    let quoting = r#"data: {"choices":[{"delta":{"content":"data: [DONE]\ndata: {\"error\":{\"code\":500}}"}}]}"#;
+    let (_, end) = read(200, &[quoting, quoting], false);
+    assert_eq!((end.status, end.complete), (200, false));
+}
+
+#[test]
+fn a_stream_is_whole_at_its_last_event_and_not_before() {
+    let completed = format!("event: response.completed\ndata: {{\"output\":\"{}\"}}", "x".repeat(20_000));
+    let streams: [&[&str]; 3] = [
+        &[TOKEN, DONE],
+        &[CREATED, TEXT_DELTA, &completed],
+        &[MESSAGE_START, BLOCK_DELTA, "event: message_stop\ndata: {}"],
+    ];
+    for events in streams {
+        let ended = |events, closes| (read(200, events, closes).1.status, read(200, events, closes).1.complete);
+        assert_eq!(ended(events, false), (200, true), "{events:?}");
+        let cut_short = &events[..events.len() - 1];
+        assert_eq!([ended(cut_short, false), ended(cut_short, true)], [(200, false), (502, true)], "{events:?}");
+    }
+    assert_eq!(read(200, &[": keep-alive"], true).1.status, 502);
+    for has_no_last_event in [&[TOKEN, FINISH][..], &[r#"data:{"token":{"text":"Hi"}}"#]] {
+        assert_eq!(read(200, has_no_last_event, true).1.status, 200);
+    }
+}
