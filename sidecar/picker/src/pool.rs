@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use foldhash::{HashMap, HashSet};
 
 use crate::{
-    Effect, Endpoint, Request,
+    Effect, Endpoint, Output, Request,
     catalog::Catalog,
     clock::Moment,
     endpoint::{EndpointId, EndpointState, ServedModels},
@@ -55,7 +55,7 @@ impl Pool {
         self.by_id.get(&id).is_some_and(|&position| position < self.members)
     }
 
-    pub fn replace(&mut self, mut identities: Vec<Endpoint>, now: Moment, effects: &mut Vec<Effect>) {
+    pub fn replace(&mut self, mut identities: Vec<Endpoint>, now: Moment, effects: &mut Vec<Output>) {
         identities.sort_by_key(|identity| identity.address);
         identities.dedup_by_key(|identity| identity.address);
         let ease_in_from = self.members().iter().any(|endpoint| endpoint.load().requests > 0).then_some(now);
@@ -104,7 +104,7 @@ impl Pool {
     }
 
     /// Ejects or restores an endpoint whose health has changed. A fault that all endpoints share ejects none.
-    pub fn review(&mut self, address: SocketAddr, now: Moment, effects: &mut Vec<Effect>) {
+    pub fn review(&mut self, address: SocketAddr, now: Moment, effects: &mut Vec<Output>) {
         let Some(&position) = self.by_address.get(&address).filter(|&&position| position < self.members) else {
             return;
         };
@@ -114,25 +114,23 @@ impl Pool {
         } else if !health.is_ejected() && self.members().iter().any(|endpoint| endpoint.health().is_sound()) {
             let endpoint = &mut self.endpoints[position];
             let reason = endpoint.health_mut().eject(now);
-            effects.push(Effect::Ejected { name: endpoint.identity().name.clone(), address, reason });
+            effects.push(Effect::Ejected { name: endpoint.identity().name.clone(), address, reason }.into());
         }
     }
 
     /// Ends all ejections if the endpoints that were left to do the work have gone.
-    pub fn review_all(&mut self, now: Moment, effects: &mut Vec<Effect>) {
+    pub fn review_all(&mut self, now: Moment, effects: &mut Vec<Output>) {
         if self.members().iter().all(|endpoint| endpoint.health().is_ejected()) {
             (0..self.members).for_each(|position| self.restore(position, now, effects));
         }
     }
 
-    fn restore(&mut self, position: usize, now: Moment, effects: &mut Vec<Effect>) {
+    fn restore(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
         let endpoint = &mut self.endpoints[position];
         if let Some(after) = endpoint.health_mut().restore(now) {
-            effects.push(Effect::Restored {
-                name: endpoint.identity().name.clone(),
-                address: endpoint.address(),
-                after,
-            });
+            effects.push(
+                Effect::Restored { name: endpoint.identity().name.clone(), address: endpoint.address(), after }.into(),
+            );
         }
     }
 
@@ -189,7 +187,7 @@ impl Pool {
     pub fn update_models(
         &mut self,
         address: SocketAddr,
-        effects: &mut Vec<Effect>,
+        effects: &mut Vec<Output>,
         edit: impl FnOnce(&mut ServedModels) -> bool,
     ) -> bool {
         let Some(&position) = self.by_address.get(&address) else { return false };
@@ -212,11 +210,11 @@ impl Pool {
         changed
     }
 
-    fn models_changed(&mut self, effects: &mut Vec<Effect>) {
+    fn models_changed(&mut self, effects: &mut Vec<Output>) {
         let mut denied = self.denying.iter().flat_map(|id| self.endpoints[self.by_id[id]].models().denied());
         let routes_by_model = self.is_mixed() || denied.any(|model| self.serves(model));
         if std::mem::replace(&mut self.routes_by_model, routes_by_model) || routes_by_model {
-            effects.push(Effect::ModelMapChanged);
+            effects.push(Effect::ModelMapChanged.into());
         }
     }
 

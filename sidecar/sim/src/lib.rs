@@ -6,7 +6,9 @@
 mod content;
 pub mod engine;
 mod generate;
+pub mod harm;
 mod replay;
+mod server;
 mod summary;
 pub mod trace;
 mod turn;
@@ -14,6 +16,7 @@ mod workload;
 
 pub use content::Content;
 pub use replay::{Setup, replay};
+pub use server::{Fault, Page, Server};
 /// The name of [`Response`] in release 0.1.
 pub use summary::Response as Reply;
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};

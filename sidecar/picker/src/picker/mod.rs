@@ -10,7 +10,7 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 use foldhash::HashMap;
 
 use crate::{
-    Config, Effect, Endpoint, EndpointView, Event, Metrics, PoolSnapshot, QueueView, RequestId,
+    Config, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView, RequestId,
     clock::{Clock, Moment},
     in_flight::InFlight,
     lookup::Lookup,
@@ -73,7 +73,7 @@ pub struct Picker {
     last_pass: Moment,
     next_pass: Option<Moment>,
     ranking: Ranking,
-    effects: Vec<Effect>,
+    effects: Vec<Output>,
 }
 
 impl Picker {
@@ -96,9 +96,29 @@ impl Picker {
         }
     }
 
-    /// Any event may decide any waiting request.
+    /// [`Self::process`], for a caller that knows only [`Event`] and [`Effect`].
     pub fn handle(&mut self, event: Event, now: Instant) -> impl Iterator<Item = Effect> + '_ {
+        self.process(event.into(), now).filter_map(|output| match output {
+            Output::Effect(effect) => Some(effect),
+            _ => None,
+        })
+    }
+
+    /// Any input may decide any waiting request.
+    pub fn process(&mut self, input: Input, now: Instant) -> impl Iterator<Item = Output> + '_ {
         let now = self.clock.advance(now);
+        match input {
+            Input::Event(event) => self.apply(event, now),
+            Input::Arrive { id, request, .. } => self.arrive(id, request, now),
+            Input::Scraped { address, metrics, .. } => self.scraped(address, metrics, now),
+            Input::End { id, outcome, .. } => self.end(id, &outcome, now),
+        }
+        self.settle_lookups(now);
+        self.dispatch(now);
+        self.effects.drain(..)
+    }
+
+    fn apply(&mut self, event: Event, now: Moment) {
         match event {
             Event::Pool(endpoints) => self.set_pool(endpoints, now),
             Event::Scraped { address, metrics } => self.scraped(address, metrics, now),
@@ -114,9 +134,6 @@ impl Picker {
             Event::End { id, outcome } => self.end(id, &outcome, now),
             Event::Tick => {}
         }
-        self.settle_lookups(now);
-        self.dispatch(now);
-        self.effects.drain(..)
     }
 
     /// When to send [`Event::Tick`], unless another event comes first.

@@ -41,7 +41,7 @@ impl Picker {
     pub(super) fn settle_lookups(&mut self, now: Moment) {
         let parked = self.lookup.take_for_review(now);
         if self.lookup.take_refresh(now) {
-            self.effects.push(Effect::RefreshModels);
+            self.effects.push(Effect::RefreshModels.into());
         }
         if parked.is_empty() {
             return;

@@ -131,11 +131,11 @@ impl Picker {
         self.requests.insert(id, in_flight);
         self.queue.charge(flow, size.total_tokens().0 as i64);
         self.turn += 1;
-        self.effects.push(Effect::Route { id, pick });
+        self.effects.push(Effect::Route { id, pick }.into());
     }
 
     pub(super) fn refuse(&mut self, id: RequestId, reason: RefusalReason, now: Moment) {
-        self.effects.push(Effect::Refuse { id, refusal: self.refusal(reason, now) });
+        self.effects.push(Effect::Refuse { id, refusal: self.refusal(reason, now) }.into());
         self.queue.remove(id);
     }
 

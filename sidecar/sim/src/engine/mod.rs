@@ -2,6 +2,7 @@
 //! how long the next step takes, lets that time pass, and collects what the step produced.
 
 mod cache;
+mod spec;
 #[cfg(test)]
 mod tests;
 
@@ -11,10 +12,8 @@ use std::{
 };
 
 use self::cache::{Cache, Lease};
+pub use self::spec::{Hardware, Limits};
 use crate::Content;
-
-const MAX_SEQUENCES: usize = 256;
-const STEP_TOKENS: u32 = 8192;
 
 // An 8B model on one H100, in milliseconds.
 const STEP_MS: f64 = 7.0;
@@ -23,20 +22,15 @@ const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
 const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
 const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
-/// How an engine differs from the reference one, which is the default.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hardware {
-    /// At 2, prompts are read twice as fast.
-    pub prefill_speed: f64,
-    /// At 2, a step without prefill takes half as long.
-    pub decode_speed: f64,
-    pub kv_tokens: u64,
-}
-
-impl Default for Hardware {
-    fn default() -> Self {
-        Self { prefill_speed: 1.0, decode_speed: 1.0, kv_tokens: 467_280 }
-    }
+/// What an engine has done since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    pub generated_tokens: u64,
+    /// Of finished requests, as vLLM counts: the prompt tokens that were computed, and the time from each request's
+    /// first step to its first token.
+    pub prefilled_tokens: u64,
+    pub prefill_time: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +61,7 @@ struct Sequence {
     output_tokens: u32,
     /// How much of the prompt is computed once the step under way ends.
     computed: u32,
+    prefill_time: Duration,
 }
 
 impl Sequence {
@@ -83,6 +78,8 @@ impl Sequence {
 #[derive(Debug)]
 pub struct Engine {
     hardware: Hardware,
+    limits: Limits,
+    totals: Totals,
     cache: Cache,
     waiting: VecDeque<Job>,
     /// The first waiting request did not fit, and no request has left since.
@@ -96,8 +93,14 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(hardware: Hardware) -> Self {
+        Self::with_limits(hardware, Limits::default())
+    }
+
+    pub fn with_limits(hardware: Hardware, limits: Limits) -> Self {
         Self {
             hardware,
+            limits,
+            totals: Totals::default(),
             cache: Cache::new(hardware.kv_tokens),
             waiting: VecDeque::new(),
             full: false,
@@ -110,6 +113,16 @@ impl Engine {
 
     pub fn hardware(&self) -> Hardware {
         self.hardware
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    /// From the next step on, the engine is `factor` times as fast as it was.
+    pub fn change_speed(&mut self, factor: f64) {
+        self.hardware.prefill_speed *= factor;
+        self.hardware.decode_speed *= factor;
     }
 
     pub fn waiting(&self) -> u32 {
@@ -130,11 +143,14 @@ impl Engine {
         self.decoding.values().map(|sequence| sequence.id)
     }
 
-    /// Queues a request, and says so, unless it is larger than the whole KV cache.
+    /// Queues a request, and says so, unless it is larger than the context limit or the whole KV cache.
     #[must_use]
     pub fn submit(&mut self, mut job: Job) -> bool {
         job.output_tokens = job.output_tokens.max(1);
-        let fits = job.kv_tokens() <= self.hardware.kv_tokens;
+        let fits = job.kv_tokens() <= self.hardware.kv_tokens.min(self.limits.context_tokens.into());
+        if !self.limits.prefix_caching {
+            job.prompt = job.prompt.salted(job.id);
+        }
         self.waiting.extend(fits.then_some(job));
         fits
     }
@@ -155,7 +171,7 @@ impl Engine {
 
     /// Plans a step, decodes first and then prefill in order of arrival, and says how long it takes. `None` if idle.
     pub fn begin_step(&mut self) -> Option<Duration> {
-        let mut budget = STEP_TOKENS - self.decoding.len() as u32;
+        let mut budget = self.limits.batch_tokens.saturating_sub(self.decoding.len() as u32);
         let mut prefill_ms = 0.0;
         let mut next = 0;
         while budget > 0 && (next < self.prefilling.len() || self.admit()) {
@@ -171,7 +187,9 @@ impl Engine {
             + DECODE_MS_PER_SEQUENCE * self.decoding.len() as f64
             + DECODE_MS_PER_CONTEXT_TOKEN * self.decoding_context as f64;
         let ms = prefill_ms / self.hardware.prefill_speed + decode_ms / self.hardware.decode_speed;
-        (self.running() > 0).then(|| Duration::from_nanos((ms * 1e6) as u64))
+        let step = Duration::from_nanos((ms * 1e6) as u64);
+        self.prefilling.iter_mut().for_each(|sequence| sequence.prefill_time += step);
+        (self.running() > 0).then_some(step)
     }
 
     /// Ends the step that [`Self::begin_step`] planned.
@@ -183,9 +201,12 @@ impl Engine {
             self.decoding_context += u64::from(sequence.prompt_tokens) + 1;
             self.decoding.insert((self.steps + u64::from(sequence.output_tokens) - 1, sequence.id), sequence);
         }
+        self.totals.generated_tokens += self.decoding.len() as u64;
         while let Some(entry) = self.decoding.first_entry().filter(|entry| entry.key().0 <= self.steps) {
             let sequence = entry.remove();
             report(Progress::Finished { id: sequence.id });
+            self.totals.prefilled_tokens += u64::from(sequence.prompt_tokens - sequence.cached_tokens());
+            self.totals.prefill_time += sequence.prefill_time;
             self.decoding_context -= sequence.final_context();
             self.cache.release(sequence.lease, 0);
             self.full = false;
@@ -195,14 +216,15 @@ impl Engine {
     /// Starts the first waiting request if it fits. All before it finish their prefill in this step, so what it finds
     /// in the cache is computed by the time that it is needed.
     fn admit(&mut self) -> bool {
-        let has_room = !self.full && (self.running() as usize) < MAX_SEQUENCES;
+        let has_room = !self.full && self.running() < self.limits.slots;
         let Some(job) = self.waiting.front().filter(|_| has_room) else { return false };
         let Some(lease) = self.cache.lease(&job.prompt, job.output_tokens) else {
             self.full = true;
             return false;
         };
         let (prompt_tokens, output_tokens) = (job.prompt.tokens(), job.output_tokens);
-        let mut sequence = Sequence { id: job.id, lease, prompt_tokens, output_tokens, computed: 0 };
+        let mut sequence =
+            Sequence { id: job.id, lease, prompt_tokens, output_tokens, computed: 0, prefill_time: Duration::ZERO };
         sequence.computed = sequence.cached_tokens();
         self.prefilling.push_back(sequence);
         self.waiting.pop_front();

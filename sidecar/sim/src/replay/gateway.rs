@@ -7,7 +7,7 @@ use std::{
 
 use fastrand::Rng;
 use foldhash::HashMap;
-use usher_picker::{Adopted, Effect, Endpoint, Event, Picker, Request, RequestId};
+use usher_picker::{Adopted, Effect, Endpoint, Event, Input, Output, Picker, RANKED, Request, RequestId};
 
 use super::{
     agenda::Agenda,
@@ -54,7 +54,7 @@ pub struct Gateways {
 }
 
 impl Gateways {
-    pub fn new(setup: &Setup, agenda: &mut Agenda<Happening>) -> Self {
+    pub fn new(setup: &Setup) -> Self {
         let mut rng = Rng::with_seed(setup.seed).fork();
         let replica = |_| Replica {
             picker: Picker::new(setup.picker.clone(), rng.u64(..)),
@@ -63,13 +63,14 @@ impl Gateways {
         };
         let replicas = (0..setup.replicas).map(replica).collect();
         let to_share = (setup.shared_store && setup.replicas > 1).then(HashMap::default);
-        let mut gateways = Self { replicas, to_share, epoch: Instant::now(), rng };
+        Self { replicas, to_share, epoch: Instant::now(), rng }
+    }
 
-        let endpoint = |pod| Endpoint { name: format!("pod-{pod}").into(), address: address_of(pod), incarnation: 0 };
-        for replica in 0..setup.replicas {
-            gateways.tell(replica, Event::Pool((0..setup.pods.len()).map(endpoint).collect()), agenda);
+    pub fn set_pool(&mut self, pods: &[usize], agenda: &mut Agenda<Happening>) {
+        let endpoint = |&pod| Endpoint { name: format!("pod-{pod}").into(), address: address_of(pod), incarnation: 0 };
+        for replica in 0..self.replicas.len() {
+            self.tell(replica, Event::Pool(pods.iter().map(endpoint).collect()), agenda);
         }
-        gateways
     }
 
     /// Asks for a verdict, which comes as a [`Happening::Verdict`].
@@ -83,23 +84,25 @@ impl Gateways {
     }
 
     /// Sends an event with the filter's next batch.
-    pub fn report(&mut self, replica: usize, event: Event, agenda: &mut Agenda<Happening>) {
+    pub fn report(&mut self, replica: usize, input: impl Into<Input>, agenda: &mut Agenda<Happening>) {
         let leaves = &mut self.replicas[replica].batch_leaves;
         if *leaves < agenda.now() {
             *leaves = agenda.now() + BATCH.mul_f64(self.rng.f64());
         }
-        let delay = *leaves - agenda.now();
-        match event {
-            Event::FirstByte { id, .. } => self.share(replica, delay, &Event::FirstByte { id, after: None }, agenda),
-            Event::End { .. } => self.share(replica, delay, &event, agenda),
+        let (delay, input) = (*leaves - agenda.now(), input.into());
+        match input {
+            Input::Event(Event::FirstByte { id, .. }) => {
+                self.share(replica, delay, &Event::FirstByte { id, after: None }, agenda)
+            }
+            Input::End { id, outcome, .. } => self.share(replica, delay, &Event::End { id, outcome }, agenda),
             _ => {}
         }
-        agenda.plan(delay, Happening::Gateway(Message::Event { replica, event }));
+        agenda.plan(delay, Happening::Gateway(Message::Input { replica, input }));
     }
 
     pub fn receive(&mut self, message: Message, agenda: &mut Agenda<Happening>) {
         match message {
-            Message::Event { replica, event } => self.tell(replica, event, agenda),
+            Message::Input { replica, input } => self.tell(replica, input, agenda),
             Message::Alarm { replica } => {
                 if self.replicas[replica].alarm.take_if(|alarm| *alarm <= agenda.now()).is_some() {
                     self.tell(replica, Event::Tick, agenda);
@@ -109,20 +112,24 @@ impl Gateways {
     }
 
     /// Hands an event to a picker at once.
-    pub fn tell(&mut self, replica: usize, event: Event, agenda: &mut Agenda<Happening>) {
+    pub fn tell(&mut self, replica: usize, input: impl Into<Input>, agenda: &mut Agenda<Happening>) {
         let now = self.epoch + agenda.now();
-        let effects: Vec<_> = self.replicas[replica].picker.handle(event, now).collect();
-        for effect in effects {
-            let (id, address) = match effect {
-                Effect::Route { id, pick } => (id, pick.candidates.first().map(|best| best.address)),
-                Effect::Refuse { id, .. } => (id, None),
+        let outputs: Vec<_> = self.replicas[replica].picker.process(input.into(), now).collect();
+        for output in outputs {
+            let (id, verdict) = match output {
+                Output::Effect(Effect::Route { id, pick }) => {
+                    let pods = pick.candidates.iter().take(RANKED).map(|candidate| pod_at(candidate.address));
+                    (id, Verdict::Route { pods: pods.collect() })
+                }
+                Output::Effect(Effect::Refuse { id, refusal }) => {
+                    (id, Verdict::Refuse { status: refusal.reason.status() })
+                }
                 _ => continue,
             };
             let load = self.to_share.as_mut().and_then(|to_share| to_share.remove(&id));
-            if let Some((address, load)) = address.zip(load) {
-                self.share(replica, Duration::ZERO, &Event::Adopt { id, address, load }, agenda);
+            if let (Verdict::Route { pods }, Some(load)) = (&verdict, load) {
+                self.share(replica, Duration::ZERO, &Event::Adopt { id, address: address_of(pods[0]), load }, agenda);
             }
-            let verdict = address.map_or(Verdict::Refuse, |address| Verdict::Route { pod: pod_at(address) });
             agenda.plan(Duration::ZERO, Happening::Verdict { flight: id.serial as usize, verdict });
         }
 
@@ -137,7 +144,7 @@ impl Gateways {
 
     fn share(&self, from: usize, delay: Duration, event: &Event, agenda: &mut Agenda<Happening>) {
         for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.to_share.is_some()) {
-            agenda.plan(delay + STORE, Happening::Gateway(Message::Event { replica, event: event.clone() }));
+            agenda.plan(delay + STORE, Happening::Gateway(Message::Input { replica, input: event.clone().into() }));
         }
     }
 }

@@ -1,23 +1,35 @@
 //! What can be on a run's agenda.
 
-use usher_picker::Event;
+use usher_picker::Input;
+
+use super::world::Change;
 
 pub enum Happening {
     Send { client: usize, turn: usize },
+    Retry { call: usize },
+    Timeout { flight: usize },
     Verdict { flight: usize, verdict: Verdict },
+    Connect { flight: usize },
+    ConnectFailed { flight: usize },
     ReachEngine { flight: usize },
-    StepEnd { pod: usize },
+    StepEnd { pod: usize, rank: usize, boots: u32 },
     Scrape { replica: usize, pod: usize },
+    Change(Change),
     Gateway(Message),
 }
 
 pub enum Verdict {
-    Route { pod: usize },
-    Refuse,
+    /// Best first. With none, Envoy chooses.
+    Route {
+        pods: Vec<usize>,
+    },
+    Refuse {
+        status: u16,
+    },
 }
 
 /// Something on its way to a replica's picker.
 pub enum Message {
-    Event { replica: usize, event: Event },
+    Input { replica: usize, input: Input },
     Alarm { replica: usize },
 }

@@ -1,7 +1,9 @@
+use std::time::Duration;
+
 use usher_picker::Policy;
 
 use super::*;
-use crate::{Summary, Trace, Turn, engine::Hardware};
+use crate::{Content, Summary, Trace, Turn, engine::Hardware};
 
 fn chats(setup: &Setup) -> Summary {
     let workload = Workload::new(&Trace::MultiTurn, 40.0, setup.pods.len(), setup.seed);

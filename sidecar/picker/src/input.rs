@@ -1,0 +1,59 @@
+//! Events with the details that [`Event`] has no place for. These types may grow, which that one may not.
+
+use std::{net::SocketAddr, time::Duration};
+
+use crate::{Event, Metrics, Outcome, Request, RequestId};
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Input {
+    Event(Event),
+    /// [`Event::Arrive`].
+    Arrive {
+        id: RequestId,
+        request: Request,
+        details: RequestDetails,
+    },
+    /// [`Event::Scraped`].
+    Scraped {
+        address: SocketAddr,
+        metrics: Metrics,
+        vitals: Vitals,
+    },
+    /// [`Event::End`]. A 4xx counts against an endpoint only if it comes with its `status`.
+    End {
+        id: RequestId,
+        outcome: Outcome,
+        status: Option<u16>,
+    },
+}
+
+impl From<Event> for Input {
+    fn from(event: Event) -> Self {
+        Self::Event(event)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RequestDetails {
+    /// The server answers without its engine, as it does `/tokenize`. Such a request never waits, and its success says
+    /// nothing of the engine.
+    pub auxiliary: bool,
+}
+
+/// What a metrics page says of the server's own state, beside its load.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Vitals {
+    /// How many engines share the port, or 0 if that is unknown.
+    pub engines: u32,
+    /// An engine has put its weights away, and would park requests until it is woken.
+    pub asleep: bool,
+    /// When the server's process started, in seconds since 1970.
+    pub started: Option<f64>,
+    /// The tokens that the server has generated since then.
+    pub generated_tokens: Option<f64>,
+    /// The prompt tokens that it has computed since then, and the time that those took.
+    pub prefilled: Option<(f64, Duration)>,
+}

@@ -1,0 +1,35 @@
+//! Effects, and those that [`Effect`] has no place for. This type may grow, which that one may not.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use crate::Effect;
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Output {
+    Effect(Effect),
+    /// An endpoint fails its requests, but is not ejected: its peers do no better, or too many are out already.
+    Failing {
+        name: Arc<str>,
+        address: SocketAddr,
+        reason: String,
+    },
+    /// An endpoint that was failing serves again.
+    Recovered {
+        name: Arc<str>,
+        address: SocketAddr,
+        after: Duration,
+    },
+    /// An endpoint does not have a model that it lists, and gets no requests for that model for a while.
+    ModelDenied {
+        name: Arc<str>,
+        address: SocketAddr,
+        model: Arc<str>,
+    },
+}
+
+impl From<Effect> for Output {
+    fn from(effect: Effect) -> Self {
+        Self::Effect(effect)
+    }
+}

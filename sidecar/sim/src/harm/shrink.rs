@@ -1,0 +1,72 @@
+//! Takes out of a scenario all that its harm does not need.
+
+use std::time::Duration;
+
+use super::{scenario::Scenario, traffic::Arrivals, trial::Trial};
+use crate::Server;
+
+/// A simpler scenario is kept if it does this share of the original's harm.
+const HARM_KEPT: f64 = 0.8;
+
+const PLAINER_SERVERS: [fn(&mut Server, Server); 9] = [
+    |server, usual| server.page = usual.page,
+    |server, usual| server.opens_early = usual.opens_early,
+    |server, usual| server.delay = usual.delay,
+    |server, usual| server.ranks = usual.ranks,
+    |server, usual| server.limits.slots = usual.limits.slots,
+    |server, usual| server.limits.batch_tokens = usual.limits.batch_tokens,
+    |server, usual| server.limits.prefix_caching = usual.limits.prefix_caching,
+    |server, usual| server.hardware.kv_tokens = usual.hardware.kv_tokens,
+    |server, _| server.hardware.decode_speed = server.hardware.prefill_speed,
+];
+
+const PLAINER_TRAFFIC: [fn(&mut Scenario); 10] = [
+    |scenario| scenario.world.habits.poison = 0.0,
+    |scenario| scenario.world.habits.retries = 0,
+    |scenario| scenario.world.habits.timeout = scenario.world.habits.timeout.max(Some(Duration::from_secs(600))),
+    |scenario| scenario.traffic.oversized = 0.0,
+    |scenario| scenario.traffic.arrivals = Arrivals::Poisson,
+    |scenario| scenario.traffic.turns = 1,
+    |scenario| scenario.traffic.system_tokens = 0,
+    |scenario| scenario.traffic.spread = 1.0,
+    |scenario| scenario.traffic.non_streamed = 0.0,
+    |scenario| scenario.traffic.usage = true,
+];
+
+impl Scenario {
+    /// The simplest scenario found that does about as much harm, and its trial.
+    pub fn shrink(&self) -> (Self, Trial) {
+        let mut best = (self.clone(), self.run());
+        let least = best.1.harm() - best.1.harm().abs() * (1.0 - HARM_KEPT);
+        let is_harmful =
+            |scenario: Self| Some(scenario.run()).filter(|trial| trial.harm() >= least).map(|trial| (scenario, trial));
+        while let Some(simpler) = best.0.simpler().into_iter().find_map(is_harmful) {
+            best = simpler;
+        }
+        best
+    }
+
+    fn simpler(&self) -> Vec<Self> {
+        let edited = |edit: &dyn Fn(&mut Self)| {
+            let mut scenario = self.clone();
+            edit(&mut scenario);
+            scenario
+        };
+        let changes = (0..self.world.changes.len()).map(|index| edited(&|it| _ = it.world.changes.remove(index)));
+        let servers = PLAINER_SERVERS.map(|plainer| {
+            edited(&|it| it.world.servers.iter_mut().for_each(|server| plainer(server, Server::default())))
+        });
+        let traffic = PLAINER_TRAFFIC.map(|plainer| edited(&plainer));
+        let all = changes.chain(servers).chain(traffic).chain([edited(&Self::halve_pool)]);
+        all.filter(|other| (&other.world, &other.traffic) != (&self.world, &self.traffic)).collect()
+    }
+
+    /// Keeps every other pod, with half of the traffic.
+    fn halve_pool(&mut self) {
+        if self.world.servers.len() > 2 {
+            self.world.servers = self.world.servers.iter().copied().step_by(2).collect();
+            self.world.changes.iter_mut().for_each(|change| change.pod /= 2);
+            (self.traffic.rate, self.traffic.requests) = (self.traffic.rate / 2.0, self.traffic.requests / 2);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Clients, which send their turns, give up, and try again.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use fastrand::Rng;
+use usher_picker::Request;
+
+use super::{
+    happening::{Happening, Verdict},
+    run::{Call, Flight, Run},
+};
+use crate::{Fate, Sample, content::mix};
+
+/// The pause before a first retry. It doubles for each further one.
+const BACK_OFF: Duration = Duration::from_millis(500);
+
+impl Run<'_> {
+    pub(super) fn plan_turn(&mut self, client: usize, turn: usize) {
+        if let Some(next) = self.workload.clients[client].turns.get(turn) {
+            self.sends.push(Reverse(self.agenda.now() + next.pause));
+            self.agenda.plan(next.pause, Happening::Send { client, turn });
+        }
+    }
+
+    pub(super) fn send(&mut self, client: usize, turn: usize) {
+        self.sends.pop();
+        let sender = &self.workload.clients[client];
+        let (priority, tenant, sent) = (sender.priority, sender.tenant, &sender.turns[turn]);
+        // The draws depend on the request alone, so that every policy faces the same ones.
+        let mut rng = Rng::with_seed(mix(self.setup.seed, (client as u64) << 32 | turn as u64));
+        let (replica, streamed) = (rng.usize(..self.setup.replicas), rng.f64() >= self.setup.non_streamed);
+        let poison = rng.f64() < self.world.habits.poison;
+
+        let (arrived, prompt_tokens, output_tokens) =
+            (self.agenda.now(), sent.prompt.tokens(), sent.output_tokens.max(1));
+        let sample = Sample { arrived, prompt_tokens, output_tokens, priority, tenant, fate: Fate::Refused };
+        self.calls.push(Call { sample, client, turn, replica, streamed, poison, attempts: 0 });
+        self.attempt(self.calls.len() - 1);
+    }
+
+    pub(super) fn attempt(&mut self, call: usize) {
+        let flight = self.flights.len();
+        self.flights.push(Flight { call, left_gateway: self.agenda.now(), ..Flight::default() });
+        self.calls[call].attempts += 1;
+        if let Some(timeout) = self.world.habits.timeout {
+            self.agenda.plan(timeout, Happening::Timeout { flight });
+        }
+        if self.world.plain {
+            return self
+                .agenda
+                .plan(Duration::ZERO, Happening::Verdict { flight, verdict: Verdict::Route { pods: vec![] } });
+        }
+        let Call { client, turn, replica, streamed, sample: Sample { priority, tenant, .. }, .. } = self.calls[call];
+        let prompt = Arc::new(self.workload.clients[client].turns[turn].prompt.fingerprint(self.setup.seed));
+        let request =
+            Request { body_bytes: prompt.bytes().into(), prompt, streamed, priority, tenant, ..<_>::default() };
+        self.gateways.ask(replica, flight, request, &mut self.agenda);
+    }
+
+    /// An attempt has failed with a status, or with none by a timeout.
+    pub(super) fn retry_or_give_up(&mut self, call: usize, status: Option<u16>) {
+        let attempts = self.calls[call].attempts;
+        if attempts <= self.world.habits.retries && matches!(status, None | Some(429 | 500..)) {
+            self.agenda.plan(BACK_OFF * (1 << (attempts - 1)), Happening::Retry { call });
+        } else {
+            self.end_call(call, if status == Some(400) { Fate::TooLong } else { Fate::Refused });
+        }
+    }
+
+    pub(super) fn end_call(&mut self, call: usize, fate: Fate) {
+        self.calls[call].sample.fate = fate;
+        self.ended += 1;
+        self.plan_turn(self.calls[call].client, self.calls[call].turn + 1);
+    }
+}

@@ -1,0 +1,84 @@
+//! The state of a run. Its behaviour is in `clients`, `envoy` and `serving`, in the order that a request meets them.
+
+use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+
+use fastrand::Rng;
+use usher_picker::Input;
+
+use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup, world::World};
+use crate::{Sample, Workload};
+
+/// One turn of one client, over all its attempts.
+pub struct Call {
+    /// A call that failed in any way but by its length has the fate of a refused one.
+    pub sample: Sample,
+    pub client: usize,
+    pub turn: usize,
+    pub(super) replica: usize,
+    pub(super) streamed: bool,
+    pub(super) poison: bool,
+    pub(super) attempts: u32,
+}
+
+/// One attempt at a call.
+#[derive(Default)]
+pub struct Flight {
+    pub call: usize,
+    pub is_over: bool,
+    /// The picker's list, and the pods that Envoy has tried.
+    pub ranked: Vec<usize>,
+    pub tried: Vec<usize>,
+    /// Where the flight counts as an active request.
+    pub pod: Option<usize>,
+    pub rank: Option<usize>,
+    pub left_gateway: Duration,
+    pub has_begun: bool,
+    pub first_token: Duration,
+    pub cached_tokens: u32,
+}
+
+pub struct Run<'a> {
+    pub world: &'a World,
+    pub workload: &'a Workload,
+    pub setup: &'a Setup,
+    pub agenda: Agenda<Happening>,
+    pub gateways: Gateways,
+    pub pods: Vec<Pod>,
+    /// The pods in the pool, in order.
+    pub members: Vec<usize>,
+    pub calls: Vec<Call>,
+    pub flights: Vec<Flight>,
+    /// How many calls have ended.
+    pub ended: usize,
+    /// When the turns that are planned will be sent.
+    pub sends: BinaryHeap<Reverse<Duration>>,
+    pub rng: Rng,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(world: &'a World, workload: &'a Workload, setup: &'a Setup) -> Self {
+        let (mut agenda, mut rng, mut gateways) = (Agenda::new(), Rng::with_seed(setup.seed), Gateways::new(setup));
+        let pods: Vec<_> = world.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
+        let members: Vec<_> = (0..pods.len()).filter(|&pod| world.is_member_at_first(pod)).collect();
+        gateways.set_pool(&members, &mut agenda);
+        for replica in (0..setup.replicas).filter(|_| !world.plain) {
+            for pod in 0..pods.len() {
+                agenda.plan(setup.scrape_period().mul_f64(rng.f64()), Happening::Scrape { replica, pod });
+            }
+        }
+        world.changes.iter().for_each(|&change| agenda.plan(change.at, Happening::Change(change)));
+        let (calls, flights, sends) = Default::default();
+        Self { world, workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng }
+    }
+
+    pub fn call_of(&self, flight: usize) -> &Call {
+        &self.calls[self.flights[flight].call]
+    }
+
+    /// Has the filter report on a flight, if there is a filter.
+    pub fn report(&mut self, flight: usize, input: impl Into<Input>) {
+        if !self.world.plain {
+            self.gateways.report(self.call_of(flight).replica, input, &mut self.agenda);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Model servers: they take requests, step their engines, are scraped, and break.
+
+use std::{cmp::Reverse, time::Duration};
+
+use usher_picker::{Event, Input};
+
+use super::{
+    envoy::CONNECT_TIMEOUT,
+    gateway::address_of,
+    happening::Happening,
+    run::Run,
+    world::{Change, ChangeKind},
+};
+use crate::{
+    Fault,
+    engine::{Job, Progress},
+};
+
+impl Run<'_> {
+    pub(super) fn connect(&mut self, flight: usize) {
+        let Some(pod) = self.flights[flight].pod else { return };
+        let server = self.pods[pod].server;
+        match self.pods[pod].fault {
+            Some(Fault::Crash) => self.connect_failed(flight),
+            Some(Fault::Vanish) => self.agenda.plan(CONNECT_TIMEOUT, Happening::ConnectFailed { flight }),
+            Some(Fault::Status { status, share }) if self.rng.f64() < share => self.answer_error(flight, status),
+            Some(Fault::ErrorEvent) => self.answer_error(flight, 500),
+            _ if self.call_of(flight).poison => self.answer_error(flight, 500),
+            _ => {
+                self.pods[pod].accepted.insert(flight);
+                if server.delay.is_zero() {
+                    self.reach_engine(flight);
+                } else {
+                    self.agenda.plan(server.delay, Happening::ReachEngine { flight });
+                }
+            }
+        }
+    }
+
+    pub(super) fn reach_engine(&mut self, flight: usize) {
+        let Some(pod) = self.flights[flight].pod else { return };
+        let call = self.call_of(flight);
+        let prompt = self.workload.clients[call.client].turns[call.turn].prompt.clone();
+        let (job, streamed) =
+            (Job { id: flight as u64, prompt, output_tokens: call.sample.output_tokens }, call.streamed);
+        let Some(rank) = self.pods[pod].submit(job) else { return self.answer_error(flight, 400) };
+        self.flights[flight].rank = Some(rank);
+        // The worst case: the early event is of a kind that the filter takes for a token.
+        if streamed && self.pods[pod].server.opens_early && self.pods[pod].fault != Some(Fault::Freeze) {
+            self.begin_response(flight);
+        }
+        self.begin_step(pod, rank);
+    }
+
+    fn begin_step(&mut self, pod: usize, rank: usize) {
+        if let Some(duration) = self.pods[pod].begin_step(rank) {
+            self.agenda.plan(duration, Happening::StepEnd { pod, rank, boots: self.pods[pod].boots });
+        }
+    }
+
+    pub(super) fn end_step(&mut self, pod: usize, rank: usize, boots: u32) {
+        if boots != self.pods[pod].boots {
+            return;
+        }
+        for progress in self.pods[pod].end_step(rank) {
+            let (Progress::FirstToken { id, .. } | Progress::Finished { id }) = progress;
+            let (index, flight) = (id as usize, &mut self.flights[id as usize]);
+            match progress {
+                _ if flight.is_over => {}
+                Progress::FirstToken { cached_tokens, .. } => {
+                    (flight.first_token, flight.cached_tokens) = (self.agenda.now(), cached_tokens);
+                    if self.call_of(index).streamed {
+                        self.begin_response(index);
+                    }
+                    if self.pods[pod].fault == Some(Fault::Reset) {
+                        self.answer_error(index, 503);
+                    }
+                }
+                Progress::Finished { .. } => {
+                    flight.rank = None;
+                    self.finish(index);
+                }
+            }
+        }
+        self.begin_step(pod, rank);
+    }
+
+    pub(super) fn scrape(&mut self, replica: usize, pod: usize) {
+        let address = address_of(pod);
+        if self.members.contains(&pod) {
+            if let Some(refusing) = self.pods[pod].port_news(replica) {
+                self.gateways.tell(replica, Event::Refusing { address, refusing }, &mut self.agenda);
+            }
+            if let Some((metrics, vitals)) = self.pods[pod].page(self.agenda.now()) {
+                self.gateways.tell(replica, Input::Scraped { address, metrics, vitals }, &mut self.agenda);
+            }
+        }
+
+        // A trace may have hours of silence, in which all scrapes would give the same values.
+        let next_send = self.sends.peek().filter(|_| self.ended == self.calls.len());
+        let silence = next_send.map_or(Duration::ZERO, |Reverse(at)| *at - self.agenda.now());
+        let period = self.setup.scrape_period();
+        let periods = (silence.div_duration_f64(period) as u32).max(1);
+        self.agenda.plan(period * periods, Happening::Scrape { replica, pod });
+    }
+
+    pub(super) fn change(&mut self, Change { pod, kind, .. }: Change) {
+        match kind {
+            ChangeKind::Join | ChangeKind::Leave => {
+                self.members.retain(|&member| member != pod);
+                self.members.extend((kind == ChangeKind::Join).then_some(pod));
+                self.members.sort_unstable();
+                self.gateways.set_pool(&self.members, &mut self.agenda);
+            }
+            ChangeKind::Break(fault) => self.set_fault(pod, Some(fault)),
+            ChangeKind::Mend => self.set_fault(pod, None),
+            ChangeKind::Page(page) => self.pods[pod].server.page = page,
+            ChangeKind::Speed(factor) => self.pods[pod].change_speed(factor),
+        }
+    }
+
+    fn set_fault(&mut self, pod: usize, fault: Option<Fault>) {
+        let was = std::mem::replace(&mut self.pods[pod].fault, fault);
+        if matches!(fault, Some(Fault::Crash | Fault::Sleep)) || was == Some(Fault::Vanish) {
+            for flight in std::mem::take(&mut self.pods[pod].accepted) {
+                self.answer_error(flight, 503);
+            }
+            self.pods[pod].boot();
+        }
+        (0..self.pods[pod].server.ranks as usize).for_each(|rank| self.begin_step(pod, rank));
+    }
+}

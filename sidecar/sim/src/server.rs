@@ -1,0 +1,85 @@
+//! How real model servers differ from one reference engine behind an honest metrics page, and how they fail.
+
+use std::time::Duration;
+
+use crate::engine::{Engine, Hardware, Limits};
+
+/// The default is the reference engine.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Server {
+    /// Of each rank.
+    pub hardware: Hardware,
+    pub limits: Limits,
+    /// How many data-parallel engines share the port. At least one.
+    pub ranks: u32,
+    /// What a request takes before it reaches an engine, at any load: a download, a guard model or a proxy.
+    pub delay: Duration,
+    /// Whether a stream begins before its prefill.
+    pub opens_early: bool,
+    pub page: Page,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Hardware::default().into()
+    }
+}
+
+impl From<Hardware> for Server {
+    fn from(hardware: Hardware) -> Self {
+        let (limits, page) = Default::default();
+        Self { hardware, limits, ranks: 1, delay: Duration::ZERO, opens_early: false, page }
+    }
+}
+
+impl Server {
+    pub fn engines(&self) -> impl Iterator<Item = Engine> {
+        (0..self.ranks.max(1)).map(|_| Engine::with_limits(self.hardware, self.limits))
+    }
+
+    /// The rank that vLLM would give a request to, from each rank's waiting and running requests.
+    pub fn least_loaded_rank(loads: impl Iterator<Item = (u32, u32)>) -> usize {
+        loads.enumerate().min_by_key(|(_, (waiting, running))| 4 * waiting + running).map_or(0, |(rank, _)| rank)
+    }
+}
+
+/// What a server's metrics page shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Page {
+    /// Gauges and counters, as they are.
+    #[default]
+    Full,
+    /// Only the waiting and running requests.
+    Counts,
+    Absent,
+    /// All is as it was this long ago.
+    Stale(Duration),
+    /// The page never changes: five requests wait and two run.
+    Stuck,
+    /// The KV cache always reads as full.
+    StuckKv,
+}
+
+/// What is wrong with a server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// This share of the requests get this status at once.
+    Status { status: u16, share: f64 },
+    /// Each response is a 200 that holds only an error event.
+    ErrorEvent,
+    /// Each response breaks off at its first token.
+    Reset,
+    /// The engine's process is stopped. The server takes requests, and its page shows the last values.
+    Hang,
+    /// The whole server is stopped, so its page hangs too.
+    Freeze,
+    /// The engine has dropped its cache and parks requests, and its page says so.
+    Sleep,
+    /// The process is gone, and its port refuses connections.
+    Crash,
+    /// The host is gone: nothing answers, and connecting times out.
+    Vanish,
+}
