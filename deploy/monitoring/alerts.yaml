@@ -78,6 +78,14 @@ groups:
           summary: "{{ $value }} endpoints pass their readiness probe and fail their requests."
           description: usher status names them.
 
+      - alert: UsherEndpointsFailing
+        expr: max by (namespace, job) (usher_pool_endpoints{state="failing"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} endpoints fail their requests, and get more because too few others are sound."
+          description: usher status names them.
+
       - alert: UsherScrapesFailing
         expr: sum by (namespace, job) (rate(usher_scrape_failures_total[2m])) > 0
         for: 15m

@@ -12,6 +12,8 @@ use crate::units::Millis;
 pub(crate) struct Moment(u64);
 
 impl Moment {
+    pub const END: Self = Self(u64::MAX);
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }

@@ -5,34 +5,46 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use crate::{
     Ending, Outcome, Prompt,
     clock::Moment,
-    endpoint::{EndpointState, FirstToken, Placement},
-    engine::PoolEstimates,
+    endpoint::{EndpointState, Failure, FirstToken, Placement, Stage, Timing},
+    estimates::PoolEstimates,
     pool::Pool,
     queue::FlowId,
     size::Size,
-    units::Work,
+    units::Millis,
 };
 
 /// A longer response counts as this long in the mean.
 const MAX_OUTPUT_TOKENS: u32 = 1 << 15;
+/// A client that leaves sooner than this did not leave because the endpoint was slow.
+const MIN_PATIENCE: Millis = Millis(250.0);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    Picked { flow: FlowId, model: Option<Arc<str>>, streamed: bool },
+    Picked { flow: FlowId, model: Option<Arc<str>>, streamed: bool, kind: Kind, waited: Millis },
     Adopted,
     Remote,
+}
+
+/// What the engine will do with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Inference,
+    /// The prompt is very likely over the engine's limit.
+    Oversized,
+    /// See [`RequestDetails::auxiliary`](crate::RequestDetails::auxiliary).
+    Auxiliary,
 }
 
 #[derive(Debug)]
 pub(crate) struct InFlight {
     pub address: SocketAddr,
     pub source: Source,
-    prompt: Arc<Prompt>,
+    pub prompt: Arc<Prompt>,
     pub size: Size,
     pub sent: Moment,
     answered: bool,
-    /// How long the first byte took, if the response is streamed. Only a good ending shows that this was a token.
-    first_token: Option<Duration>,
+    /// How long the first token took, if the response is streamed.
+    first_token: Option<Millis>,
     /// None while the address is not one of the pool's.
     placement: Option<Placement>,
 }
@@ -47,6 +59,18 @@ impl InFlight {
         self.placement.is_some()
     }
 
+    /// Whether the request is known to need the engine. One that was not read may be for a list of models.
+    pub fn is_inference(&self) -> bool {
+        match self.source {
+            Source::Picked { kind, .. } => kind != Kind::Auxiliary,
+            Source::Adopted | Source::Remote => !self.prompt.blocks().is_empty(),
+        }
+    }
+
+    fn is_streamed(&self) -> bool {
+        matches!(self.source, Source::Picked { streamed: true, .. })
+    }
+
     /// The request's endpoint, unless that has been replaced or forgotten.
     pub fn endpoint<'a>(&self, pool: &'a mut Pool) -> Option<(&'a mut EndpointState, &'a mut PoolEstimates)> {
         pool.by_id(self.placement.as_ref()?.endpoint())
@@ -54,8 +78,11 @@ impl InFlight {
 
     /// Adds the request to the endpoint at its address, if it is on none yet.
     pub fn place(&mut self, pool: &mut Pool, now: Moment) {
+        let is_oversized = matches!(self.source, Source::Picked { kind: Kind::Oversized, .. });
+        let needs_prefill = self.is_inference() && !is_oversized && !self.answered;
+        let stage = if needs_prefill { Stage::Prefill { streamed: self.is_streamed() } } else { Stage::NoPrefill };
         if let Some((endpoint, estimates)) = pool.at(self.address).filter(|_| self.placement.is_none()) {
-            self.placement = Some(endpoint.admit(self.prompt.clone(), self.size, self.answered, estimates, now));
+            self.placement = Some(endpoint.admit(self.prompt.clone(), self.size, stage, estimates, now));
         }
     }
 
@@ -66,44 +93,85 @@ impl InFlight {
         }
     }
 
-    /// The response has begun.
+    /// The response has brought its first token.
     pub fn answer(&mut self, pool: &mut Pool, after: Option<Duration>, now: Moment) {
         if std::mem::replace(&mut self.answered, true) {
             return;
         }
-        let (Some((endpoint, _)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
-        self.first_token = after.filter(|_| matches!(self.source, Source::Picked { streamed: true, .. }));
-        let when = self.first_token.map_or(FirstToken::By(now), |after| FirstToken::At(now.min(self.sent + after)));
-        endpoint.first_token(placement, when);
+        self.first_token = after.filter(|_| self.is_streamed()).map(Millis::from);
+        let (Some((endpoint, estimates)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
+        let when =
+            self.first_token.map_or(FirstToken::By(now), |after| FirstToken::At(now.min(self.sent + after), after));
+        endpoint.first_token(placement, when, estimates);
+    }
+
+    /// Whether the request already counts as a failure, for lack of an answer.
+    pub fn is_lost(&self, pool: &mut Pool) -> bool {
+        let ticket = self.placement.as_ref().and_then(Placement::ticket);
+        self.endpoint(pool).zip(ticket).is_some_and(|((endpoint, _), ticket)| endpoint.backlog().is_lost(ticket))
+    }
+
+    /// The failure that this ending is, if it is one. Whose fault that was, only the endpoint's peers can show.
+    pub fn failure(
+        &self,
+        ending: Ending,
+        status: Option<u16>,
+        estimates: &PoolEstimates,
+        now: Moment,
+    ) -> Option<Failure> {
+        match ending {
+            Ending::Unreachable => Some(Failure::NoConnection),
+            Ending::Failed => Some(status.filter(|&status| status >= 500).map_or(Failure::Broken, Failure::Status)),
+            _ if !self.is_inference() => None,
+            Ending::Rejected => {
+                let may_be_too_long = matches!(status, Some(400 | 413 | 422))
+                    && estimates.prompt_limit.is_in_question(self.prompt.bytes().into());
+                status.filter(|_| !may_be_too_long).map(Failure::Status)
+            }
+            Ending::Abandoned => {
+                let usual = match (self.answered, &self.placement) {
+                    (false, Some(placement)) => {
+                        estimates.usual_time_to_answer(self.is_streamed()).unwrap_or(placement.time_to_first_token())
+                    }
+                    _ => Millis(2.0 * estimates.duration.known()?),
+                };
+                (now.ms_since(self.sent) > usual.max(MIN_PATIENCE)).then_some(Failure::Silence)
+            }
+            Ending::Served | Ending::ModelNotFound => None,
+        }
     }
 
     pub fn close(mut self, pool: &mut Pool, outcome: &Outcome, now: Moment) {
-        let computed = match outcome.ending {
+        match outcome.ending {
             Ending::Served => {
                 self.answer(pool, None, now);
-                self.learn(pool, outcome);
-                true
+                self.learn(pool, outcome, now);
             }
-            Ending::Abandoned => {
-                let work = self.placement.as_ref().map_or(Work::ZERO, Placement::work);
-                self.answered || now.ms_since(self.sent) > work.at(1.0)
-            }
-            Ending::Rejected | Ending::ModelNotFound | Ending::Failed | Ending::Unreachable => false,
-        };
+            Ending::Rejected => pool.estimates.prompt_limit.note_rejected(self.prompt.bytes().into()),
+            _ => {}
+        }
+        let computed = self.answered && matches!(outcome.ending, Ending::Served | Ending::Abandoned);
         self.release(pool, computed, now);
     }
 
-    fn learn(&self, pool: &mut Pool, outcome: &Outcome) {
+    fn learn(&self, pool: &mut Pool, outcome: &Outcome, now: Moment) {
         let (Some((endpoint, estimates)), Some(placement)) = (self.endpoint(pool), &self.placement) else { return };
-        let hit_was_foreseen = endpoint.learn_usage(placement, outcome.usage, estimates);
-        // A response that is not streamed only shows that the prefill took no longer than the whole.
-        if let (Source::Picked { .. }, true, Some(taken)) =
-            (&self.source, hit_was_foreseen, self.first_token.or(outcome.duration))
-        {
-            endpoint.learn_speed(placement, taken, self.first_token.is_some(), estimates);
+        if !self.is_inference() {
+            return;
         }
-        if let Some(tokens) = self.output_tokens(outcome) {
-            estimates.output_tokens.add(f64::from(tokens.min(MAX_OUTPUT_TOKENS)), 1.0);
+        estimates.prompt_limit.note_served(self.prompt.bytes().into());
+        let hit_was_foreseen = endpoint.learn_usage(placement, outcome.usage, estimates);
+        let output = self.output_tokens(outcome).map(|tokens| tokens.min(MAX_OUTPUT_TOKENS));
+        if let (Source::Picked { kind: Kind::Inference, .. }, Some(whole)) =
+            (&self.source, outcome.duration.map(Millis::from))
+        {
+            let timing = Timing { first_token: self.first_token, whole, output: output.map(Into::into) };
+            endpoint.learn_timing(placement, timing, hit_was_foreseen, estimates, now);
+            estimates.duration.add(whole.0, 1.0);
+            estimates.time_to_answer[usize::from(self.is_streamed())].add(self.first_token.unwrap_or(whole).0, 1.0);
+        }
+        if let Some(tokens) = output {
+            estimates.output_tokens.add(tokens.into(), 1.0);
         }
     }
 

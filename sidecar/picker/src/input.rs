@@ -4,6 +4,26 @@ use std::{net::SocketAddr, time::Duration};
 
 use crate::{Event, Metrics, Outcome, Request, RequestId};
 
+/// The last parts of the paths on which a `POST` runs no prompt.
+const AUXILIARY_ROUTES: [&str; 16] = [
+    "tokenize",
+    "detokenize",
+    "count_tokens",
+    "apply-template",
+    "render",
+    "cancel",
+    "abort_request",
+    "load_lora_adapter",
+    "unload_lora_adapter",
+    "reset_prefix_cache",
+    "flush_cache",
+    "sleep",
+    "wake_up",
+    "pause",
+    "resume",
+    "ping",
+];
+
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Input {
@@ -40,6 +60,14 @@ pub struct RequestDetails {
     /// The server answers without its engine, as it does `/tokenize`. Such a request never waits, and its success says
     /// nothing of the engine.
     pub auxiliary: bool,
+}
+
+impl RequestDetails {
+    /// For a request with this method, which may be unknown, and this path.
+    pub fn of(method: &str, path: &str) -> Self {
+        let route = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        Self { auxiliary: !matches!(method, "POST" | "") || AUXILIARY_ROUTES.contains(&route) }
+    }
 }
 
 /// What a metrics page says of the server's own state, beside its load.

@@ -12,6 +12,9 @@ use foldhash::HashMap;
 
 use crate::{Request, RequestId, clock::Moment, endpoint::EndpointId};
 
+/// Envoy buffers no more of one body.
+const MAX_HELD_BYTES: u64 = 64 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FlowId {
     pub priority: i32,
@@ -24,12 +27,18 @@ impl FlowId {
     }
 }
 
+/// The order within a flow: by arrival, put back by the length of the prefill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    NewestFirst(Reverse<Moment>),
+    OldestFirst(Moment),
+}
+
 #[derive(Debug)]
 pub(crate) struct Waiter {
     pub request: Request,
     pub arrived: Moment,
-    /// The order within a flow: the arrival, put back by the length of the prefill.
-    pub rank: Moment,
+    pub rank: Rank,
     /// When the waiter must be looked at, wherever it stands.
     pub deadline: Moment,
     /// The endpoint that the waiter was last found to be waiting for.
@@ -38,7 +47,12 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
-    fn by_target(&self, id: RequestId) -> (EndpointId, Reverse<i32>, Moment, RequestId) {
+    /// What the gateway holds for the request. A length that was only declared may be any number.
+    pub fn bytes(&self) -> u64 {
+        self.request.body_bytes.min(MAX_HELD_BYTES)
+    }
+
+    fn by_target(&self, id: RequestId) -> (EndpointId, Reverse<i32>, Rank, RequestId) {
         (self.target, Reverse(self.request.priority), self.rank, id)
     }
 }
@@ -47,7 +61,9 @@ impl Waiter {
 struct Flow {
     /// The tokens that the flow has been served, counted on from the least served flow when this one formed.
     served: u64,
-    waiters: BTreeSet<(Moment, RequestId)>,
+    waiters: BTreeSet<(Rank, RequestId)>,
+    by_size: BTreeSet<(u64, Rank, RequestId)>,
+    bytes: u64,
 }
 
 #[derive(Debug, Default)]
@@ -57,9 +73,10 @@ pub(crate) struct Queue {
     flows: HashMap<FlowId, Flow>,
     flows_by_turn: BTreeSet<(Reverse<i32>, u64, u64)>,
     flows_by_length: BTreeSet<(i32, Reverse<usize>, u64)>,
+    flows_by_bytes: BTreeSet<(i32, Reverse<u64>, u64)>,
     by_arrival: BTreeSet<(Moment, RequestId)>,
     by_deadline: BTreeSet<(Moment, RequestId)>,
-    by_target: BTreeSet<(EndpointId, Reverse<i32>, Moment, RequestId)>,
+    by_target: BTreeSet<(EndpointId, Reverse<i32>, Rank, RequestId)>,
 }
 
 const FIRST_ID: RequestId = RequestId { origin: 0, serial: 0 };
@@ -90,16 +107,30 @@ impl Queue {
     }
 
     pub fn first_for(&self, endpoint: EndpointId) -> Option<RequestId> {
-        let first = self.by_target.range((endpoint, Reverse(i32::MAX), Moment::default(), FIRST_ID)..).next();
+        let first = self
+            .by_target
+            .range((endpoint, Reverse(i32::MAX), Rank::NewestFirst(Reverse(Moment::END)), FIRST_ID)..)
+            .next();
         first.filter(|entry| entry.0 == endpoint).map(|entry| entry.3)
+    }
+
+    pub fn has_several_flows(&self) -> bool {
+        self.flows.len() > 1
     }
 
     pub fn has_lower_than(&self, priority: i32) -> bool {
         self.flows_by_length.first().is_some_and(|&(lowest, ..)| lowest < priority)
     }
 
-    /// The waiter that gives way when the queue is full: the last in the longest flow of the lowest priority.
-    pub fn most_expendable(&self) -> Option<RequestId> {
+    /// The waiter that gives way when the queue holds too many bytes: the largest in the largest flow of the lowest
+    /// priority.
+    pub fn largest_expendable(&self) -> Option<RequestId> {
+        let &(priority, _, tenant) = self.flows_by_bytes.first()?;
+        self.flows.get(&FlowId { priority, tenant })?.by_size.last().map(|&(.., id)| id)
+    }
+
+    /// The waiter that gives way when there are too many: the last in the longest flow of the lowest priority.
+    pub fn last_expendable(&self) -> Option<RequestId> {
         let &(priority, _, tenant) = self.flows_by_length.first()?;
         self.flows.get(&FlowId { priority, tenant })?.waiters.last().map(|&(_, id)| id)
     }
@@ -126,8 +157,10 @@ impl Queue {
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {
         self.edit_flow(FlowId::of(&waiter.request), |flow| {
             flow.waiters.insert((waiter.rank, id));
+            flow.by_size.insert((waiter.bytes(), waiter.rank, id));
+            flow.bytes += waiter.bytes();
         });
-        self.bytes = self.bytes.saturating_add(waiter.request.body_bytes);
+        self.bytes += waiter.bytes();
         self.by_arrival.insert((waiter.arrived, id));
         self.by_deadline.insert((waiter.deadline, id));
         self.by_target.insert(waiter.by_target(id));
@@ -138,8 +171,10 @@ impl Queue {
         let waiter = self.waiters.remove(&id)?;
         self.edit_flow(FlowId::of(&waiter.request), |flow| {
             flow.waiters.remove(&(waiter.rank, id));
+            flow.by_size.remove(&(waiter.bytes(), waiter.rank, id));
+            flow.bytes -= waiter.bytes();
         });
-        self.bytes = self.bytes.saturating_sub(waiter.request.body_bytes);
+        self.bytes -= waiter.bytes();
         self.by_arrival.remove(&(waiter.arrived, id));
         self.by_deadline.remove(&(waiter.deadline, id));
         self.by_target.remove(&waiter.by_target(id));
@@ -186,10 +221,12 @@ impl Queue {
         });
         self.flows_by_turn.remove(&(Reverse(priority), flow.served, tenant));
         self.flows_by_length.remove(&(priority, Reverse(flow.waiters.len()), tenant));
+        self.flows_by_bytes.remove(&(priority, Reverse(flow.bytes), tenant));
         edit(&mut flow);
         if !flow.waiters.is_empty() {
             self.flows_by_turn.insert((Reverse(priority), flow.served, tenant));
             self.flows_by_length.insert((priority, Reverse(flow.waiters.len()), tenant));
+            self.flows_by_bytes.insert((priority, Reverse(flow.bytes), tenant));
             self.flows.insert(id, flow);
         }
     }

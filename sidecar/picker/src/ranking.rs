@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{
     Candidate, Policy,
+    in_flight::Kind,
     policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, room::Obstacle},
 };
 
@@ -49,7 +50,11 @@ impl Rule {
             Self::Baseline(baseline) => (baseline.costs(context, prospect).iter().sum(), Obstacle::None),
         };
         let endpoint = context.endpoint(prospect);
-        let tier = if endpoint.health().wants_probe(context.now) && obstacle == Obstacle::None {
+        let obstacle = if context.kind == Kind::Inference { obstacle } else { Obstacle::None };
+        let tier = if endpoint.wants_probe(&context.pool.estimates, context.now)
+            && context.may_probe()
+            && obstacle == Obstacle::None
+        {
             Tier::Probe
         } else if endpoint.health().is_ejected() || (obstacle == Obstacle::Saturated && !context.patient) {
             Tier::LastResort
@@ -72,6 +77,8 @@ impl Rule {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Choice {
     NoEndpoints,
+    /// Every endpoint that could serve the request sleeps.
+    Asleep,
     Go,
     Wait(Prospect),
 }
@@ -88,7 +95,7 @@ pub(crate) struct Ranking {
 impl Ranking {
     pub fn choose(&mut self, policy: Policy, context: &ScoringContext) -> Choice {
         let endpoints = context.pool.members();
-        context.pool.eligible(context.request, context.now, &mut self.eligible);
+        context.pool.eligible(context.request, context.failed, context.may_probe(), context.now, &mut self.eligible);
         let prospect = |&position: &usize| Prospect {
             position,
             overlap: endpoints[position].cache().overlap(&context.request.prompt),
@@ -102,6 +109,9 @@ impl Ranking {
         self.rule = Some(rule);
         match self.scores.iter().min_by(|a, b| a.order(b)) {
             None => Choice::NoEndpoints,
+            Some(best) if context.endpoint(&best.prospect).health().is_asleep() && context.kind != Kind::Auxiliary => {
+                Choice::Asleep
+            }
             Some(best) => match best.obstacle {
                 Obstacle::Saturated => Choice::Wait(best.prospect),
                 Obstacle::Busy if context.patient => Choice::Wait(best.prospect),

@@ -2,7 +2,7 @@
 
 use crate::{
     Prompt, Request,
-    engine::PoolEstimates,
+    estimates::PoolEstimates,
     units::{Bytes, Tokens},
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use crate::{
-    EndpointView, Metrics,
+    EndpointDetails, EndpointView, Metrics,
     clock::Moment,
     endpoint::{EndpointState, ServedModels},
     pool::Pool,
@@ -20,6 +20,7 @@ pub struct PoolSnapshot {
 #[derive(Clone, Debug)]
 struct Member {
     view: EndpointView,
+    details: EndpointDetails,
     metrics: Option<Arc<Metrics>>,
     models: ServedModels,
 }
@@ -28,6 +29,7 @@ impl PoolSnapshot {
     pub(crate) fn new(pool: &Pool, now: Moment) -> Self {
         let member = |endpoint: &EndpointState| Member {
             view: endpoint.brief_view(&pool.estimates, now),
+            details: endpoint.details(),
             metrics: endpoint.gauges().scrape(now).cloned(),
             models: endpoint.models().clone(),
         };
@@ -37,12 +39,15 @@ impl PoolSnapshot {
 
     /// In order of address.
     pub fn endpoints(self) -> Vec<EndpointView> {
-        let view = |Member { view, metrics, models }| EndpointView {
-            metrics: metrics.map(Arc::unwrap_or_clone),
-            models: models.is_known().then(|| models.names().cloned().collect()),
-            ..view
-        };
-        self.members.into_iter().map(view).collect()
+        self.detailed_endpoints().map(|(view, _)| view).collect()
+    }
+
+    /// In order of address.
+    pub fn detailed_endpoints(self) -> impl Iterator<Item = (EndpointView, EndpointDetails)> {
+        self.members.into_iter().map(|Member { view, details, metrics, models }| {
+            let models = models.is_known().then(|| models.names().cloned().collect());
+            (EndpointView { metrics: metrics.map(Arc::unwrap_or_clone), models, ..view }, details)
+        })
     }
 
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.

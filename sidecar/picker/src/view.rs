@@ -26,6 +26,14 @@ pub struct EndpointView {
     pub prefill_tokens_per_second: Option<f64>,
 }
 
+/// What [`EndpointView`] has no place for. This type may grow, which that one may not.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct EndpointDetails {
+    /// Why it is failing, if it fails its requests and yet is not ejected.
+    pub failing: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QueueView {
     pub requests: usize,

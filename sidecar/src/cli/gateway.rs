@@ -119,6 +119,7 @@ impl Gateway {
             error = gateway.failure() => return Err(error),
             () = tokio::time::sleep(ENVOY_STARTS_WITHIN) => bail!("Envoy did not become ready; its log is above"),
         }
+        gateway.sidecar.expect_filter().await?;
         gateway.sidecar.open();
         tracing::info!(listen = %options.envoy.listen, "gateway started");
         Ok(gateway)

@@ -1,11 +1,26 @@
 //! The routes of Envoy's health listener. Being a file, the answer to `/ready` outlives the sidecar.
 
+use std::fs;
+
 use serde_json::json;
 
 use super::{Dir, dir::replace};
 
-pub fn write(dir: &Dir, ready: bool) -> anyhow::Result<()> {
-    let (status, text) = if ready { (200, "ready\n") } else { (503, "waiting for the first list of endpoints\n") };
+const READY: &str = "ready";
+
+/// Has `/ready` pass.
+pub fn pass(dir: &Dir) -> anyhow::Result<()> {
+    write(dir, 200, READY)
+}
+
+/// Has `/ready` fail and say why, unless it has passed. A gateway that serves is not taken out of its Service.
+pub fn hold_back(dir: &Dir, reason: &str) -> anyhow::Result<()> {
+    let has_passed = fs::read_to_string(&dir.health).is_ok_and(|file| file.contains(&format!("\"{READY}\\n\"")));
+    if has_passed { Ok(()) } else { write(dir, 503, reason) }
+}
+
+fn write(dir: &Dir, status: u16, text: &str) -> anyhow::Result<()> {
+    let text = format!("{text}\n");
     let file = json!({"resources": [{
         "@type": "type.googleapis.com/envoy.config.route.v3.RouteConfiguration",
         "name": "health",

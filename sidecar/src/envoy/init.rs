@@ -131,7 +131,7 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
         endpoints::write(dir, &[])?;
     }
     if !dir.health.exists() {
-        health::write(dir, false)?;
+        health::hold_back(dir, "waiting for the first list of endpoints")?;
     }
     replace(&dir.module, MODULE)?;
     replace(&dir.admin, reachable(options.envoy_admin).to_string())?;

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use usher_picker::{
-    Event, Explanation, Picker, PoolSnapshot, QueueView, Request, RequestId,
+    Event, Explanation, Input, Picker, PoolSnapshot, QueueView, Request, RequestDetails, RequestId,
     intake::{Intake, Raw},
 };
 use usher_wire::{Edit, EncodedSettings, Fallback, Head, Route, Verdict};
@@ -71,13 +71,14 @@ impl Scheduler {
                 reply: model_list.as_deref().map(String::from),
                 ..Route::default()
             };
+            let details = RequestDetails::of(&head.method, &head.path);
             let tracked = RequestState {
                 request_id: head.request_id,
                 path: head.path,
                 asked_model: prepared.asked_model,
                 ..RequestState::new(prepared.request, arrived)
             };
-            Arrival { tracked, route, annotate }
+            Arrival { tracked, route, details, annotate }
         })
         .await
     }
@@ -113,14 +114,14 @@ impl Scheduler {
 /// For the sources.
 impl Scheduler {
     /// Tells the picker of something that is not one of this gateway's requests.
-    pub fn tell(&self, event: Event) {
-        self.tell_all([event]);
+    pub fn tell(&self, input: impl Into<Input>) {
+        self.tell_all([input]);
     }
 
-    /// No pick comes between these events.
-    pub fn tell_all(&self, events: impl IntoIterator<Item = Event>) {
+    /// No pick comes between these inputs.
+    pub fn tell_all(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) {
         let now = Instant::now();
-        self.update(|state| events.into_iter().for_each(|event| state.tell(event, now)));
+        self.update(|state| inputs.into_iter().for_each(|input| state.tell(input, now)));
     }
 
     pub fn intake(&self) -> Arc<Intake> {

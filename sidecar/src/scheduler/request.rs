@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{Outcome, Pick, RefusalReason, Request};
+use usher_picker::{Outcome, Pick, RefusalReason, Request, RequestDetails};
 use usher_wire::{Fallback, Route};
 
 /// A request that is ready for the picker.
@@ -15,6 +15,7 @@ pub struct Arrival {
     pub tracked: RequestState,
     /// The request's verdict if it is routed, but for the destinations.
     pub(super) route: Route,
+    pub(super) details: RequestDetails,
     pub(super) annotate: bool,
 }
 

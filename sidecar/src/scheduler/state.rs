@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
-use usher_picker::{Adopted, Effect, Event, Outcome, Pick, Picker, RANKED, Refusal, Request, RequestId};
+use usher_picker::{Adopted, Effect, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request, RequestId};
 use usher_wire::{Annotations, Fallback, Route, Verdict};
 
 use super::{
@@ -79,11 +79,11 @@ impl State {
     }
 
     pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
-        let Arrival { tracked, route, annotate } = arrival;
+        let Arrival { tracked, route, details, annotate } = arrival;
         let (request, started) = (tracked.request.clone(), Instant::now());
         self.requests.insert(id, tracked.into());
         self.undecided.insert(id, Undecided { route, annotate, later: None });
-        self.tell(Event::Arrive { id, request }, now);
+        self.tell(Input::Arrive { id, request, details }, now);
         let took = started.elapsed();
         self.observe(|observer| observer.decided(took));
         if let Some(undecided) = self.undecided.get_mut(&id) {
@@ -129,14 +129,14 @@ impl State {
     pub fn end(&mut self, id: RequestId, finish: Finish, now: Instant) {
         self.undecided.remove(&id);
         if self.close(id, &finish) {
-            self.tell(Event::End { id, outcome: finish.outcome }, now);
+            self.tell(Input::End { id, outcome: finish.outcome, status: finish.status }, now);
         }
     }
 
-    pub fn tell(&mut self, event: Event, now: Instant) {
+    pub fn tell(&mut self, input: impl Into<Input>, now: Instant) {
         self.now = self.now.max(now);
-        let effects: Vec<_> = self.picker.handle(event, self.now).collect();
-        effects.into_iter().for_each(|effect| self.apply(effect));
+        let outputs: Vec<_> = self.picker.process(input.into(), self.now).collect();
+        outputs.into_iter().for_each(|output| self.apply(output));
         if let Some(deadline) = self.picker.next_deadline()
             && self.alarm.is_none_or(|alarm| deadline < alarm)
         {
@@ -150,18 +150,13 @@ impl State {
         self.alarm
     }
 
-    fn apply(&mut self, effect: Effect) {
-        match effect {
-            Effect::Route { id, pick } => self.route(id, pick),
-            Effect::Refuse { id, refusal } => self.refuse(id, refusal),
-            Effect::Ejected { name, address, reason } => {
-                self.notices.push(Notice::Ejected { pod: name, address, reason })
-            }
-            Effect::Restored { name, address, after } => {
-                self.notices.push(Notice::Restored { pod: name, address, after })
-            }
-            Effect::RefreshModels => self.wakers.model_refresh.send_replace(()),
-            Effect::ModelMapChanged => self.wakers.settings.notify_one(),
+    fn apply(&mut self, output: Output) {
+        match output {
+            Output::Effect(Effect::Route { id, pick }) => self.route(id, pick),
+            Output::Effect(Effect::Refuse { id, refusal }) => self.refuse(id, refusal),
+            Output::Effect(Effect::RefreshModels) => self.wakers.model_refresh.send_replace(()),
+            Output::Effect(Effect::ModelMapChanged) => self.wakers.settings.notify_one(),
+            change => self.notices.push(Notice::Change(change)),
         }
     }
 

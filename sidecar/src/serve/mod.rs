@@ -6,6 +6,7 @@
 mod args;
 mod ceilings;
 mod config;
+mod envoy_ready;
 mod pool;
 mod supervise;
 
@@ -16,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use serde_json::json;
 use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
 use usher_picker::intake::{Classifier, Intake};
@@ -79,6 +80,7 @@ pub struct Sidecar {
     pub listing: watch::Receiver<Listing>,
     readiness: Readiness,
     starting: Option<Blocker>,
+    filter_has_called: watch::Receiver<bool>,
     tasks: JoinSet<Infallible>,
     _recording: Option<Recording>,
     _claim: Option<File>,
@@ -115,6 +117,7 @@ impl Sidecar {
         let starting = Some(readiness.block("waiting for Envoy to start"));
         let (applied, listing) = watch::channel(Listing::default());
         let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
+        let (has_list, mut filter_has_called) = (pool.has_written(), watch::channel(false).1);
         let rules = objectives::load(scheduler.clone(), source.clone(), discovery.cluster.clone());
         tasks.spawn(async move {
             rules.await;
@@ -131,6 +134,8 @@ impl Sidecar {
             let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
             let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
             tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
+            filter_has_called = frontend.has_called();
+            tasks.spawn(envoy_ready::keep(dir.clone(), has_list, frontend.has_called(), readiness.clone()));
             tasks.spawn(frontend.watch_over(dir.clone()));
         }
 
@@ -169,7 +174,17 @@ impl Sidecar {
             debug = %options.debug_listen,
             "sidecar started"
         );
-        Ok(Self { scheduler, telemetry, listing, readiness, starting, tasks, _recording: recording, _claim: claim })
+        Ok(Self {
+            scheduler,
+            telemetry,
+            listing,
+            readiness,
+            starting,
+            filter_has_called,
+            tasks,
+            _recording: recording,
+            _claim: claim,
+        })
     }
 
     /// The sidecar's tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
@@ -178,6 +193,13 @@ impl Sidecar {
             Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),
             _ => std::future::pending().await,
         }
+    }
+
+    /// Waits for the filter of an Envoy that has just started.
+    pub async fn expect_filter(&mut self) -> anyhow::Result<()> {
+        let call = self.filter_has_called.wait_for(|&has_called| has_called);
+        ensure!(tokio::time::timeout(envoy_ready::FILTER_CALLS_WITHIN, call).await.is_ok(), envoy_ready::NO_FILTER);
+        Ok(())
     }
 
     /// Lets readiness pass once there is a list of endpoints.
@@ -209,7 +231,7 @@ fn scrapers(
 ) -> anyhow::Result<Arc<Scrapers>> {
     let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
     let sink = move |observation| match observation {
-        Observation::Event(event) => to_scheduler.tell(event),
+        Observation::Input(input) => to_scheduler.tell(input),
         Observation::Failed => telemetry.scrape_failed(),
     };
     Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())

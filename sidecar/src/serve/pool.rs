@@ -1,6 +1,12 @@
 //! Passes each change of the pool to Envoy, the picker and the scrapers, in an order that loses no request.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::watch;
 use usher_picker::{Endpoint, Event};
@@ -10,7 +16,7 @@ use crate::{
         fault::Fault,
         readiness::{Blocker, Readiness},
     },
-    envoy::{Dir, endpoints, health},
+    envoy::{Dir, endpoints},
     scheduler::Scheduler,
     sources::{
         discovery::{Listing, Member},
@@ -21,6 +27,7 @@ use crate::{
 /// Envoy applies a new endpoints file in about 5 ms, and until then would ignore a pick of a new endpoint.
 const ENVOY_CATCHES_UP: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
+const UNTOLD: &str = "Envoy does not know it, because the endpoints file cannot be written";
 
 #[derive(Debug)]
 pub struct Pool {
@@ -30,6 +37,9 @@ pub struct Pool {
     pickable: Vec<Endpoint>,
     /// What Envoy's file holds, once this sidecar has written it.
     written: Option<Vec<Endpoint>>,
+    /// The addresses in that file, whoever wrote it. Envoy ignores a pick of any other.
+    in_envoy: BTreeSet<SocketAddr>,
+    has_written: watch::Sender<bool>,
     fault: Fault,
     unlisted: Option<Blocker>,
 }
@@ -40,18 +50,39 @@ impl Pool {
         let inherited = dir.as_ref().and_then(endpoints::read).unwrap_or_default();
         let fault = Fault::new("telling Envoy the endpoints", "pool");
         let unlisted = Some(readiness.block("waiting for the first list of endpoints"));
-        let mut pool = Self { scheduler, scrapers, dir, pickable: Vec::new(), written: None, fault, unlisted };
+        let (in_envoy, has_written) = (addresses(&inherited), watch::Sender::new(false));
+        let mut pool = Self {
+            scheduler,
+            scrapers,
+            dir,
+            pickable: Vec::new(),
+            written: None,
+            in_envoy,
+            has_written,
+            fault,
+            unlisted,
+        };
         pool.pick_from(inherited);
         pool
+    }
+
+    /// Becomes true when Envoy has been given a list.
+    pub fn has_written(&self) -> watch::Receiver<bool> {
+        self.has_written.subscribe()
     }
 
     /// Follows `source`, and repeats each listing on `applied` once requests are routed by it.
     pub async fn follow(mut self, mut source: watch::Receiver<Listing>, applied: watch::Sender<Listing>) -> Infallible {
         loop {
-            let listing = source.borrow_and_update().clone();
-            if let Some(members) = &listing.members {
+            let mut listing = source.borrow_and_update().clone();
+            if let Some(members) = &mut listing.members {
                 self.apply(members.iter().filter_map(endpoint).collect()).await;
                 self.unlisted = None;
+                let is_untold = |member: &&mut Member| member.eligible().is_some_and(|address| !self.is_told(address));
+                for member in members.iter_mut().filter(is_untold) {
+                    member.excluded = Some(UNTOLD.into());
+                    listing.problem.get_or_insert_with(|| "the endpoints file cannot be written".into());
+                }
             }
             applied.send_replace(listing);
             tokio::select! {
@@ -69,8 +100,12 @@ impl Pool {
             self.write(if both.len() == wanted.len() { wanted.clone() } else { both.into_values().collect() });
             tokio::time::sleep(ENVOY_CATCHES_UP).await;
         }
-        self.pick_from(wanted.clone());
+        self.pick_from(wanted.iter().filter(|endpoint| self.is_told(endpoint.address)).cloned().collect());
         self.write(wanted);
+    }
+
+    fn is_told(&self, address: SocketAddr) -> bool {
+        self.dir.is_none() || self.in_envoy.contains(&address)
     }
 
     fn pick_from(&mut self, endpoints: Vec<Endpoint>) {
@@ -83,10 +118,17 @@ impl Pool {
 
     fn write(&mut self, list: Vec<Endpoint>) {
         let Some(dir) = self.dir.as_ref().filter(|_| self.written.as_ref() != Some(&list)) else { return };
-        let first = self.written.is_none();
-        let result = endpoints::write(dir, &list).and_then(|()| if first { health::write(dir, true) } else { Ok(()) });
-        self.written = self.fault.observe(result).map(|()| list);
+        let is_written = self.fault.observe(endpoints::write(dir, &list)).is_some();
+        if is_written {
+            self.in_envoy = addresses(&list);
+            self.has_written.send_replace(true);
+        }
+        self.written = is_written.then_some(list);
     }
+}
+
+fn addresses(endpoints: &[Endpoint]) -> BTreeSet<SocketAddr> {
+    endpoints.iter().map(|endpoint| endpoint.address).collect()
 }
 
 fn endpoint(member: &Member) -> Option<Endpoint> {

@@ -26,6 +26,7 @@ tests:
       - { series: 'usher_pool_saturation_ratio{job="full"}', values: 1+0x30 }
       - { series: 'usher_queue_requests{job="full"}', values: 3+0x30 }
       - { series: 'usher_pool_endpoints{job="ejected",state="ejected"}', values: 1+0x30 }
+      - { series: 'usher_pool_endpoints{job="failing",state="failing"}', values: 1+0x30 }
       - { series: 'usher_scrape_failures_total{job="blind"}', values: 0+100x30 }
       - { series: 'usher_discovery_problem{job="stale"}', values: 1+0x30 }
       - { series: 'usher_pool_ready_pods{job="stale"}', values: 4+0x30 }
@@ -41,5 +42,6 @@ tests:
           - { labels: '{alertname="UsherSlowFirstToken",job="slow"}', value: 1 }
           - { labels: '{alertname="UsherPoolSaturated",job="full"}', value: 1 }
           - { labels: '{alertname="UsherEndpointsEjected",job="ejected"}', value: 1 }
+          - { labels: '{alertname="UsherEndpointsFailing",job="failing"}', value: 1 }
           - { labels: '{alertname="UsherScrapesFailing",job="blind"}', value: 1 }
           - { labels: '{alertname="UsherDiscoveryProblem",job="stale"}', value: 1 }

@@ -1,4 +1,4 @@
-//! The prefill that is queued on an endpoint.
+//! The prefill that is queued on an endpoint, and the requests that the endpoint has not answered.
 //!
 //! It drains by the clock, since a response that is not streamed never shows its first token. Reports only correct it.
 
@@ -12,9 +12,12 @@ const GRACE: Millis = Millis(200.0);
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     clear_at: Moment,
-    /// The prefills that are not known to be done, oldest first, and the sum of their times.
-    unconfirmed: VecDeque<QueuedPrefill>,
+    /// The prefills that are not known to be done, oldest first, the sum of their times, and how many are streamed.
+    unconfirmed: VecDeque<Entry>,
     unconfirmed_time: Millis,
+    unconfirmed_streams: u32,
+    /// How many of those, from the first, have been given up on.
+    lost: usize,
     last_serial: u64,
     /// When the latest requests will be overdue.
     overdue_at: VecDeque<Moment>,
@@ -32,9 +35,24 @@ struct Shield {
 
 /// A request's place in the backlog.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct QueuedPrefill {
-    time: Millis,
+pub(crate) struct Ticket(u64);
+
+/// What is expected of one request.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Expectation {
+    /// How long it keeps the endpoint from other prefills.
+    pub time: Millis,
+    pub streamed: bool,
+    pub sent: Moment,
+    /// How long its answer may take before it is late, and before it is given up on.
+    pub late_after: Millis,
+    pub lost_after: Millis,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
     serial: u64,
+    expected: Expectation,
 }
 
 impl Backlog {
@@ -42,30 +60,25 @@ impl Backlog {
         self.clear_at.ms_since(now)
     }
 
+    /// How many requests may still be waiting for their first token.
+    pub fn prefills(&self, now: Moment) -> u32 {
+        if now < self.clear_at { self.unconfirmed.len() as u32 } else { self.unconfirmed_streams }
+    }
+
+    /// How late the first token of the oldest stream is. A request that goes behind it will wait as long again.
+    pub fn lateness(&self, now: Moment) -> Millis {
+        let oldest = self.unconfirmed.get(self.lost).map(|entry| &entry.expected).filter(|oldest| oldest.streamed);
+        oldest.map_or(Millis::ZERO, |oldest| now.ms_since(oldest.sent + oldest.late_after))
+    }
+
+    /// When the latest request that has no answer was sent.
+    pub fn last_unanswered(&self) -> Option<Moment> {
+        self.unconfirmed.back().map(|entry| entry.expected.sent)
+    }
+
     /// When the backlog will be down to `level`.
     pub fn falls_to(&self, level: Millis) -> Moment {
         self.clear_at - level
-    }
-
-    /// How many requests may well be waiting for their prefill.
-    pub fn not_overdue(&mut self, now: Moment) -> u32 {
-        while self.overdue_at.pop_front_if(|at| *at <= now).is_some() {}
-        self.overdue_at.len() as u32
-    }
-
-    pub fn push(&mut self, time: Millis, now: Moment) -> QueuedPrefill {
-        self.clear_at = self.clear_at.max(now) + time;
-        self.not_overdue(now);
-        self.overdue_at.push_back(self.clear_at + GRACE);
-        self.last_serial += 1;
-        self.unconfirmed_time += time;
-        *self.unconfirmed.push_back_mut(QueuedPrefill { time, serial: self.last_serial })
-    }
-
-    /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
-    pub fn shield_last(&mut self, priority: i32, streamed: bool) {
-        let until = self.clear_at + if streamed { GRACE } else { Millis::ZERO };
-        self.shield = Some(Shield { priority, serial: self.last_serial, until });
     }
 
     pub fn is_shielded_from(&self, priority: i32, now: Moment) -> bool {
@@ -76,38 +89,76 @@ impl Backlog {
         self.shield.map_or(Moment::default(), |shield| shield.until)
     }
 
-    /// The request's prefill ended at `moment`. Engines go first come, first served, so those behind it start then.
-    pub fn done_at(&mut self, prefill: QueuedPrefill, moment: Moment) {
-        let Some(position) = self.position(prefill) else { return };
-        self.unconfirmed_time -= self.unconfirmed.drain(..=position).map(|done| done.time).sum();
-        self.shield.take_if(|shield| shield.serial <= prefill.serial);
-        self.clear_at = moment + self.unconfirmed_time;
+    pub fn is_lost(&self, ticket: Ticket) -> bool {
+        self.position(ticket).is_some_and(|position| position < self.lost)
     }
 
-    /// The request's prefill ended at `moment` or before.
-    pub fn done_by(&mut self, prefill: QueuedPrefill, moment: Moment) {
-        let expected = self.clear_at;
-        self.done_at(prefill, moment);
-        self.clear_at = self.clear_at.min(expected);
+    /// How many requests may well be waiting for their prefill.
+    pub(super) fn not_overdue(&mut self, now: Moment) -> u32 {
+        while self.overdue_at.pop_front_if(|at| *at <= now).is_some() {}
+        self.overdue_at.len() as u32
+    }
+
+    pub(super) fn push(&mut self, expected: Expectation) -> Ticket {
+        self.clear_at = self.clear_at.max(expected.sent) + expected.time;
+        self.not_overdue(expected.sent);
+        self.overdue_at.push_back(self.clear_at + GRACE);
+        self.last_serial += 1;
+        self.unconfirmed_time += expected.time;
+        self.unconfirmed_streams += u32::from(expected.streamed);
+        self.unconfirmed.push_back(Entry { serial: self.last_serial, expected });
+        Ticket(self.last_serial)
+    }
+
+    /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
+    pub(super) fn shield_last(&mut self, priority: i32, streamed: bool) {
+        let until = self.clear_at + if streamed { GRACE } else { Millis::ZERO };
+        self.shield = Some(Shield { priority, serial: self.last_serial, until });
+    }
+
+    /// Gives up on the oldest request if the endpoint, which was last `alive` then, has been silent for too long.
+    pub(super) fn lose_one(&mut self, alive: Moment, now: Moment) -> bool {
+        let is_lost = |Entry { expected, .. }: &Entry| now.ms_since(expected.sent.max(alive)) > expected.lost_after;
+        let lost = self.unconfirmed.get(self.lost).is_some_and(is_lost);
+        self.lost += usize::from(lost);
+        lost
+    }
+
+    /// The request's prefill ended at `moment`, or, if that is not `exact`, before. Engines go first come, first
+    /// served, so those ahead of it are done too and those behind it start then. Returns how many had been given up on.
+    pub(super) fn confirm(&mut self, ticket: Ticket, moment: Moment, exact: bool) -> usize {
+        let Some(position) = self.position(ticket) else { return 0 };
+        for Entry { expected, .. } in self.unconfirmed.drain(..=position) {
+            self.unconfirmed_time -= expected.time;
+            self.unconfirmed_streams -= u32::from(expected.streamed);
+        }
+        self.shield.take_if(|shield| shield.serial <= ticket.0);
+        let clear_at = moment + self.unconfirmed_time;
+        self.clear_at = if exact { clear_at } else { clear_at.min(self.clear_at) };
+        let found = self.lost.min(position + 1);
+        self.lost -= found;
+        found
     }
 
     /// What is left of the request's prefill will not be done.
-    pub fn cancel(&mut self, prefill: QueuedPrefill, now: Moment) {
-        let Some(position) = self.position(prefill) else { return };
-        self.shield.take_if(|shield| shield.serial == prefill.serial);
-        self.unconfirmed.remove(position);
-        self.unconfirmed_time -= prefill.time;
-        let left = self.remaining(now) - self.unconfirmed.range(position..).map(|behind| behind.time).sum();
-        self.clear_at = self.clear_at - left.min(prefill.time);
+    pub(super) fn cancel(&mut self, ticket: Ticket, now: Moment) {
+        let Some(position) = self.position(ticket) else { return };
+        let Some(Entry { expected, .. }) = self.unconfirmed.remove(position) else { return };
+        self.shield.take_if(|shield| shield.serial == ticket.0);
+        self.lost -= usize::from(position < self.lost);
+        self.unconfirmed_time -= expected.time;
+        self.unconfirmed_streams -= u32::from(expected.streamed);
+        let behind = self.unconfirmed.range(position..).map(|behind| behind.expected.time).sum();
+        self.clear_at = self.clear_at - (self.remaining(now) - behind).min(expected.time);
     }
 
-    pub fn clear(&mut self) {
+    /// The endpoint has no request left.
+    pub(super) fn clear(&mut self) {
         (self.clear_at, self.unconfirmed_time, self.shield) = Default::default();
-        self.unconfirmed.clear();
         self.overdue_at.clear();
     }
 
-    fn position(&self, prefill: QueuedPrefill) -> Option<usize> {
-        self.unconfirmed.binary_search_by_key(&prefill.serial, |queued| queued.serial).ok()
+    fn position(&self, ticket: Ticket) -> Option<usize> {
+        self.unconfirmed.binary_search_by_key(&ticket.0, |entry| entry.serial).ok()
     }
 }

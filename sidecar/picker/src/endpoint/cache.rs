@@ -3,8 +3,10 @@
 use crate::{
     Prompt, Usage,
     clock::Moment,
-    engine::{self, Mean, PoolEstimates, Ratio},
+    engine,
+    estimates::PoolEstimates,
     index::{Hit, Index, Overlap},
+    stats::{Mean, Ratio},
     units::{Bytes, Tokens},
 };
 
@@ -42,6 +44,11 @@ impl Default for Cache {
 impl Cache {
     pub fn capacity(&self) -> Tokens {
         self.capacity.unwrap_or(engine::ASSUMED_KV_CAPACITY)
+    }
+
+    /// False if the cache is known to be smaller than a prompt.
+    pub fn may_hold(&self, tokens: Tokens) -> bool {
+        self.capacity.is_none_or(|capacity| tokens <= capacity)
     }
 
     pub fn overlap(&self, prompt: &Prompt) -> Overlap {
@@ -97,6 +104,12 @@ impl Cache {
     /// The endpoint's last request has ended.
     pub(super) fn check_unpinned(&mut self) {
         self.index.check_unpinned();
+    }
+
+    /// The engine has lost its whole cache. The prompts of open requests go as those fail.
+    pub(super) fn forget(&mut self, now: Moment) {
+        self.index.forget_until(now);
+        self.eviction_edge = None;
     }
 
     /// Evicts what the engine has evicted.

@@ -2,7 +2,10 @@
 
 use std::ops::{AddAssign, SubAssign};
 
-use crate::units::{Bytes, Millis, Tokens};
+use crate::{
+    clock::Moment,
+    units::{Bytes, Millis, Tokens},
+};
 
 /// What one tracked request puts on its endpoint, or the sum over all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,12 +19,14 @@ pub(crate) struct Load {
     /// The requests that have no first token yet, and the uncached part of their prompts.
     pub unanswered: u32,
     pub unanswered_bytes: Bytes,
+    /// The part of those that belongs to prompts longer than any that was served, which the engine may yet reject.
+    pub doubtful_bytes: Bytes,
 }
 
 impl Load {
     /// The same load once its first token has come.
     pub fn answered(self) -> Self {
-        Self { unanswered: 0, unanswered_bytes: Bytes::ZERO, ..self }
+        Self { unanswered: 0, unanswered_bytes: Bytes::ZERO, doubtful_bytes: Bytes::ZERO, ..self }
     }
 }
 
@@ -33,6 +38,7 @@ impl AddAssign for Load {
         self.output += other.output;
         self.unanswered += other.unanswered;
         self.unanswered_bytes += other.unanswered_bytes;
+        self.doubtful_bytes += other.doubtful_bytes;
     }
 }
 
@@ -44,6 +50,7 @@ impl SubAssign for Load {
         self.output -= other.output;
         self.unanswered -= other.unanswered;
         self.unanswered_bytes -= other.unanswered_bytes;
+        self.doubtful_bytes -= other.doubtful_bytes;
     }
 }
 
@@ -69,4 +76,28 @@ pub(crate) struct ExternalLoad {
     pub requests: f64,
     /// Negative if the picker overestimates its own requests.
     pub kv_tokens: Tokens,
+}
+
+/// The requests on an endpoint and their context, averaged over time.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct AverageLoad {
+    pub requests: f64,
+    pub context_bytes: f64,
+    /// The context in bytes, summed over each millisecond so far. Two readings give its mean between them.
+    pub context_seen: f64,
+    as_of: Moment,
+}
+
+impl AverageLoad {
+    /// The average now, if the load has been as it is since the last one was taken. It remembers about `span`.
+    pub fn at(&self, load: &Load, span: Millis, now: Moment) -> Self {
+        let passed = now.ms_since(self.as_of);
+        let share = passed / (passed + span.max(Millis(1.0)));
+        Self {
+            requests: self.requests + (f64::from(load.requests) - self.requests) * share,
+            context_bytes: self.context_bytes + (load.context.0 as f64 - self.context_bytes) * share,
+            context_seen: self.context_seen + load.context.0 as f64 * passed.0,
+            as_of: now,
+        }
+    }
 }

@@ -2,20 +2,27 @@
 
 mod backlog;
 mod cache;
+mod counters;
+mod episode;
 mod gauges;
 mod health;
 mod id;
+mod lanes;
+mod learning;
 mod load;
 mod models;
+mod own_speed;
 mod placement;
+mod requests;
+mod scrapes;
 mod slots;
 mod state;
 
 pub(crate) use self::{
-    health::Health,
+    health::{Failure, Finding, Health},
     id::EndpointId,
     load::{ExternalLoad, Reservation},
     models::ServedModels,
-    placement::{FirstToken, Placement},
+    placement::{FirstToken, Placement, Stage, Timing},
     state::EndpointState,
 };

@@ -1,19 +1,16 @@
-//! One request's stay on one endpoint, and what that teaches of speeds and sizes.
+//! One request's stay on one endpoint.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{backlog::QueuedPrefill, id::EndpointId, load::Load};
+use super::{backlog::Ticket, id::EndpointId, load::Load};
 use crate::{
     Prompt, Usage,
     clock::Moment,
     index::Hit,
-    units::{Millis, Work},
+    units::{Millis, Tokens, Work},
 };
 
-/// In a prefill shorter than this, the network and the engine's step hide the speed.
-const MIN_TELLING_WORK: Work = Work(10.0);
-/// A prefill or a prompt of this size is a full sample.
-const FULL_SAMPLE_WORK: Work = Work(200.0);
+/// A prompt of this size is a full sample.
 const FULL_SAMPLE_BYTES: f64 = 8192.0;
 
 /// The receipt for a request that an endpoint has admitted. Releasing it takes off exactly what admitting put on.
@@ -23,18 +20,62 @@ pub(crate) struct Placement {
     pub(super) prompt: Arc<Prompt>,
     pub(super) load: Load,
     pub(super) hit: Hit,
-    pub(super) prefill: QueuedPrefill,
-    /// The request's own prefill, and all that stood between it and its first token.
-    pub(super) work: Work,
-    pub(super) work_to_first_token: Work,
+    /// None if the engine is not expected to prefill the request.
+    pub(super) ticket: Option<Ticket>,
+    pub(super) forecast: Forecast,
+    /// The prefill that the endpoint was given between this request and its first token.
+    pub(super) followers: Work,
+}
+
+/// What the engine has yet to do for a request that is being admitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// The prefill, whose end will show if the response is streamed.
+    Prefill { streamed: bool },
+    /// Nothing that holds up other prefills: that of the request is done, or the engine will do none.
+    NoPrefill,
+}
+
+/// What a request found on its endpoint, and what the picker expected of it then.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Forecast {
+    /// The request's own prefill, with the decoding steps that it shares the engine with.
+    pub work: Work,
+    pub uncached: Tokens,
+    /// The time to its first token: for its own work and the fixed delay, and for the prefills ahead of it.
+    pub own_time: Millis,
+    pub wait: Millis,
+    pub lanes: u32,
+    /// Whether a lane was free.
+    pub alone: bool,
+    /// Whether the engine may have had no slot or cache for the request.
+    pub crowded: bool,
+    /// Whether the wait is long enough to be told from the error in `own_time`.
+    pub is_test: bool,
+    pub requests_before: u32,
+    pub sent: Moment,
+    /// See [`AverageLoad::context_seen`](super::load::AverageLoad::context_seen).
+    pub context_seen: f64,
+    /// The endpoint's count of all prefill that it was given, up to and with this request's.
+    pub prefill_given: Work,
 }
 
 /// When a request's prefill ended.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum FirstToken {
-    At(Moment),
+    /// This long after it was sent.
+    At(Moment, Millis),
     /// At this moment or before it.
     By(Moment),
+}
+
+/// How long a request that was served took.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timing {
+    /// Known if the response was streamed.
+    pub first_token: Option<Millis>,
+    pub whole: Millis,
+    pub output: Option<Tokens>,
 }
 
 /// A measurement, and how much it counts, up to 1.
@@ -49,16 +90,12 @@ impl Placement {
         self.endpoint
     }
 
-    pub fn work(&self) -> Work {
-        self.work
+    pub fn ticket(&self) -> Option<Ticket> {
+        self.ticket
     }
 
-    /// The engine's slowness, if the first token took this long.
-    pub(super) fn slowness(&self, taken: Duration) -> Option<Sample> {
-        (self.work >= MIN_TELLING_WORK).then(|| Sample {
-            value: Millis::from(taken) / self.work_to_first_token.at(1.0),
-            weight: self.work * (self.work / FULL_SAMPLE_WORK).min(1.0) / self.work_to_first_token,
-        })
+    pub fn time_to_first_token(&self) -> Millis {
+        self.forecast.wait + self.forecast.own_time
     }
 
     pub(super) fn tokens_per_byte(&self, usage: Usage) -> Option<Sample> {

@@ -1,4 +1,4 @@
-//! An endpoint's state. A request changes it in three steps: `admit`, `first_token` and `release`.
+//! An endpoint's state, and what policies read of it. Requests and scrapes change it.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -7,39 +7,56 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     backlog::Backlog,
     cache::Cache,
-    gauges::{Gauges, Tracked},
+    counters::Counters,
+    gauges::Gauges,
     health::Health,
     id::EndpointId,
-    load::{ExternalLoad, Load, Reservation},
+    lanes::Lanes,
+    load::{AverageLoad, ExternalLoad, Load, Reservation},
     models::ServedModels,
-    placement::{FirstToken, Placement},
+    own_speed::OwnSpeed,
 };
 use crate::{
-    Endpoint, EndpointView, Metrics, Prompt, Usage,
+    Endpoint, EndpointDetails, EndpointView,
     clock::Moment,
-    engine::{self, PoolEstimates, Slowness},
-    size::Size,
+    engine,
+    estimates::PoolEstimates,
+    speed::Speed,
+    stats::Ratio,
     units::{Bytes, Millis, Tokens, Work},
 };
 
 /// How long an endpoint that joins a working pool is eased in.
 const SLOW_START: Duration = Duration::from_secs(30);
+/// The load is averaged over the time of so many requests.
+const AVERAGE_OVER: f64 = 4.0;
+/// An endpoint's own crowding counts as much as the pool's once it was measured beside so many requests.
+const CROWDING_PRIOR: f64 = 50.0;
+/// A request that has no answer stands in for a probe, for this long.
+const PROBE_LIFE: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(crate) struct EndpointState {
     id: EndpointId,
     identity: Endpoint,
     key: u64,
-    cache: Cache,
-    load: Load,
-    backlog: Backlog,
+    pub(super) cache: Cache,
+    pub(super) load: Load,
+    pub(super) average_load: AverageLoad,
+    pub(super) backlog: Backlog,
+    pub(super) prefill_given: Work,
     reserved: Reservation,
     dirty: bool,
-    gauges: Gauges,
-    health: Health,
+    pub(super) gauges: Gauges,
+    pub(super) counters: Counters,
+    pub(super) health: Health,
+    /// When the engine last showed that it works.
+    pub(super) alive_at: Moment,
     models: ServedModels,
     avoided: bool,
-    slowness: Slowness,
+    pub(super) speed: OwnSpeed,
+    pub(super) lanes: Lanes,
+    pub(super) crowding: Ratio<32>,
     warm_at: Moment,
 }
 
@@ -95,8 +112,56 @@ impl EndpointState {
         self.avoided
     }
 
-    pub fn slowness(&self, estimates: &PoolEstimates) -> f64 {
-        self.slowness.within(&estimates.slowness)
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
+    }
+
+    pub fn engines(&self) -> f64 {
+        self.counters.engines().into()
+    }
+
+    #[inline]
+    pub fn speed(&self, estimates: &PoolEstimates) -> Speed {
+        self.speed.within(estimates)
+    }
+
+    /// How long a prefill keeps the endpoint from others.
+    pub fn occupancy(&self, work: Work, speed: Speed) -> Millis {
+        work.at(speed.prefill / f64::from(self.lanes.count()))
+    }
+
+    /// How long a request would wait for the prefills that the endpoint has, and for so many that are `also` on their
+    /// way there.
+    #[inline]
+    pub fn prefill_wait(&self, also: &Reservation, now: Moment) -> Millis {
+        let lanes = self.lanes.count();
+        let has_free_lane = lanes > 1 && self.backlog.prefills(now) + also.requests < lanes;
+        if has_free_lane { Millis::ZERO } else { self.backlog.remaining(now) + also.prefill }
+    }
+
+    /// What each request in flight has been seen to cost a new one, beyond all that the model predicts.
+    pub fn crowding(&self, estimates: &PoolEstimates) -> Millis {
+        Millis(self.crowding.towards(estimates.crowding.known().unwrap_or(0.0), CROWDING_PRIOR).max(0.0))
+    }
+
+    #[inline]
+    pub fn average_load(&self, estimates: &PoolEstimates, now: Moment) -> AverageLoad {
+        self.average_load.at(&self.load, Millis(estimates.duration.get()) * AVERAGE_OVER, now)
+    }
+
+    #[inline]
+    pub fn wants_probe(&self, estimates: &PoolEstimates, now: Moment) -> bool {
+        self.health.wants_probe(estimates, now)
+            && self.backlog.last_unanswered().is_none_or(|sent| now >= sent + PROBE_LIFE)
+    }
+
+    /// Evicts what the engine has evicted. A prompt that it may yet reject evicts nothing.
+    pub(super) fn trim_cache(&mut self, estimates: &PoolEstimates) {
+        self.cache.trim(self.prompt_capacity(estimates) + self.load.doubtful_bytes);
+    }
+
+    pub(super) fn prompt_capacity(&self, estimates: &PoolEstimates) -> Bytes {
+        self.cache.prompt_capacity(self.load.output, estimates)
     }
 
     /// The KV cache that the tracked requests hold.
@@ -104,9 +169,9 @@ impl EndpointState {
         self.cache.pinned(self.load.opaque, estimates) + self.load.output
     }
 
-    /// None without fresh metrics.
+    /// None without live metrics.
     pub fn external_load(&self, estimates: &PoolEstimates, now: Moment) -> Option<ExternalLoad> {
-        self.gauges.is_fresh(now).then(|| ExternalLoad {
+        self.gauges.are_live(now).then(|| ExternalLoad {
             requests: f64::from(self.gauges.external_requests()),
             kv_tokens: self.gauges.kv_error(self.in_flight_kv_tokens(estimates)),
         })
@@ -132,123 +197,25 @@ impl EndpointState {
         [scrape.kv_usage, slots, scrape.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
     }
 
+    pub fn details(&self) -> EndpointDetails {
+        EndpointDetails { failing: self.health.failing_reason().map(str::to_owned) }
+    }
+
     /// Leaves out the metrics and the models, which are slow to copy.
     pub fn brief_view(&self, estimates: &PoolEstimates, now: Moment) -> EndpointView {
         let per_second = |slowness| Millis(1e3) / engine::short_prefill(Tokens(1.0)).at(slowness);
         EndpointView {
             name: self.identity.name.clone(),
             address: self.identity.address,
-            ejected: self.health.reason().map(str::to_owned),
+            ejected: self.health.ejection_reason().map(str::to_owned),
             in_flight: self.load.requests,
             metrics: None,
             metrics_age: self.gauges.age(now),
             models: None,
             cache_hit_ratio: self.cache.hit_ratio(),
             indexed_tokens: self.cache.indexed(estimates).0 as u64,
-            prefill_tokens_per_second: self.slowness.known().map(per_second),
+            prefill_tokens_per_second: self.speed.fit().prefill.map(per_second),
         }
-    }
-}
-
-/// A request's life on the endpoint.
-impl EndpointState {
-    /// Counts a request as load. If it is `answered`, its prefill is done already.
-    pub fn admit(
-        &mut self,
-        prompt: Arc<Prompt>,
-        size: Size,
-        answered: bool,
-        estimates: &mut PoolEstimates,
-        now: Moment,
-    ) -> Placement {
-        let hit = self.cache.pin(&prompt, self.prompt_capacity(estimates), estimates, now);
-        let (tokens, cached) = (estimates.tokens(prompt.bytes().into()), estimates.tokens(hit.bytes));
-        estimates.hit_ratio.add(cached.0, tokens.0);
-        if let Some(since) = hit.idle_since {
-            estimates.reuse_gap.add(now.ms_since(since).0 * cached.0, cached.0);
-        }
-
-        let work = if answered { Work::ZERO } else { engine::prefill(tokens, cached) };
-        let slowness = self.slowness(estimates);
-        // The request waits for half of the step under way, and its own step carries the decodes too.
-        let steps = engine::step(estimates.tokens(self.load.context)) * 1.5;
-        let work_to_first_token = self.backlog.remaining(now).work_at(slowness) + work + steps;
-        let prefill = self.backlog.push(work.at(slowness), now);
-
-        let load = Load {
-            requests: 1,
-            context: size.bytes,
-            opaque: size.bytes - prompt.bytes().into(),
-            output: size.output,
-            unanswered: 1,
-            unanswered_bytes: size.bytes.saturating_sub(hit.bytes),
-        };
-        let load = if answered { load.answered() } else { load };
-        self.load += load;
-        self.gauges.note_requests(self.load.requests);
-        Placement { endpoint: self.id, prompt, load, hit, prefill, work, work_to_first_token }
-    }
-
-    /// Keeps priorities below `priority` off the endpoint until the latest request's prefill is done.
-    pub fn shield_latest(&mut self, priority: i32, streamed: bool) {
-        self.backlog.shield_last(priority, streamed);
-    }
-
-    pub fn first_token(&mut self, placement: &mut Placement, when: FirstToken) {
-        self.load -= placement.load;
-        placement.load = placement.load.answered();
-        self.load += placement.load;
-        match when {
-            FirstToken::At(moment) => self.backlog.done_at(placement.prefill, moment),
-            FirstToken::By(moment) => self.backlog.done_by(placement.prefill, moment),
-        }
-    }
-
-    /// Takes a request off. Its prompt stays in the index, and evicts others, only if it was `computed`.
-    pub fn release(&mut self, placement: Placement, computed: bool, estimates: &PoolEstimates, now: Moment) {
-        if computed {
-            self.cache.trim(self.prompt_capacity(estimates));
-        }
-        self.cache.unpin(&placement.prompt, computed.then_some(now));
-        self.gauges.slots.note_end();
-        self.load -= placement.load;
-        if placement.load.unanswered > 0 {
-            self.backlog.cancel(placement.prefill, now);
-        }
-        if self.load.requests == 0 {
-            self.backlog.clear();
-            self.cache.check_unpinned();
-        }
-    }
-
-    /// Learns from a served request's token counts. Returns whether its cache hit was about as predicted.
-    pub fn learn_usage(&mut self, placement: &Placement, usage: Usage, estimates: &mut PoolEstimates) -> bool {
-        if let Some(sample) = placement.tokens_per_byte(usage) {
-            self.cache.learn_tokens_per_byte(sample.value, sample.weight, estimates);
-            estimates.tokens_per_byte.add(sample.value, sample.weight);
-        }
-        self.cache.learn_hit(placement.hit, placement.load.context, usage)
-    }
-
-    /// Learns from how long a served request's first token took: `exactly` so long, or else no longer.
-    pub fn learn_speed(
-        &mut self,
-        placement: &Placement,
-        taken: Duration,
-        exactly: bool,
-        estimates: &mut PoolEstimates,
-    ) {
-        let is_news = |slowness| exactly || slowness < self.slowness(estimates);
-        let Some(sample) = placement.slowness(taken).filter(|sample| is_news(sample.value)) else { return };
-        if self.slowness.known().is_none() {
-            self.slowness.start_from(&estimates.slowness);
-        }
-        self.slowness.add(sample.value, sample.weight);
-        estimates.slowness.add(sample.value, sample.weight);
-    }
-
-    fn prompt_capacity(&self, estimates: &PoolEstimates) -> Bytes {
-        self.cache.prompt_capacity(self.load.output, estimates)
     }
 }
 
@@ -268,7 +235,13 @@ impl EndpointState {
             health: Health::default(),
             models: ServedModels::default(),
             avoided: false,
-            slowness: Slowness::default(),
+            average_load: AverageLoad::default(),
+            prefill_given: Work::ZERO,
+            counters: Counters::default(),
+            alive_at: Moment::default(),
+            speed: OwnSpeed::default(),
+            lanes: Lanes::default(),
+            crowding: Ratio::default(),
             warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
     }
@@ -288,21 +261,6 @@ impl EndpointState {
     /// Only the pool calls this, since its catalog must follow.
     pub fn models_mut(&mut self) -> &mut ServedModels {
         &mut self.models
-    }
-
-    pub fn scraped(&mut self, scrape: Metrics, estimates: &PoolEstimates, now: Moment, staleness: Duration) {
-        if let Some(tokens @ 1..) = scrape.kv_tokens {
-            self.cache.set_capacity(Tokens(tokens as f64));
-        }
-        // The engine may yet reject a prompt that it has not answered, which then evicts nothing.
-        self.cache.trim(self.prompt_capacity(estimates) + self.load.unanswered_bytes);
-        let tracked = Tracked {
-            requests: self.load.requests,
-            kv_tokens: self.in_flight_kv_tokens(estimates),
-            kv_capacity: self.cache.capacity(),
-            prefilling: self.backlog.not_overdue(now),
-        };
-        self.gauges.update(scrape, tracked, now, staleness);
     }
 
     pub fn reserve(&mut self, reservation: Reservation) -> EndpointId {

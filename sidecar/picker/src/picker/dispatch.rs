@@ -1,18 +1,19 @@
 //! Deciding requests: at once if possible, else from the queue as soon as something has changed.
 
-use std::net::SocketAddr;
+use std::{cmp::Reverse, net::SocketAddr};
 
 use super::{
     Picker,
     verdict::{Pending, Verdict},
 };
 use crate::{
-    RefusalReason, Request, RequestId,
+    QueueLimits, RefusalReason, Request, RequestDetails, RequestId,
     clock::Moment,
     endpoint::{EndpointId, EndpointState},
     engine,
+    in_flight::Kind,
     policy::room::SLACK,
-    queue::Waiter,
+    queue::{Rank, Waiter},
     size::Size,
     units::{Millis, Work},
 };
@@ -20,15 +21,25 @@ use crate::{
 /// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
 const SHORT_FIRST: f64 = 33.0;
 const MAX_SETBACK: Millis = Millis(10_000.0);
+/// Nor by more than this share of the time after which clients have given up.
+const PATIENCE_SHARE: f64 = 0.25;
 /// A pass looks at so many waiters from the front, and at fewer in a large pool, where each look costs more.
 const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
 const SCORES_PER_PASS: usize = 1024;
 
 impl Picker {
-    pub(super) fn arrive(&mut self, id: RequestId, request: Request, now: Moment) {
+    pub(super) fn arrive(&mut self, id: RequestId, request: Request, details: &RequestDetails, now: Moment) {
         if self.requests.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
             return;
+        }
+        let kind = if details.auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
+        if kind != Kind::Inference {
+            // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
+            let pending = Pending { request: &request, kind, arrived: now, may_linger: false };
+            if let Verdict::Route(pick) = self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
+                return self.route(id, request, kind, pick, now);
+            }
         }
         self.note_priority(request.priority, now);
         if let Some(request) = self.look_up(id, request, now) {
@@ -36,23 +47,41 @@ impl Picker {
         }
     }
 
+    fn kind_of(&self, request: &Request) -> Kind {
+        let (bytes, estimates) = (request.prompt.bytes().into(), &self.pool.estimates);
+        let fits = |endpoint: &EndpointState| endpoint.cache().may_hold(estimates.tokens(bytes));
+        let is_oversized = estimates.prompt_limit.is_exceeded_by(bytes) || !self.pool.members().iter().any(fits);
+        if is_oversized { Kind::Oversized } else { Kind::Inference }
+    }
+
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let pending = Pending { request: &request, arrived, may_linger: true };
+        let pending = Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true };
         let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
             Verdict::Refuse(reason) => return self.refuse(id, reason, now),
-            Verdict::Route(pick) if self.queue.is_empty() => return self.route(id, request, pick, now),
+            Verdict::Route(pick) if self.queue.is_empty() => {
+                return self.route(id, request, Kind::Inference, pick, now);
+            }
             Verdict::Route(pick) => engine::prefill(pick.prompt_tokens.into(), pick.candidates[0].cached_tokens.into()),
             Verdict::Wait { reservation: Some((_, reservation)), .. } => {
-                reservation.prefill.work_at(self.pool.estimates.slowness.get())
+                reservation.prefill.work_at(self.pool.estimates.speed.speed().prefill)
             }
             Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
-        let rank = arrived + (work.at(1.0) * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
+        let rank = self.rank(work, arrived, now);
         let tokens = Size::of(&request, &self.pool.estimates).total_tokens().0 as u64;
         self.queue.insert(id, Waiter { request, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
         self.pass(now);
         self.make_room(id, now);
+    }
+
+    fn rank(&self, prefill: Work, arrived: Moment, now: Moment) -> Rank {
+        if self.impatience.wants_newest_first(now) {
+            return Rank::NewestFirst(Reverse(arrived));
+        }
+        let setback = prefill.at(self.pool.estimates.speed.speed().prefill.min(1.0)) * SHORT_FIRST;
+        let bearable = self.impatience.patience(now).map_or(MAX_SETBACK, |patience| patience * PATIENCE_SHARE);
+        Rank::OldestFirst(arrived + setback.min(MAX_SETBACK).min(bearable).min(self.config.late_binding.into()))
     }
 
     /// Takes out a request that has not been decided.
@@ -143,13 +172,13 @@ impl Picker {
     fn reconsider(&mut self, id: RequestId, may_linger: bool, now: Moment) {
         let verdict = self.with_ranking(|picker, ranking| {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
-            Some(picker.decide(ranking, Pending { request, arrived: *arrived, may_linger }, now))
+            Some(picker.decide(ranking, Pending { request, kind: Kind::Inference, arrived: *arrived, may_linger }, now))
         });
         match verdict {
             None => {}
             Some(Verdict::Route(pick)) => {
                 if let Some(waiter) = self.queue.remove(id) {
-                    self.route(id, waiter.request, pick, now);
+                    self.route(id, waiter.request, Kind::Inference, pick, now);
                 }
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),
@@ -163,11 +192,17 @@ impl Picker {
 
     /// Brings the queue back within its bounds. A request that only waited for a better endpoint is sent, not refused.
     fn make_room(&mut self, newcomer: RequestId, now: Moment) {
-        let Some(request) = self.queue.get(newcomer).map(|waiter| &waiter.request) else { return };
-        let (priority, oversized) = (request.priority, request.body_bytes > self.config.queue.max_bytes);
-        while self.queue.len() > self.config.queue.max_requests || self.queue.bytes() > self.config.queue.max_bytes {
-            let victim = self.queue.get(newcomer).filter(|_| oversized).map(|_| newcomer);
-            let Some(id) = victim.or_else(|| self.queue.most_expendable()) else { break };
+        let Some(waiter) = self.queue.get(newcomer) else { return };
+        let QueueLimits { max_requests, max_bytes, .. } = self.config.queue;
+        let (priority, oversized) = (waiter.request.priority, waiter.bytes() > max_bytes);
+        loop {
+            let victim = match self.queue.get(newcomer) {
+                Some(_) if oversized => Some(newcomer),
+                _ if self.queue.bytes() > max_bytes => self.queue.largest_expendable(),
+                _ if self.queue.len() > max_requests => self.queue.last_expendable(),
+                _ => None,
+            };
+            let Some(id) = victim else { break };
             self.reconsider(id, false, now);
             if let Some(waiter) = self.queue.get(id) {
                 let reason = match waiter.request.priority {

@@ -1,5 +1,6 @@
 //! The state machine: it hands each event to the part that it concerns.
 
+mod blame;
 mod dispatch;
 mod models;
 mod reports;
@@ -10,13 +11,16 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 use foldhash::HashMap;
 
 use crate::{
-    Config, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView, RequestId,
+    Config, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView, RequestDetails,
+    RequestId, Vitals,
     clock::{Clock, Moment},
+    impatience::Impatience,
     in_flight::InFlight,
     lookup::Lookup,
     pool::Pool,
     queue::Queue,
     ranking::Ranking,
+    retries::Retries,
 };
 
 /// Decides where requests go, and when.
@@ -65,6 +69,9 @@ pub struct Picker {
     requests: HashMap<RequestId, InFlight>,
     queue: Queue,
     lookup: Lookup,
+    impatience: Impatience,
+    retries: Retries,
+    next_sweep: Moment,
     /// How many requests have been routed.
     turn: u64,
     /// The highest priority seen lately, and when that lapses.
@@ -87,6 +94,9 @@ impl Picker {
             requests: HashMap::default(),
             queue: Queue::default(),
             lookup: Lookup::default(),
+            impatience: Impatience::default(),
+            retries: Retries::default(),
+            next_sweep: Moment::default(),
             turn: 0,
             top_priority: (i32::MIN, Moment::default()),
             last_pass: Moment::default(),
@@ -107,11 +117,12 @@ impl Picker {
     /// Any input may decide any waiting request.
     pub fn process(&mut self, input: Input, now: Instant) -> impl Iterator<Item = Output> + '_ {
         let now = self.clock.advance(now);
+        self.sweep(now);
         match input {
             Input::Event(event) => self.apply(event, now),
-            Input::Arrive { id, request, .. } => self.arrive(id, request, now),
-            Input::Scraped { address, metrics, .. } => self.scraped(address, metrics, now),
-            Input::End { id, outcome, .. } => self.end(id, &outcome, now),
+            Input::Arrive { id, request, details } => self.arrive(id, request, &details, now),
+            Input::Scraped { address, metrics, vitals } => self.scraped(address, metrics, vitals, now),
+            Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
         }
         self.settle_lookups(now);
         self.dispatch(now);
@@ -121,17 +132,15 @@ impl Picker {
     fn apply(&mut self, event: Event, now: Moment) {
         match event {
             Event::Pool(endpoints) => self.set_pool(endpoints, now),
-            Event::Scraped { address, metrics } => self.scraped(address, metrics, now),
-            Event::Refusing { address, refusing } => {
-                self.update_health(address, now, |health| health.set_refusing(refusing))
-            }
+            Event::Scraped { address, metrics } => self.scraped(address, metrics, Vitals::default(), now),
+            Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
             Event::Avoid(addresses) => self.pool.avoid(addresses),
-            Event::Arrive { id, request } => self.arrive(id, request, now),
+            Event::Arrive { id, request } => self.arrive(id, request, &RequestDetails::default(), now),
             Event::Adopt { id, address, load } => self.adopt(id, address, load, now),
             Event::Served { id, address } => self.served(id, address, now),
             Event::FirstByte { id, after } => self.first_byte(id, after, now),
-            Event::End { id, outcome } => self.end(id, &outcome, now),
+            Event::End { id, outcome } => self.end(id, &outcome, None, now),
             Event::Tick => {}
         }
     }
@@ -184,12 +193,17 @@ impl Picker {
         self.reconsider_stranded(now);
     }
 
-    fn scraped(&mut self, address: SocketAddr, metrics: Metrics, now: Moment) {
+    fn scraped(&mut self, address: SocketAddr, metrics: Metrics, vitals: Vitals, now: Moment) {
         self.pool.update_models(address, &mut self.effects, |models| {
             models.set_labels(&metrics.models) | models.expire_denials(now)
         });
         let Some((endpoint, estimates)) = self.pool.at(address) else { return };
-        endpoint.scraped(metrics, estimates, now, self.config.metrics_staleness);
+        let was_asleep = endpoint.health().is_asleep();
+        endpoint.scraped(metrics, vitals, estimates, now, self.config.metrics_staleness);
+        self.pool.review(address, now, &mut self.effects);
+        if was_asleep && !vitals.asleep {
+            self.reconsider_stranded(now);
+        }
         self.mark_dirty(address, now);
     }
 }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use super::Picker;
 use crate::{
-    Effect, Ending, Model, Policy, Request, RequestId,
+    Effect, Ending, Model, Output, Policy, Request, RequestId,
     clock::Moment,
     in_flight::InFlight,
     lookup::{MODEL_WAIT, Parked},
@@ -65,8 +65,10 @@ impl Picker {
             Ending::Served if !listed && endpoint.models().has_list() => self.lookup.any_name_will_do = true,
             Ending::ModelNotFound => {
                 self.lookup.any_name_will_do = false;
-                let is_news = self.pool.update_models(in_flight.address, &mut self.effects, |it| it.deny(model, now));
+                let (name, address) = (endpoint.identity().name.clone(), in_flight.address);
+                let is_news = self.pool.update_models(address, &mut self.effects, |it| it.deny(model, now));
                 if is_news && listed {
+                    self.effects.push(Output::ModelDenied { name, address, model: model.clone() });
                     self.lookup.want_refresh(now);
                 }
             }

@@ -6,7 +6,7 @@ use super::Picker;
 use crate::{
     Adopted, Ending, Outcome, RequestId,
     clock::Moment,
-    endpoint::Health,
+    endpoint::Failure,
     in_flight::{InFlight, Source},
     size::Size,
 };
@@ -29,10 +29,15 @@ impl Picker {
     }
 
     pub(super) fn served(&mut self, id: RequestId, address: SocketAddr, now: Moment) {
-        let Some(in_flight) = self.requests.get(&id).filter(|in_flight| in_flight.address != address) else { return };
-        if matches!(in_flight.source, Source::Picked { .. }) && in_flight.endpoint(&mut self.pool).is_some() {
-            self.update_health(in_flight.address, now, Health::fail);
+        if self.requests.get(&id).is_none_or(|in_flight| in_flight.address == address) {
+            return;
         }
+        let Some(in_flight) = self.requests.remove(&id) else { return };
+        if let (Source::Picked { .. }, Some((endpoint, _))) = (&in_flight.source, in_flight.endpoint(&mut self.pool)) {
+            let passed_over = endpoint.id();
+            self.blame(&in_flight, passed_over, Failure::NoConnection, now);
+        }
+        self.requests.insert(id, in_flight);
         self.reassign(id, address, now);
     }
 
@@ -50,23 +55,26 @@ impl Picker {
         let Some(in_flight) = self.requests.get_mut(&id) else { return };
         in_flight.answer(&mut self.pool, after, now);
         let address = in_flight.address;
+        self.pool.review(address, now, &mut self.effects);
         self.mark_dirty(address, now);
     }
 
-    pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
+    pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, status: Option<u16>, now: Moment) {
         let Some(in_flight) = self.requests.remove(&id) else {
+            if let Some(waited) = self.queue.get(id).map(|waiter| now.ms_since(waiter.arrived)) {
+                self.impatience.note_left(waited, waited, now);
+            }
             self.withdraw(id, now);
             return;
         };
-        let (address, sent) = (in_flight.address, in_flight.sent);
-        if !matches!(in_flight.source, Source::Remote) && in_flight.endpoint(&mut self.pool).is_some() {
+        let address = in_flight.address;
+        self.judge(&in_flight, outcome.ending, status, now);
+        if let Source::Picked { flow, model, waited, .. } = &in_flight.source {
             match outcome.ending {
-                Ending::Served => self.update_health(address, now, |health| health.succeed(sent)),
-                Ending::Failed | Ending::Unreachable => self.update_health(address, now, Health::fail),
-                Ending::Rejected | Ending::ModelNotFound | Ending::Abandoned => {}
+                Ending::Served => self.impatience.note_served(),
+                Ending::Abandoned => self.impatience.note_left(*waited, *waited + now.ms_since(in_flight.sent), now),
+                _ => {}
             }
-        }
-        if let Source::Picked { flow, model, .. } = &in_flight.source {
             if let Some(tokens) = in_flight.output_tokens(outcome) {
                 self.queue.charge(*flow, i64::from(tokens) - in_flight.size.output.0 as i64);
             }
@@ -76,11 +84,5 @@ impl Picker {
         }
         in_flight.close(&mut self.pool, outcome, now);
         self.mark_dirty(address, now);
-    }
-
-    pub(super) fn update_health(&mut self, address: SocketAddr, now: Moment, update: impl FnOnce(&mut Health)) {
-        let Some((endpoint, _)) = self.pool.at(address) else { return };
-        update(endpoint.health_mut());
-        self.pool.review(address, now, &mut self.effects);
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestId,
     clock::Moment,
     endpoint::Reservation,
-    in_flight::{InFlight, Source},
+    in_flight::{InFlight, Kind, Source},
     policy::{ScoringContext, mix, room},
     queue::FlowId,
     ranking::{Choice, Ranking},
@@ -33,6 +33,7 @@ pub(super) enum Verdict {
 #[derive(Clone, Copy)]
 pub(super) struct Pending<'a> {
     pub request: &'a Request,
+    pub kind: Kind,
     pub arrived: Moment,
     /// False if the queue needs its place, so that it must not wait merely for a better endpoint.
     pub may_linger: bool,
@@ -42,7 +43,8 @@ impl Picker {
     /// What would become of a request, were it first in the queue.
     pub fn explain(&self, request: &Request, now: Instant) -> Explanation {
         let now = self.clock.read(now);
-        let (pending, mut ranking) = (Pending { request, arrived: now, may_linger: true }, Ranking::default());
+        let (pending, mut ranking) =
+            (Pending { request, kind: Kind::Inference, arrived: now, may_linger: true }, Ranking::default());
         let verdict = self.decide(&mut ranking, pending, now);
         let context = self.context(pending, now);
         ranking.choose(self.config.policy, &context);
@@ -84,6 +86,7 @@ impl Picker {
                     if pending.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
                 (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
             }
+            Choice::Asleep => (None, self.give_up_at(pending), RefusalReason::NoEndpoints),
             Choice::NoEndpoints if self.pool.members().is_empty() => {
                 (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
             }
@@ -93,14 +96,19 @@ impl Picker {
     }
 
     fn context<'a>(&'a self, pending: Pending<'a>, now: Moment) -> ScoringContext<'a> {
+        let outranked = pending.request.priority < self.top_priority.0 && now < self.top_priority.1;
         ScoringContext {
             pool: &self.pool,
             request: pending.request,
+            kind: pending.kind,
+            failed: self.retries.failures_of(&pending.request.prompt),
+            queued: self.queue.len(),
+            contended: outranked || self.queue.has_several_flows(),
             size: Size::of(pending.request, &self.pool.estimates),
             now,
             waited: now.ms_since(pending.arrived),
             patient: pending.may_linger && now < self.patient_until(pending),
-            outranked: pending.request.priority < self.top_priority.0 && now < self.top_priority.1,
+            outranked,
             outranks: self.queue.has_lower_than(pending.request.priority),
             turn: self.turn,
             salt: mix(self.seed, self.turn),
@@ -116,14 +124,16 @@ impl Picker {
         pending.arrived + if pending.request.priority < 0 { max_wait / SHED_SOONER } else { max_wait }
     }
 
-    pub(super) fn route(&mut self, id: RequestId, request: Request, pick: Pick, now: Moment) {
+    pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, pick: Pick, now: Moment) {
         let outranks = self.queue.has_lower_than(request.priority);
         let (flow, size) = (FlowId::of(&request), Size::of(&request, &self.pool.estimates));
-        let source = Source::Picked { flow, model: request.model, streamed: request.streamed };
+        let source =
+            Source::Picked { flow, model: request.model, streamed: request.streamed, kind, waited: pick.waited.into() };
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
         in_flight.place(&mut self.pool, now);
-        if let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) {
-            endpoint.health_mut().note_request(now);
+        self.pool.estimates.rounds += (self.pool.members().len() as f64).recip();
+        if let Some((endpoint, estimates)) = in_flight.endpoint(&mut self.pool).filter(|_| kind == Kind::Inference) {
+            endpoint.health_mut().note_request(estimates, now);
             if outranks {
                 endpoint.shield_latest(request.priority, request.streamed);
             }

@@ -4,8 +4,10 @@ use crate::{
     Request,
     clock::Moment,
     endpoint::EndpointState,
+    in_flight::Kind,
     index::Overlap,
     pool::Pool,
+    retries::Attempt,
     size::Size,
     units::{Bytes, Millis, Tokens},
 };
@@ -14,6 +16,13 @@ use crate::{
 pub(crate) struct ScoringContext<'a> {
     pub pool: &'a Pool,
     pub request: &'a Request,
+    pub kind: Kind,
+    /// Where the same prompt has just failed.
+    pub failed: &'a [Attempt],
+    /// How many requests wait in the picker.
+    pub queued: usize,
+    /// Whether the request competes with another priority or tenant.
+    pub contended: bool,
     pub size: Size,
     pub now: Moment,
     pub waited: Millis,
@@ -39,6 +48,11 @@ pub(crate) struct Prospect {
 impl ScoringContext<'_> {
     pub fn endpoint(&self, prospect: &Prospect) -> &EndpointState {
         &self.pool.members()[prospect.position]
+    }
+
+    /// Only a request that will show whether an engine works is a probe, and none that has failed already.
+    pub fn may_probe(&self) -> bool {
+        self.kind == Kind::Inference && self.failed.is_empty()
     }
 
     pub fn tokens(&self, bytes: Bytes) -> Tokens {

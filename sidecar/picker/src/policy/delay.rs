@@ -3,9 +3,10 @@
 use super::{
     Prospect, ScoringContext, Term, mix,
     room::{Obstacle, Room},
+    survey::{Survey, congestion, own_time},
 };
 use crate::{
-    endpoint::{EndpointState, ExternalLoad},
+    endpoint::EndpointState,
     engine,
     units::{Bytes, Millis, Tokens, Work},
 };
@@ -21,16 +22,28 @@ const REPEAT_FACTOR: f64 = 10.0;
 /// for so many times the usual gap between turns.
 const EVICTION_FACTOR: f64 = 100.0;
 const STALE_AFTER_GAPS: f64 = 5.0;
-/// For how many decoding steps a request is slowed by those on its endpoint, and slows them. They are partly done.
-const STEPS_SUFFERED: f64 = 90.0;
-const STEPS_CAUSED: f64 = 30.0;
+/// A request suffers crowding, and causes as much.
+const CROWDING_FACTOR: f64 = 2.0;
+/// If a share `h` of all prompts is cached, a prompt is used `h / (1 - h)` more times. That is believed up to this.
+const MAX_TURNS_LEFT: f64 = 20.0;
+/// A failure costs so many whole requests, and the prefill that is repeated elsewhere and on the way back.
+const LOSS_FACTOR: f64 = 2.0;
+/// What the other terms believe may be wrong, and then they crowd one endpoint. Each multiple of its peers' requests
+/// that it holds beyond a bound therefore costs so many whole requests.
+const SURPLUS_FACTOR: f64 = 3.0;
+/// The `decode` term covers about this share of a response, so a faster endpoint's lead counts no further.
+const SPEED_SHARE: f64 = 0.25;
+/// A late first token may be chance, so the next request is expected to be late by only this share of it.
+const LATENESS_SHARE: f64 = 0.5;
+/// To be held in the picker costs this share of a whole request.
+const HELD_SHARE: f64 = 0.1;
 /// While lower priorities wait, they take whatever room a request leaves, so its choice hardly changes who shares an
 /// endpoint with whom. It goes for the earliest first token, and the requests in flight count only this much.
 const OUTRANKING_SHARE: f64 = 0.1;
 /// What does not fit in the KV cache waits for other requests to end.
 const OVERFLOW_FACTOR: f64 = 5.0;
-/// The wait for a slot on a full endpoint. Only a long cached prefix is worth that.
-const WAIT_FOR_SLOT: Work = Work(5_000.0);
+/// The most context that a request of another sender is taken to have, unless this one has more.
+const OTHERS_CONTEXT: Tokens = Tokens(100_000.0);
 const ADAPTER_LOAD: Work = Work(200.0);
 /// The load of an endpoint that has just joined counts this many more times.
 const COLD_FACTOR: f64 = 3.0;
@@ -47,8 +60,11 @@ pub(crate) struct Delay {
     least_work: Work,
     /// The prefill beyond the longest prefix that requests in flight are using.
     work_beyond_hot: Work,
-    /// Stands in for the metrics of an endpoint that has none.
-    typical: ExternalLoad,
+    survey: Survey,
+    /// How many more turns a conversation is expected to have.
+    turns_left: f64,
+    /// What a failure costs.
+    loss: Millis,
     /// How many times its own prefill an evicted token costs, if it belongs to a live conversation.
     eviction_factor: f64,
     stale_after: Millis,
@@ -70,7 +86,8 @@ impl Delay {
         let first_new = blocks.get(blocks.partition_point(|block| Bytes::from(block.end) <= longest));
         let key = first_new.map_or(context.salt, |block| block.hash);
         let hit_ratio = estimates.hit_ratio.known().unwrap_or(0.0);
-        let (typical, others_share) = survey(context, prospects);
+        let survey = Survey::new(context, prospects);
+        let others_share = survey.others_share;
         let maybe_elsewhere = others_share > 0.0 && longest < Bytes(context.size.bytes.0 / 4);
         let home = || {
             prospects
@@ -81,7 +98,11 @@ impl Delay {
         Self {
             least_work,
             work_beyond_hot: engine::prefill(context.size.tokens, context.tokens(hot)),
-            typical,
+            survey,
+            turns_left: (hit_ratio / (1.0 - hit_ratio)).min(MAX_TURNS_LEFT),
+            loss: Millis(estimates.duration.get()) * LOSS_FACTOR
+                + (engine::prefill(context.size.tokens, Tokens::ZERO) * (2.0 * LOSS_FACTOR * REPEAT_FACTOR))
+                    .at(estimates.speed.speed().prefill),
             eviction_factor: EVICTION_FACTOR * hit_ratio * hit_ratio,
             stale_after: Millis(estimates.reuse_gap.known().unwrap_or(0.0).max(1.0)) * STALE_AFTER_GAPS,
             is_adapter: context.request.model.as_ref().is_some_and(|model| context.pool.may_be_adapter(model)),
@@ -92,31 +113,37 @@ impl Delay {
     }
 
     #[inline]
-    pub fn assess(&self, context: &ScoringContext, prospect: &Prospect) -> ([(Term, Millis); 9], Obstacle) {
+    pub fn assess(&self, context: &ScoringContext, prospect: &Prospect) -> ([(Term, Millis); 14], Obstacle) {
         let (endpoint, estimates, now) = (context.endpoint(prospect), &context.pool.estimates, context.now);
         let (tokens, cached) = (context.size.tokens, context.tokens(prospect.overlap.cached));
-        let (slowness, pool_slowness) = (endpoint.slowness(estimates), estimates.slowness.get());
-        let external = endpoint.external_load(estimates, now).unwrap_or(self.typical);
+        let speed = endpoint.speed(estimates);
+        let (slowness, pool_slowness) = (speed.prefill, estimates.speed.speed().prefill);
+        let external = endpoint.external_load(estimates, now).unwrap_or(self.survey.typical);
         let requests = f64::from(endpoint.load().requests) + external.requests;
-        let context_tokens = estimates.tokens(endpoint.load().context) + external.kv_tokens.max(Tokens::ZERO);
-        let room = Room::new(context, prospect, external);
+        // Only requests slow decoding, so a KV gauge counts no further than they could account for.
+        let own_tokens = estimates.tokens(endpoint.load().context);
+        let accountable = own_tokens + context.size.total_tokens().max(OTHERS_CONTEXT) * external.requests;
+        let context_tokens = own_tokens + external.kv_tokens.max(Tokens::ZERO).min(accountable);
+        let room = Room::new(context, prospect, external, self.survey.limits);
 
-        let queue = room.queue * QUEUE_FACTOR;
+        let queue = (room.queue + endpoint.backlog().lateness(now) * LATENESS_SHARE) * QUEUE_FACTOR;
         let work = engine::prefill(tokens, cached);
         // To copy a prefix that is in use to an idle endpoint delays nobody, and the requests that follow repay it.
         let repeated = if requests < 1.0 { work.min(self.work_beyond_hot) } else { work } - self.least_work;
         let sharing = if context.outranks { OUTRANKING_SHARE } else { 1.0 };
-        let stall = (work * (sharing * STALL_SHARE * requests)).at(slowness);
-        let suffered = engine::step_share(context_tokens, requests) * STEPS_SUFFERED;
-        let caused = engine::step_share(tokens, 1.0) * STEPS_CAUSED * requests;
-        let decode = ((suffered + caused) * sharing).at(slowness);
+        let stall = (work * (sharing * STALL_SHARE * requests / endpoint.engines())).at(slowness);
+        let decode = congestion(context, endpoint, speed, requests, context_tokens) * sharing;
+        let crowding = endpoint.crowding(estimates) * (CROWDING_FACTOR * sharing * requests);
+        let imbalance = self.survey.imbalance(context, endpoint, speed) * (sharing * self.turns_left);
+        let surplus = if context.outranks { 0.0 } else { self.survey.surplus(requests, endpoint.engines()) };
         let liveness = endpoint.cache().eviction_edge().map_or(0.0, |used| {
             let staleness = now.ms_since(used) / self.stale_after;
             1.0 / (1.0 + staleness * staleness)
         });
         let evicted = engine::short_prefill(tokens - cached) * (self.eviction_factor * liveness);
-        let wait_for_room =
-            engine::short_prefill(room.overflow) * OVERFLOW_FACTOR + if room.full { WAIT_FOR_SLOT } else { Work::ZERO };
+        let (duration, is_held) = (Millis(estimates.duration.get()), f64::from(room.obstacle == Obstacle::Saturated));
+        let wait_for_room = engine::short_prefill(room.overflow).at(slowness) * OVERFLOW_FACTOR
+            + duration * (room.slot_wait * QUEUE_FACTOR + is_held * HELD_SHARE);
         let adapter = if self.is_adapter { ADAPTER_LOAD * adapter_loads(context, endpoint) } else { Work::ZERO };
         let draw = (mix(self.key, endpoint.key()) >> 11) as f64 / (1u64 << 53) as f64;
         let away = if self.home.is_some_and(|home| home != prospect.position) { self.away_work } else { Work::ZERO };
@@ -126,7 +153,12 @@ impl Delay {
             (Term::Repeat, (repeated * REPEAT_FACTOR).at(pool_slowness)),
             (Term::Eviction, evicted.at(slowness)),
             (Term::Decode, decode),
-            (Term::Saturation, wait_for_room.at(slowness)),
+            (Term::Saturation, wait_for_room),
+            (Term::Speed, own_time(context, speed) * SPEED_SHARE),
+            (Term::Crowding, crowding),
+            (Term::Surplus, duration * (SURPLUS_FACTOR * surplus)),
+            (Term::Imbalance, imbalance),
+            (Term::Failures, self.loss * endpoint.health().risk(estimates)),
             (Term::Adapter, adapter.at(slowness)),
             (Term::SlowStart, (queue + stall + decode) * (COLD_FACTOR * endpoint.coldness(now))),
             (Term::Rendezvous, (self.least_work * (draw * NEAR_EQUAL) + away).at(pool_slowness)),
@@ -144,20 +176,4 @@ fn adapter_loads(context: &ScoringContext, endpoint: &EndpointState) -> f64 {
         (_, Some(adapters)) if adapters.active.len() >= adapters.slots as usize => 2.0,
         _ => 1.0,
     }
-}
-
-/// Of the endpoints with metrics: the mean external load, and the mean share of requests that others sent.
-fn survey(context: &ScoringContext, prospects: &[Prospect]) -> (ExternalLoad, f64) {
-    let (mut sum, mut shares, mut count) = (ExternalLoad::default(), 0.0, 0.0_f64);
-    for endpoint in prospects.iter().map(|prospect| context.endpoint(prospect)) {
-        let Some(external) = endpoint.external_load(&context.pool.estimates, context.now) else { continue };
-        if external.requests > 0.0 {
-            sum.requests += external.requests;
-            shares += external.requests / (external.requests + f64::from(endpoint.load().requests));
-        }
-        sum.kv_tokens += external.kv_tokens.max(Tokens::ZERO);
-        count += 1.0;
-    }
-    let count = count.max(1.0);
-    (ExternalLoad { requests: sum.requests / count, kv_tokens: sum.kv_tokens * count.recip() }, shares / count)
 }

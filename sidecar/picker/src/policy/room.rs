@@ -3,6 +3,7 @@
 
 use super::{Prospect, ScoringContext};
 use crate::{
+    clock::Moment,
     endpoint::{EndpointState, ExternalLoad, Reservation},
     engine,
     units::{Millis, Tokens},
@@ -17,8 +18,19 @@ const MAX_EXTRA_SLACK: Millis = Millis(400.0);
 const SMALL_PREFILL: Tokens = Tokens(256.0);
 /// The share of an endpoint that lower priorities may fill while a higher one is about.
 const LOWER_PRIORITY_SHARE: f64 = 0.9;
-/// The share of its slots that may wait in an engine, so that they are refilled at once and the limit stays in sight.
-const SPARE_SHARE: f64 = 1.0 / 16.0;
+/// A request is held for lack of cache only if the gauge shows this share in use. While priorities or tenants compete,
+/// their order must be kept here and not lost in the engine's queue, so less will do.
+const NEARLY_FULL: f64 = 0.95;
+const NEARLY_FULL_IF_CONTENDED: f64 = 0.7;
+
+/// The limits that the candidates have shown, which stand in for those of an endpoint that has shown none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PeerLimits {
+    /// The mean number of requests that an endpoint takes, if all that could show a limit do.
+    pub requests: Option<f64>,
+    /// The largest limit on running requests.
+    pub slots: Option<u32>,
+}
 
 /// Why an endpoint should not get a request yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,52 +50,91 @@ pub(crate) struct Room {
     pub queue: Millis,
     /// By how many tokens the request would overfill the KV cache.
     pub overflow: Tokens,
-    /// Whether the request would wait for a slot, here or in the engine.
-    pub full: bool,
+    /// How long the request would wait for a slot, here or in the engine, as a share of a request's usual time.
+    pub slot_wait: f64,
 }
 
 impl Room {
     #[inline]
-    pub fn new(context: &ScoringContext, prospect: &Prospect, external: ExternalLoad) -> Self {
+    pub fn new(context: &ScoringContext, prospect: &Prospect, external: ExternalLoad, peers: PeerLimits) -> Self {
         let (endpoint, now) = (context.endpoint(prospect), context.now);
         let share = if context.outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
-        let queue = endpoint.backlog().remaining(now) + endpoint.reserved().prefill;
-        let needed = kv_needed(context, prospect);
-        let used =
-            endpoint.in_flight_kv_tokens(&context.pool.estimates) + external.kv_tokens + endpoint.reserved().kv_tokens;
-        let overflow = (used + needed - endpoint.cache().capacity() * share).max(Tokens::ZERO);
-        let mut room = Self { obstacle: Obstacle::None, queue, overflow, full: false };
+        let queue = endpoint.prefill_wait(endpoint.reserved(), now);
+        let (own, capacity) = (endpoint.in_flight_kv_tokens(&context.pool.estimates), endpoint.cache().capacity());
+        let used = (own + external.kv_tokens).min(own.max(capacity)) + endpoint.reserved().kv_tokens;
+        let overflow = (used + kv_needed(context, prospect) - capacity * share).max(Tokens::ZERO);
+        let mut room = Self { obstacle: Obstacle::None, queue, overflow, slot_wait: 0.0 };
         // Whatever its metrics say, an endpoint that has nothing of ours gets a request. No estimate can stop all traffic.
         if endpoint.load().requests == 0 {
             return room;
         }
 
-        let extra_slack = if context.outranked { Millis::ZERO } else { context.waited.min(MAX_EXTRA_SLACK) };
-        let busy = queue > SLACK + extra_slack || endpoint.backlog().is_shielded_from(context.request.priority, now);
+        let busy = is_busy(context, endpoint, queue);
         if busy && context.uncached(prospect) > SMALL_PREFILL {
             room.obstacle = Obstacle::Busy;
         }
-        if let Some(scrape) = endpoint.gauges().scrape(now) {
-            let requests =
-                f64::from(endpoint.load().requests) + f64::from(endpoint.reserved().requests) + external.requests;
-            let at_limit = endpoint.gauges().slots.fixed().is_some_and(|slots| requests >= share * f64::from(slots));
-            // A prompt that is larger than the whole cache is for the engine to reject.
-            let lacks_cache =
-                overflow > Tokens::ZERO && needed < endpoint.cache().capacity() && scrape.kv_usage.is_some();
+        let requests = f64::from(endpoint.load().requests + endpoint.reserved().requests) + external.requests;
+        let (is_live, slots) = (endpoint.gauges().are_live(now), &endpoint.gauges().slots);
+        if is_live {
+            let at_limit = slots.fixed().is_some_and(|slots| requests >= share * f64::from(slots));
+            let nearly_full = if context.contended { NEARLY_FULL_IF_CONTENDED } else { NEARLY_FULL };
+            let lacks_cache = overflow > Tokens::ZERO && endpoint.gauges().sure_kv_usage(now) > Some(nearly_full);
             if lacks_cache || has_queue(endpoint, requests) || (context.outranked && (busy || at_limit)) {
                 room.obstacle = Obstacle::Saturated;
             }
-            room.full = at_limit || room.obstacle == Obstacle::Saturated;
+        }
+        let likely = slots.likely().filter(|_| is_live).or(peers.slots.map(|usual| slots.assuming(usual)));
+        room.slot_wait = likely.map_or(0.0, |slots| wait_for_slot(requests, slots.into()));
+        if let Some(limit) = peers.requests.filter(|_| is_unproven(endpoint, now)) {
+            let limit = borrowed(limit, context, endpoint);
+            room.slot_wait = wait_for_slot(requests, limit);
+            if requests >= limit {
+                room.obstacle = Obstacle::Saturated;
+            }
         }
         room
     }
 }
 
+/// Whether the `queue` of prefill is long, on an endpoint that has shown that prefills wait for each other.
+#[inline]
+fn is_busy(context: &ScoringContext, endpoint: &EndpointState, queue: Millis) -> bool {
+    // A lapse in the proof must not let a whole queue of lower priorities in ahead of the next higher one.
+    let (is_proven, extra_slack) = if context.outranked {
+        (endpoint.lanes().were_proven(), Millis::ZERO)
+    } else {
+        (endpoint.lanes().are_proven(), context.waited.min(MAX_EXTRA_SLACK))
+    };
+    is_proven
+        && (queue > SLACK + extra_slack || endpoint.backlog().is_shielded_from(context.request.priority, context.now))
+}
+
+fn wait_for_slot(requests: f64, slots: f64) -> f64 {
+    (requests + 1.0 - slots).max(0.0) / slots
+}
+
+/// Whether the endpoint has no limit only because it could not have shown one.
+pub(crate) fn is_unproven(endpoint: &EndpointState, now: Moment) -> bool {
+    !endpoint.gauges().are_live(now) || (endpoint.coldness(now) > 0.0 && endpoint.gauges().slots.current().is_none())
+}
+
+/// The limit of an endpoint that has shown none while its peers are full. It takes what they take and, once it is warm,
+/// its share of the queue. Or twice what it is seen to run, so that a larger server ramps up.
+fn borrowed(peers_limit: f64, context: &ScoringContext, endpoint: &EndpointState) -> f64 {
+    let queue_share = context.queued as f64 / context.pool.members().len() as f64;
+    let running = match endpoint.gauges().scrape(context.now).filter(|_| endpoint.gauges().are_live(context.now)) {
+        Some(scrape) => scrape.running.filter(|_| scrape.waiting == Some(0)).unwrap_or(0),
+        None => endpoint.load().requests - endpoint.load().unanswered,
+    };
+    (peers_limit + queue_share * (1.0 - endpoint.coldness(context.now))).max(2.0 * f64::from(running))
+}
+
 /// What a request that waits for an endpoint will put on it.
 pub(crate) fn reservation(context: &ScoringContext, prospect: &Prospect) -> Reservation {
-    let work = engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached));
-    let slowness = context.endpoint(prospect).slowness(&context.pool.estimates);
-    Reservation { requests: 1, prefill: work.at(slowness), kv_tokens: kv_needed(context, prospect) }
+    let (endpoint, work) =
+        (context.endpoint(prospect), engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached)));
+    let prefill = endpoint.occupancy(work, endpoint.speed(&context.pool.estimates));
+    Reservation { requests: 1, prefill, kv_tokens: kv_needed(context, prospect) }
 }
 
 fn kv_needed(context: &ScoringContext, prospect: &Prospect) -> Tokens {
@@ -93,7 +144,7 @@ fn kv_needed(context: &ScoringContext, prospect: &Prospect) -> Tokens {
 /// Whether enough requests wait in the engine. They must be ours, or another sender could starve us.
 fn has_queue(endpoint: &EndpointState, requests: f64) -> bool {
     endpoint.gauges().slots.current().is_some_and(|slots| {
-        let spare = (f64::from(slots) * SPARE_SHARE).ceil();
+        let spare = f64::from(endpoint.gauges().slots.spare());
         requests >= f64::from(slots) + spare
             && f64::from(endpoint.load().unanswered + endpoint.reserved().requests) >= spare
     })

@@ -48,6 +48,16 @@ terms! {
     Decode = "decode", "the least loaded";
     /// The wait for a slot or for KV cache.
     Saturation = "saturation", "the most room";
+    /// The response's own decoding and the fixed delay, at the endpoint's speed.
+    Speed = "speed", "the fastest";
+    /// The delay that requests in flight have been seen to cause beyond what the other terms predict.
+    Crowding = "crowding", "the least loaded";
+    /// The endpoint holds far more requests than its peers.
+    Surplus = "surplus", "the next best holds too many requests";
+    /// What staying on an endpoint that is lastingly busier than another costs a conversation over its further turns.
+    Imbalance = "imbalance", "a move to a less loaded pod";
+    /// The endpoint has lately failed more than its peers.
+    Failures = "failures", "the next best has been failing";
     /// Loading a LoRA adapter.
     Adapter = "adapter", "the quickest to have the adapter loaded";
     /// The endpoint has just joined.

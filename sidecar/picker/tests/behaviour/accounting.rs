@@ -6,7 +6,7 @@ use crate::rig::*;
 fn counts_return_to_zero_however_a_request_ends() {
     use Ending::*;
     for ending in [Served, Rejected, ModelNotFound, Failed, Unreachable, Abandoned] {
-        let mut rig = Rig::new(1);
+        let mut rig = Rig::new(1).proven();
         let ids = rig.send_unrelated(3, 100_000);
         rig.tell(Event::FirstByte { id: ids[0], after: Some(ms(0)) });
         assert!(!rig.is_waiting(ids[1]) && rig.is_waiting(ids[2]));
@@ -133,7 +133,7 @@ fn a_request_adopted_before_its_pod_is_known_is_counted_once_it_is() {
 
 #[test]
 fn a_waiter_that_fails_open_leaves_the_queue_with_its_prompt() {
-    let mut rig = Rig::new(1);
+    let mut rig = Rig::new(1).proven();
     rig.send_unrelated(1, 100_000);
     let request = chat(&[(1, 100_000)]);
     let id = rig.send(request.clone());

@@ -9,7 +9,7 @@ fn saturated(queue: QueueLimits) -> Rig {
     let mut rig = Rig::with(Config { queue, ..Config::default() }, 1);
     rig.send_unrelated(3, 100);
     rig.wait(ms(100));
-    rig.show(0, page(2, 1, 0.1));
+    rig.limit(0, 2);
     rig.wait(SECOND);
     rig
 }
@@ -31,7 +31,7 @@ fn turn_over(rig: &mut Rig, count: usize) -> Vec<RequestId> {
 
 #[test]
 fn a_short_prompt_passes_a_long_one_that_waits_for_a_busy_pod() {
-    let mut rig = Rig::new(1);
+    let mut rig = Rig::new(1).proven();
     let [first, long, short] = [100_000, 100_000, 10_000].map(|bytes| rig.send_unrelated(1, bytes)[0]);
     assert_eq!((rig.picker.queue(rig.now).requests, rig.picker.queue(rig.now).bytes), (2, 110_000));
     assert!(rig.picker.explain(&chat(&[(1, 10_000)]), rig.now).would_wait);
@@ -42,7 +42,7 @@ fn a_short_prompt_passes_a_long_one_that_waits_for_a_busy_pod() {
 #[test]
 fn a_waiter_takes_whichever_pod_is_free_first() {
     for freed in 0..2 {
-        let mut rig = Rig::new(2);
+        let mut rig = Rig::new(2).proven();
         let ids = rig.send_unrelated(3, 100_000);
         rig.wait(ms(100));
         rig.tell(Event::FirstByte { id: ids[freed], after: Some(ms(100)) });
@@ -53,7 +53,7 @@ fn a_waiter_takes_whichever_pod_is_free_first() {
 #[test]
 fn late_binding_has_a_cap_and_an_off_switch() {
     for cap in [Duration::ZERO, 2 * SECOND] {
-        let mut rig = Rig::with(Config { late_binding: cap, ..Config::default() }, 2);
+        let mut rig = Rig::with(Config { late_binding: cap, ..Config::default() }, 2).proven();
         rig.send_unrelated(200, 100_000);
         rig.wait(cap);
         assert_eq!(rig.routes.len(), 200);
@@ -63,7 +63,7 @@ fn late_binding_has_a_cap_and_an_off_switch() {
 
 #[test]
 fn small_requests_never_wait_for_pods_that_do_not_show_saturation() {
-    let mut rig = Rig::new(2);
+    let mut rig = Rig::new(2).proven();
     rig.show(0, page(0, 0, 0.0));
     for _ in 0..10 {
         rig.send_unrelated(500, 200);
@@ -74,7 +74,7 @@ fn small_requests_never_wait_for_pods_that_do_not_show_saturation() {
 
 #[test]
 fn an_idle_pod_is_never_saturated_whatever_its_metrics_say() {
-    let mut rig = Rig::new(1);
+    let mut rig = Rig::new(1).proven();
     rig.show(0, page(8, 50, 1.0));
     rig.wait(2 * SECOND);
     rig.serve(chat(&[(1, 100_000)]));
@@ -83,13 +83,14 @@ fn an_idle_pod_is_never_saturated_whatever_its_metrics_say() {
 #[test]
 fn a_full_kv_cache_holds_requests_until_there_is_room() {
     let mut rig = Rig::new(1);
-    rig.send_unrelated(1, 100);
+    let large = rig.send_unrelated(1, 1_960_000)[0];
+    rig.answer_all();
     rig.show(0, page(1, 0, 0.99));
     let id = send(&mut rig, 0, 0, 100_000);
     rig.wait(60 * SECOND);
     let view = rig.picker.queue(rig.now);
     assert_eq!((view.requests, view.longest_wait, view.saturation), (1, 60 * SECOND, Some(0.99)));
-    rig.show(0, page(1, 0, 0.5));
+    rig.end(large, Ending::Served);
     assert_eq!(rig.pod_of(id), 0);
 }
 
@@ -119,8 +120,9 @@ fn higher_priorities_go_first() {
 #[test]
 fn lower_priorities_leave_room_while_a_higher_one_is_about() {
     let mut rig = Rig::new(1);
-    send(&mut rig, 1, 0, 100);
-    rig.show(0, page(1, 0, 0.95));
+    send(&mut rig, 1, 0, 1_840_000);
+    rig.answer_all();
+    rig.show(0, page(1, 0, 0.93));
     let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 100));
     assert!(rig.is_waiting(low) && !rig.is_waiting(high));
     rig.wait(61 * SECOND);
@@ -143,7 +145,7 @@ fn lower_priorities_leave_slots_free_once_the_engines_limit_has_shown() {
 #[test]
 fn a_lower_priority_is_not_batched_with_the_end_of_a_higher_ones_prefill() {
     for release in ["first token", "client leaves", "overdue"] {
-        let mut rig = Rig::new(1);
+        let mut rig = Rig::new(1).proven();
         send(&mut rig, 0, 0, 16_000);
         let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 16_000));
         // By the clock both prefills are done, but the engine has not said so.
@@ -161,12 +163,13 @@ fn a_lower_priority_is_not_batched_with_the_end_of_a_higher_ones_prefill() {
 #[test]
 fn a_higher_priority_takes_the_earliest_first_token_while_lower_ones_wait() {
     for (priority, expected) in [(0, None), (1, Some(0))] {
-        let mut rig = Rig::new(2);
+        let mut rig = Rig::new(2).proven();
         for _ in 0..20 {
             let request = rig.unrelated(16_000);
             rig.send(only_on(0, request));
         }
         rig.wait(10 * SECOND);
+        rig.answer_all();
         // Pod 0 decodes many responses, and pod 1 has one prefill under way and another waiting.
         for user in 1..=2 {
             rig.send(only_on(1, chat(&[(user, 24_000)])));
@@ -178,7 +181,7 @@ fn a_higher_priority_takes_the_earliest_first_token_while_lower_ones_wait() {
 
 #[test]
 fn requests_that_only_await_their_prefill_do_not_pass_for_a_full_engine() {
-    let mut rig = Rig::new(1);
+    let mut rig = Rig::new(1).proven();
     rig.send_unrelated(1, 400_000);
     rig.send_unrelated(3, 100);
     rig.show(0, page(1, 3, 0.2));
@@ -234,7 +237,7 @@ fn the_queue_is_bounded_in_bytes_and_a_client_that_leaves_frees_its_place() {
 #[test]
 fn a_full_queue_refuses_nothing_while_the_pool_is_only_busy() {
     let queue = QueueLimits { max_requests: 2, ..QueueLimits::default() };
-    let mut rig = Rig::with(Config { queue, ..Config::default() }, 1);
+    let mut rig = Rig::with(Config { queue, ..Config::default() }, 1).proven();
     rig.send_unrelated(10, 100_000);
     assert_eq!((rig.routes.len(), rig.refusals.len()), (8, 0));
 }
@@ -268,4 +271,22 @@ fn an_empty_pool_refuses_at_once_or_waits_for_a_pod_if_told_to() {
         rig.set_pool(0..2);
         assert_eq!(rig.in_flight().iter().sum::<u32>(), 100);
     }
+}
+
+#[test]
+fn over_the_byte_bound_the_tenant_with_the_most_bytes_loses_its_largest() {
+    let mut rig = saturated(QueueLimits { max_bytes: 10_000, ..QueueLimits::default() });
+    let [large, _] = [6_000, 1_000].map(|bytes| send(&mut rig, 0, 1, bytes));
+    for _ in 0..31 {
+        send(&mut rig, 0, 2, 100);
+    }
+    assert!(rig.refusals.keys().eq([&large]));
+}
+
+#[test]
+fn a_declared_length_counts_for_no_more_than_envoy_would_hold() {
+    let mut rig = saturated(QueueLimits::default());
+    let honest = send(&mut rig, 0, 0, 100_000);
+    rig.send(Request { body_bytes: (1 << 30) - 1, priority: 1, ..Request::default() });
+    assert!(rig.is_waiting(honest));
 }

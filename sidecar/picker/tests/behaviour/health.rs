@@ -15,12 +15,21 @@ fn traffic(rig: &mut Rig, seconds: usize, broken: &[usize], ending: Ending) -> [
     counts
 }
 
+/// Fails requests on one pod, while another serves, until the first is ejected.
+fn break_pod(rig: &mut Rig, pod: usize) {
+    while !rig.ejected().contains(&pod) {
+        let [bad, good] = [pod, 0].map(|pod| only_on(pod, rig.unrelated(400)));
+        rig.run(bad, Ending::Failed);
+        rig.serve(good);
+    }
+}
+
 #[test]
 fn a_black_hole_is_ejected_once_and_returns_when_it_recovers() {
     let mut rig = Rig::new(4);
     assert!(traffic(&mut rig, 10, &[2], Ending::Failed)[2] < 10);
     assert!(traffic(&mut rig, 100, &[2], Ending::Failed)[2] < 10);
-    assert_eq!(rig.views()[2].ejected.as_deref(), Some("3 requests in a row failed"));
+    assert_eq!(rig.views()[2].ejected.as_deref(), Some("its requests fail with an error or a reset"));
     traffic(&mut rig, 16, &[], Ending::Served);
     assert!(traffic(&mut rig, 10, &[], Ending::Served)[2] > 30);
     assert!(matches!(rig.notices[..], [Effect::Ejected { .. }, Effect::Restored { .. }]), "{:?}", rig.notices);
@@ -30,13 +39,12 @@ fn a_black_hole_is_ejected_once_and_returns_when_it_recovers() {
 fn a_pod_that_relapses_stays_out_for_longer_until_it_has_been_well_for_a_minute() {
     let mut rig = Rig::new(4);
     let seconds_out = |rig: &mut Rig| {
-        for _ in 0..3 {
-            rig.run(only_on(2, Request::default()), Ending::Failed);
-        }
+        break_pod(rig, 2);
         let ejected = rig.now;
         while rig.views()[2].ejected.is_some() {
             rig.wait(ms(100));
-            rig.serve(Request::default());
+            let request = rig.unrelated(400);
+            rig.serve(request);
         }
         (rig.now - ejected).as_secs()
     };
@@ -80,7 +88,7 @@ fn a_pod_that_refuses_connections_gets_no_probes_and_is_back_when_it_accepts() {
 #[test]
 fn a_pod_that_retries_pass_over_is_ejected() {
     let mut rig = Rig::new(2);
-    for _ in 0..20 {
+    for _ in 0..100 {
         let id = rig.send_unrelated(1, 400)[0];
         rig.tell(Event::Served { id, address: address(1) });
         rig.end(id, Ending::Served);
@@ -92,9 +100,7 @@ fn a_pod_that_retries_pass_over_is_ejected() {
 fn an_old_stream_that_ends_well_does_not_restore_its_pod() {
     let mut rig = Rig::new(4);
     let old = rig.send(only_on(2, Request::default()));
-    for _ in 0..3 {
-        rig.run(only_on(2, Request::default()), Ending::Failed);
-    }
+    break_pod(&mut rig, 2);
     rig.end(old, Ending::Served);
     assert_eq!(rig.eligible(&Request::default()), [0, 1, 3]);
 }

@@ -70,7 +70,7 @@ fn pods_that_answer_at_once_soon_hold_nothing_back() {
 
 #[test]
 fn the_first_token_of_an_unstreamed_response_is_reckoned_by_the_clock() {
-    let mut rig = Rig::new(1);
+    let mut rig = Rig::new(1).proven();
     rig.send(Request { streamed: false, ..chat(&[(1, 80_000)]) });
     let next = rig.send(chat(&[(2, 8_000)]));
     rig.wait(2 * SECOND);

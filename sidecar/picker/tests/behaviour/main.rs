@@ -3,6 +3,8 @@
 
 mod accounting;
 mod baselines;
+mod blame;
+mod evidence;
 mod flow_control;
 mod health;
 mod learning;

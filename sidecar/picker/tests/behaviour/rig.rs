@@ -58,8 +58,12 @@ pub struct Rig {
     pub order: Vec<RequestId>,
     /// The effects that are not verdicts.
     pub notices: Vec<Effect>,
+    /// The outputs that are not effects.
+    pub changes: Vec<Output>,
     /// Pages that are scraped again every half second.
     pages: BTreeMap<usize, Metrics>,
+    /// Pods whose pages are true, and how many requests each runs at once.
+    slots: BTreeMap<usize, u32>,
     next_scrape: Instant,
     serial: u64,
 }
@@ -82,7 +86,9 @@ impl Rig {
             refusals: BTreeMap::new(),
             order: Vec::new(),
             notices: Vec::new(),
+            changes: Vec::new(),
             pages: BTreeMap::new(),
+            slots: BTreeMap::new(),
             next_scrape: now,
             serial: 0,
         };
@@ -90,8 +96,31 @@ impl Rig {
         rig
     }
 
-    pub fn tell(&mut self, event: Event) {
-        for effect in self.picker.handle(event, self.now) {
+    /// Every pod has shown that it prefills one prompt at a time, so that requests may be held for it.
+    pub fn proven(mut self) -> Self {
+        for pod in self.views().iter().map(|view| number(view.address)) {
+            for _ in 0..16 {
+                let requests = [(); 2].map(|()| only_on(pod, self.unrelated(16_000)));
+                let [first, second] = requests.map(|request| self.send(request));
+                let third = only_on(pod, self.unrelated(1_000));
+                let third = self.send(third);
+                self.wait(ms(230));
+                for (id, after) in [(first, 115), (second, 225), (third, 230)] {
+                    self.tell(Event::FirstByte { id, after: Some(ms(after)) });
+                    self.end(id, Ending::Abandoned);
+                }
+            }
+        }
+        (self.routes, self.order) = Default::default();
+        self
+    }
+
+    pub fn tell(&mut self, input: impl Into<Input>) {
+        for output in self.picker.process(input.into(), self.now) {
+            let Output::Effect(effect) = output else {
+                self.changes.push(output);
+                continue;
+            };
             if let Effect::Route { id, .. } | Effect::Refuse { id, .. } = &effect {
                 assert!(!self.routes.contains_key(id) && !self.refusals.contains_key(id), "two verdicts for {id:?}");
             }
@@ -112,11 +141,21 @@ impl Rig {
 
     /// The pod shows this page from now on.
     pub fn show(&mut self, pod: usize, metrics: Metrics) {
+        self.slots.remove(&pod);
         self.pages.insert(pod, metrics.clone());
         self.tell(Event::Scraped { address: address(pod), metrics });
     }
 
+    /// From now on the pod runs so many of its requests, queues the rest, and says so.
+    pub fn limit(&mut self, pod: usize, slots: u32) {
+        self.slots.insert(pod, slots);
+        let requests = self.views().iter().find(|view| view.address == address(pod)).map_or(0, |view| view.in_flight);
+        let metrics = Metrics { kv_usage: None, ..page(requests.min(slots), requests.saturating_sub(slots), 0.0) };
+        self.tell(Event::Scraped { address: address(pod), metrics });
+    }
+
     pub fn hang_metrics(&mut self, pod: usize) {
+        self.slots.remove(&pod);
         self.pages.remove(&pod);
     }
 
@@ -134,6 +173,7 @@ impl Rig {
             } else {
                 self.next_scrape += ms(500);
                 self.pages.clone().into_iter().for_each(|(pod, metrics)| self.show(pod, metrics));
+                self.slots.clone().into_iter().for_each(|(pod, slots)| self.limit(pod, slots));
             }
         }
     }
@@ -166,6 +206,46 @@ impl Rig {
     #[track_caller]
     pub fn pod_of(&self, id: RequestId) -> usize {
         number(self.routes.get(&id).expect("the request was not routed").candidates[0].address)
+    }
+
+    /// Every request that has been routed has had its first token.
+    pub fn answer_all(&mut self) {
+        self.order.clone().into_iter().for_each(|id| self.tell(Event::FirstByte { id, after: None }));
+    }
+
+    /// Plays a stream of 100 tokens, 10 ms apart, whose first takes so long. Returns its pod.
+    #[track_caller]
+    pub fn stream(&mut self, request: Request, first_token: Duration) -> usize {
+        let id = self.send(request);
+        self.wait(first_token);
+        self.finish(id, Some(first_token), first_token + SECOND);
+        self.pod_of(id)
+    }
+
+    /// Reports a response of 100 tokens.
+    pub fn finish(&mut self, id: RequestId, first_token: Option<Duration>, whole: Duration) {
+        self.tell(Event::FirstByte { id, after: first_token.or(Some(whole)) });
+        let usage = Usage { output_tokens: Some(100), ..Usage::default() };
+        self.tell(Event::End {
+            id,
+            outcome: Outcome { ending: Ending::Served, duration: Some(whole), chunks: 100, usage },
+        });
+    }
+
+    pub fn fail(&mut self, id: RequestId, status: u16) {
+        let ending = if status < 500 { Ending::Rejected } else { Ending::Failed };
+        self.tell(Input::End { id, outcome: Outcome { ending, ..Outcome::default() }, status: Some(status) });
+    }
+
+    /// One scrape of an idle pod, with vitals.
+    pub fn show_vitals(&mut self, pod: usize, edit: impl FnOnce(&mut Vitals)) {
+        let mut vitals = Vitals::default();
+        edit(&mut vitals);
+        self.tell(Input::Scraped { address: address(pod), metrics: page(0, 0, 0.0), vitals });
+    }
+
+    pub fn ejected(&self) -> Vec<usize> {
+        self.views().iter().filter(|view| view.ejected.is_some()).map(|view| number(view.address)).collect()
     }
 
     pub fn end(&mut self, id: RequestId, ending: Ending) {

@@ -35,11 +35,13 @@ fn a_few_chats_with_one_system_prompt_use_every_pod_and_keep_to_it() {
             let mut rig = Rig::new(4);
             let opening = |user| [(0, system_bytes), (user, own_bytes)];
             let start = |user| {
+                rig.answer_all();
                 rig.wait(gap);
                 rig.send(chat(&opening(user)))
             };
             let ids: Vec<_> = (1..=chats).map(start).collect();
             rig.wait(30 * SECOND);
+            rig.answer_all();
             assert!(rig.in_flight().iter().all(|&count| count >= 3), "{chats}, {gap:?}: {:?}", rig.in_flight());
 
             for first_turns_are_open in [true, false] {
@@ -73,14 +75,17 @@ fn a_new_pod_gets_work_soon_but_not_the_whole_burst() {
     let mut rig = Rig::new(3);
     rig.send_unrelated(60, 800);
     rig.wait(SECOND);
+    rig.answer_all();
     rig.set_pool(0..4);
     rig.send_unrelated(20, 800);
     assert!((3..=10).contains(&rig.in_flight()[3]), "{:?}", rig.in_flight());
 
+    rig.answer_all();
     rig.wait(30 * SECOND);
     for _ in 0..40 {
         rig.send_unrelated(1, 800);
         rig.wait(ms(10));
+        rig.answer_all();
     }
     assert!(rig.in_flight()[3] >= 29, "{:?}", rig.in_flight());
 }
@@ -117,7 +122,7 @@ fn a_long_prompt_goes_where_there_is_cache_room_not_where_requests_are_fewest() 
         }
         rig.show(0, page(3, 0, 0.95));
         rig.show(1, page(6, 0, 0.2));
-        assert_eq!(rig.serve(chat(&[(1, 80_000)])), 1);
+        assert_eq!(rig.serve(chat(&[(1, 160_000)])), 1);
     }
 }
 
@@ -132,6 +137,7 @@ fn load_that_others_send_is_counted_and_our_own_only_once() {
     rig.show(0, running(10));
     rig.show(1, running(16));
     rig.wait(SECOND);
+    rig.answer_all();
     let ids = rig.send_unrelated(3, 0);
     assert!(ids.iter().all(|&id| rig.pod_of(id) == 0));
 }

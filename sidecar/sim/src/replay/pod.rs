@@ -94,7 +94,7 @@ impl Pod {
             Some(Fault::Hang) => {}
             fault => {
                 let (metrics, mut vitals) = read(self.ranks.iter().map(|rank| &rank.engine));
-                (vitals.asleep, vitals.started) = (fault == Some(Fault::Sleep), Some(self.boots.into()));
+                (vitals.asleep, vitals.started) = (fault == Some(Fault::Sleep), Some(60.0 * f64::from(self.boots)));
                 self.history.record(now, metrics, vitals);
             }
         }

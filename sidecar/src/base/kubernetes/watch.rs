@@ -115,6 +115,10 @@ where
                     self.version = None;
                 }
                 Err(Problem::NotInstalled) if self.version.take().is_some() => {}
+                // A kind's objects are deleted before the kind is, so this 404 is likelier to be a proxy's.
+                Err(Problem::NotInstalled) if self.has_items() => {
+                    self.report(Some(Problem::Refused { code: 404, message: "not found".into() }));
+                }
                 Err(Problem::NotInstalled) => {
                     self.replace(BTreeMap::new(), (!self.watch.optional).then_some(Problem::NotInstalled));
                     if self.watch.optional {
@@ -191,6 +195,10 @@ where
                 return Ok(self.version.insert(page.metadata.resource_version.unwrap_or_default()).clone());
             }
         }
+    }
+
+    fn has_items(&self) -> bool {
+        self.objects.borrow().items.as_ref().is_some_and(|items| !items.is_empty())
     }
 
     fn update(&self, key: String, item: Option<T>) {

@@ -12,11 +12,13 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use usher_sim::engine::{Engine, Hardware, Job, Progress};
+use usher_sim::engine::{Engine, Job, Progress};
 
-use super::{Options, metrics::Readings};
+use super::{Options, faults::Fault, metrics::Readings};
 
 const MAX_REQUESTS: usize = 20_000;
+/// How often a stopped engine looks whether it may go on.
+const STOPPED_TICK: Duration = Duration::from_millis(10);
 
 /// How far a request has come.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +29,7 @@ pub struct Output {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
-    #[error("The prompt and its output take {needed} tokens, and the KV cache holds {capacity}.")]
+    #[error("The prompt and its output take {needed} tokens, and the server takes {capacity}.")]
     TooLong { needed: u64, capacity: u64 },
     #[error("The server holds {MAX_REQUESTS} requests already.")]
     Full,
@@ -55,21 +57,20 @@ struct State {
 #[derive(Debug)]
 pub struct Machine {
     state: Mutex<State>,
-    adapter_slots: usize,
+    options: Options,
     work: Notify,
 }
 
 impl Machine {
     pub fn new(options: &Options) -> Self {
-        let Options { prefill_speed, decode_speed, kv_tokens, .. } = *options;
         let state = State {
-            engine: Engine::new(Hardware { prefill_speed, decode_speed, kv_tokens }),
+            engine: options.engine(),
             orders: HashMap::default(),
             held: VecDeque::new(),
             slots: BTreeMap::new(),
             readings: Readings::default(),
         };
-        Self { state: Mutex::new(state), adapter_slots: options.adapter_slots.into(), work: Notify::new() }
+        Self { state: Mutex::new(state), options: options.clone(), work: Notify::new() }
     }
 
     /// The channel closes after the last token, and wakes its reader before that only if the response is streamed.
@@ -81,7 +82,7 @@ impl Machine {
         streamed: bool,
     ) -> Result<watch::Receiver<Output>, Refusal> {
         let mut state = self.state.lock();
-        let (needed, capacity) = (job.kv_tokens(), state.engine.hardware().kv_tokens);
+        let (needed, capacity) = (job.kv_tokens(), self.options.context_tokens());
         if needed > capacity {
             return Err(Refusal::TooLong { needed, capacity });
         }
@@ -102,6 +103,7 @@ impl Machine {
             waiting: state.engine.waiting() + state.held.len() as u32,
             kv_usage: state.engine.kv_usage(),
             adapters: state.orders.values().filter_map(|order| order.adapter.clone()).collect(),
+            totals: state.engine.totals(),
             ..state.readings
         }
     }
@@ -110,7 +112,15 @@ impl Machine {
         // Each step is timed from the planned end of the last, so that late timers do not add up to a slower engine.
         let mut clock = Instant::now();
         loop {
-            let step = self.state.lock().begin_step(self.adapter_slots);
+            while let Some(fault @ (Fault::Hang | Fault::Sleep)) = self.options.faults.current() {
+                tokio::time::sleep(STOPPED_TICK).await;
+                clock = Instant::now();
+                let engine = &mut self.state.lock().engine;
+                if fault == Fault::Sleep && engine.running() + engine.waiting() == 0 {
+                    *engine = self.options.engine();
+                }
+            }
+            let step = self.state.lock().begin_step(self.options.adapter_slots.into());
             if let Some(duration) = step {
                 clock += duration;
                 tokio::time::sleep_until(clock).await;

@@ -1,5 +1,6 @@
 //! `usher sim-server`: an OpenAI-compatible model server that runs the simulator's engine model in real time.
 
+mod faults;
 mod machine;
 mod metrics;
 mod options;
@@ -31,10 +32,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn serve(listener: TcpListener, options: Options) -> Infallible {
-    let machine = Arc::new(Machine::new(&options));
-    let routes = Server::new(options, machine.clone()).routes();
+    let ranks: Arc<[_]> = (0..options.quirks.ranks.unwrap_or(1)).map(|_| Machine::new(&options)).collect();
+    let routes = Server::new(options, ranks.clone()).routes();
     tokio::select! {
-        never = machine.run() => never,
+        (never, ..) = futures::future::select_all(ranks.iter().map(|rank| Box::pin(rank.run()))) => never,
         never = listener::serve(listener, routes) => never,
     }
 }

@@ -1,9 +1,15 @@
 //! The flags that describe a simulated server.
 
-use clap::value_parser;
-use usher_sim::engine::Hardware;
+use std::time::Duration;
 
-use crate::cli::simulate::{KV_TOKENS, parse_speed};
+use clap::value_parser;
+use usher_sim::engine::{Engine, Hardware, Limits};
+
+use super::{faults::Faults, metrics::PageMode};
+use crate::{
+    base::flags,
+    cli::simulate::{KV_TOKENS, parse_speed},
+};
 
 const MODEL: &str = "sim";
 const ADAPTER_SLOTS: u16 = 4;
@@ -32,12 +38,62 @@ pub struct Options {
     /// How many adapters can run at once
     #[arg(long, value_name = "N", default_value_t = ADAPTER_SLOTS, value_parser = value_parser!(u16).range(1..))]
     pub adapter_slots: u16,
+    #[command(flatten)]
+    pub quirks: Quirks,
+    #[command(flatten)]
+    pub faults: Faults,
+}
+
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+#[command(next_help_heading = "How real servers differ")]
+pub struct Quirks {
+    /// How many data-parallel engines share the port, each with its own cache [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+    /// How many requests an engine runs at once [default: 256]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    slots: Option<u32>,
+    /// How many tokens one step computes [default: 8192]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    batch_tokens: Option<u32>,
+    /// The longest prompt and response together [default: the size of the KV cache]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
+    context_tokens: Option<u32>,
+    /// Compute every prompt afresh
+    #[arg(long)]
+    no_prefix_caching: bool,
+    /// What a request takes before it reaches an engine, at any load
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    pub delay: Option<Duration>,
+    /// Begin each stream with a comment, before its prefill
+    #[arg(long)]
+    pub opens_early: bool,
+    /// What /metrics shows
+    #[arg(long, value_name = "MODE", default_value = "full")]
+    pub page: PageMode,
+}
+
+impl Options {
+    pub fn engine(&self) -> Engine {
+        let Self { prefill_speed, decode_speed, kv_tokens, quirks, .. } = *self;
+        let mut limits = Limits::default();
+        limits.slots = quirks.slots.unwrap_or(limits.slots);
+        limits.batch_tokens = quirks.batch_tokens.unwrap_or(limits.batch_tokens);
+        limits.prefix_caching = !quirks.no_prefix_caching;
+        Engine::with_limits(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
+    }
+
+    /// The most tokens that a prompt and its response may have.
+    pub fn context_tokens(&self) -> u64 {
+        self.quirks.context_tokens.map_or(self.kv_tokens, |limit| self.kv_tokens.min(limit.into()))
+    }
 }
 
 impl Default for Options {
     fn default() -> Self {
         let Hardware { prefill_speed, decode_speed, kv_tokens } = Hardware::default();
         let (model, adapter_slots) = (MODEL.into(), ADAPTER_SLOTS);
-        Self { model, prefill_speed, decode_speed, kv_tokens, api_key: None, adapters: vec![], adapter_slots }
+        let (api_key, adapters, quirks, faults) = Default::default();
+        Self { model, prefill_speed, decode_speed, kv_tokens, api_key, adapters, adapter_slots, quirks, faults }
     }
 }

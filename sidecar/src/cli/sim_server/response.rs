@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, time::UNIX_EPOCH};
 
+use futures::{StreamExt as _, stream};
 use http::{StatusCode, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -34,9 +35,10 @@ impl Completion {
         warp::reply::json(&body).into_response()
     }
 
-    /// As with vLLM, the headers leave at once, and the body begins with the first token.
-    pub fn stream(self, output: watch::Receiver<Output>, with_usage: bool) -> Response {
-        let chunks = futures::stream::unfold((self, output, 0), move |(response, mut output, sent)| async move {
+    /// As with vLLM, the headers leave at once, and the body with the first token unless it `opens_early`.
+    pub fn stream(self, output: watch::Receiver<Output>, with_usage: bool, opens_early: bool) -> Response {
+        let opening = stream::iter(opens_early.then(|| Ok(": ping\n\n".to_owned())));
+        let chunks = stream::unfold((self, output, 0), move |(response, mut output, sent)| async move {
             let made = *output.wait_for(|output| output.tokens > sent).await.ok()?;
             let mut events: String = (sent..made.tokens).map(|index| response.token_event(index)).collect();
             if made.tokens == response.output_tokens {
@@ -47,7 +49,16 @@ impl Completion {
             }
             Some((Ok::<_, Infallible>(events), (response, output, made.tokens)))
         });
-        warp::reply::with_header(warp::reply::stream(chunks), CONTENT_TYPE, "text/event-stream").into_response()
+        events(warp::reply::stream(opening.chain(chunks)))
+    }
+
+    /// Breaks off at the first token.
+    pub fn broken(self, mut output: watch::Receiver<Output>) -> Response {
+        let failure = async move {
+            let _ = output.changed().await;
+            Err::<String, _>(std::io::Error::other("a simulated fault"))
+        };
+        events(warp::reply::stream(stream::once(failure)))
     }
 
     fn token_event(&self, index: u32) -> String {
@@ -86,6 +97,10 @@ impl Completion {
     }
 }
 
+fn events(body: impl warp::Reply) -> Response {
+    warp::reply::with_header(body, CONTENT_TYPE, "text/event-stream").into_response()
+}
+
 fn word(index: u32) -> &'static str {
     WORDS[index as usize % WORDS.len()]
 }
@@ -107,6 +122,22 @@ impl Failure {
         Self(StatusCode::BAD_REQUEST, message.to_string())
     }
 
+    /// As vLLM reports an error that comes after the headers have left.
+    pub fn in_a_200(streamed: bool) -> Response {
+        let body = Self(StatusCode::INTERNAL_SERVER_ERROR, "A simulated fault.".into()).body();
+        if streamed {
+            events(format!("data: {body}\n\ndata: [DONE]\n\n"))
+        } else {
+            warp::reply::json(&body).into_response()
+        }
+    }
+
+    fn body(&self) -> Value {
+        let Self(status, message) = self;
+        let kind = format!("{}Error", status.canonical_reason().unwrap_or_default().replace(' ', ""));
+        json!({"error": {"message": message, "type": kind, "param": null, "code": status.as_u16()}})
+    }
+
     pub fn no_such_model(name: &str) -> Self {
         Self(StatusCode::NOT_FOUND, format!("The model `{name}` does not exist."))
     }
@@ -114,9 +145,6 @@ impl Failure {
 
 impl warp::Reply for Failure {
     fn into_response(self) -> Response {
-        let Self(status, message) = self;
-        let kind = format!("{}Error", status.canonical_reason().unwrap_or_default().replace(' ', ""));
-        let body = json!({"error": {"message": message, "type": kind, "param": null, "code": status.as_u16()}});
-        warp::reply::with_status(warp::reply::json(&body), status).into_response()
+        warp::reply::with_status(warp::reply::json(&self.body()), self.0).into_response()
     }
 }

@@ -17,8 +17,9 @@ use warp::{
 
 use super::{
     Options,
+    faults::Fault,
     machine::{Machine, Refusal},
-    metrics,
+    metrics::{self, History, PageMode},
     request::{Api, Request},
     response::{Completion, Failure, unix_time},
 };
@@ -30,7 +31,8 @@ const MAX_ADAPTER_NAME_BYTES: usize = 256;
 #[derive(Debug)]
 pub struct Server {
     options: Options,
-    machine: Arc<Machine>,
+    ranks: Arc<[Machine]>,
+    history: Mutex<History>,
     adapters: Mutex<BTreeSet<String>>,
 }
 
@@ -40,8 +42,9 @@ struct Adapter {
 }
 
 impl Server {
-    pub fn new(options: Options, machine: Arc<Machine>) -> Self {
-        Self { adapters: Mutex::new(options.adapters.iter().cloned().collect()), options, machine }
+    pub fn new(options: Options, ranks: Arc<[Machine]>) -> Self {
+        let adapters = Mutex::new(options.adapters.iter().cloned().collect());
+        Self { adapters, options, ranks, history: Mutex::default() }
     }
 
     pub fn routes(self) -> BoxedFilter<(Response,)> {
@@ -66,7 +69,7 @@ impl Server {
         }
         match (method, path) {
             (Method::GET, "/health") => Ok(Response::default()),
-            (Method::GET, "/metrics") => self.metrics(),
+            (Method::GET, "/metrics") if self.options.quirks.page != PageMode::Absent => self.metrics(),
             (Method::GET, "/v1/models") => Ok(self.models()),
             (Method::POST, "/v1/chat/completions") => self.generate(Api::Chat, read(body).await?).await,
             (Method::POST, "/v1/completions") => self.generate(Api::Completions, read(body).await?).await,
@@ -83,7 +86,8 @@ impl Server {
 
     fn metrics(&self) -> Result<Response, Failure> {
         let has_adapters = !self.adapters.lock().is_empty();
-        let page = metrics::render(&self.machine.readings(), &self.options, has_adapters)
+        let shown = self.history.lock().shown(self.ranks.iter().map(Machine::readings).collect(), &self.options);
+        let page = metrics::render(&shown, &self.options, has_adapters)
             .map_err(|error| Failure(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
         Ok(warp::reply::with_header(page, header::CONTENT_TYPE, prometheus::TEXT_FORMAT).into_response())
     }
@@ -111,11 +115,32 @@ impl Server {
         drop(request);
 
         let job = Job { id: serial, prompt, output_tokens: response.output_tokens };
-        let output = self.machine.submit(job, adapter, streamed).map_err(|refusal| match refusal {
+        let fault = self.options.faults.draw();
+        match fault {
+            Some(Fault::Status(status)) => return Err(Failure(status, "A simulated fault.".into())),
+            Some(Fault::ErrorEvent) => return Ok(Failure::in_a_200(streamed)),
+            _ => {}
+        }
+        if let Some(delay) = self.options.quirks.delay {
+            tokio::time::sleep(delay).await;
+        }
+        let output = self.least_loaded_rank().submit(job, adapter, streamed).map_err(|refusal| match refusal {
             Refusal::TooLong { .. } => Failure::bad_request(refusal),
             Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
         })?;
-        Ok(if streamed { response.stream(output, with_usage) } else { response.whole(output).await })
+        Ok(match fault {
+            Some(Fault::Reset) => response.broken(output),
+            _ if streamed => response.stream(output, with_usage, self.options.quirks.opens_early),
+            _ => response.whole(output).await,
+        })
+    }
+
+    fn least_loaded_rank(&self) -> &Machine {
+        let [only] = &*self.ranks else {
+            let loads = self.ranks.iter().map(Machine::readings).map(|rank| (rank.waiting, rank.running));
+            return &self.ranks[usher_sim::Server::least_loaded_rank(loads)];
+        };
+        only
     }
 
     fn load(&self, Adapter { lora_name: name }: Adapter) -> Result<Response, Failure> {

@@ -64,7 +64,7 @@ pub struct Args {
     kv_tokens: Vec<u64>,
     /// The share of requests, from 0 to 1, whose response is not streamed
     #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
-    #[arg(value_parser = |text: &str| parse_within(text, 0.0..=1.0))]
+    #[arg(value_parser = parse_share)]
     non_streamed: f64,
     /// Leave token counts out of responses
     #[arg(long)]
@@ -168,6 +168,10 @@ impl Args {
 
 pub(crate) fn parse_speed(text: &str) -> Result<f64, String> {
     parse_within(text, 0.01..=1000.0)
+}
+
+pub(crate) fn parse_share(text: &str) -> Result<f64, String> {
+    parse_within(text, 0.0..=1.0)
 }
 
 fn parse_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {

@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use usher_wire::{Answer, Call, CallKind, EncodedSettings, POLL_PERIOD, Verdict};
 
 use super::sessions::Sessions;
@@ -26,6 +27,7 @@ pub struct Frontend {
     scheduler: Arc<Scheduler>,
     sessions: Mutex<Sessions>,
     garbled: Mutex<Fault>,
+    has_called: watch::Sender<bool>,
 }
 
 /// An answer, and the settings that are to go with it.
@@ -38,12 +40,21 @@ pub struct Outgoing {
 impl Frontend {
     pub fn new(scheduler: Arc<Scheduler>) -> Arc<Self> {
         let garbled = Mutex::new(Fault::new("reading the filter's calls", "filter"));
-        Arc::new(Self { scheduler, sessions: Mutex::default(), garbled })
+        Arc::new(Self { scheduler, sessions: Mutex::default(), garbled, has_called: watch::Sender::new(false) })
+    }
+
+    /// Becomes true with the first heartbeat of a filter, or its first call that cannot be read.
+    pub fn has_called(&self) -> watch::Receiver<bool> {
+        self.has_called.subscribe()
     }
 
     /// Even the answer to a call that cannot be read shows this sidecar's version.
     pub(super) async fn answer(&self, frame: Bytes, clock: impl Fn() -> Instant) -> Outgoing {
-        let Some((call, body)) = self.garbled.lock().observe(Call::decode(&frame)) else { return Outgoing::default() };
+        let decoded = self.garbled.lock().observe(Call::decode(&frame));
+        if decoded.as_ref().is_none_or(|(call, _)| matches!(call.errand, CallKind::Heartbeat(_))) {
+            self.has_called.send_if_modified(|has_called| !std::mem::replace(has_called, true));
+        }
+        let Some((call, body)) = decoded else { return Outgoing::default() };
         let (mut verdicts, mailbox) = {
             let (mut sessions, now) = (self.sessions.lock(), clock());
             let session = sessions.of(call.vm, now);

@@ -164,7 +164,7 @@ pub fn write_pool(out: &mut Exposition, pool: &Pool) {
         out.gauge("usher_pool_endpoints", &[("state", state.code())], count, "Endpoints in each state.");
     }
     for (name, value, help) in [
-        ("usher_pool_ready_pods", pool.ready_pods().map(|count| count as f64), "Pods that can be picked."),
+        ("usher_pool_ready_pods", pool.ready_pods().map(|count| count as f64), "Pods with an endpoint that is ready."),
         ("usher_pool_mean_waiting_requests", pool.mean(|pod| pod.waiting), "The mean of the model servers' queues."),
         ("usher_pool_mean_running_requests", pool.mean(|pod| pod.running), "The mean of their running requests."),
         ("usher_pool_mean_kv_usage_ratio", pool.mean(|pod| pod.kv_usage), "The mean of their KV cache usage."),
@@ -190,7 +190,11 @@ fn write_endpoint(out: &mut Exposition, pod: &Endpoint) {
     let address = pod.address.map(|address| address.to_string()).unwrap_or_default();
     let age = pod.metrics_age_ms.map(|ms| ms as f64 / 1e3);
     for (name, value, help) in [
-        ("usher_endpoint_ready", Some((pod.state == State::Ready).into()), "1 if it is neither ejected nor excluded."),
+        (
+            "usher_endpoint_ready",
+            Some((pod.state == State::Ready).into()),
+            "1 unless it is failing, ejected or excluded.",
+        ),
         ("usher_endpoint_in_flight_requests", pod.in_flight.map(f64::from), "Requests that are in flight on it."),
         ("usher_endpoint_waiting_requests", pod.waiting.map(f64::from), "Requests in its own queue."),
         ("usher_endpoint_running_requests", pod.running.map(f64::from), "Requests that it is running."),

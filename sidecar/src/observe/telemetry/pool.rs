@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
-use usher_picker::EndpointView;
+use usher_picker::{EndpointDetails, EndpointView};
 
 use crate::{
     scheduler::Scheduler,
@@ -59,16 +59,19 @@ pub struct Endpoint {
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Ready,
+    /// It fails its requests, and gets more since no other endpoint does better.
+    Failing,
     Ejected,
     Excluded,
 }
 
 impl State {
-    pub const ALL: [Self; 3] = [Self::Ready, Self::Ejected, Self::Excluded];
+    pub const ALL: [Self; 4] = [Self::Ready, Self::Failing, Self::Ejected, Self::Excluded];
 
     pub fn code(self) -> &'static str {
         match self {
             Self::Ready => "ready",
+            Self::Failing => "failing",
             Self::Ejected => "ejected",
             Self::Excluded => "excluded",
         }
@@ -77,8 +80,8 @@ impl State {
 
 impl Pool {
     pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
-        let (views, queue) = (scheduler.pool().endpoints(), Queue::read(scheduler));
-        let mut views: HashMap<_, _> = views.into_iter().map(|view| (view.address, view)).collect();
+        let (views, queue) = (scheduler.pool().detailed_endpoints(), Queue::read(scheduler));
+        let mut views: HashMap<_, _> = views.map(|view| (view.0.address, view)).collect();
         let endpoint = |member: &Member| Endpoint {
             metrics_error: member.eligible().and_then(|address| scrapers.error(address)),
             custom: usage.by_member.get(&member.name).cloned().unwrap_or_default(),
@@ -128,13 +131,15 @@ impl Queue {
 }
 
 impl Endpoint {
-    fn new(member: &Member, view: Option<&EndpointView>) -> Self {
+    fn new(member: &Member, view: Option<&(EndpointView, EndpointDetails)>) -> Self {
+        let (view, details) = view.map(|(view, details)| (view, details)).unzip();
         let metrics = view.and_then(|view| view.metrics.as_ref());
-        let (state, reason) = match (&member.excluded, view.and_then(|view| view.ejected.as_ref())) {
-            (Some(reason), _) => (State::Excluded, Some(reason)),
-            (None, Some(reason)) => (State::Ejected, Some(reason)),
-            (None, None) => (State::Ready, None),
-        };
+        let reasons = [
+            (State::Excluded, member.excluded.as_ref()),
+            (State::Ejected, view.and_then(|view| view.ejected.as_ref())),
+            (State::Failing, details.and_then(|details| details.failing.as_ref())),
+        ];
+        let (state, reason) = reasons.into_iter().find(|(_, reason)| reason.is_some()).unwrap_or((State::Ready, None));
         Self {
             name: member.name.clone(),
             address: member.address,

@@ -11,6 +11,12 @@ pub enum Field {
     BlockSize,
     Blocks,
     LoraInfo,
+    /// 0 for an engine that sleeps.
+    Awake,
+    Started,
+    GeneratedTokens,
+    PrefilledTokens,
+    PrefillSeconds,
 }
 
 /// How the values of several engines on one page become one.
@@ -68,6 +74,10 @@ fn built_in() -> Vec<Source> {
         // Each engine's series carries the total over all engines.
         Source { combine: Combine::Max, ..info(Blocks, "vllm:cache_config_info", "num_gpu_blocks") },
         gauge(LoraInfo, "vllm:lora_requests_info"),
+        series(Awake, "vllm:engine_sleep_state", "sleep_state", "awake"),
+        gauge(GeneratedTokens, "vllm:generation_tokens_total"),
+        gauge(PrefilledTokens, "vllm:request_prefill_kv_computed_tokens_sum"),
+        gauge(PrefillSeconds, "vllm:request_prefill_time_seconds_sum"),
         gauge(Waiting, "sglang:num_queue_reqs"),
         gauge(Running, "sglang:num_running_reqs"),
         gauge(KvUsage, "sglang:token_usage"),
@@ -76,8 +86,13 @@ fn built_in() -> Vec<Source> {
         gauge(Blocks, "sglang:num_pages"),
         info(BlockSize, "sglang:cache_config_info", "page_size"),
         info(Blocks, "sglang:cache_config_info", "num_pages"),
+        series(GeneratedTokens, "sglang:realtime_tokens_total", "mode", "decode"),
+        gauge(GeneratedTokens, "sglang:generation_tokens_total"),
         gauge(Waiting, "llamacpp:requests_deferred"),
         gauge(Running, "llamacpp:requests_processing"),
+        gauge(GeneratedTokens, "llamacpp:tokens_predicted_total"),
+        gauge(PrefilledTokens, "llamacpp:prompt_tokens_total"),
+        gauge(PrefillSeconds, "llamacpp:prompt_seconds_total"),
         gauge(Waiting, "tgi_queue_size"),
         gauge(Running, "tgi_batch_current_size"),
         gauge(Waiting, "trtllm_num_requests_waiting"),
@@ -91,6 +106,7 @@ fn built_in() -> Vec<Source> {
         triton_blocks(BlockSize, "tokens_per"),
         triton_blocks(Blocks, "max"),
         gauge(Waiting, "nv_inference_pending_request_count"),
+        gauge(Started, "process_start_time_seconds"),
     ]
 }
 
@@ -98,8 +114,9 @@ impl Source {
     fn of(field: Field, spec: Spec) -> Self {
         let combine = match field {
             Field::Waiting | Field::Running | Field::KvTokens | Field::Blocks => Combine::Sum,
-            Field::KvUsage => Combine::Mean,
-            Field::BlockSize | Field::LoraInfo => Combine::Max,
+            Field::GeneratedTokens | Field::PrefilledTokens | Field::PrefillSeconds => Combine::Sum,
+            Field::KvUsage | Field::Awake => Combine::Mean,
+            Field::BlockSize | Field::LoraInfo | Field::Started => Combine::Max,
         };
         Self { field, spec, label: None, combine }
     }
@@ -117,8 +134,9 @@ impl Field {
     pub fn is_plausible(self, value: f64) -> bool {
         let range = match self {
             Self::Waiting | Self::Running => 0.0..=1e7,
-            Self::KvUsage => 0.0..=1.01,
+            Self::KvUsage | Self::Awake => 0.0..=1.01,
             Self::KvTokens | Self::BlockSize | Self::Blocks => 1.0..=1e12,
+            Self::Started | Self::GeneratedTokens | Self::PrefilledTokens | Self::PrefillSeconds => 0.0..=1e18,
             Self::LoraInfo => 0.0..=f64::MAX,
         };
         range.contains(&value)

@@ -1,14 +1,15 @@
 //! The two loops that watch one model server. Each has one request outstanding at most.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use http::{StatusCode, Uri};
 use parking_lot::Mutex;
 use tokio::{
+    net::TcpStream,
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP};
+use usher_picker::{Endpoint, Event, Input, MODEL_REFRESH_GAP};
 
 use super::{
     models::ModelList,
@@ -69,15 +70,15 @@ impl Server {
         let client = shared.client.clone().with_limit_mib(PAGE_MIB);
         loop {
             let page = client.fetch(url, shared.token.as_ref().map(Token::header)).await;
-            if shared.location.is_on_serving_port(address) && self.note_port(&page) {
+            if shared.location.is_on_serving_port(address) && self.note_port(&page).await {
                 self.reopened.notify_one();
             }
             let metrics = page.map_err(explain).and_then(|page| shared.parser.parse(&page).ok_or(UNRECOGNISED.into()));
             let observation = self.unless_retired(|_| match metrics {
-                Ok(metrics) => {
-                    tracing::trace!(pod = &*self.endpoint.name, ?metrics, "scraped");
+                Ok((metrics, vitals)) => {
+                    tracing::trace!(pod = &*self.endpoint.name, ?metrics, ?vitals, "scraped");
                     shared.scrapes.lock().clear(&address);
-                    Observation::Event(Event::Scraped { address, metrics })
+                    Observation::Input(Input::Scraped { address, metrics, vitals })
                 }
                 Err(cause) => {
                     shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
@@ -96,7 +97,7 @@ impl Server {
         loop {
             asked.mark_unchanged();
             let response = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
-            self.note_port(&response);
+            self.note_port(&response).await;
             // Where the metrics page is on another port, nothing else would notice that the serving port has opened.
             let is_probe =
                 matches!(response, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
@@ -131,18 +132,24 @@ impl Server {
             if models != before.as_deref().map(ModelList::models) {
                 self.shared.lists_changed.notify_one();
             }
-            Event::Models { address, models: models.map(Vec::from) }
+            Event::Models { address, models: models.map(Vec::from) }.into()
         });
-        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+        event.map(Observation::Input).into_iter().for_each(&*self.shared.sink);
     }
 
     /// Reports a change in whether the serving port refuses connections, and says if it has just ceased to. Only a
     /// refusal counts: a server that is slow to answer is busy, not dead.
-    fn note_port<T>(&self, result: &Result<T, Error>) -> bool {
-        let refusing = matches!(result, Err(Error::Refused));
+    async fn note_port<T>(&self, result: &Result<T, Error>) -> bool {
+        let was_refusing = self.state.lock().refusing;
+        let refusing = match result {
+            Err(Error::Refused) => true,
+            // A host that has vanished refuses nothing either.
+            Err(Error::Deadline(_) | Error::Transport(_)) => was_refusing && !accepts(self.endpoint.address).await,
+            _ => false,
+        };
         let changed = self.unless_retired(|state| std::mem::replace(&mut state.refusing, refusing)) == Some(!refusing);
         if changed {
-            (self.shared.sink)(Observation::Event(Event::Refusing { address: self.endpoint.address, refusing }));
+            (self.shared.sink)(Observation::Input(Event::Refusing { address: self.endpoint.address, refusing }.into()));
         }
         changed && !refusing
     }
@@ -152,6 +159,10 @@ impl Server {
         let mut state = self.state.lock();
         (!state.retired).then(|| update(&mut state))
     }
+}
+
+async fn accepts(address: SocketAddr) -> bool {
+    matches!(timeout(PROBE_PERIOD, TcpStream::connect(address)).await, Ok(Ok(_)))
 }
 
 /// Waits until a server's list is due, or is asked for.

@@ -4,15 +4,15 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use usher_picker::Event;
+use usher_picker::Input;
 
 use super::{args::Location, parser};
 use crate::base::{client::Client, outages::Outages, token::Token};
 
 #[derive(Clone, Debug)]
 pub enum Observation {
-    /// [`Event::Scraped`], [`Event::Models`] or [`Event::Refusing`].
-    Event(Event),
+    /// A page of metrics, a list of models, or a change in whether the port refuses connections.
+    Input(Input),
     /// A scrape failed.
     Failed,
 }

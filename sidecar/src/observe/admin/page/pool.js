@@ -1,7 +1,7 @@
 // The tiles and the table of pods.
 
 const RATE_SAMPLES = 5;
-const STATE_STYLES = { ready: "good", ejected: "bad", excluded: "warn" };
+const STATE_STYLES = { ready: "good", failing: "bad", ejected: "bad", excluded: "warn" };
 const CHARTED = ["in_flight", "kv_usage", "cache_hit_ratio"];
 
 let pool = { endpoints: [] };

@@ -1,12 +1,12 @@
-//! Turns a model server's page into [`Metrics`], whichever engine wrote it. No IO.
+//! Turns a model server's page into [`Metrics`] and [`Vitals`], whichever engine wrote it. No IO.
 
 #[cfg(test)]
 mod tests;
 
-use std::{hash::BuildHasher as _, sync::Arc};
+use std::{hash::BuildHasher as _, sync::Arc, time::Duration};
 
-use foldhash::fast::FixedState;
-use usher_picker::{Adapters, Metrics};
+use foldhash::{HashMap, fast::FixedState};
+use usher_picker::{Adapters, Metrics, Vitals};
 use usher_promtext::{Labels, Sample};
 
 use super::{
@@ -21,6 +21,8 @@ const LONGEST_NAME: usize = 1024;
 #[derive(Debug)]
 pub struct Parser {
     sources: Vec<Source>,
+    /// The positions of the sources that have each name.
+    by_name: HashMap<Box<[u8]>, Vec<usize>>,
     /// The first bytes of every wanted name. A page has hundreds of lines, and nearly all fail this test.
     heads: Vec<u64>,
     /// Covers as much of a head as the shortest name fills.
@@ -41,25 +43,23 @@ impl Parser {
         let mut heads: Vec<_> = names().map(|name| head(name) & mask).collect();
         heads.sort_unstable();
         heads.dedup();
-        Self { sources, heads, mask }
+        let mut by_name = HashMap::<_, Vec<_>>::default();
+        names().zip(0..).for_each(|(name, position)| by_name.entry(name.into()).or_default().push(position));
+        Self { sources, by_name, heads, mask }
     }
 
     /// `None` if nothing on the page is known.
-    pub fn parse(&self, page: &[u8]) -> Option<Metrics> {
+    pub fn parse(&self, page: &[u8]) -> Option<(Metrics, Vitals)> {
         let mut tallies = vec![Tally::default(); self.sources.len()];
         let mut models = Vec::new();
         for line in usher_promtext::lines(page).filter(|line| self.heads.contains(&(head(line) & self.mask))) {
-            let mut parsed = None;
-            for (source, tally) in self.sources.iter().zip(&mut tallies) {
-                if line.starts_with(source.spec.name.as_bytes())
-                    && let Some(sample) = *parsed.get_or_insert_with(|| Sample::parse(line))
-                    && sample.name == source.spec.name
-                    && source.spec.admits(sample.labels)
-                {
-                    tally.add(source, sample);
-                    if matches!(source.field, Field::Waiting | Field::Running) {
-                        remember(&mut models, &sample.labels.get("model_name").unwrap_or_default());
-                    }
+            let name = &line[..memchr::memchr3(b'{', b' ', b'\t', line).unwrap_or(0)];
+            let Some(positions) = self.by_name.get(name) else { continue };
+            let Some(sample) = Sample::parse(line) else { continue };
+            for &position in positions.iter().filter(|&&position| self.sources[position].spec.admits(sample.labels)) {
+                tallies[position].add(&self.sources[position], sample);
+                if matches!(self.sources[position].field, Field::Waiting | Field::Running) {
+                    remember(&mut models, &sample.labels.get("model_name").unwrap_or_default());
                 }
             }
         }
@@ -79,7 +79,13 @@ impl Parser {
             // vLLM leaves a series behind for every set of adapters, and its value is the time when it was last true.
             adapters: found(Field::LoraInfo).and_then(|(_, tally)| adapters(tally.engines.first()?.labels)),
         };
-        (metrics != Metrics::default()).then_some(metrics)
+        let mut vitals = Vitals::default();
+        vitals.engines = found(Field::Running).map_or(0, |(_, tally)| tally.engines.len() as u32);
+        vitals.asleep = value(Field::Awake).is_some_and(|share| share < 1.0);
+        (vitals.started, vitals.generated_tokens) = (value(Field::Started), value(Field::GeneratedTokens));
+        let prefill_time = value(Field::PrefillSeconds).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        vitals.prefilled = value(Field::PrefilledTokens).zip(prefill_time);
+        (metrics != Metrics::default()).then_some((metrics, vitals))
     }
 }
 

@@ -1,0 +1,121 @@
+//! What a request that was served teaches of its endpoint.
+
+use super::{
+    placement::{Placement, Timing},
+    state::EndpointState,
+};
+use crate::{
+    Usage,
+    clock::Moment,
+    engine,
+    estimates::PoolEstimates,
+    units::{Bytes, Millis, Tokens},
+};
+
+/// A shorter response says little of the speed of decoding.
+const MIN_TELLING_OUTPUT: Tokens = Tokens(4.0);
+/// Nor does one whose decoding had less than this share of its time.
+const MIN_DECODE_SHARE: f64 = 0.3;
+/// A first token takes at least this share of the mean time of the others.
+const MIN_FIRST_TOKEN_SHARE: f64 = 0.25;
+/// A predicted wait of up to this share of a request's own time can be taken off.
+const MAX_KNOWN_WAIT: f64 = 0.5;
+/// The prefills that followed a request may account for this share of its first token.
+const MAX_FOLLOWERS: f64 = 0.25;
+/// Predictions are this many times off by chance.
+const TOLERANCE: f64 = 1.25;
+
+impl EndpointState {
+    /// Learns from a request's token counts. Returns whether its cache hit was about as predicted.
+    pub fn learn_usage(&mut self, placement: &Placement, usage: Usage, estimates: &mut PoolEstimates) -> bool {
+        if let Some(sample) = placement.tokens_per_byte(usage) {
+            self.cache.learn_tokens_per_byte(sample.value, sample.weight, estimates);
+            estimates.tokens_per_byte.add(sample.value, sample.weight);
+        }
+        self.cache.learn_hit(placement.hit, placement.load.context, usage)
+    }
+
+    /// Learns from how long a request took. Its prefill teaches nothing unless its cache hit was `foreseen`.
+    pub fn learn_timing(
+        &mut self,
+        placement: &Placement,
+        timing: Timing,
+        foreseen: bool,
+        estimates: &mut PoolEstimates,
+        now: Moment,
+    ) {
+        let (forecast, speed) = (&placement.forecast, self.speed(estimates));
+        let output = timing.output.unwrap_or(placement.load.output);
+        let first_token = match timing.first_token {
+            // A response of one token, or of none as with embeddings, is its own first token.
+            _ if output <= Tokens(1.0) => timing.first_token.or(Some(timing.whole)),
+            // What comes much sooner than each later token was no token.
+            first => first.filter(|&first| first * output.0 > (timing.whole - first) * MIN_FIRST_TOKEN_SHARE),
+        };
+        self.alive_at = now;
+        if foreseen {
+            self.learn_prefill(placement, first_token, timing.whole, estimates);
+        }
+        if let (None, Some(time)) = (timing.first_token, first_token) {
+            self.lanes.test(forecast, time);
+        }
+        self.counters.note_prefill(forecast.work, forecast.uncached);
+
+        // Until its last token, a request also waits for the prefills that come after it.
+        let given = self.occupancy(self.prefill_given - forecast.prefill_given, speed);
+        let stalls = (given - self.backlog.remaining(now)).max(Millis::ZERO);
+        let context_seen = self.average_load(estimates, now).context_seen - forecast.context_seen;
+        let context = Bytes((context_seen / now.ms_since(forecast.sent).0.max(1e-3)) as u64);
+        let steps = engine::step(estimates.tokens(context) * self.engines().recip()) * (output.0 - 1.0).max(0.0);
+        let to_first_token = placement.time_to_first_token();
+        if output >= MIN_TELLING_OUTPUT {
+            let (rest, known) = (timing.whole - first_token.unwrap_or(to_first_token), self.speed.fit().decode);
+            let slowness = if estimates.speed.prefill.is_none() && first_token.is_none() {
+                Some(timing.whole / (forecast.work + stalls.work_at(speed.prefill) + steps).at(1.0))
+            } else {
+                (rest - stalls > timing.whole * MIN_DECODE_SHARE).then(|| (rest - stalls) / steps.at(1.0))
+            };
+            // Without a first token, a wait for other requests to end would pass for slow decoding.
+            let exact = first_token.is_some() || forecast.requests_before == 0;
+            if let Some(slowness) =
+                slowness.filter(|&slowness| exact || known.is_none_or(|known| slowness * TOLERANCE < known))
+            {
+                self.speed.add_decode(slowness, estimates);
+            }
+        }
+        self.speed.compare(estimates);
+
+        let (taken, predicted) = match first_token {
+            Some(first_token) => (first_token, to_first_token),
+            None => (timing.whole, to_first_token + stalls + steps.at(speed.decode)),
+        };
+        let (excess, requests) = ((taken - predicted * TOLERANCE).0, f64::from(forecast.requests_before));
+        if requests > 0.0 {
+            self.crowding.add(excess, requests);
+            estimates.crowding.add(excess, requests);
+        }
+    }
+
+    /// A first token that waited for nothing else is a sample. Any other time only bounds the prefill from above.
+    fn learn_prefill(
+        &mut self,
+        placement: &Placement,
+        first_token: Option<Millis>,
+        whole: Millis,
+        estimates: &mut PoolEstimates,
+    ) {
+        let (forecast, speed) = (&placement.forecast, self.speed(estimates));
+        let wait_is_known = self.lanes.are_proven() && forecast.wait < forecast.own_time * MAX_KNOWN_WAIT;
+        // An engine batches a prompt with those that follow it closely, and its first token then waits for theirs.
+        let followers =
+            self.occupancy(placement.followers, speed).max(placement.followers.at(speed.decode / self.engines()));
+        let is_sample =
+            |time: &Millis| (forecast.alone || wait_is_known) && !forecast.crowded && followers < *time * MAX_FOLLOWERS;
+        let bound = first_token.unwrap_or(whole);
+        if let Some(time) = first_token.filter(is_sample) {
+            self.speed.add_prefill(forecast.work, time - forecast.wait, estimates);
+        } else if bound * TOLERANCE < speed.time_to_first_token(forecast.work) {
+            self.speed.add_prefill(forecast.work, bound, estimates);
+        }
+    }
+}

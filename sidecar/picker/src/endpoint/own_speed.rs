@@ -1,0 +1,93 @@
+//! An endpoint's speed. It is the pool's unless the endpoint's own samples plainly say otherwise, since noise must not
+//! make one of several equal endpoints everybody's favourite.
+
+use crate::{
+    estimates::PoolEstimates,
+    speed::{Speed, SpeedFit},
+    units::{Millis, Work},
+};
+
+/// An endpoint differs from the pool if this share of its samples are this many times off, the same way.
+const AGREEMENT: f64 = 0.85;
+const SAME: f64 = 1.3;
+/// The same, if more than this share of about so many scrapes showed other senders.
+const SAME_IF_SHARED: f64 = 4.0;
+const MAX_SHARED: f64 = 0.25;
+const SHARED_MEMORY: f64 = 32.0;
+/// An endpoint that has been passed over for so many rounds is given the pool's speed, so that it gets another try.
+const STALE_ROUNDS: f64 = 32.0;
+
+#[derive(Debug, Default)]
+pub(super) struct OwnSpeed {
+    fit: SpeedFit<12>,
+    prefill_differs: bool,
+    decode_differs: bool,
+    last_used: f64,
+    /// The share of recent scrapes that showed requests of other senders, which pass for slowness.
+    shared: f64,
+}
+
+impl OwnSpeed {
+    pub fn fit(&self) -> &SpeedFit<12> {
+        &self.fit
+    }
+
+    #[inline]
+    pub fn within(&self, estimates: &PoolEstimates) -> Speed {
+        let mut speed = estimates.speed.speed();
+        if (self.prefill_differs || self.decode_differs) && estimates.rounds - self.last_used <= STALE_ROUNDS {
+            let own = self.fit.speed();
+            if self.prefill_differs || estimates.speed.prefill.is_none() {
+                (speed.prefill, speed.delay) = (own.prefill, own.delay);
+            }
+            if self.decode_differs || estimates.speed.decode.is_none() {
+                speed.decode = own.decode;
+            }
+        }
+        speed
+    }
+
+    /// The endpoint gets a request.
+    pub fn note_use(&mut self, estimates: &PoolEstimates) {
+        if estimates.rounds - std::mem::replace(&mut self.last_used, estimates.rounds) > STALE_ROUNDS {
+            self.fit.loosen();
+        }
+    }
+
+    pub fn add_prefill(&mut self, work: Work, taken: Millis, estimates: &mut PoolEstimates) {
+        self.fit.add_prefill(work, taken);
+        estimates.speed.add_prefill(work, taken);
+    }
+
+    pub fn add_counted(&mut self, slowness: f64, estimates: &mut PoolEstimates) {
+        self.fit.add_counted(slowness);
+        estimates.speed.add_counted(slowness);
+    }
+
+    pub fn add_decode(&mut self, slowness: f64, estimates: &mut PoolEstimates) {
+        self.fit.add_decode(slowness);
+        estimates.speed.add_decode(slowness);
+    }
+
+    pub fn note_scrape(&mut self, has_other_senders: bool) {
+        self.shared += (f64::from(has_other_senders) - self.shared) / SHARED_MEMORY;
+    }
+
+    /// Call this from time to time, since the pool's speed moves too.
+    pub fn compare(&mut self, estimates: &PoolEstimates) {
+        let pool = estimates.speed.speed();
+        let same = if self.shared > MAX_SHARED { SAME_IF_SHARED } else { SAME };
+        self.prefill_differs = self.fit.prefill.is_some() && are_off(self.fit.prefills_against(pool), same);
+        self.decode_differs = self.fit.decode.is_some() && are_off(self.fit.decodes_against(pool), same);
+    }
+}
+
+fn are_off(ratios: impl Iterator<Item = f64>, same: f64) -> bool {
+    let (mut slower, mut faster, mut all) = (0.0_f64, 0.0, 0.0);
+    for ratio in ratios {
+        slower += f64::from(ratio > same);
+        faster += f64::from(ratio * same < 1.0);
+        all += 1.0;
+    }
+    slower.max(faster) >= AGREEMENT * all
+}

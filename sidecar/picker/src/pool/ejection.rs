@@ -1,0 +1,63 @@
+//! Acts on what is found against the endpoints.
+//!
+//! One that is down is always ejected. Outliers are ejected up to half of the pool, since a finding can be wrong. An
+//! endpoint that fails and stays in is marked as failing.
+
+use std::net::SocketAddr;
+
+use super::Pool;
+use crate::{
+    Effect, Output,
+    clock::Moment,
+    endpoint::{EndpointState, Finding},
+};
+
+impl Pool {
+    /// Call this when the health of the endpoint at `address` may have changed.
+    pub fn review(&mut self, address: SocketAddr, now: Moment, effects: &mut Vec<Output>) {
+        if let Some(&position) = self.by_address.get(&address).filter(|&&position| position < self.members) {
+            self.review_at(position, now, effects);
+        }
+    }
+
+    /// Call this when the members have changed.
+    pub fn review_all(&mut self, now: Moment, effects: &mut Vec<Output>) {
+        (0..self.members).for_each(|position| self.review_at(position, now, effects));
+    }
+
+    /// Finds what only time shows: requests without an answer, and failures that peers turn out not to share.
+    pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Output>) {
+        for position in 0..self.members {
+            let endpoint = &mut self.endpoints[position];
+            endpoint.count_lost_requests(&mut self.estimates, now);
+            if endpoint.forget_stale_sleep(now) || (endpoint.health().is_in_doubt() && !endpoint.health().is_ejected())
+            {
+                self.review_at(position, now, effects);
+            }
+        }
+    }
+
+    fn review_at(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
+        let finding = self.endpoints[position].health().finding(&self.estimates, now);
+        let eject = finding == Some(Finding::Down) || (finding == Some(Finding::Outlier) && self.can_spare(position));
+        let endpoint = &mut self.endpoints[position];
+        let (address, name) = (endpoint.address(), endpoint.identity().name.clone());
+        let health = endpoint.health_mut();
+        if eject {
+            return effects.extend(health.eject(now).map(|reason| Effect::Ejected { name, address, reason }.into()));
+        }
+        if let Some(after) = health.restore(now) {
+            effects.push(Effect::Restored { name: name.clone(), address, after }.into());
+        }
+        effects.extend(match finding {
+            Some(_) => health.mark_failing(now).map(|reason| Output::Failing { name, address, reason }),
+            None => health.mark_recovered(now).map(|after| Output::Recovered { name, address, after }),
+        });
+    }
+
+    fn can_spare(&self, position: usize) -> bool {
+        let is_outlier = |endpoint: &EndpointState| endpoint.health().is_ejected() && !endpoint.health().is_down();
+        let others = self.members().iter().enumerate().filter(|&(at, endpoint)| at != position && is_outlier(endpoint));
+        others.count() < self.members / 2
+    }
+}

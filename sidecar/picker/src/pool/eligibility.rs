@@ -1,0 +1,61 @@
+//! Which endpoints a request may go to.
+
+use std::net::SocketAddr;
+
+use super::Pool;
+use crate::{Request, clock::Moment, retries::Attempt};
+
+impl Pool {
+    /// Fills `eligible` with the positions of the endpoints that may serve a request, in order. Those where its prompt
+    /// has `failed` are left out, and ejected ones unless the request `may_probe` them.
+    ///
+    /// Only the subset is binding. Every other condition gives way rather than leave the request with no endpoint.
+    pub fn eligible(
+        &self,
+        request: &Request,
+        failed: &[Attempt],
+        may_probe: bool,
+        now: Moment,
+        eligible: &mut Vec<usize>,
+    ) {
+        let endpoints = self.members();
+        let allowed = |position: &usize| {
+            let address = endpoints[*position].address();
+            let covers = |given: &SocketAddr| given.ip() == address.ip() && [0, address.port()].contains(&given.port());
+            request.subset.as_ref().is_none_or(|subset| subset.iter().any(covers))
+        };
+        eligible.clear();
+        if let Some(model) = request.model.as_ref().filter(|_| self.routes_by_model) {
+            eligible.extend(self.serving(model).filter(allowed));
+            eligible.sort_unstable();
+        }
+        if eligible.is_empty() {
+            eligible.extend((0..endpoints.len()).filter(allowed));
+            if let Some(model) = request.model.as_ref().filter(|_| !self.denying.is_empty()) {
+                prefer(eligible, |position| !endpoints[position].models().denies(model));
+            }
+        }
+        if eligible.iter().any(|&at| endpoints[at].health().is_ejected()) {
+            let is_probe = |at: usize| may_probe && endpoints[at].wants_probe(&self.estimates, now);
+            prefer(eligible, |at| !endpoints[at].health().is_asleep());
+            if !prefer(eligible, |at| !endpoints[at].health().is_ejected() || is_probe(at)) {
+                prefer(eligible, |at| !endpoints[at].health().is_down());
+            }
+        }
+        if !failed.is_empty() {
+            prefer(eligible, |at| failed.iter().all(|&(id, _)| id != endpoints[at].id()));
+        }
+        if !self.avoided.is_empty() {
+            prefer(eligible, |at| !endpoints[at].is_avoided());
+        }
+    }
+}
+
+/// Keeps only the good positions if there are any, and returns whether there are.
+fn prefer(positions: &mut Vec<usize>, is_good: impl Fn(usize) -> bool) -> bool {
+    let any = positions.iter().any(|&position| is_good(position));
+    if any {
+        positions.retain(|&position| is_good(position));
+    }
+    any
+}

@@ -1,0 +1,141 @@
+//! Pods are judged against their peers, and requests against other requests.
+
+use usher_picker::*;
+
+use crate::rig::*;
+
+/// Sends requests at 20 a second, and returns how many each pod got. `status` says how a pod answers one.
+fn traffic(rig: &mut Rig, count: usize, status: impl Fn(usize, usize) -> u16) -> Vec<usize> {
+    let mut counts = vec![0; rig.views().len()];
+    for serial in 0..count {
+        let id = rig.send_unrelated(1, 400)[0];
+        let pod = rig.pod_of(id);
+        counts[pod] += 1;
+        rig.wait(ms(50));
+        match status(pod, serial) {
+            200 => rig.finish(id, Some(ms(20)), ms(50)),
+            status => rig.fail(id, status),
+        }
+    }
+    counts
+}
+
+#[test]
+fn a_pod_that_alone_fails_is_ejected_whatever_its_status() {
+    for status in [400, 401, 404, 424, 429, 500, 503] {
+        let mut rig = Rig::new(8);
+        let counts = traffic(&mut rig, 400, |pod, _| if pod == 3 { status } else { 200 });
+        assert!(counts[3] <= 10, "{status}: {counts:?}");
+        assert_eq!(rig.views()[3].ejected, Some(format!("its requests fail with status {status}")));
+    }
+}
+
+#[test]
+fn requests_that_fail_on_any_pod_eject_none() {
+    for (status, bad) in [(500, 100..140), (501, 0..400), (400, 100..300)] {
+        let mut rig = Rig::new(8);
+        traffic(&mut rig, 400, |_, serial| if bad.contains(&serial) || serial % 5 == 0 { status } else { 200 });
+        assert_eq!(rig.notices, [], "{status}");
+    }
+}
+
+#[test]
+fn a_retry_goes_elsewhere_and_a_prompt_that_keeps_failing_ejects_nobody() {
+    let mut rig = Rig::new(4);
+    let poison = chat(&[(1, 40_000), (2, 100)]);
+    let mut pods = vec![rig.serve(chat(&[(1, 40_000)]))];
+    for _ in 0..12 {
+        traffic(&mut rig, 8, |_, _| 200);
+        pods.push(rig.run(poison.clone(), Ending::Failed));
+    }
+    assert!(pods[0] == pods[1] && pods[2] != pods[1] && !pods[1..3].contains(&pods[3]), "{pods:?}");
+    assert_eq!(rig.notices, []);
+}
+
+#[test]
+fn a_pod_that_never_answers_is_ejected_and_keeps_no_prefix() {
+    let mut rig = Rig::new(4);
+    (0..4).for_each(|pod| rig.limit(pod, 256));
+    traffic(&mut rig, 40, |_, _| 200);
+    let mut hung = 0;
+    for _ in 0..400 {
+        let request = rig.unrelated(4_000);
+        let id = rig.send(request.clone());
+        if rig.pod_of(id) == 1 {
+            hung += 1;
+            rig.wait(5 * SECOND);
+            rig.end(id, Ending::Abandoned);
+            assert_eq!(rig.cached_on(1, &request), 0);
+            assert_ne!(rig.serve(request), 1);
+        } else {
+            rig.wait(ms(50));
+            rig.finish(id, Some(ms(40)), ms(50));
+        }
+    }
+    assert!(hung <= 6, "{hung}");
+    assert_eq!(rig.views()[1].ejected.as_deref(), Some("its requests fail for lack of an answer"));
+}
+
+#[test]
+fn no_more_than_half_are_ejected_and_the_rest_show_as_failing() {
+    let mut rig = Rig::new(4);
+    traffic(&mut rig, 2_000, |pod, _| if pod == 0 { 200 } else { 500 });
+    assert_eq!(rig.ejected().len(), 2);
+    let failing = rig.picker.snapshot(rig.now).detailed_endpoints().filter_map(|(_, details)| details.failing);
+    assert!(failing.eq(["its requests fail with status 500"]));
+}
+
+#[test]
+fn the_last_pod_is_said_to_fail_and_to_recover() {
+    let mut rig = Rig::new(1);
+    traffic(&mut rig, 200, |_, _| 500);
+    traffic(&mut rig, 5, |_, _| 200);
+    assert!(matches!(rig.changes[..], [Output::Failing { .. }, Output::Recovered { .. }]), "{:?}", rig.changes);
+}
+
+#[test]
+fn an_ejected_pod_that_accepts_connections_beats_one_that_refuses() {
+    let mut rig = Rig::new(2);
+    traffic(&mut rig, 100, |pod, _| if pod == 0 { 500 } else { 200 });
+    assert_eq!(rig.ejected(), [0]);
+    rig.tell(Event::Refusing { address: address(1), refusing: true });
+    assert_eq!(traffic(&mut rig, 20, |_, _| 200), [20, 0]);
+    assert_eq!(rig.ejected(), [1]);
+}
+
+#[test]
+fn a_sleeping_engine_gets_only_what_needs_no_engine_and_wakes_without_prefixes() {
+    let mut rig = Rig::new(2);
+    let request = chat(&[(1, 4_000)]);
+    rig.serve(only_on(0, request.clone()));
+    rig.show_vitals(0, |vitals| vitals.asleep = true);
+    assert_eq!((rig.eligible(&request), rig.views()[0].ejected.as_deref()), (vec![1], Some("its engine is asleep")));
+
+    let (held, wake_up) = (rig.send(only_on(0, chat(&[(2, 100)]))), rig.new_id());
+    let details = RequestDetails::of("POST", "/wake_up");
+    rig.tell(Input::Arrive { id: wake_up, request: only_on(0, Request::default()), details });
+    assert!(rig.is_waiting(held) && rig.pod_of(wake_up) == 0);
+    rig.show_vitals(0, |_| {});
+    assert_eq!((rig.pod_of(held), rig.cached_on(0, &request)), (0, 0));
+}
+
+#[test]
+fn an_engine_that_restarts_at_its_address_has_no_prefixes() {
+    for sign in ["none", "start time", "counter", "port"] {
+        let mut rig = Rig::new(1);
+        let show = |rig: &mut Rig, started, tokens| {
+            rig.show_vitals(0, |vitals| (vitals.started, vitals.generated_tokens) = (Some(started), Some(tokens)));
+        };
+        show(&mut rig, 100.0, 50.0);
+        let request = chat(&[(1, 4_000)]);
+        rig.serve(request.clone());
+        rig.wait(SECOND);
+        match sign {
+            "start time" => show(&mut rig, 160.0, 50.0),
+            "counter" => show(&mut rig, 100.0, 0.0),
+            "port" => drop([true, false].map(|refusing| rig.tell(Event::Refusing { address: address(0), refusing }))),
+            _ => show(&mut rig, 100.5, 60.0),
+        }
+        assert_eq!(rig.cached_on(0, &request), if sign == "none" { 1_000 } else { 0 }, "{sign}");
+    }
+}

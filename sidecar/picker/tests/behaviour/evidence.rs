@@ -1,0 +1,152 @@
+//! The model may rank pods, but only evidence makes a request wait.
+
+use usher_picker::*;
+
+use crate::rig::*;
+
+fn queued(rig: &Rig) -> usize {
+    rig.picker.queue(rig.now).requests
+}
+
+#[test]
+fn nothing_waits_for_a_pod_that_has_shown_nothing() {
+    for (mut rig, expected) in [(Rig::new(1), 0), (Rig::new(1).proven(), 9)] {
+        rig.send_unrelated(10, 100_000);
+        assert_eq!(queued(&rig), expected);
+    }
+}
+
+#[test]
+fn a_first_token_that_takes_a_second_at_any_load_holds_nothing_back() {
+    let mut rig = Rig::new(1);
+    for _ in 0..30 {
+        let ids = rig.send_unrelated(20, 16_000);
+        assert_eq!(queued(&rig), 0);
+        rig.wait(SECOND);
+        ids.into_iter().for_each(|id| rig.finish(id, Some(SECOND), SECOND + ms(700)));
+    }
+}
+
+#[test]
+fn a_pod_that_stops_queueing_is_let_go() {
+    let mut rig = Rig::new(1).proven();
+    let mut answered = 0;
+    rig.send_unrelated(2_000, 16_000);
+    for _ in 0..1_000 {
+        rig.wait(ms(20));
+        for id in rig.order[std::mem::replace(&mut answered, rig.order.len())..].to_vec() {
+            rig.finish(id, Some(ms(20)), ms(700));
+        }
+    }
+    assert_eq!(queued(&rig), 0);
+}
+
+#[test]
+fn a_slow_first_token_from_a_cold_engine_is_outvoted() {
+    let mut rig = Rig::new(1);
+    for first_token in [20 * SECOND, ms(60), ms(60), ms(60)] {
+        let request = rig.unrelated(8_000);
+        rig.stream(request, first_token);
+    }
+    assert!(rig.views()[0].prefill_tokens_per_second > Some(30_000.0));
+}
+
+#[test]
+fn the_engines_own_counters_teach_a_speed_without_streams() {
+    let mut rig = Rig::new(1);
+    for count in 0..10 {
+        let request = Request { streamed: false, ..rig.unrelated(8_000) };
+        let id = rig.send(request);
+        rig.wait(SECOND);
+        rig.finish(id, None, SECOND);
+        rig.show_vitals(0, |vitals| vitals.prefilled = Some((2_000.0 * f64::from(count), ms(125) * count)));
+    }
+    let speed = rig.views()[0].prefill_tokens_per_second.unwrap();
+    assert!((14_000.0..22_000.0).contains(&speed), "{speed}");
+}
+
+#[test]
+fn each_rank_behind_a_port_takes_a_prefill() {
+    let mut rig = Rig::new(1).proven();
+    rig.show_vitals(0, |vitals| vitals.engines = 4);
+    rig.send_unrelated(4, 100_000);
+    assert_eq!(queued(&rig), 0);
+}
+
+#[test]
+fn a_stuck_page_holds_nothing_back() {
+    for stuck in [page(0, 0, 1.0), page(2, 5, 0.1)] {
+        let mut rig = Rig::new(2);
+        (0..2).for_each(|pod| rig.show(pod, stuck.clone()));
+        for _ in 0..20 {
+            rig.send_unrelated(5, 400);
+            rig.answer_all();
+            assert_eq!(queued(&rig), 0, "{stuck:?}");
+            rig.wait(ms(500));
+        }
+    }
+}
+
+#[test]
+fn a_pod_without_metrics_takes_a_share_of_the_queue_and_not_all() {
+    let mut rig = Rig::new(2);
+    rig.send_unrelated(12, 100);
+    (0..2).for_each(|pod| rig.limit(pod, 4));
+    rig.wait(2 * SECOND);
+    rig.send_unrelated(200, 100);
+    rig.set_pool(0..3);
+    rig.wait(SECOND);
+    assert!((4..=12).contains(&rig.in_flight()[2]), "{:?}", rig.in_flight());
+}
+
+#[test]
+fn a_prompt_that_engines_reject_neither_waits_nor_holds_others_up() {
+    let mut rig = Rig::new(1).proven();
+    rig.serve(chat(&[(1, 100_000)]));
+    let first = rig.send_unrelated(1, 1_000_000)[0];
+    rig.fail(first, 400);
+    let ids = [1_200_000, 16_000, 1_200_000].map(|bytes| rig.send_unrelated(1, bytes)[0]);
+    assert!(ids.iter().all(|&id| !rig.is_waiting(id)));
+}
+
+#[test]
+fn a_quick_reply_does_not_clear_the_backlog() {
+    let mut rig = Rig::new(1).proven();
+    let ids = rig.send_unrelated(2, 400_000);
+    for (method, path) in [("GET", "/v1/models"), ("POST", "/tokenize")] {
+        let id = rig.new_id();
+        rig.tell(Input::Arrive { id, request: Request::default(), details: RequestDetails::of(method, path) });
+        rig.finish(id, None, ms(1));
+    }
+    let refused = rig.send_unrelated(1, 100)[0];
+    rig.fail(refused, 400);
+    rig.wait(SECOND);
+    assert!(rig.is_waiting(ids[1]));
+}
+
+#[test]
+fn no_belief_puts_all_requests_on_one_pod() {
+    let mut rig = Rig::new(4);
+    // The first pod has seemed to be far faster than the others.
+    for pod in (0..4).cycle().take(48) {
+        let request = only_on(pod, rig.unrelated(8_000));
+        rig.stream(request, if pod == 0 { ms(5) } else { SECOND });
+    }
+    rig.send_unrelated(200, 400);
+    assert!(rig.in_flight()[0] < 100, "{:?}", rig.in_flight());
+}
+
+#[test]
+fn long_conversations_move_to_a_pod_that_joins() {
+    let mut rig = Rig::new(1);
+    let mut homes = Vec::new();
+    for turn in 0..20 {
+        rig.set_pool(0..if turn < 10 { 1 } else { 2 });
+        let ids: Vec<_> = (1..=24).map(|user| rig.send(chat(&[(user, 60_000), (0, 256 * (turn + 1))]))).collect();
+        rig.answer_all();
+        rig.wait(5 * SECOND);
+        homes = ids.iter().map(|&id| rig.pod_of(id)).collect();
+        ids.into_iter().for_each(|id| rig.finish(id, None, 5 * SECOND));
+    }
+    assert!((6..=14).contains(&homes.iter().sum::<usize>()), "{homes:?}");
+}
