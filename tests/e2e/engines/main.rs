@@ -5,6 +5,8 @@
 
 mod llama_cpp;
 mod vllm;
+mod vllm_faults;
+mod vllm_server;
 
 use std::{
     net::SocketAddr,

@@ -1,78 +1,15 @@
-//! Two official vLLM servers, whose forward pass is replaced by the plugin in `no_gpu`.
+//! Cache hits and adapters on two real vLLMs.
 
-use std::{collections::BTreeSet, fs, net::SocketAddr, process::Command, time::Duration};
+use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use tempfile::TempDir;
-use usher_harness::{Gateway, Process, chat, client, free_address, get, process::Signal, until};
+use usher_harness::{Gateway, chat, client, until};
 
-use crate::{MODEL, converse, healthy, here, installed};
-
-const ADAPTERS: [&str; 2] = ["poet", "lawyer"];
-const BLOCK_TOKENS: u32 = 16;
-
-struct Vllm {
-    address: SocketAddr,
-    process: Process,
-    _home: TempDir,
-}
-
-impl Vllm {
-    /// It serves both adapters, and has a slot for one.
-    async fn start() -> Self {
-        let (address, home, environment) = (free_address(), TempDir::new().unwrap(), installed("vllm"));
-        // vLLM finds plugins among installed packages, and this is the least that counts as one.
-        let package = home.path().join("no_gpu-0.dist-info");
-        fs::create_dir(&package).unwrap();
-        fs::write(package.join("METADATA"), "Name: no_gpu\nVersion: 0\n").unwrap();
-        fs::write(package.join("entry_points.txt"), "[vllm.platform_plugins]\nno_gpu = no_gpu:platform\n").unwrap();
-
-        let mut command = Command::new(environment.join("bin/vllm"));
-        command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", home.path()).env("OMP_NUM_THREADS", "1");
-        command.env("PYTHONPATH", std::env::join_paths([home.path(), &here()]).unwrap());
-        command.env("PYTHONPYCACHEPREFIX", environment.join("pycache"));
-        // Without these it reports its use, asks the model hub, and finds its own address by a route to the internet.
-        command.envs([("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_OFFLINE", "1")]);
-        command.env("VLLM_HOST_IP", address.ip().to_string());
-
-        command.arg("serve").arg(installed("model")).args(["--served-model-name", MODEL]);
-        command.args([format!("--host={}", address.ip()), format!("--port={}", address.port())]);
-        command.args(["--enforce-eager", "--max-model-len=8192", "--enable-prompt-tokens-details"]);
-        command.args([&format!("--block-size={BLOCK_TOKENS}"), "--num-gpu-blocks-override=4096"]);
-        command.args(["--enable-lora", "--max-loras=1", "--lora-modules"]);
-        command.args(ADAPTERS.map(|name| format!("{name}={}", home.path().display())));
-
-        let mut server = Self { address, process: Process::spawn("vllm", &mut command), _home: home };
-        healthy(&mut server.process, address).await;
-        server
-    }
-
-    async fn metric(&self, name: &str) -> f64 {
-        get(self.address, "/metrics").await.metric(name).unwrap()
-    }
-
-    /// Every adapter that it has run or queued: each list that there has been leaves a series behind.
-    async fn adapters_seen(&self) -> BTreeSet<&'static str> {
-        let page = get(self.address, "/metrics").await.text();
-        let series = || page.lines().filter(|line| line.starts_with("vllm:lora_requests_info"));
-        ADAPTERS.into_iter().filter(|name| series().any(|line| line.contains(name))).collect()
-    }
-}
-
-/// SIGKILL would leave its engine process behind.
-impl Drop for Vllm {
-    fn drop(&mut self) {
-        if self.process.is_running() {
-            self.process.signal(Signal::TERM);
-        }
-        for _ in 0..300 {
-            if self.process.is_running() {
-                std::thread::sleep(Duration::from_millis(100));
-            }
-        }
-    }
-}
+use crate::{
+    converse,
+    vllm_server::{ADAPTERS, BLOCK_TOKENS, Vllm},
+};
 
 fn unrelated_chat(adapter: &str, max_tokens: u32) -> Value {
     let mut body = chat([format!("Case {}.", fastrand::u64(..)), "Go on.".into()]);

@@ -78,6 +78,19 @@ async fn a_pod_that_fails_its_requests_is_ejected() {
 }
 
 #[tokio::test]
+async fn an_error_in_a_200_stream_is_a_failure() {
+    let stack = Setup::Standalone.start(2).await;
+    stack.pods[0].state().reply = Some("data: {\"error\":{\"code\":503}}\n\ndata: [DONE]\n\n".into());
+    let mut number = 0;
+    until("the ejection", async || {
+        number += 1;
+        stack.proxy.post(&chat([number.to_string()])).await;
+        stack.picker.process.log().contains("its requests fail with status 503")
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_model_list_is_the_union_of_the_pool() {
     for setup in [Setup::Standalone, Setup::BufferedOverrideHost] {
         let pods = usher_harness::MockPod::pool(2);

@@ -41,16 +41,6 @@ async fn gateway_over(pod: &MockPod) -> (Process, Ports) {
     (process, ports)
 }
 
-fn children(process: &Process) -> Vec<Pid> {
-    let stats =
-        fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_to_string(entry.ok()?.path().join("stat")).ok());
-    let child = |stat: String| {
-        let parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
-        Pid::from_raw(stat.split(' ').next()?.parse().ok()?).filter(|_| parent == process.id().to_string())
-    };
-    stats.filter_map(child).collect()
-}
-
 fn is_gone(pid: Pid) -> bool {
     fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).map_or(true, |stat| stat.contains(") Z "))
 }
@@ -127,7 +117,7 @@ async fn no_process_is_left_behind() {
         let (mut process, ports) = gateway_over(&pod).await;
         client::send(ports.listen, client::post(&chat(["a"]), &[])).await.pod();
         assert!(pod.state().requests.iter().all(was_picked));
-        let [envoy] = children(&process)[..] else { panic!("Envoy is not the only child") };
+        let [envoy] = process.children()[..] else { panic!("Envoy is not the only child") };
         process.signal(signal);
         assert_eq!(process.exit().await.success(), signal == Signal::INT);
         until("Envoy to be gone", async || is_gone(envoy)).await;
@@ -164,10 +154,10 @@ async fn the_sidecar_goes_on_picking_after_sigterm_while_requests_are_open() {
 async fn a_supervised_sidecar_comes_back_after_a_crash() {
     let pods = MockPod::pool(1);
     let mut gateway = Gateway::builder().pods(&pods).serve(["--supervise"]).start().await;
-    let first = children(&gateway.sidecar)[0];
+    let first = gateway.sidecar.children()[0];
     kill_process(first, Signal::KILL).unwrap();
     let second =
-        eventually("a new sidecar", async || children(&gateway.sidecar).into_iter().find(|&pid| pid != first)).await;
+        eventually("a new sidecar", async || gateway.sidecar.children().into_iter().find(|&pid| pid != first)).await;
     gateway.sidecar.listens_on(gateway.metrics).await;
     gateway.ready().await;
 

@@ -7,6 +7,7 @@ mod affinity;
 mod commands;
 mod envoy_config;
 mod fail_open;
+mod failing_pods;
 mod logs;
 mod models;
 mod requests;

@@ -5,6 +5,7 @@ use usher_harness::{
     Gateway, MockPod, chat, free_address, get,
     mock::vllm_page,
     pages::{Pages, Reply},
+    process::Signal,
     until,
 };
 
@@ -90,4 +91,20 @@ async fn only_the_serving_port_takes_a_pod_out_by_refusing() {
         assert_eq!(gateway.endpoint(open.address).await["state"], "ready");
         reopened.stop().await;
     }
+}
+
+#[tokio::test]
+async fn a_pod_that_refused_stays_out_when_its_host_falls_silent() {
+    let address = free_address();
+    let gateway = gateway([address], "").await;
+    row(&gateway, address, "the pod to be taken out", |row| row["state"] == "ejected").await;
+
+    // A listener whose queue is full drops what else comes, as a host that has vanished does.
+    gateway.sidecar.signal(Signal::STOP);
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(address).unwrap();
+    let (_listener, _queued) = (socket.listen(0).unwrap(), tokio::net::TcpStream::connect(address).await.unwrap());
+    gateway.sidecar.signal(Signal::CONT);
+    assert_eq!(failing(&gateway, address, "no complete response").await["state"], "ejected");
 }

@@ -2,21 +2,17 @@ use std::net::SocketAddr;
 
 use http::Method;
 use serde_json::{Value, json};
-use usher_harness::{Gateway, Process, Reply, Stream, chat, client, free_address, get, until, usher};
+use usher_harness::{Gateway, Reply, SimServer, Stream, chat, client, get, until};
 
 struct Server {
     address: SocketAddr,
-    _process: Process,
+    _server: SimServer,
 }
 
 impl Server {
     async fn start(flags: &[&str]) -> Self {
-        let address = free_address();
-        let mut command = usher();
-        command.args(["sim-server", "--model=mock", &format!("--listen={address}")]).args(flags);
-        let mut process = Process::spawn("sim-server", &mut command);
-        process.listens_on(address).await;
-        Self { address, _process: process }
+        let server = SimServer::start(flags).await;
+        Self { address: server.address, _server: server }
     }
 
     async fn post(&self, path: &str, body: Value) -> Reply {
@@ -149,4 +145,23 @@ async fn traffic_recorded_at_a_gateway_replays_with_its_cache_hits_and_holds_no_
     assert!(recorded().contains(r#""input_length":10012,"output_length":32"#) && !recorded().contains("secret"));
     let result = &crate::command::results(&trace, "--load 1 --pods 1 --policy usher")[0];
     assert!((0.47..0.5).contains(&result["hit_ratio"].as_f64().unwrap()), "{result}");
+}
+
+#[tokio::test]
+async fn ranks_slots_and_the_context_limit_are_as_given() {
+    let server = Server::start(&["--ranks=2", "--slots=1", "--context-tokens=300000"]).await;
+    let mut streams = Vec::new();
+    for (running, waiting) in [(1.0, 0.0), (2.0, 0.0), (2.0, 1.0)] {
+        streams.push(server.endless("mock").await);
+        server.reaches(running, waiting).await;
+    }
+    assert_eq!(server.post(client::CHAT, with(chat(["Hi"]), json!({"max_tokens": 300_000}))).await.status, 400);
+}
+
+#[tokio::test]
+async fn a_page_can_be_absent_or_stuck_and_a_fault_can_end() {
+    assert_eq!(get(Server::start(&["--page=absent"]).await.address, "/metrics").await.status, 404);
+    Server::start(&["--page=stuck"]).await.reaches(2.0, 5.0).await;
+    let server = Server::start(&["--fault=hang", "--fault-for=200ms"]).await;
+    assert_eq!(server.post(client::CHAT, chat(["Hi"])).await.status, 200);
 }

@@ -1,8 +1,11 @@
-//! The token counts of a reply do not depend on how it is cut into chunks, or on what came before them.
+//! The token counts of a reply do not depend on how it is cut into chunks, or on what came before them. And a reply
+//! has one first token at most.
 
 #![no_main]
 
-use usher_wire::{Tail, Usage};
+use std::time::Duration;
+
+use usher_wire::{ResponseTracker, Tail, Usage};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let [cut, reply @ ..] = bytes else { return };
@@ -17,6 +20,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     br#"data: {"usage":{"prompt_tokens":9,"completion_tokens":2}}"#.chunks(chunk).for_each(|piece| pieces.push(piece));
     assert_eq!(pieces.usage(), Usage { prompt_tokens: Some(9), cached_tokens: None, output_tokens: Some(2) });
+
+    let mut tracker = ResponseTracker::new(true);
+    tracker.begin(200);
+    let first_tokens = reply.chunks(chunk).filter(|piece| tracker.chunk(piece.len(), |range| &piece[range])).count();
+    assert!(first_tokens <= 1);
+    assert!(matches!(tracker.end(Duration::ZERO, || 0).status, 200 | 400..600));
 });
 
 fn tail(reply: &[u8], chunk: usize) -> Tail {

@@ -10,6 +10,7 @@ pub mod mock;
 pub mod pages;
 pub mod peers;
 pub mod process;
+mod sim;
 pub mod valkey;
 pub mod wait;
 
@@ -17,4 +18,5 @@ pub use client::{Reply, Stream, chat, get};
 pub use gateway::Gateway;
 pub use mock::MockPod;
 pub use process::{Process, free_address, root, tool, usher};
+pub use sim::SimServer;
 pub use wait::{eventually, until};

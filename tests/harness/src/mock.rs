@@ -51,6 +51,8 @@ pub struct State {
     pub status: Option<u16>,
     /// The body of a reply that is not streamed, if not [`REPLY`].
     pub reply: Option<String>,
+    /// The `server` header of its replies.
+    pub server: Option<&'static str>,
     /// All but the sidecar's own requests.
     pub requests: Vec<Request<Bytes>>,
     pub scrapes: usize,
@@ -132,6 +134,7 @@ impl Shared {
         request: Request<Incoming>,
     ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>, Error> {
         let reply = Response::builder().header(POD_HEADER, self.address.to_string());
+        let reply = self.state.lock().server.iter().fold(reply, |reply, &server| reply.header("server", server));
         let whole = |text: String| Full::from(text).map_err(Error::from).boxed_unsync();
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, body.collect().await?.to_bytes());

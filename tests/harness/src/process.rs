@@ -107,6 +107,16 @@ impl Process {
         }
     }
 
+    pub fn children(&self) -> Vec<Pid> {
+        let stats =
+            fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_to_string(entry.ok()?.path().join("stat")).ok());
+        let child = |stat: String| {
+            let parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
+            Pid::from_raw(stat.split(' ').next()?.parse().ok()?).filter(|_| parent == self.id().to_string())
+        };
+        stats.filter_map(child).collect()
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -28,6 +28,9 @@ use crate::{
 /// The picker does no IO and reads no clock. Its caller passes each [`Event`] to [`handle`](Self::handle), carries out
 /// every [`Effect`] that comes back, and then sets a timer from [`next_deadline`](Self::next_deadline).
 ///
+/// [`process`](Self::process) does the same with an [`Input`] and [`Output`]s, which say more. Without a response's
+/// status and a page's [`Vitals`], the picker cannot see a pod that answers 4xx to everything, sleeps or has restarted.
+///
 /// # The caller's duties
 ///
 /// - **Time.** Pass the time with each event. A time that runs backwards is read as no time passing. Send

@@ -238,3 +238,33 @@ fn key(object: &impl Resource) -> String {
 fn assign<T: PartialEq>(place: &mut T, value: T) -> bool {
     std::mem::replace(place, value) != *place
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use k8s_openapi::api::core::v1::Pod;
+    use warp::{Filter as _, Reply as _};
+
+    use super::*;
+    use crate::base::listener;
+
+    #[tokio::test]
+    async fn a_proxys_404s_do_not_empty_the_list() {
+        static HAS_LISTED: AtomicBool = AtomicBool::new(false);
+        let proxy = warp::any().map(|| match HAS_LISTED.swap(true, Ordering::Relaxed) {
+            false => {
+                r#"{"metadata": {"resourceVersion": "1"}, "items": [{"metadata": {"name": "p"}}]}"#.into_response()
+            }
+            true => warp::reply::with_status("404 page not found", http::StatusCode::NOT_FOUND).into_response(),
+        });
+        let socket = listener::bind(([127, 0, 0, 1], 0).into(), "proxy").unwrap();
+        let config = kube::Config::new(format!("http://{}", socket.local_addr().unwrap()).parse().unwrap());
+        tokio::spawn(listener::serve(socket, proxy.boxed()));
+
+        let api = Api::<Pod>::namespaced(config.try_into().unwrap(), "llm");
+        let mut pods = Watch::new(api, "pods").start(|_| Some(()));
+        let objects = pods.wait_for(|objects| objects.problem.is_some()).await.unwrap();
+        assert_eq!(objects.items.as_ref().map(BTreeMap::len), Some(1));
+    }
+}

@@ -71,4 +71,6 @@ class Sleeper(WorkerBase):
     set_kv_cache_layout = skip
     reset_mm_cache = skip
     reset_encoder_cache = skip
+    sleep = skip
+    wake_up = skip
     shutdown = skip
