@@ -6,11 +6,7 @@ use futures::future::join_all;
 use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::task::JoinHandle;
-use usher_harness::{
-    Gateway, MockPod, Reply, chat, client,
-    mock::{SCRIPT_HEADER, vllm_page},
-    until,
-};
+use usher_harness::{Gateway, MockPod, Reply, chat, client, mock::SCRIPT_HEADER, until};
 
 const TRUSTING: &str = "--trust-headers=priority,tenant";
 /// So that no request runs out of time, however slow the test is.
@@ -18,7 +14,7 @@ const PATIENT: &str = "--queue-max-wait=10h";
 
 type Headers<'a> = &'a [(&'a str, &'a str)];
 
-/// One pod whose KV cache is full, so that it is given one request at a time, and has one now.
+/// One pod that other senders keep full, so that it is given one request at a time, and has one now.
 struct Saturated {
     gateway: Gateway,
     pod: MockPod,
@@ -27,11 +23,11 @@ struct Saturated {
 impl Saturated {
     async fn start(flags: &[&str]) -> Self {
         let pod = MockPod::start();
-        pod.state().metrics = Some(vllm_page(0, 50, 1.0));
+        pod.state().is_overloaded = true;
         // Stale metrics would end the saturation.
         let builder = Gateway::builder().serve(["--metrics-staleness-threshold=1h"]).serve(flags);
         let gateway = builder.endpoints([pod.address]).start().await;
-        until("the first scrape", async || gateway.endpoint(pod.address).await["kv_usage"] == 1.0).await;
+        until("the queue to be seen to last", async || pod.state().scrapes > 3).await;
         let this = Self { gateway, pod };
         this.send("first", &[]);
         until("the pod to be busy", async || this.pod.received() == 1).await;
@@ -162,7 +158,7 @@ async fn by_default_a_burst_on_a_saturated_pool_is_served_in_full() {
     let pool = Saturated::start(&[]).await;
     let replies = (0..300).map(|serial| pool.send(&serial.to_string(), &[])).collect();
     pool.has_queued(300).await;
-    pool.pod.state().metrics = Some(vllm_page(0, 0, 0.0));
+    pool.pod.state().is_overloaded = false;
     assert_eq!(pool.statuses(replies).await, [200; 300]);
     assert_eq!(pool.gateway.failed_open().await, 0);
     pool.gateway.settled().await;

@@ -44,6 +44,8 @@ pub struct MockPod {
 pub struct State {
     /// The page at /metrics; 404 if `None`.
     pub metrics: Option<String>,
+    /// Shows the moving queue of an engine that other senders keep full, in place of `metrics`.
+    pub is_overloaded: bool,
     pub metrics_hang: bool,
     /// The names at /v1/models; 404 if `None`.
     pub models: Option<Vec<String>>,
@@ -145,6 +147,7 @@ impl Shared {
         let (mut released, status, text, hang) = {
             let mut state = self.state.lock();
             let (status, text) = match path.as_str() {
+                "/metrics" if state.is_overloaded => (None, Some(vllm_page(20 + state.scrapes as u32 % 2, 8, 0.5))),
                 "/metrics" => (None, state.metrics.clone()),
                 "/v1/models" => (None, state.models.as_deref().map(model_list)),
                 _ => (state.status, state.reply.clone().or(Some(REPLY.into()))),

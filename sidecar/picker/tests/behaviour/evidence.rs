@@ -30,11 +30,10 @@ fn a_first_token_that_takes_a_second_at_any_load_holds_nothing_back() {
 #[test]
 fn a_pod_that_stops_queueing_is_let_go() {
     let mut rig = Rig::new(1).proven();
-    let mut answered = 0;
     rig.send_unrelated(2_000, 16_000);
     for _ in 0..1_000 {
         rig.wait(ms(20));
-        for id in rig.order[std::mem::replace(&mut answered, rig.order.len())..].to_vec() {
+        for id in std::mem::take(&mut rig.order) {
             rig.finish(id, Some(ms(20)), ms(700));
         }
     }

@@ -8,25 +8,9 @@ use std::{
 use prometheus::{Counter, Gauge, Opts, Registry, TextEncoder};
 use usher_sim::engine::Totals;
 
-use super::{Options, faults::Fault, request::BLOCK_TOKENS};
+use super::{Options, faults::Fault, options::PageMode, request::BLOCK_TOKENS};
 
 const STALENESS: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum PageMode {
-    #[default]
-    Full,
-    /// Only the waiting and running requests
-    Counts,
-    /// 404
-    Absent,
-    /// What it showed ten seconds ago
-    Stale,
-    /// Always five requests waiting and two running
-    Stuck,
-    /// A KV cache that is always full
-    StuckKv,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Readings {

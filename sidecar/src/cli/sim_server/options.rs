@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::value_parser;
 use usher_sim::engine::{Engine, Hardware, Limits};
 
-use super::{faults::Faults, metrics::PageMode};
+use super::faults::Faults;
 use crate::{
     base::flags,
     cli::simulate::{KV_TOKENS, parse_speed},
@@ -71,6 +71,22 @@ pub struct Quirks {
     /// What /metrics shows
     #[arg(long, value_name = "MODE", default_value = "full")]
     pub page: PageMode,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum PageMode {
+    #[default]
+    Full,
+    /// Only the waiting and running requests
+    Counts,
+    /// 404
+    Absent,
+    /// What it showed ten seconds ago
+    Stale,
+    /// Always five requests waiting and two running
+    Stuck,
+    /// A KV cache that is always full
+    StuckKv,
 }
 
 impl Options {

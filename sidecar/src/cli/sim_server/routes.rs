@@ -19,7 +19,8 @@ use super::{
     Options,
     faults::Fault,
     machine::{Machine, Refusal},
-    metrics::{self, History, PageMode},
+    metrics::{self, History},
+    options::PageMode,
     request::{Api, Request},
     response::{Completion, Failure, unix_time},
 };
