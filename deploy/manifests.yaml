@@ -150,8 +150,10 @@ spec:
             - "--path=/v1/messages/count_tokens"
             - "--path=/v1/models"
             - "--path=/v1/models/*"
+            - "--path=/v1/realtime"
             - "--path=/v1/rerank"
             - "--path=/v1/responses"
+            - "--path=/v1/responses/*"
             - "--path=/v1/score"
           env:
             - name: ENVOY_MEMORY_LIMIT

@@ -10,7 +10,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The model servers. Set `selector` or `name`.
+# The model servers. Set `selector` or `name`. Further pools, or all of them, can be listed in `config.pools`.
 pool:
   # A label selector, such as app=vllm, and the ports on which those pods serve.
   selector: ""
@@ -34,8 +34,10 @@ paths:
   - /v1/messages/count_tokens
   - /v1/models
   - /v1/models/*
+  - /v1/realtime
   - /v1/rerank
   - /v1/responses
+  - /v1/responses/*
   - /v1/score
 
 # Answer 503 while usher cannot pick, instead of balancing by least-request.

@@ -42,6 +42,30 @@ groups:
           summary: Requests arrive, and no model server is ready.
           description: usher status gives each pod's reason.
 
+      - alert: UsherModelHasNoPods
+        # A pool with no pod at all is left to UsherNoReadyPods.
+        expr: >-
+          max by (namespace, job, model) (usher_model_ready_pods) == 0
+          and (sum by (namespace, job, model) (rate(usher_requests_total[2m])) > 0
+          or sum by (namespace, job, model) (usher_model_queue_requests) > 0)
+          unless on (namespace, job) max by (namespace, job) (usher_pool_ready_pods) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Requests arrive for {{ $labels.model }}, and none of its pods is ready.
+          description: usher status gives each pod's reason.
+
+      - alert: UsherModelSaturated
+        expr: >-
+          max by (namespace, job, model) (usher_model_saturation_ratio) > 0.9
+          and sum by (namespace, job, model) (usher_model_queue_requests) > 0
+          unless on (namespace, job) max by (namespace, job) (usher_pool_saturation_ratio) > 0.9
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The pods of {{ $labels.model }} are full, and its requests wait in the gateway.
+          description: Add pods for that model.
+
       - alert: UsherHighErrorRate
         expr: >-
           sum by (namespace, job) (rate(usher_requests_total{outcome=~"failed|unreachable|refused"}[5m]))

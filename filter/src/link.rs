@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use usher_wire::{Answer, Call, CallKind, Fallback, FilterSettings, FrameError, POLL_PERIOD, Report, Verdict};
+use usher_wire::{
+    Answer, ById, Call, CallKind, Fallback, FilterSettings, Finding, FrameError, POLL_PERIOD, Report, Steps, Verdict,
+};
 
 use crate::{Config, ContextId, Host, Level, stream::Stream};
 
@@ -10,6 +12,8 @@ use crate::{Config, ContextId, Host, Level, stream::Stream};
 const FAILURES_BEFORE_BYPASS: u32 = 3;
 /// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line of log.
 const MENDED_US: u64 = 1_000_000;
+
+pub type Incoming = Result<(Answer, ById<Steps>), FrameError>;
 
 /// Why a call was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +43,8 @@ pub struct Link {
     outage: Option<Outage>,
     pub stream: Stream,
     pub settings: FilterSettings,
+    /// These leave with the next call.
+    pub findings: ById<Finding>,
 }
 
 #[derive(Debug)]
@@ -77,8 +83,8 @@ impl Link {
             CallKind::Report => true,
             CallKind::Poll { .. } | CallKind::Heartbeat(_) => false,
         };
-        let frame =
-            Call { vm: self.vm, seq: self.seq, directions: self.settings.version, reports, errand: kind }.encode(body);
+        let frame = Call { vm: self.vm, seq: self.seq, directions: self.settings.version, reports, errand: kind }
+            .encode_in_full(&std::mem::take(&mut self.findings), body);
         if suits_stream && self.stream.send(host, &frame) {
             if purpose != Purpose::Report {
                 self.calls.insert(Token::Stream(self.seq), (purpose, Some(host.now_us())));
@@ -102,18 +108,14 @@ impl Link {
     }
 
     /// Records how a call ended. A failed call brings nothing or an error page of Envoy's, and both count as malformed.
-    pub fn read(
-        &mut self,
-        purpose: Purpose,
-        answer: Result<Answer, FrameError>,
-    ) -> Result<Vec<(u64, Verdict)>, Fallback> {
+    pub fn read(&mut self, purpose: Purpose, answer: Incoming) -> Result<(ById<Verdict>, ById<Steps>), Fallback> {
         match answer {
-            Ok(Answer { verdicts, directions, .. }) => {
+            Ok((Answer { verdicts, directions, .. }, steps)) => {
                 self.failures = 0;
                 if let Some(settings) = directions {
                     self.settings = settings;
                 }
-                Ok(verdicts)
+                Ok((verdicts, steps))
             }
             Err(error) => {
                 // A failed heartbeat alone starts no bypass: Envoy may simply have started first.

@@ -3,10 +3,14 @@
 use std::fmt;
 
 use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
+use usher_wire::multipart;
 
 /// The destination list for a body, if its model is in `models`. `turn` spreads the requests over the model's pods.
 pub fn destinations(models: &[(String, Vec<String>)], body: &[u8], turn: u64) -> Option<String> {
-    let model = model_of(body)?;
+    let model = match multipart::model_span(body) {
+        Some(span) => String::from_utf8_lossy(body.get(span)?).into(),
+        None => model_of(body)?,
+    };
     let (_, endpoints) = models.iter().find(|(name, _)| *name == model)?;
     // Scattered, so that models which take turns do not each stick to one pod.
     let first = (turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32).checked_rem(endpoints.len() as u64)?;

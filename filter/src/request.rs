@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_wire::{Annotations, DESTINATION_HEADER, Edit, Head, Phase, Report, ResponseTracker, Route};
+use usher_wire::{Annotations, DESTINATION_HEADER, Edit, Head, Phase, Report, ResponseTracker, Route, Steps};
 
 use crate::{ContextId, Host, link::Token};
 
@@ -28,6 +28,7 @@ pub struct Request {
     /// The annotations, and the destinations that their pods belong to.
     annotations: Option<(Annotations, String)>,
     response: ResponseTracker,
+    reports_id: bool,
 }
 
 impl Request {
@@ -63,10 +64,12 @@ impl Request {
         if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, self.buffered) }
     }
 
-    pub fn follow(&mut self, host: &mut impl Host, route: Route) {
+    pub fn follow(&mut self, host: &mut impl Host, route: Route, steps: Steps) {
         if let Some(edit) = &route.edit {
             self.edit(host, edit);
         }
+        steps.headers.iter().for_each(|(name, value)| host.set_request_header(self.context, name, value.as_deref()));
+        self.reports_id = steps.reports_id;
         self.address(host, Some(&route.destinations));
         self.response = ResponseTracker::new(route.read_usage);
         self.replacement = route.reply;
@@ -135,6 +138,13 @@ impl Request {
             host.replace_response_chunk(self.context, size, with.as_bytes());
         }
         is_first
+    }
+
+    /// The id of a response that is stored, once, as soon as it has come.
+    pub fn take_response_id(&mut self) -> Option<String> {
+        let id = self.reports_id.then(|| self.response.response_id())??.into();
+        self.reports_id = false;
+        Some(id)
     }
 
     pub fn response_trailers(&mut self) {

@@ -79,7 +79,7 @@ args:
   {{- if .Values.pool.name }}
   - --pool-name={{ .Values.pool.name }}
   - --pool-group={{ .Values.pool.group }}
-  {{- else }}
+  {{- else if .Values.pool.selector }}
   - {{ printf "--endpoint-selector=%s" .Values.pool.selector | quote }}
   - --endpoint-target-ports={{ join "," .Values.pool.ports }}
   {{- end }}

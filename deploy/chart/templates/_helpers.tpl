@@ -40,8 +40,8 @@ labels:
 {{- if not .Values.image.repository -}}
   {{- fail "set image.repository: no image is published, so build one from deploy/Dockerfile and push it" -}}
 {{- end -}}
-{{- if eq (empty .Values.pool.selector) (empty .Values.pool.name) -}}
-  {{- fail "set exactly one of pool.selector (a label selector, such as app=vllm) and pool.name (an InferencePool)" -}}
+{{- if or (and .Values.pool.selector .Values.pool.name) (not (or .Values.pool.selector .Values.pool.name (.Values.config | default dict).pools)) -}}
+  {{- fail "set exactly one of pool.selector (a label selector, such as app=vllm) and pool.name (an InferencePool), or list config.pools" -}}
 {{- end -}}
 {{- if ge (int .Values.drain.graceSeconds) (int .Values.drain.timeoutSeconds) -}}
   {{- fail "drain.timeoutSeconds includes drain.graceSeconds, so it must be larger" -}}

@@ -10,13 +10,23 @@ metadata:
 {{- /* One Role in each namespace in which a right is needed. */}}
 {{- $pool := .Values.pool.namespace | default .Release.Namespace }}
 {{- $config := .Values.config | default dict }}
+{{- $pools := list }}
+{{- range concat (list .Values.pool) ($config.pools | default list) }}
+{{- if or .name .selector }}
+{{- $pools = append $pools (dict "namespace" (.namespace | default $pool) "name" .name "group" (.group | default "inference.networking.k8s.io")) }}
+{{- end }}
+{{- end }}
+{{- $watched := list }}
+{{- range $pools }}
+{{- $watched = append $watched .namespace }}
+{{- end }}
 {{- $exporters := list }}
 {{- $armada := $config.metric | default dict }}
 {{- $nested := ternary $armada.customUsageMetrics nil (dig "exposeQueueUsageMetrics" true $armada) }}
 {{- range concat ($config.customUsageMetrics | default list) ($nested | default list) }}
 {{- $exporters = append $exporters (required "each source of customUsageMetrics needs a namespace" .namespace) }}
 {{- end }}
-{{- range $namespace := concat (list .Release.Namespace $pool) $exporters | uniq }}
+{{- range $namespace := concat (list .Release.Namespace) $watched $exporters | uniq }}
 {{- $name := include "usher.name" $ }}
 {{- if ne $namespace $.Release.Namespace }}
 {{- $name = printf "%s.%s" $name $.Release.Namespace }}
@@ -35,18 +45,20 @@ rules:
     resources: [events]
     verbs: [create]
   {{- end }}
-  {{- if eq $namespace $pool }}
+  {{- if has $namespace $watched }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  {{- with $.Values.pool.name }}
-  - apiGroups: [{{ $.Values.pool.group }}]
+  {{- range $pools }}
+  {{- if and .name (eq .namespace $namespace) }}
+  - apiGroups: [{{ .group }}]
     resources: [inferencepools]
-    resourceNames: [{{ quote . }}]
+    resourceNames: [{{ quote .name }}]
     verbs: [list, watch]
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
+  {{- end }}
   {{- end }}
   {{- end }}
   {{- if has $namespace $exporters }}

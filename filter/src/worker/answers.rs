@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use usher_wire::{Answer, Fallback, FrameError, Phase, Verdict};
+use usher_wire::{Answer, ById, Fallback, FrameError, Phase, Steps, Verdict};
 
 use super::Worker;
 use crate::{
     ContextId, Flow, Host,
-    link::{Purpose, Token},
+    link::{Incoming, Purpose, Token},
     request::Request,
     stream::Stream,
 };
@@ -15,12 +15,12 @@ use crate::{
 impl Worker {
     /// An HTTP call has ended, with this body or none.
     pub fn answered(&mut self, host: &mut impl Host, token: u32, frame: &[u8]) {
-        self.conclude(host, Token::Http(token), Answer::decode(frame));
+        self.conclude(host, Token::Http(token), Answer::decode_in_full(frame));
     }
 
     pub fn stream_message(&mut self, host: &mut impl Host, frame: &[u8]) {
-        match Answer::decode(frame) {
-            Ok(answer) => self.conclude(host, Token::Stream(answer.seq), Ok(answer)),
+        match Answer::decode_in_full(frame) {
+            Ok(answer) => self.conclude(host, Token::Stream(answer.0.seq), Ok(answer)),
             Err(error) => {
                 if let Stream::Open(stream) = self.link.stream {
                     self.link.stream = Stream::Broken(stream);
@@ -52,7 +52,7 @@ impl Worker {
         }
     }
 
-    fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Result<Answer, FrameError>) {
+    fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Incoming) {
         let Some(purpose) = self.link.close(token) else { return };
         let failure = self.link.read(purpose, answer).map(|verdicts| self.follow(host, purpose, verdicts)).err();
         match (purpose, failure) {
@@ -76,23 +76,26 @@ impl Worker {
         }
     }
 
-    fn follow(&mut self, host: &mut impl Host, purpose: Purpose, verdicts: Vec<(u64, Verdict)>) {
+    fn follow(&mut self, host: &mut impl Host, purpose: Purpose, (verdicts, mut steps): (ById<Verdict>, ById<Steps>)) {
         for (id, verdict) in verdicts {
             if purpose == Purpose::Poll {
                 self.outbox.verdicts_received.push(id);
             }
             if let Some(&context) = self.undecided.get(&id) {
-                self.release(host, context, |worker, host| worker.obey(host, context, verdict));
+                let own = steps.iter().position(|(owner, _)| *owner == id).map(|at| steps.swap_remove(at).1);
+                self.release(host, context, |worker, host| {
+                    worker.obey(host, context, verdict, own.unwrap_or_default())
+                });
             }
         }
     }
 
-    fn obey(&mut self, host: &mut impl Host, context: ContextId, verdict: Verdict) {
+    fn obey(&mut self, host: &mut impl Host, context: ContextId, verdict: Verdict, steps: Steps) {
         match verdict {
             Verdict::Route(route) => {
                 self.set_phase(context, Phase::Routed);
                 if let Some(request) = self.requests.get_mut(&context) {
-                    request.follow(host, route);
+                    request.follow(host, route, steps);
                     self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
                 }
             }

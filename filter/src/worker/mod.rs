@@ -6,7 +6,7 @@ mod ticks;
 
 use std::collections::BTreeMap;
 
-use usher_wire::{Ask, CallKind, Fallback, Phase, Refusal, Report, SMALL_BODY_BYTES};
+use usher_wire::{Ask, CallKind, Fallback, Finding, Phase, Refusal, Report, SMALL_BODY_BYTES};
 
 use crate::{
     Config, ContextId, Counter, Flow, Host,
@@ -124,7 +124,11 @@ impl Worker {
     }
 
     pub fn response_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) {
-        if self.requests.get_mut(&context).is_some_and(|request| request.response_chunk(host, size, end_of_stream)) {
+        let Some(request) = self.requests.get_mut(&context) else { return };
+        let is_first = request.response_chunk(host, size, end_of_stream);
+        let finding = request.take_response_id().map(|id| (request.report.id, Finding::ResponseId(id)));
+        if is_first || finding.is_some() {
+            self.link.findings.extend(finding);
             self.changed(host, context);
         }
     }

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{HEADER_BYTES, Usage};
 
+/// No header can have this name.
+const QUERY_MODEL: &str = "?model";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
     /// The VM's id, unique across workers, reloads and restarts. Paired with this, a request's id is unique too.
@@ -57,13 +60,22 @@ impl Head {
             value.truncate(value.floor_char_boundary(HEADER_BYTES));
             Some(value)
         };
+        let target = header(":path").unwrap_or_default();
+        // A query may hold a credential, so only its model is kept.
+        let (path, query) = target.split_once('?').unwrap_or((&target, ""));
+        let model = query.split('&').find_map(|pair| pair.strip_prefix("model="));
+        let model = model.map(|model| (QUERY_MODEL.into(), model.into()));
         Self {
             method: header(":method").unwrap_or_default(),
-            // A query may hold a credential.
-            path: header(":path").and_then(|path| path.split('?').next().map(String::from)).unwrap_or_default(),
+            path: path.into(),
             request_id: header("x-request-id").unwrap_or_default(),
-            headers: wanted.filter_map(|name| Some((name.into(), header(name)?))).collect(),
+            headers: wanted.filter_map(|name| Some((name.into(), header(name)?))).chain(model).collect(),
         }
+    }
+
+    /// The `model` of the query, still percent-encoded.
+    pub fn query_model(&self) -> Option<&str> {
+        self.headers.iter().find(|(name, _)| name == QUERY_MODEL).map(|(_, model)| model.as_str())
     }
 
     /// Whether the verdict will carry the pool's list of models.

@@ -6,7 +6,7 @@
 use postcard::ser_flavors::Size;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Answer, Call, FilterSettings};
+use crate::{Answer, Call, FilterSettings, Finding, Steps};
 
 /// Changes with any change to the messages.
 pub const VERSION: u8 = 1;
@@ -43,13 +43,24 @@ impl EncodedSettings {
     }
 }
 
+/// Parts of a frame for some of its requests, each with the request's id.
+pub type ById<T> = Vec<(u64, T)>;
+
 impl Call {
     pub fn encode(&self, body: Vec<u8>) -> Vec<u8> {
         encode(self, body)
     }
 
+    pub fn encode_in_full(&self, findings: &[(u64, Finding)], body: Vec<u8>) -> Vec<u8> {
+        if findings.is_empty() { encode(self, body) } else { encode(&(self, findings), body) }
+    }
+
     /// The call, and the client's body.
     pub fn decode(frame: &[u8]) -> Result<(Self, &[u8]), FrameError> {
+        Self::decode_in_full(frame).map(|(call, _, body)| (call, body))
+    }
+
+    pub fn decode_in_full(frame: &[u8]) -> Result<(Self, ById<Finding>, &[u8]), FrameError> {
         decode(frame)
     }
 }
@@ -61,16 +72,30 @@ impl Answer {
 
     /// The frame that [`Self::encode`] would give if the answer held these settings.
     pub fn encode_with(&self, settings: Option<&EncodedSettings>) -> Vec<u8> {
-        let Some(settings) = settings else { return self.encode() };
-        // The settings are the last field, and `Some` is written as `true` is.
-        let mut frame = postcard::to_extend(&(self.seq, &self.verdicts, true), Vec::new()).unwrap_or_default();
-        frame.extend_from_slice(&settings.bytes);
+        self.encode_in_full(settings, &[])
+    }
+
+    pub fn encode_in_full(&self, settings: Option<&EncodedSettings>, steps: &[(u64, Steps)]) -> Vec<u8> {
+        let mut frame = match settings {
+            // The settings are the last field, and `Some` is written as `true` is.
+            Some(_) => postcard::to_stdvec(&(self.seq, &self.verdicts, true)),
+            None => postcard::to_stdvec(self),
+        }
+        .unwrap_or_default();
+        frame.extend_from_slice(settings.map_or(&[], EncodedSettings::as_bytes));
+        if !steps.is_empty() {
+            frame = postcard::to_extend(steps, frame).unwrap_or_default();
+        }
         let length = frame.len();
         seal(frame, length)
     }
 
     pub fn decode(frame: &[u8]) -> Result<Self, FrameError> {
-        decode(frame).map(|(answer, _)| answer)
+        Self::decode_in_full(frame).map(|(answer, _)| answer)
+    }
+
+    pub fn decode_in_full(frame: &[u8]) -> Result<(Self, ById<Steps>), FrameError> {
+        decode(frame).map(|(answer, steps, _)| (answer, steps))
     }
 }
 
@@ -89,7 +114,7 @@ fn seal(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
     frame
 }
 
-fn decode<T: DeserializeOwned>(frame: &[u8]) -> Result<(T, &[u8]), FrameError> {
+fn decode<T: DeserializeOwned, E: DeserializeOwned>(frame: &[u8]) -> Result<(T, ById<E>, &[u8]), FrameError> {
     let rest = match frame {
         [rest @ .., MAGIC, VERSION] => rest,
         [.., MAGIC, other] => return Err(FrameError::Version(*other)),
@@ -97,7 +122,8 @@ fn decode<T: DeserializeOwned>(frame: &[u8]) -> Result<(T, &[u8]), FrameError> {
     };
     let parts = rest.split_last_chunk().and_then(|(rest, length)| {
         let (payload, message) = rest.split_at(rest.len().checked_sub(u32::from_le_bytes(*length) as usize)?);
-        Some((postcard::from_bytes(message).ok()?, payload))
+        let (message, extras) = postcard::take_from_bytes(message).ok()?;
+        Some((message, postcard::from_bytes(extras).unwrap_or_default(), payload))
     });
     parts.ok_or(FrameError::Malformed)
 }
@@ -128,6 +154,18 @@ mod tests {
         for cut in 1..=frame.len() {
             assert_eq!(Call::decode(&frame[cut..]), Err(FrameError::Malformed));
         }
+    }
+
+    #[test]
+    fn extras_are_read_by_those_who_know_them_and_ignored_by_others() {
+        let findings = vec![(7, Finding::ResponseId("resp_1".into()))];
+        let frame = call().encode_in_full(&findings, b"{}".into());
+        assert_eq!(Call::decode_in_full(&frame), Ok((call(), findings, &b"{}"[..])));
+        assert_eq!(postcard::from_bytes(&frame[2..frame.len() - 6]), Ok(call()));
+
+        let steps = vec![(7, Steps { reports_id: true, ..Steps::default() })];
+        let frame = Answer::default().encode_in_full(Some(&EncodedSettings::new(&FilterSettings::default())), &steps);
+        assert_eq!(Answer::decode_in_full(&frame).map(|(_, steps)| steps), Ok(steps));
     }
 
     proptest! {

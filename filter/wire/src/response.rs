@@ -3,9 +3,12 @@
 use std::{ops::Range, time::Duration};
 
 use crate::{
-    End, Tail, errors,
+    End, Tail, Usage, errors,
     events::{Ending, Events},
+    opening::Opening,
 };
+
+const SWITCHING_PROTOCOLS: u16 = 101;
 
 #[derive(Clone, Debug, Default)]
 pub struct ResponseTracker {
@@ -13,6 +16,8 @@ pub struct ResponseTracker {
     body: Body,
     /// Kept only if the response should carry token counts, or may say that its model does not exist.
     tail: Option<Tail>,
+    /// Kept only if the response should carry token counts.
+    opening: Option<Opening>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -28,7 +33,7 @@ enum Body {
 impl ResponseTracker {
     /// To `read_usage` costs a copy of the end of each chunk.
     pub fn new(read_usage: bool) -> Self {
-        Self { tail: read_usage.then(Tail::default), ..Self::default() }
+        Self { tail: read_usage.then(Tail::default), opening: read_usage.then(Opening::default), ..Self::default() }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -39,7 +44,15 @@ impl ResponseTracker {
         self.end.status = status;
         if status >= 400 {
             (self.body, self.tail) = (Body::Error, (status == 404).then(Tail::default));
+            self.opening = None;
+        } else if status == SWITCHING_PROTOCOLS {
+            (self.body, self.tail) = (Body::Output, Some(Tail::default()));
         }
+    }
+
+    /// The id that the response gives itself, once that has come.
+    pub fn response_id(&self) -> Option<&str> {
+        self.opening.as_ref()?.id()
     }
 
     /// Sees a chunk of `size` bytes go by, and says whether it brings the first token. `read` gives a part of it.
@@ -55,7 +68,10 @@ impl ResponseTracker {
         if matches!(self.body, Body::NotBegun) {
             let start = read(0..size.min(Tail::BYTES));
             self.recognise(start.as_ref());
+            self.opening.iter_mut().for_each(|opening| opening.push(start.as_ref()));
             whole = (size <= Tail::BYTES).then_some(start);
+        } else if let Some(opening) = self.opening.as_mut().filter(|opening| opening.room() > 0 && !had_output) {
+            opening.push(whole.insert(read(0..size)).as_ref());
         }
         if let Body::Events(events) = &mut self.body {
             events.push(whole.get_or_insert_with(|| read(0..size)).as_ref());
@@ -84,7 +100,11 @@ impl ResponseTracker {
         }
         if let Some(tail) = &self.tail {
             end.usage = tail.usage();
+            end.complete |= end.status == SWITCHING_PROTOCOLS && tail.closes_websocket();
             end.model_not_found = end.status == 404 && tail.mentions_model();
+        }
+        if let (None, Some(opening)) = (end.usage.prompt_tokens, &self.opening) {
+            end.usage = Usage { output_tokens: end.usage.output_tokens, ..opening.usage() };
         }
         end
     }

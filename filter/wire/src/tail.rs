@@ -41,6 +41,15 @@ impl Tail {
         objects.next().map(Usage::from).unwrap_or_default()
     }
 
+    /// Whether the response ends with the frame that closes a WebSocket.
+    pub(crate) fn closes_websocket(&self) -> bool {
+        const CLOSE: u8 = 0x88;
+        (0..=125).any(|length: u8| {
+            let frame = self.0.len().checked_sub(usize::from(length) + 2).and_then(|start| self.0.get(start..));
+            frame.is_some_and(|frame| frame.starts_with(&[CLOSE, length]))
+        })
+    }
+
     /// Tells "the model does not exist" from a 404 for a wrong path.
     pub fn mentions_model(&self) -> bool {
         errors::is_model_not_found(&self.0)

@@ -122,3 +122,37 @@ fn a_stream_is_whole_at_its_last_event_and_not_before() {
         assert_eq!(read(200, has_no_last_event, true).1.status, 200);
     }
 }
+
+fn tracked(status: u16, chunks: &[&[u8]]) -> ResponseTracker {
+    let mut tracker = ResponseTracker::new(true);
+    tracker.begin(status);
+    chunks.iter().for_each(|chunk| _ = tracker.chunk(chunk.len(), |range| &chunk[range]));
+    tracker
+}
+
+#[test]
+fn a_response_names_itself_however_it_is_cut() {
+    let whole = br#"{"id": "resp_1","output":[{"id":"msg_1"}]}"#;
+    let created = b"event: response.created\ndata: {\"response\":{\"id\":\"resp_1\",\"output\":[]}}\n\n";
+    assert_eq!(tracked(200, &[whole]).response_id(), Some("resp_1"));
+    assert_eq!(tracked(200, &created.chunks(3).collect::<Vec<_>>()).response_id(), Some("resp_1"));
+    assert_eq!(tracked(200, &[&created[..52]]).response_id(), None);
+}
+
+#[test]
+fn the_counts_in_message_start_are_kept_to_the_end() {
+    let start = br#"event: message_start
+data: {"type":"message_start","message":{"usage":{"cache_read_input_tokens":64,"input_tokens":36,"output_tokens":0}}}
+
+"#;
+    let delta = "event: content_block_delta\ndata: {}\n\n".repeat(500);
+    let last = b"event: message_delta\ndata: {\"usage\":{\"output_tokens\":7}}\n\nevent: message_stop\ndata: {}\n\n";
+    let usage = tracked(200, &[start, delta.as_bytes(), last]).end(Duration::ZERO, || 0).usage;
+    assert_eq!((usage.prompt_tokens, usage.cached_tokens, usage.output_tokens), (Some(100), Some(64), Some(7)));
+}
+
+#[test]
+fn a_websocket_is_whole_if_it_ends_with_a_close_frame() {
+    let is_whole = |last: &[u8]| tracked(101, &[b"\x81\x02hi", last]).end(Duration::ZERO, || 0x40).complete;
+    assert!(is_whole(b"\x81\x01a\x88\x02\x03\xe8") && is_whole(b"\x88\x00") && !is_whole(b"\x81\x01a"));
+}

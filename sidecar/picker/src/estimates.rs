@@ -1,8 +1,9 @@
-//! What is learnt of the pool and its traffic as a whole.
+//! What is learnt of the endpoints that serve one base model, and of their traffic, as a whole.
 
 use std::ops::{AddAssign, Mul, Sub};
 
 use crate::{
+    clock::Moment,
     speed::SpeedFit,
     stats::{Mean, Ratio},
     units::{Bytes, Millis, Tokens},
@@ -28,6 +29,9 @@ pub(crate) struct PoolEstimates {
     pub outcomes: Outcomes,
     /// A clock that runs with the traffic: it gains 1 when there has been a pick for each endpoint.
     pub rounds: f64,
+    pub members: usize,
+    /// The highest priority seen lately, and when that lapses.
+    pub top_priority: (i32, Moment),
 }
 
 impl Default for PoolEstimates {
@@ -44,6 +48,8 @@ impl Default for PoolEstimates {
             prompt_limit: PromptLimit::default(),
             outcomes: Outcomes::default(),
             rounds: 0.0,
+            members: 0,
+            top_priority: (i32::MIN, Moment::default()),
         }
     }
 }

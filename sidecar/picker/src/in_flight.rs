@@ -42,6 +42,8 @@ pub(crate) struct InFlight {
     pub prompt: Arc<Prompt>,
     pub size: Size,
     pub sent: Moment,
+    /// See [`RequestDetails::background`](crate::RequestDetails::background).
+    pub background: bool,
     answered: bool,
     /// How long the first token took, if the response is streamed.
     first_token: Option<Millis>,
@@ -52,7 +54,17 @@ pub(crate) struct InFlight {
 impl InFlight {
     /// The request counts as load once it is placed.
     pub fn new(address: SocketAddr, source: Source, prompt: Arc<Prompt>, size: Size, now: Moment) -> Self {
-        Self { address, source, prompt, size, sent: now, answered: false, first_token: None, placement: None }
+        Self {
+            address,
+            source,
+            prompt,
+            size,
+            sent: now,
+            background: false,
+            answered: false,
+            first_token: None,
+            placement: None,
+        }
     }
 
     pub fn is_placed(&self) -> bool {
@@ -147,7 +159,11 @@ impl InFlight {
                 self.answer(pool, None, now);
                 self.learn(pool, outcome, now);
             }
-            Ending::Rejected => pool.estimates.prompt_limit.note_rejected(self.prompt.bytes().into()),
+            Ending::Rejected => {
+                if let Some((_, estimates)) = self.endpoint(pool) {
+                    estimates.prompt_limit.note_rejected(self.prompt.bytes().into());
+                }
+            }
             _ => {}
         }
         let computed = self.answered && matches!(outcome.ending, Ending::Served | Ending::Abandoned);

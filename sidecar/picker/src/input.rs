@@ -1,8 +1,8 @@
 //! Events with the details that [`Event`] has no place for. These types may grow, which that one may not.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Event, Metrics, Outcome, Request, RequestId};
+use crate::{Event, Metrics, Outcome, Prompt, Request, RequestId};
 
 /// The last parts of the paths on which a `POST` runs no prompt.
 const AUXILIARY_ROUTES: [&str; 16] = [
@@ -46,6 +46,8 @@ pub enum Input {
         outcome: Outcome,
         status: Option<u16>,
     },
+    /// The models that exist even while no endpoint lists them.
+    NamedModels(Vec<Arc<str>>),
 }
 
 impl From<Event> for Input {
@@ -60,13 +62,28 @@ pub struct RequestDetails {
     /// The server answers without its engine, as it does `/tokenize`. Such a request never waits, and its success says
     /// nothing of the engine.
     pub auxiliary: bool,
+    /// The server answers at once, and goes on with the request.
+    pub background: bool,
+    /// An adapter that the request names beside its model.
+    pub adapter: Option<Arc<str>>,
+    pub fallback: Option<Fallback>,
+}
+
+/// The model that takes a request if its own has no sound endpoint, or once it has waited `after` so long.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fallback {
+    pub model: Arc<str>,
+    /// The request's prompt, if that model serves it.
+    pub prompt: Arc<Prompt>,
+    pub after: Option<Duration>,
 }
 
 impl RequestDetails {
     /// For a request with this method, which may be unknown, and this path.
     pub fn of(method: &str, path: &str) -> Self {
         let route = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        Self { auxiliary: !matches!(method, "POST" | "") || AUXILIARY_ROUTES.contains(&route) }
+        Self { auxiliary: !matches!(method, "POST" | "") || AUXILIARY_ROUTES.contains(&route), ..Self::default() }
     }
 }
 

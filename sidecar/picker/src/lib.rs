@@ -36,7 +36,7 @@ mod view;
 pub use config::*;
 pub use effect::*;
 pub use event::*;
-pub use input::{Input, RequestDetails, Vitals};
+pub use input::{Fallback, Input, RequestDetails, Vitals};
 pub use lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
 pub use output::Output;
 pub use picker::Picker;

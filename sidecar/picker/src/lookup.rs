@@ -26,8 +26,6 @@ pub(crate) struct Lookup {
     next_refresh: Option<Moment>,
     /// A list has come in since the parked requests were last looked at.
     news: bool,
-    /// An endpoint has served a name that it does not list, as llama.cpp does, so there is no point in asking.
-    pub any_name_will_do: bool,
 }
 
 impl Lookup {

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::Effect;
+use crate::{Effect, Fallback, RequestId};
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -25,6 +25,11 @@ pub enum Output {
         name: Arc<str>,
         address: SocketAddr,
         model: Arc<str>,
+    },
+    /// The request is for its fallback from now on. This comes before its verdict.
+    FellBack {
+        id: RequestId,
+        to: Fallback,
     },
 }
 

@@ -10,7 +10,11 @@ use std::{
 
 use foldhash::HashMap;
 
-use crate::{Request, RequestId, clock::Moment, endpoint::EndpointId};
+use crate::{
+    Request, RequestId,
+    clock::Moment,
+    endpoint::{EndpointId, FamilyId},
+};
 
 /// Envoy buffers no more of one body.
 const MAX_HELD_BYTES: u64 = 64 << 20;
@@ -22,8 +26,9 @@ pub(crate) struct FlowId {
 }
 
 impl FlowId {
-    pub fn of(request: &Request) -> Self {
-        Self { priority: request.priority, tenant: request.tenant }
+    /// Families do not share endpoints, so a tenant has a flow for each.
+    pub fn new(request: &Request, family: FamilyId) -> Self {
+        Self { priority: request.priority, tenant: request.tenant ^ (family.0 as u64).reverse_bits() }
     }
 }
 
@@ -37,6 +42,7 @@ pub(crate) enum Rank {
 #[derive(Debug)]
 pub(crate) struct Waiter {
     pub request: Request,
+    pub flow: FlowId,
     pub arrived: Moment,
     pub rank: Rank,
     /// When the waiter must be looked at, wherever it stands.
@@ -155,7 +161,7 @@ impl Queue {
     }
 
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {
-        self.edit_flow(FlowId::of(&waiter.request), |flow| {
+        self.edit_flow(waiter.flow, |flow| {
             flow.waiters.insert((waiter.rank, id));
             flow.by_size.insert((waiter.bytes(), waiter.rank, id));
             flow.bytes += waiter.bytes();
@@ -169,7 +175,7 @@ impl Queue {
 
     pub fn remove(&mut self, id: RequestId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&id)?;
-        self.edit_flow(FlowId::of(&waiter.request), |flow| {
+        self.edit_flow(waiter.flow, |flow| {
             flow.waiters.remove(&(waiter.rank, id));
             flow.by_size.remove(&(waiter.bytes(), waiter.rank, id));
             flow.bytes -= waiter.bytes();
@@ -216,7 +222,8 @@ impl Queue {
     fn edit_flow(&mut self, id: FlowId, edit: impl FnOnce(&mut Flow)) {
         let FlowId { priority, tenant } = id;
         let mut flow = self.flows.remove(&id).unwrap_or_else(|| {
-            let next = self.flows_by_turn.range((Reverse(priority), 0, 0)..=(Reverse(priority), u64::MAX, 0)).next();
+            let next =
+                self.flows_by_turn.range((Reverse(priority), 0, 0)..=(Reverse(priority), u64::MAX, u64::MAX)).next();
             Flow { served: next.map_or(0, |&(_, served, _)| served), ..Flow::default() }
         });
         self.flows_by_turn.remove(&(Reverse(priority), flow.served, tenant));

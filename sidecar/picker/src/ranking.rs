@@ -51,7 +51,7 @@ impl Rule {
         };
         let endpoint = context.endpoint(prospect);
         let obstacle = if context.kind == Kind::Inference { obstacle } else { Obstacle::None };
-        let tier = if endpoint.wants_probe(&context.pool.estimates, context.now)
+        let tier = if endpoint.wants_probe(context.pool.estimates(endpoint.family()), context.now)
             && context.may_probe()
             && obstacle == Obstacle::None
         {

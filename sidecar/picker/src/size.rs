@@ -20,7 +20,8 @@ pub(crate) struct Size {
 
 impl Size {
     pub fn new(prompt: &Prompt, body_bytes: u64, max_output_tokens: Option<u32>, estimates: &PoolEstimates) -> Self {
-        let bytes = if prompt.blocks().is_empty() { Bytes(body_bytes).min(MAX_OPAQUE) } else { prompt.bytes().into() };
+        let known = Bytes::from(prompt.bytes()) + prompt.unindexed_bytes().into();
+        let bytes = if known == Bytes::ZERO { Bytes(body_bytes).min(MAX_OPAQUE) } else { known };
         let output = (estimates.output_tokens.get() as u32).min(max_output_tokens.unwrap_or(u32::MAX));
         Self { bytes, tokens: estimates.tokens(bytes), output: output.into() }
     }

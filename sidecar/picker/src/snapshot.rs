@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
+use foldhash::HashMap;
+
 use crate::{
     EndpointDetails, EndpointView, Metrics,
     clock::Moment,
     endpoint::{EndpointState, ServedModels},
-    pool::Pool,
+    pool::{Absent, Pool},
 };
 
 /// The pool at one moment. Taking it costs the same however many models the endpoints list.
@@ -15,6 +17,7 @@ pub struct PoolSnapshot {
     members: Vec<Member>,
     routes_by_model: bool,
     mixed: bool,
+    absent: Arc<Absent>,
 }
 
 #[derive(Clone, Debug)]
@@ -28,13 +31,13 @@ struct Member {
 impl PoolSnapshot {
     pub(crate) fn new(pool: &Pool, now: Moment) -> Self {
         let member = |endpoint: &EndpointState| Member {
-            view: endpoint.brief_view(&pool.estimates, now),
-            details: endpoint.details(),
+            view: endpoint.brief_view(pool.estimates(endpoint.family()), now),
+            details: endpoint.details(now),
             metrics: endpoint.gauges().scrape(now).cloned(),
             models: endpoint.models().clone(),
         };
         let members = pool.members().iter().map(member).collect();
-        Self { members, routes_by_model: pool.routes_by_model(), mixed: pool.is_mixed() }
+        Self { members, routes_by_model: pool.routes_by_model(), mixed: pool.is_mixed(), absent: pool.absent().clone() }
     }
 
     /// In order of address.
@@ -45,9 +48,18 @@ impl PoolSnapshot {
     /// In order of address.
     pub fn detailed_endpoints(self) -> impl Iterator<Item = (EndpointView, EndpointDetails)> {
         self.members.into_iter().map(|Member { view, details, metrics, models }| {
+            let details = EndpointDetails { base_models: models.bases().cloned().collect(), ..details };
             let models = models.is_known().then(|| models.names().cloned().collect());
             (EndpointView { metrics: metrics.map(Arc::unwrap_or_clone), models, ..view }, details)
         })
+    }
+
+    /// Every model that exists, with or without an endpoint, and the base model that it is or adapts.
+    pub fn base_models(&self) -> BTreeMap<Arc<str>, Arc<str>> {
+        let listed = self.members.iter().flat_map(|member| member.models.with_bases());
+        // A later entry wins, so a named adapter that is listed has its base.
+        let all: HashMap<_, _> = self.absent.models().chain(listed).collect();
+        all.into_iter().map(|(name, base)| (name.clone(), base.clone())).collect()
     }
 
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.

@@ -32,6 +32,10 @@ pub struct EndpointView {
 pub struct EndpointDetails {
     /// Why it is failing, if it fails its requests and yet is not ejected.
     pub failing: Option<String>,
+    /// How full it is, where 1 is saturated.
+    pub saturation: Option<f64>,
+    /// Those of its models that are not adapters.
+    pub base_models: Vec<Arc<str>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

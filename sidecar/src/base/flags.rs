@@ -36,6 +36,19 @@ pub fn period(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|period| !period.is_zero()).ok_or_else(|| "must be more than zero".into())
 }
 
+/// A [`period`] in the config file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[serde(try_from = "String")]
+pub struct Period(#[serde(serialize_with = "show")] pub Duration);
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        period(&text).map(Self)
+    }
+}
+
 /// A size above zero, as Kubernetes writes it: `1048576`, `512Mi`, `1G`.
 pub fn bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));

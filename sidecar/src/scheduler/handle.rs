@@ -12,26 +12,32 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use usher_picker::{
-    Event, Explanation, Input, Picker, PoolSnapshot, QueueView, Request, RequestDetails, RequestId,
-    intake::{Intake, Raw},
+    Event, Explanation, Input, Picker, PoolSnapshot, QueueView, RequestId,
+    intake::{Intake, ResponseKey},
 };
-use usher_wire::{Edit, EncodedSettings, Fallback, Head, Route, Verdict};
+use usher_wire::{EncodedSettings, Fallback, Head};
 
 use super::{
+    inflate::Compression,
+    model_list,
     notice::Notice,
     observer::Observer,
-    request::{Arrival, Finish, RequestState},
+    reader::Rules,
+    request::{Arrival, Decision, Finish, RequestState},
     settings,
     state::{Later, State, Wakers},
+    stored::StoredResponse,
 };
 use crate::base::offload;
 
 pub struct Scheduler {
     state: Mutex<State>,
     wakers: Arc<Wakers>,
-    intake: RwLock<Arc<Intake>>,
+    /// Only the main thread changes these.
+    rules: RwLock<Arc<Rules>>,
     settings: RwLock<Arc<EncodedSettings>>,
-    /// The response to `GET /v1/models` for the whole pool.
+    /// The union of the endpoints' lists of models, and the response to `GET /v1/models` that is made of it.
+    listed: RwLock<Option<Arc<str>>>,
     model_list: RwLock<Option<Arc<str>>>,
 }
 
@@ -42,7 +48,8 @@ impl Scheduler {
             settings: RwLock::new(settings::encode(&intake, &picker.snapshot(Instant::now())).into()),
             state: Mutex::new(State::new(picker, observers, wakers.clone())),
             wakers,
-            intake: RwLock::new(intake.into()),
+            rules: RwLock::new(Rules { intake, ..Rules::default() }.into()),
+            listed: RwLock::default(),
             model_list: RwLock::default(),
         })
     }
@@ -60,31 +67,23 @@ impl Scheduler {
 impl Scheduler {
     /// Reads a request, on a helper thread if that takes long. `None` if the runtime is shutting down.
     pub async fn read(&self, head: Head, body: Bytes, body_bytes: u64, annotate: bool) -> Option<Arrival> {
-        let (arrived, intake) = (Instant::now(), self.intake());
+        let (arrived, rules) = (Instant::now(), self.rules());
         let model_list = head.lists_models().then(|| self.model_list.read().clone()).flatten();
-        offload::if_large(body.len() + model_list.as_deref().map_or(0, str::len), move || {
-            let raw = Raw { path: &head.path, headers: &head.headers, body: &body, body_bytes };
-            let prepared = intake.prepare(raw, fastrand::u64(..));
-            let route = Route {
-                edit: prepared.edit.map(|(span, text)| Edit { start: span.start, end: span.end, text }),
-                read_usage: prepared.expects_usage,
-                reply: model_list.as_deref().map(String::from),
-                ..Route::default()
-            };
-            let details = RequestDetails::of(&head.method, &head.path);
-            let tracked = RequestState {
-                request_id: head.request_id,
-                path: head.path,
-                asked_model: prepared.asked_model,
-                ..RequestState::new(prepared.request, arrived)
-            };
-            Arrival { tracked, route, details, annotate }
+        let work = if Compression::of(&body).is_some() {
+            usize::MAX
+        } else {
+            body.len() + model_list.as_deref().map_or(0, str::len)
+        };
+        offload::if_large(work, move || {
+            let mut arrival = Arrival { annotate, ..rules.read(head, &body, body_bytes, arrived) };
+            arrival.route.reply = model_list.as_deref().map(String::from);
+            arrival
         })
         .await
     }
 
     /// Picks and assigns in one step. If the verdict is to wait, `later` makes the callback that gets the real verdict.
-    pub fn arrive(&self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
+    pub fn arrive(&self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
         self.update(|state| state.arrive(id, arrival, now, later))
     }
 
@@ -100,6 +99,11 @@ impl Scheduler {
 
     pub fn first_byte(&self, id: RequestId, after: Duration, now: Instant) {
         self.update(|state| state.first_byte(id, after, now));
+    }
+
+    /// The endpoint stores the request's response under this id.
+    pub fn response_id(&self, id: RequestId, response_id: &str) {
+        self.update(|state| state.response_id(id, ResponseKey::of(response_id)));
     }
 
     pub fn end(&self, id: RequestId, finish: Finish, now: Instant) {
@@ -124,13 +128,29 @@ impl Scheduler {
         self.update(|state| inputs.into_iter().for_each(|input| state.tell(input, now)));
     }
 
-    pub fn intake(&self) -> Arc<Intake> {
-        self.intake.read().clone()
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.read().clone()
     }
 
-    pub fn set_intake(&self, intake: Intake) {
-        replace(&self.intake, intake.into());
-        self.wakers.settings.notify_one();
+    /// Returns whether the rules have changed.
+    pub fn edit_rules(&self, edit: impl FnOnce(&mut Rules)) -> bool {
+        let old = self.rules();
+        let mut rules = Rules::clone(&old);
+        edit(&mut rules);
+        let changed = rules != *old;
+        if changed {
+            self.tell(Input::NamedModels(rules.models.iter().map(|model| model.name.as_str().into()).collect()));
+            replace(&self.rules, rules.into());
+            self.wakers.settings.notify_one();
+        }
+        changed
+    }
+
+    /// Another replica has seen these responses stored.
+    pub fn remember(&self, responses: Vec<StoredResponse>) {
+        if !responses.is_empty() {
+            self.update(|state| responses.into_iter().for_each(|response| state.remember(response)));
+        }
     }
 
     /// Changes whenever the endpoints should be asked for their models again.
@@ -139,7 +159,8 @@ impl Scheduler {
     }
 
     pub fn set_model_list(&self, body: Option<Arc<str>>) {
-        replace(&self.model_list, body);
+        replace(&self.listed, body);
+        self.wakers.settings.notify_one();
     }
 }
 
@@ -164,8 +185,10 @@ impl Scheduler {
         self.state.lock().requests().map(|(&id, tracked)| (id, tracked.clone())).collect()
     }
 
-    pub fn explain(&self, request: &Request) -> Explanation {
-        self.state.lock().picker().explain(request, Instant::now())
+    pub fn explain(&self, arrival: &mut Arrival) -> Explanation {
+        let state = self.state.lock();
+        state.find_stored(&mut arrival.tracked);
+        state.picker().explain_with(&arrival.tracked.request, &arrival.details, Instant::now())
     }
 }
 
@@ -186,11 +209,16 @@ impl Scheduler {
         }
     }
 
-    /// Keeps [`Self::settings`] up to date. Run it away from the front ends' thread.
+    /// Keeps [`Self::settings`] and the list of models up to date. Run it away from the front ends' thread.
     pub async fn keep_settings(self: Arc<Self>) -> Infallible {
         loop {
             self.wakers.settings.notified().await;
-            offload::paced(|| replace(&self.settings, settings::encode(&self.intake(), &self.pool()).into())).await;
+            offload::paced(|| {
+                let (rules, pool, listed) = (self.rules(), self.pool(), self.listed.read().clone());
+                replace(&self.settings, settings::encode(&rules.intake, &pool).into());
+                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake, pool));
+            })
+            .await;
         }
     }
 }

@@ -1,14 +1,20 @@
 //! The picker with a clock and a lock around it. Every front end, the scrapers and other replicas meet it here.
 
 mod handle;
+mod inflate;
+mod model_field;
+mod model_list;
 mod notice;
 mod observer;
+mod reader;
 mod request;
 mod settings;
 mod state;
+mod stored;
 
 pub use self::{
     handle::Scheduler,
     observer::Observer,
-    request::{Arrival, Finish, RequestState},
+    request::{Arrival, Decision, Finish, RequestState},
+    stored::StoredResponse,
 };

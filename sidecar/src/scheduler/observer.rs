@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use usher_picker::RequestId;
 
-use super::request::{Finish, RequestState};
+use super::{
+    request::{Finish, RequestState},
+    stored::StoredResponse,
+};
 
 /// An observer is called under the scheduler's lock. It may update numbers or add to a queue, but must not wait, log,
 /// or call the scheduler.
@@ -16,5 +19,7 @@ pub trait Observer: Send + Sync {
     /// The request did not follow its pick, and is on no known endpoint.
     fn unassigned(&self, _id: RequestId) {}
     fn first_byte(&self, _id: RequestId, _tracked: &RequestState) {}
+    /// An endpoint has stored a response, or more is known of it.
+    fn stored(&self, _response: &StoredResponse) {}
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish);
 }

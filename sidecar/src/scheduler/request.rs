@@ -6,8 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{Outcome, Pick, RefusalReason, Request, RequestDetails};
-use usher_wire::{Fallback, Route};
+use usher_picker::{
+    Outcome, Pick, RefusalReason, Request, RequestDetails,
+    intake::{ResponseKey, Storage},
+    prompt::Outline,
+};
+use usher_wire::{Fallback, Route, Steps, Verdict};
+
+use super::model_field::ModelField;
 
 /// A request that is ready for the picker.
 #[derive(Debug)]
@@ -15,8 +21,30 @@ pub struct Arrival {
     pub tracked: RequestState,
     /// The request's verdict if it is routed, but for the destinations.
     pub(super) route: Route,
-    pub(super) details: RequestDetails,
+    pub details: RequestDetails,
+    /// Known if the model may have to be renamed.
+    pub(super) model_field: Option<ModelField>,
     pub(super) annotate: bool,
+}
+
+impl Arrival {
+    /// Whether the verdict may change the request's body.
+    pub fn may_be_edited(&self) -> bool {
+        self.model_field.is_some()
+    }
+}
+
+/// What a front end is told of a request.
+#[derive(Clone, Debug)]
+pub struct Decision {
+    pub verdict: Verdict,
+    pub steps: Steps,
+}
+
+impl From<Verdict> for Decision {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, steps: Steps::default() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -29,6 +57,12 @@ pub struct RequestState {
     /// The model as the client named it. `request` has the name after any rewrite.
     pub asked_model: Option<Arc<str>>,
     pub request: Request,
+    pub outline: Outline,
+    pub storage: Storage,
+    /// Whether the request is for a stored response that may be on any endpoint.
+    pub searches: bool,
+    /// The id under which the endpoint stores its response.
+    pub stored_as: Option<ResponseKey>,
     pub pick: Option<Pick>,
     /// Why the request went on without a verdict.
     pub fallback: Option<Fallback>,
@@ -46,6 +80,10 @@ impl RequestState {
             arrived,
             asked_model: None,
             request,
+            outline: Outline::default(),
+            storage: Storage::default(),
+            searches: false,
+            stored_as: None,
             pick: None,
             fallback: None,
             endpoint: None,

@@ -8,17 +8,24 @@ use std::{
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
-use usher_picker::{Adopted, Effect, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request, RequestId};
-use usher_wire::{Annotations, Fallback, Route, Verdict};
+use usher_picker::{
+    Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request, RequestId,
+    intake::ResponseKey,
+};
+use usher_wire::{Annotations, Fallback, Route, Steps, Verdict};
 
 use super::{
+    model_field::ModelField,
     notice::Notice,
     observer::Observer,
-    request::{Arrival, Finish, RequestState},
+    request::{Arrival, Decision, Finish, RequestState},
+    stored::{self, StoredResponse, StoredResponses},
 };
 
+const BYTES_PER_TOKEN: u32 = 4;
+
 /// Takes the verdict on a request that had to wait. It is called under the scheduler's lock.
-pub type Later = Box<dyn FnOnce(Verdict) + Send>;
+pub type Later = Box<dyn FnOnce(Decision) + Send>;
 
 /// How the state wakes the tasks that act on it from outside the lock.
 #[derive(Debug, Default)]
@@ -38,7 +45,8 @@ pub struct State {
     requests: HashMap<RequestId, Arc<RequestState>>,
     undecided: HashMap<RequestId, Undecided>,
     /// The verdict on the request that is arriving, if it gets one at once.
-    at_once: Option<Verdict>,
+    at_once: Option<Decision>,
+    stored: StoredResponses,
     notices: Vec<Notice>,
     /// Threads read the clock before they get the lock, and the picker's time must not run backwards.
     now: Instant,
@@ -47,6 +55,7 @@ pub struct State {
 
 struct Undecided {
     route: Route,
+    model_field: Option<ModelField>,
     annotate: bool,
     later: Option<Later>,
 }
@@ -60,6 +69,7 @@ impl State {
             requests: HashMap::default(),
             undecided: HashMap::default(),
             at_once: None,
+            stored: StoredResponses::default(),
             notices: Vec::new(),
             now: Instant::now(),
             alarm: None,
@@ -78,18 +88,19 @@ impl State {
         std::mem::take(&mut self.notices)
     }
 
-    pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Verdict {
-        let Arrival { tracked, route, details, annotate } = arrival;
+    pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
+        let Arrival { mut tracked, route, details, model_field, annotate } = arrival;
+        self.find_stored(&mut tracked);
         let (request, started) = (tracked.request.clone(), Instant::now());
         self.requests.insert(id, tracked.into());
-        self.undecided.insert(id, Undecided { route, annotate, later: None });
+        self.undecided.insert(id, Undecided { route, model_field, annotate, later: None });
         self.tell(Input::Arrive { id, request, details }, now);
         let took = started.elapsed();
         self.observe(|observer| observer.decided(took));
         if let Some(undecided) = self.undecided.get_mut(&id) {
             undecided.later = Some(later());
         }
-        self.at_once.take().unwrap_or(Verdict::Wait)
+        self.at_once.take().unwrap_or_else(|| Verdict::Wait.into())
     }
 
     pub fn follow(&mut self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
@@ -109,7 +120,7 @@ impl State {
             return;
         };
         Arc::make_mut(tracked).endpoint = Some(address);
-        let event = if tracked.pick.is_some() && tracked.fallback.is_none() {
+        let event = if tracked.pick.is_some() && tracked.fallback.is_none() && !tracked.searches {
             Event::Served { id, address }
         } else {
             let Request { prompt, body_bytes, .. } = tracked.request.clone();
@@ -128,8 +139,49 @@ impl State {
 
     pub fn end(&mut self, id: RequestId, finish: Finish, now: Instant) {
         self.undecided.remove(&id);
-        if self.close(id, &finish) {
-            self.tell(Input::End { id, outcome: finish.outcome, status: finish.status }, now);
+        let Some(tracked) = self.close(id, &finish) else { return };
+        if finish.outcome.ending == Ending::Served || tracked.stored_as.is_some() {
+            self.note_stored(&tracked, finish.outcome.usage.output_tokens.unwrap_or(0));
+        }
+        // That a response is not stored says nothing against an endpoint.
+        let status = finish.status.filter(|&status| status != 404 || tracked.storage.refers_to.is_none());
+        self.tell(Input::End { id, outcome: finish.outcome, status }, now);
+    }
+
+    pub fn response_id(&mut self, id: RequestId, key: ResponseKey) {
+        let Some(tracked) = self.requests.get_mut(&id) else { return };
+        Arc::make_mut(tracked).stored_as = Some(key);
+        let tracked = tracked.clone();
+        self.note_stored(&tracked, 0);
+    }
+
+    pub fn remember(&mut self, response: StoredResponse) {
+        self.stored.insert(response);
+    }
+
+    /// Binds a request to the endpoint that holds the response which it refers to, or else has it search.
+    pub fn find_stored(&self, tracked: &mut RequestState) {
+        let Some(key) = tracked.storage.refers_to else { return };
+        let Some(stored) = self.stored.get(key).filter(|stored| self.picker.has_endpoint(stored.address)) else {
+            tracked.searches = tracked.request.subset.is_none();
+            return;
+        };
+        let request = &mut tracked.request;
+        request.subset = Some(vec![stored.address]);
+        if request.prompt.bytes() > 0 {
+            let output_bytes = stored.output_tokens.saturating_mul(BYTES_PER_TOKEN);
+            request.prompt = stored.prompt.continued(output_bytes, &request.prompt).into();
+        }
+    }
+
+    fn note_stored(&mut self, tracked: &RequestState, output_tokens: u32) {
+        let Some(address) = tracked.endpoint else { return };
+        let found = tracked.storage.refers_to.filter(|_| tracked.searches).map(|key| (key, Arc::default()));
+        for (key, prompt) in found.into_iter().chain(tracked.stored_as.map(|key| (key, tracked.request.prompt.clone())))
+        {
+            let response = StoredResponse { key, address, prompt, output_tokens };
+            self.observe(|observer| observer.stored(&response));
+            self.stored.insert(response);
         }
     }
 
@@ -156,15 +208,30 @@ impl State {
             Output::Effect(Effect::Refuse { id, refusal }) => self.refuse(id, refusal),
             Output::Effect(Effect::RefreshModels) => self.wakers.model_refresh.send_replace(()),
             Output::Effect(Effect::ModelMapChanged) => self.wakers.settings.notify_one(),
+            Output::FellBack { id, to } => {
+                if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {
+                    (request.model, request.prompt) = (Some(to.model), to.prompt);
+                }
+            }
             change => self.notices.push(Notice::Change(change)),
         }
     }
 
     fn route(&mut self, id: RequestId, pick: Pick) {
-        let Some(Undecided { mut route, annotate, later }) = self.undecided.remove(&id) else { return };
+        let Some(Undecided { mut route, model_field, annotate, later }) = self.undecided.remove(&id) else { return };
         let Some((tracked, best)) = self.requests.get_mut(&id).zip(pick.candidates.first()) else { return };
         let ranked = pick.candidates.iter().take(RANKED);
         route.destinations = usher_wire::destinations(ranked.clone().map(|candidate| candidate.address));
+        let mut steps = Steps::default();
+        steps.reports_id = tracked.storage.creates;
+        if tracked.searches {
+            let first: Vec<_> = pick.candidates.iter().map(|candidate| candidate.address).collect();
+            stored::search(&first, self.picker.addresses(), &mut route, &mut steps);
+        }
+        let renamed = tracked.request.model.as_ref().filter(|_| tracked.request.model != tracked.asked_model);
+        if let Some((field, model)) = model_field.zip(renamed) {
+            field.rename(model, &mut route, &mut steps);
+        }
         route.note = annotate.then(|| Annotations {
             pods: ranked.map(|candidate| candidate.name.to_string()).collect(),
             wait_ms: pick.waited.as_millis() as u64,
@@ -174,7 +241,7 @@ impl State {
         (request.endpoint, request.pick) = (Some(best.address), Some(pick));
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
-        self.deliver(Verdict::Route(route), later);
+        self.deliver(Decision { verdict: Verdict::Route(route), steps }, later);
     }
 
     fn refuse(&mut self, id: RequestId, Refusal { reason, retry_after }: Refusal) {
@@ -186,24 +253,28 @@ impl State {
             code: reason.code().into(),
             message: reason.message().into(),
         };
-        self.deliver(Verdict::Refuse(refusal), later);
+        self.deliver(Verdict::Refuse(refusal).into(), later);
     }
 
-    fn deliver(&mut self, verdict: Verdict, later: Option<Later>) {
+    fn deliver(&mut self, decision: Decision, later: Option<Later>) {
         match later {
-            Some(later) => later(verdict),
-            None => self.at_once = Some(verdict),
+            Some(later) => later(decision),
+            None => self.at_once = Some(decision),
         }
     }
 
-    /// Forgets a request, and says whether it was known.
-    fn close(&mut self, id: RequestId, finish: &Finish) -> bool {
-        let Some(tracked) = self.requests.remove(&id) else { return false };
+    /// Forgets a request, and returns it if it was known.
+    fn close(&mut self, id: RequestId, finish: &Finish) -> Option<Arc<RequestState>> {
+        let tracked = self.requests.remove(&id)?;
         self.observe(|observer| observer.finished(id, &tracked, finish));
         if Notice::requests_are_logged() {
-            self.notices.push(Notice::Ended { request: tracked, status: finish.status, ending: finish.outcome.ending });
+            self.notices.push(Notice::Ended {
+                request: tracked.clone(),
+                status: finish.status,
+                ending: finish.outcome.ending,
+            });
         }
-        true
+        Some(tracked)
     }
 
     fn observe(&self, tell: impl Fn(&dyn Observer)) {

@@ -2,13 +2,16 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize};
-use usher_picker::intake::Rewrite;
+use usher_picker::intake::{ModelRule, Rewrite};
 
 use crate::{
-    base::text,
-    sources::{node_metrics, scrape},
+    base::{flags::Period, text},
+    sources::{
+        discovery::{self, PoolSpec},
+        node_metrics, scrape,
+    },
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -26,6 +29,20 @@ pub struct Config {
     pub objectives: BTreeMap<String, i32>,
     #[serde(deserialize_with = "or_default")]
     pub model_rewrites: Vec<Rewrite>,
+    #[serde(deserialize_with = "or_default")]
+    models: Vec<Model>,
+    /// Sources of endpoints, beside that of the flags.
+    #[serde(deserialize_with = "or_default")]
+    pub pools: Vec<PoolSpec>,
+}
+
+/// A model that exists even while it has no pod.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Model {
+    name: String,
+    fallback: Option<String>,
+    fallback_after: Option<Period>,
 }
 
 impl Config {
@@ -38,10 +55,50 @@ impl Config {
             .sources()
     }
 
+    pub fn model_rules(&self) -> Vec<ModelRule> {
+        let rule = |model: &Model| {
+            let mut rule = ModelRule::default();
+            (rule.name, rule.fallback) = (model.name.clone(), model.fallback.clone());
+            rule.fallback_after = model.fallback_after.map(|after| after.0);
+            rule
+        };
+        self.models.iter().map(rule).collect()
+    }
+
+    /// Every source of endpoints, with how its servers are read.
+    pub fn sources(
+        &self,
+        source: &discovery::Args,
+        scrape: &scrape::Args,
+    ) -> anyhow::Result<(Vec<discovery::Args>, Vec<scrape::Args>)> {
+        let own = |(index, pool): (usize, &PoolSpec)| {
+            let source = pool.source(source).with_context(|| format!("pools[{index}] of the config file"))?;
+            Ok((source, pool.scrape.over(scrape).with_context(|| format!("pools[{index}].scrape of the config file"))?))
+        };
+        let of_flags = source.is_given().then(|| anyhow::Ok((source.clone(), scrape.clone())));
+        ensure!(
+            of_flags.is_some() || !self.pools.is_empty(),
+            "name the model servers: give --endpoints, --endpoints-file, --endpoint-selector or --pool-name, or pools in --config"
+        );
+        of_flags.into_iter().chain(self.pools.iter().enumerate().map(own)).collect()
+    }
+
     fn parse(yaml: &str) -> anyhow::Result<Self> {
         let config = text::yaml::<Option<Self>>(yaml)?.unwrap_or_default();
         for (index, rewrite) in config.model_rewrites.iter().enumerate() {
             rewrite.check().map_err(|error| anyhow!("modelRewrites[{index}].{error}"))?;
+        }
+        for (index, Model { name, fallback, fallback_after }) in config.models.iter().enumerate() {
+            ensure!(!name.is_empty(), "models[{index}].name is empty");
+            ensure!(
+                config.models[..index].iter().all(|other| other.name != *name),
+                "models[{index}]: {name} is named twice"
+            );
+            ensure!(
+                fallback.as_ref().is_none_or(|other| !other.is_empty() && other != name),
+                "models[{index}].fallback must name another model"
+            );
+            ensure!(fallback.is_some() || fallback_after.is_none(), "models[{index}].fallbackAfter needs a fallback");
         }
         Ok(config)
     }
@@ -77,5 +134,12 @@ mod tests {
     fn a_rule_that_cannot_be_meant_is_named() {
         let error = Config::parse("modelRewrites: [{rules: [{targets: []}]}]").unwrap_err().to_string();
         assert!(error.starts_with("modelRewrites[0].rules[0].targets"), "{error}");
+        for (yaml, cause) in [
+            ("models: [{name: a, fallback: a}]", "models[0].fallback must name another"),
+            ("models: [{name: a, fallbackAfter: 1s}]", "needs a fallback"),
+            ("models: [{name: a}, {name: a}]", "named twice"),
+        ] {
+            assert!(Config::parse(yaml).unwrap_err().to_string().contains(cause), "{yaml}");
+        }
     }
 }

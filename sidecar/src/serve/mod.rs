@@ -8,6 +8,7 @@ mod ceilings;
 mod config;
 mod envoy_ready;
 mod pool;
+mod rules;
 mod supervise;
 
 use std::{
@@ -20,10 +21,10 @@ use std::{
 use anyhow::{anyhow, ensure};
 use serde_json::json;
 use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
-use usher_picker::intake::{Classifier, Intake};
+use usher_picker::intake::Intake;
 
 pub use self::args::{Args, Options};
-use self::{config::Config, pool::Pool};
+use self::{config::Config, pool::Pool, rules::RuleSources};
 use crate::{
     base::{
         kubernetes, listener,
@@ -45,7 +46,7 @@ use crate::{
         discovery::{self, Listing},
         node_metrics, objectives,
         replicas::Replicas,
-        scrape::{Observation, Scrapers},
+        scrape::{self, Observation, Scrapers},
     },
 };
 
@@ -84,6 +85,7 @@ pub struct Sidecar {
     tasks: JoinSet<Infallible>,
     _recording: Option<Recording>,
     _claim: Option<File>,
+    _configs: watch::Sender<Arc<Config>>,
 }
 
 impl Sidecar {
@@ -94,23 +96,27 @@ impl Sidecar {
         options: &Options,
     ) -> anyhow::Result<Self> {
         let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-        let replicas = Replicas::new(&options.replicas, &source.identity())?;
+        let (sources, scrape_args) = config.sources(source, &options.scrape)?;
+        let identity: Vec<_> = sources.iter().map(discovery::Args::identity).collect();
+        let replicas = Replicas::new(&options.replicas, &identity.join("+"))?;
         let claim = dir.as_ref().map(Dir::claim).transpose()?;
         let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
         let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
         let metrics_auth = MetricsAuth::new(options.metrics_endpoint_auth).await?;
-        let discovery = discovery::start(source).await?;
+        let discovery = discovery::start(&sources).await?;
 
         let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
         let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
         let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
         observers.extend(replicas.as_ref().map(Replicas::observer));
-        let classifier =
-            Classifier { trusted: options.routing.trust_headers.clone(), objectives: config.objectives.clone() };
-        let intake = Intake { classifier, rewrites: config.model_rewrites.clone() };
-        let scheduler = Scheduler::new(options.routing.picker(), intake, observers);
-        let scrapers = scrapers(&scheduler, &telemetry, options, &config)?;
+        let scheduler = Scheduler::new(options.routing.picker(), Intake::default(), observers);
+        let objects =
+            sources.iter().zip(discovery.clusters).filter_map(|(source, cluster)| objectives::start(source, cluster));
+        let (configs, trusted) = (watch::Sender::new(Arc::new(config.clone())), options.routing.trust_headers.clone());
+        let mut rules = RuleSources { trusted, config: configs.subscribe(), objects: objects.collect() };
+        rules.apply(&scheduler);
+        let scrapers = scrapers(&scheduler, &telemetry, &scrape_args, &config)?;
 
         let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
         let readiness = Readiness::default();
@@ -118,15 +124,21 @@ impl Sidecar {
         let (applied, listing) = watch::channel(Listing::default());
         let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
         let (has_list, mut filter_has_called) = (pool.has_written(), watch::channel(false).1);
-        let rules = objectives::load(scheduler.clone(), source.clone(), discovery.cluster.clone());
+        let to_scheduler = scheduler.clone();
         tasks.spawn(async move {
-            rules.await;
-            pool.follow(discovery.listing, applied).await
+            rules.load(&to_scheduler).await;
+            tokio::select! {
+                never = rules.follow(to_scheduler) => never,
+                never = pool.follow(discovery.listing, applied) => never,
+            }
         });
         tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
         tasks.spawn(scheduler.clone().keep_settings());
         let to_scheduler = scheduler.clone();
-        tasks.spawn(scrapers.clone().keep_model_list(move |body| to_scheduler.set_model_list(body)));
+        tasks.spawn(scrapers.clone().keep_model_list(move |body, keep_billing_line| {
+            to_scheduler.edit_rules(|rules| rules.keeps_billing_line = keep_billing_line);
+            to_scheduler.set_model_list(body);
+        }));
         if let Some(replicas) = replicas {
             tasks.spawn(replicas.share(scheduler.clone(), listing.clone()));
         }
@@ -168,7 +180,7 @@ impl Sidecar {
 
         tracing::info!(
             version = env!("CARGO_PKG_VERSION"),
-            %source,
+            source = sources.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
             policy = %options.routing.policy,
             metrics = %options.metrics_listen,
             debug = %options.debug_listen,
@@ -184,6 +196,7 @@ impl Sidecar {
             tasks,
             _recording: recording,
             _claim: claim,
+            _configs: configs,
         })
     }
 
@@ -226,7 +239,7 @@ impl Sidecar {
 fn scrapers(
     scheduler: &Arc<Scheduler>,
     telemetry: &Arc<Telemetry>,
-    options: &Options,
+    sources: &[scrape::Args],
     config: &Config,
 ) -> anyhow::Result<Arc<Scrapers>> {
     let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
@@ -234,8 +247,7 @@ fn scrapers(
         Observation::Input(input) => to_scheduler.tell(input),
         Observation::Failed => telemetry.scrape_failed(),
     };
-    Scrapers::new(&options.scrape, &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())
-        .map(Arc::new)
+    Scrapers::new(sources, &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes()).map(Arc::new)
 }
 
 fn frontend_thread() -> anyhow::Result<runtime::Handle> {

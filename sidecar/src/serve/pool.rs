@@ -35,6 +35,8 @@ pub struct Pool {
     scrapers: Arc<Scrapers>,
     dir: Option<Dir>,
     pickable: Vec<Endpoint>,
+    /// The source of each address. That of an inherited one is unknown, and taken to be the first.
+    sources: BTreeMap<SocketAddr, usize>,
     /// What Envoy's file holds, once this sidecar has written it.
     written: Option<Vec<Endpoint>>,
     /// The addresses in that file, whoever wrote it. Envoy ignores a pick of any other.
@@ -56,6 +58,7 @@ impl Pool {
             scrapers,
             dir,
             pickable: Vec::new(),
+            sources: BTreeMap::new(),
             written: None,
             in_envoy,
             has_written,
@@ -76,6 +79,7 @@ impl Pool {
         loop {
             let mut listing = source.borrow_and_update().clone();
             if let Some(members) = &mut listing.members {
+                self.sources = members.iter().filter_map(|member| Some((member.eligible()?, member.source))).collect();
                 self.apply(members.iter().filter_map(endpoint).collect()).await;
                 self.unlisted = None;
                 let is_untold = |member: &&mut Member| member.eligible().is_some_and(|address| !self.is_told(address));
@@ -111,9 +115,9 @@ impl Pool {
     fn pick_from(&mut self, endpoints: Vec<Endpoint>) {
         if endpoints != self.pickable {
             self.scheduler.tell(Event::Pool(endpoints.clone()));
-            self.scrapers.set(&endpoints);
             self.pickable = endpoints;
         }
+        self.scrapers.set(&self.pickable, |address| self.sources.get(&address).copied().unwrap_or(0));
     }
 
     fn write(&mut self, list: Vec<Endpoint>) {

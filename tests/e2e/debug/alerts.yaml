@@ -27,6 +27,10 @@ tests:
       - { series: 'usher_queue_requests{job="full"}', values: 3+0x30 }
       - { series: 'usher_pool_endpoints{job="ejected",state="ejected"}', values: 1+0x30 }
       - { series: 'usher_pool_endpoints{job="failing",state="failing"}', values: 1+0x30 }
+      - { series: 'usher_model_ready_pods{job="models",model="a"}', values: 0+0x30 }
+      - { series: 'usher_model_queue_requests{job="models",model="a"}', values: 3+0x30 }
+      - { series: 'usher_model_saturation_ratio{job="models",model="b"}', values: 1+0x30 }
+      - { series: 'usher_model_queue_requests{job="models",model="b"}', values: 3+0x30 }
       - { series: 'usher_scrape_failures_total{job="blind"}', values: 0+100x30 }
       - { series: 'usher_discovery_problem{job="stale"}', values: 1+0x30 }
       - { series: 'usher_pool_ready_pods{job="stale"}', values: 4+0x30 }
@@ -43,5 +47,7 @@ tests:
           - { labels: '{alertname="UsherPoolSaturated",job="full"}', value: 1 }
           - { labels: '{alertname="UsherEndpointsEjected",job="ejected"}', value: 1 }
           - { labels: '{alertname="UsherEndpointsFailing",job="failing"}', value: 1 }
+          - { labels: '{alertname="UsherModelHasNoPods",job="models"}', value: 1 }
+          - { labels: '{alertname="UsherModelSaturated",job="models"}', value: 1 }
           - { labels: '{alertname="UsherScrapesFailing",job="blind"}', value: 1 }
           - { labels: '{alertname="UsherDiscoveryProblem",job="stale"}', value: 1 }

@@ -63,7 +63,7 @@ impl Browser {
         self.process.stdin.as_mut().unwrap().write_all(format!("{call}\0").as_bytes()).await.expect(MISSING);
         loop {
             let mut bytes = Vec::new();
-            timeout(PATIENCE, self.replies.read_until(0, &mut bytes)).await.unwrap().unwrap();
+            timeout(*PATIENCE, self.replies.read_until(0, &mut bytes)).await.unwrap().unwrap();
             let message: Value = serde_json::from_slice(bytes.strip_suffix(b"\0").expect(MISSING)).unwrap();
             if message["id"] == self.calls {
                 return message.get("result").unwrap_or_else(|| panic!("{method}: {message}")).clone();

@@ -10,7 +10,7 @@ tools=${USHER_TOOLS:-$here/../../../.tools}
 
 client() {
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --no-compile openai huggingface_hub gguf==0.19.0 py-rattler==0.30.0
+  "$1/bin/pip" install --quiet --no-compile openai anthropic huggingface_hub gguf==0.19.0 py-rattler==0.30.0
 }
 
 model() {
@@ -33,7 +33,7 @@ vllm() {
 }
 
 case ${1:-} in
-  client) folder=$tools/engines-client-1 ;;
+  client) folder=$tools/engines-client-2 ;;
   model) folder=$tools/smollm2-135m-instruct ;;
   vllm) folder=$tools/vllm-0.35.0 ;;
   *)

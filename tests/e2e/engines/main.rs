@@ -5,6 +5,7 @@
 
 mod llama_cpp;
 mod vllm;
+mod vllm_apis;
 mod vllm_faults;
 mod vllm_server;
 

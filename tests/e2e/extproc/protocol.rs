@@ -39,7 +39,7 @@ impl Call {
     }
 
     async fn next(&mut self) -> Result<Response, Status> {
-        Ok(timeout(PATIENCE, self.1.message()).await.unwrap()?.unwrap().response.unwrap())
+        Ok(timeout(*PATIENCE, self.1.message()).await.unwrap()?.unwrap().response.unwrap())
     }
 
     async fn changes(&mut self) -> CommonResponse {

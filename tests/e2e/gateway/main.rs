@@ -4,6 +4,7 @@
 
 mod accounting;
 mod affinity;
+mod apis;
 mod commands;
 mod envoy_config;
 mod fail_open;
@@ -11,6 +12,8 @@ mod failing_pods;
 mod logs;
 mod models;
 mod requests;
+mod several_models;
+mod stored;
 mod uploads;
 
 use std::{collections::BTreeMap, net::SocketAddr};

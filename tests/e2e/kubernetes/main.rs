@@ -3,6 +3,7 @@
 
 mod lists;
 mod logs;
+mod models;
 mod observed;
 mod outages;
 mod pods;

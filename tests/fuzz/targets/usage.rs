@@ -25,6 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     tracker.begin(200);
     let first_tokens = reply.chunks(chunk).filter(|piece| tracker.chunk(piece.len(), |range| &piece[range])).count();
     assert!(first_tokens <= 1);
+    assert!(tracker.response_id().is_none_or(|id| id.len() <= 256));
     assert!(matches!(tracker.end(Duration::ZERO, || 0).status, 200 | 400..600));
 });
 

@@ -39,8 +39,12 @@ pub fn request(method: Method, path: &str, headers: &[(&str, &str)], body: Body)
 
 /// A POST of JSON to the chat path.
 pub fn post(body: &Value, headers: &[(&str, &str)]) -> Request<Body> {
+    post_to(CHAT, body, headers)
+}
+
+pub fn post_to(path: &str, body: &Value, headers: &[(&str, &str)]) -> Request<Body> {
     let headers = [&[("content-type", "application/json")], headers].concat();
-    request(Method::POST, CHAT, &headers, full(body.to_string()))
+    request(Method::POST, path, &headers, full(body.to_string()))
 }
 
 pub async fn get(address: SocketAddr, path: &str) -> Reply {
@@ -65,12 +69,12 @@ pub async fn open(address: SocketAddr, mut request: Request<Body>) -> Result<Str
         *request.uri_mut() = format!("http://{address}{}", request.uri()).parse()?;
         let (mut sender, driver) = http2::handshake(TokioExecutor::new(), TokioIo::new(socket)).await?;
         connection.spawn(driver);
-        timeout(PATIENCE, sender.send_request(request)).await??
+        timeout(*PATIENCE, sender.send_request(request)).await??
     } else {
         request.headers_mut().entry("host").or_insert(address.to_string().parse()?);
         let (mut sender, driver) = http1::handshake(TokioIo::new(socket)).await?;
         connection.spawn(driver);
-        timeout(PATIENCE, sender.send_request(request)).await??
+        timeout(*PATIENCE, sender.send_request(request)).await??
     };
     let (head, body) = reply.into_parts();
     Ok(Stream { status: head.status.as_u16(), headers: head.headers, body, read: Vec::new(), _connection: connection })
@@ -87,7 +91,7 @@ pub struct Stream {
 
 impl Stream {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
-        let frame = timeout(PATIENCE, self.body.frame()).await?.transpose()?;
+        let frame = timeout(*PATIENCE, self.body.frame()).await?.transpose()?;
         Ok(frame.and_then(|frame| frame.into_data().ok()).inspect(|chunk| self.read.extend_from_slice(chunk)))
     }
 

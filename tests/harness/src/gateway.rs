@@ -17,11 +17,15 @@ use crate::{
     free_address, tool, until, usher,
 };
 
+/// In [`Gateway::dir`].
+pub const CONFIG_FILE: &str = "config.yaml";
+
 #[derive(Clone, Default)]
 pub struct Builder {
     init: Vec<OsString>,
     serve: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
+    config: Option<String>,
     module: Option<PathBuf>,
     workers: Option<u32>,
     real_timeout: bool,
@@ -51,6 +55,11 @@ impl Builder {
 
     pub fn pods(self, pods: &[MockPod]) -> Self {
         self.endpoints(pods.iter().map(|pod| pod.address))
+    }
+
+    /// The text of the config file.
+    pub fn config(self, yaml: impl ToString) -> Self {
+        Self { config: Some(yaml.to_string()), ..self }
     }
 
     pub fn module(self, path: PathBuf) -> Self {
@@ -94,6 +103,10 @@ impl Builder {
 
         let mut serve = usher();
         serve.arg("serve").arg("--dir").arg(dir.path()).args(&self.serve).envs(self.env);
+        if let Some(yaml) = self.config {
+            std::fs::write(dir.path().join(CONFIG_FILE), yaml).unwrap();
+            serve.arg("--config").arg(dir.path().join(CONFIG_FILE));
+        }
         serve.args([format!("--metrics-listen={metrics}"), format!("--debug-listen={debug}")]);
         let mut sidecar = Process::spawn("sidecar", &mut serve);
         let mut envoy = envoy(&dir.path().join("envoy.yaml"), self.workers.unwrap_or(1));
@@ -180,6 +193,25 @@ impl Gateway {
     /// Its row of `/debug/endpoints`, or null.
     pub async fn endpoint(&self, address: SocketAddr) -> Value {
         self.endpoints().await.into_iter().find(|row| row["address"] == address.to_string()).unwrap_or_default()
+    }
+
+    /// Waits until every endpoint has said which models it serves.
+    pub async fn knows_models(self) -> Self {
+        until("the lists to be read", async || self.endpoints().await.iter().all(|row| row["models"].is_array())).await;
+        self
+    }
+
+    /// Its requests, newest first.
+    pub async fn picks(&self) -> Vec<Value> {
+        get(self.debug, "/debug/picks?limit=1000").await.json()["picks"].as_array().unwrap().clone()
+    }
+
+    /// The sum of a metric's series that have these labels, such as `model="big"`.
+    pub async fn metric_of(&self, name: &str, labels: &[&str]) -> f64 {
+        let page = get(self.metrics, "/metrics").await.text();
+        let series = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
+        let matching = series.filter(|(own, _)| labels.iter().all(|label| own.contains(label)));
+        matching.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
     }
 
     /// Requests that are in flight on an endpoint.

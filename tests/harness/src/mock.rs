@@ -19,7 +19,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::{net::TcpSocket, sync::watch, task::JoinSet};
+use tokio::{io::AsyncWriteExt as _, net::TcpSocket, sync::watch, task::JoinSet};
 
 use crate::{client::Error, free_address};
 
@@ -31,6 +31,8 @@ pub const SCRIPT_HEADER: &str = "x-mock";
 
 pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello\"}}]}\n\n";
 pub const LAST_CHUNK: &str = "data: [DONE]\n\n";
+/// What a WebSocket is sent when it is released.
+pub const CLOSE_FRAME: &[u8] = b"\x88\x02\x03\xe8";
 pub const REPLY: &str = r#"{"choices":[{"message":{"role":"assistant","content":"Hello"}}]}"#;
 
 /// The address stays the pod's, but nothing listens there once it is dropped.
@@ -39,6 +41,8 @@ pub struct MockPod {
     shared: Arc<Shared>,
     _server: JoinSet<()>,
 }
+
+pub type Responder = Box<dyn FnMut(&Request<Bytes>) -> (u16, String) + Send>;
 
 #[derive(Default)]
 pub struct State {
@@ -53,6 +57,8 @@ pub struct State {
     pub status: Option<u16>,
     /// The body of a reply that is not streamed, if not [`REPLY`].
     pub reply: Option<String>,
+    /// Gives the status and the body of a reply to a client, in place of those two.
+    pub responder: Option<Responder>,
     /// The `server` header of its replies.
     pub server: Option<&'static str>,
     /// All but the sidecar's own requests.
@@ -83,6 +89,12 @@ impl MockPod {
         Self::at(free_address())
     }
 
+    pub fn serving(model: &str) -> Self {
+        let pod = Self::start();
+        pod.state().models = Some(vec![model.into()]);
+        pod
+    }
+
     pub fn pool(count: usize) -> Vec<Self> {
         (0..count).map(|_| Self::start()).collect()
     }
@@ -104,7 +116,8 @@ impl MockPod {
                 pod.connections.fetch_add(1, Ordering::Relaxed);
                 let pod = pod.clone();
                 let service = service_fn(move |request| pod.clone().answer(request));
-                connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+                connections
+                    .spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades());
                 while connections.try_join_next().is_some() {}
             }
         });
@@ -133,11 +146,12 @@ impl MockPod {
 impl Shared {
     async fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        mut request: Request<Incoming>,
     ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>, Error> {
         let reply = Response::builder().header(POD_HEADER, self.address.to_string());
         let reply = self.state.lock().server.iter().fold(reply, |reply, &server| reply.header("server", server));
         let whole = |text: String| Full::from(text).map_err(Error::from).boxed_unsync();
+        let upgrade = request.headers().contains_key("upgrade").then(|| hyper::upgrade::on(&mut request));
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, body.collect().await?.to_bytes());
         let script = request.headers().get(SCRIPT_HEADER).map_or(Ok(""), |script| script.to_str())?.to_owned();
@@ -150,7 +164,10 @@ impl Shared {
                 "/metrics" if state.is_overloaded => (None, Some(vllm_page(20 + state.scrapes as u32 % 2, 8, 0.5))),
                 "/metrics" => (None, state.metrics.clone()),
                 "/v1/models" => (None, state.models.as_deref().map(model_list)),
-                _ => (state.status, state.reply.clone().or(Some(REPLY.into()))),
+                _ => match state.responder.as_mut().map(|respond| respond(&request)) {
+                    Some((status, text)) => (Some(status), Some(text)),
+                    None => (state.status, state.reply.clone().or(Some(REPLY.into()))),
+                },
             };
             state.scrapes += usize::from(path == "/metrics");
             state.listings += usize::from(path == "/v1/models");
@@ -159,6 +176,15 @@ impl Shared {
             }
             (self.releases.subscribe(), script.parse().ok().or(status), text, path == "/metrics" && state.metrics_hang)
         };
+        if let Some(upgrade) = upgrade {
+            tokio::spawn(async move {
+                let mut socket = TokioIo::new(upgrade.await?);
+                released.changed().await?;
+                Ok::<_, Error>(socket.write_all(CLOSE_FRAME).await?)
+            });
+            let reply = reply.status(101).header("connection", "upgrade").header("upgrade", "websocket");
+            return Ok(reply.body(whole(String::new()))?);
+        }
         if hang || script == "headers" {
             released.changed().await?;
         }

@@ -1,13 +1,18 @@
 //! Tests wait on conditions, never on a sleep.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 /// Long enough for a machine that is very busy. A test that passes never waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(std::env::var("USHER_TEST_PATIENCE").map_or(90, |seconds| seconds.parse().unwrap()))
+});
 
 /// Polls until `probe` gives a value.
 pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + *PATIENCE;
     loop {
         if let Some(value) = probe().await {
             return value;

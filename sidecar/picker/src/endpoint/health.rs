@@ -79,6 +79,10 @@ impl Health {
         self.ejection.is_some()
     }
 
+    pub fn is_sound(&self) -> bool {
+        self.ejection.is_none() && self.failing.is_none()
+    }
+
     pub fn is_asleep(&self) -> bool {
         self.asleep
     }

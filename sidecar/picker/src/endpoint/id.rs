@@ -7,3 +7,7 @@ pub(crate) struct EndpointId(pub u64);
 impl EndpointId {
     pub const NONE: Self = Self(0);
 }
+
+/// Names the endpoints that serve one base model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FamilyId(pub usize);

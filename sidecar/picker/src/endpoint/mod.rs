@@ -20,7 +20,7 @@ mod state;
 
 pub(crate) use self::{
     health::{Failure, Finding, Health},
-    id::EndpointId,
+    id::{EndpointId, FamilyId},
     load::{ExternalLoad, Reservation},
     models::ServedModels,
     placement::{FirstToken, Placement, Stage, Timing},

@@ -52,6 +52,19 @@ impl ServedModels {
         listed.chain(labels.iter().map(|name| (name, false)))
     }
 
+    /// The names that are not those of adapters.
+    pub fn bases(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.entries().filter(|(_, is_adapter)| !is_adapter).map(|(name, _)| name)
+    }
+
+    /// Each name, with the model that it adapts, or else with itself.
+    pub fn with_bases(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<str>)> {
+        let labels = if self.has_list() { &[][..] } else { &self.labels };
+        let listed = self.list.iter().flat_map(|list| list.iter());
+        let listed = listed.map(|model| (&model.name, model.parent.as_ref().unwrap_or(&model.name)));
+        listed.chain(labels.iter().map(|name| (name, name)))
+    }
+
     /// Whether `earlier`, a clone of this, has the same names.
     pub fn has_names_of(&self, earlier: &Self) -> bool {
         match (&self.list, &earlier.list) {

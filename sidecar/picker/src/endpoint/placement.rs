@@ -99,7 +99,7 @@ impl Placement {
     }
 
     pub(super) fn tokens_per_byte(&self, usage: Usage) -> Option<Sample> {
-        let bytes = f64::from(self.prompt.bytes());
+        let bytes = f64::from(self.prompt.bytes()) + f64::from(self.prompt.unindexed_bytes());
         // A chat template adds tokens of its own, which would swamp a short prompt.
         let tokens = usage.prompt_tokens.filter(|&tokens| tokens > 0 && bytes >= FULL_SAMPLE_BYTES / 8.0)?;
         Some(Sample {

@@ -48,7 +48,9 @@ impl EndpointState {
 
         self.speed.note_use(estimates);
         let (speed, lanes) = (self.speed(estimates), self.lanes.count());
-        let prefill = if stage == Stage::NoPrefill { Work::ZERO } else { engine::prefill(tokens, cached) };
+        let unindexed = estimates.tokens(prompt.unindexed_bytes().into());
+        let prefill = engine::prefill(tokens, cached) + engine::short_prefill(unindexed);
+        let prefill = if stage == Stage::NoPrefill { Work::ZERO } else { prefill };
         self.prefill_given += prefill;
         // The request waits for half of the step under way, and its own step carries the decodes too.
         let work = prefill + engine::step(estimates.tokens(self.load.context) * self.engines().recip()) * 1.5;
@@ -56,7 +58,7 @@ impl EndpointState {
         let is_test = wait >= work.at(speed.prefill).max(MIN_TESTED_WAIT);
         let forecast = Forecast {
             work,
-            uncached: tokens - cached,
+            uncached: tokens - cached + unindexed,
             own_time,
             wait,
             lanes,

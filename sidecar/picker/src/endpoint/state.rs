@@ -10,7 +10,7 @@ use super::{
     counters::Counters,
     gauges::Gauges,
     health::Health,
-    id::EndpointId,
+    id::{EndpointId, FamilyId},
     lanes::Lanes,
     load::{AverageLoad, ExternalLoad, Load, Reservation},
     models::ServedModels,
@@ -38,6 +38,7 @@ const PROBE_LIFE: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(crate) struct EndpointState {
     id: EndpointId,
+    family: FamilyId,
     identity: Endpoint,
     key: u64,
     pub(super) cache: Cache,
@@ -64,6 +65,10 @@ pub(crate) struct EndpointState {
 impl EndpointState {
     pub fn id(&self) -> EndpointId {
         self.id
+    }
+
+    pub fn family(&self) -> FamilyId {
+        self.family
     }
 
     pub fn identity(&self) -> &Endpoint {
@@ -197,8 +202,12 @@ impl EndpointState {
         [scrape.kv_usage, slots, scrape.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
     }
 
-    pub fn details(&self) -> EndpointDetails {
-        EndpointDetails { failing: self.health.failing_reason().map(str::to_owned) }
+    pub fn details(&self, now: Moment) -> EndpointDetails {
+        EndpointDetails {
+            failing: self.health.failing_reason().map(str::to_owned),
+            saturation: self.saturation(now),
+            ..EndpointDetails::default()
+        }
     }
 
     /// Leaves out the metrics and the models, which are slow to copy.
@@ -224,6 +233,7 @@ impl EndpointState {
     pub fn new(id: EndpointId, identity: Endpoint, ease_in_from: Option<Moment>) -> Self {
         Self {
             id,
+            family: FamilyId::default(),
             key: xxh3_64(identity.address.to_string().as_bytes()),
             identity,
             cache: Cache::default(),
@@ -244,6 +254,12 @@ impl EndpointState {
             crowding: Ratio::default(),
             warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
+    }
+
+    /// What was found against the endpoint was measured by its old peers, and goes.
+    pub fn join(&mut self, family: FamilyId) {
+        self.family = family;
+        self.health.start_afresh();
     }
 
     pub fn rename(&mut self, name: Arc<str>) {

@@ -2,20 +2,40 @@
 //! and its prompt is fingerprinted. This takes time in proportion to the body, so it needs no lock.
 
 mod classify;
+mod models;
 mod rewrite;
+mod stored;
 
 use std::{ops::Range, sync::Arc};
 
 pub use self::{
     classify::{Classifier, Trusted},
+    models::ModelRule,
     rewrite::{Match, ModelMatch, Rewrite, Rule, Target},
+    stored::{ResponseKey, Storage},
 };
-use crate::{Request, prompt::Body};
+use crate::{
+    Fallback, Prompt, Request, RequestDetails,
+    prompt::{Body, Outline},
+};
 
-/// The endings of the paths on which a server runs the prompt. On others, such as `/tokenize`, the server caches
-/// nothing.
-const INFERENCE_PATHS: [&str; 6] =
-    ["/completions", "/responses", "/embeddings", "/messages", "/generate", "/generate_stream"];
+/// The last parts of the paths on which a server runs the prompt. On others, such as `/tokenize`, it caches nothing.
+const INFERENCE_ROUTES: [&str; 14] = [
+    "completions",
+    "responses",
+    "embeddings",
+    "messages",
+    "generate",
+    "generate_stream",
+    "completion",
+    "invocations",
+    "batch",
+    "chat",
+    "embedding",
+    "encode",
+    "classify",
+    "pooling",
+];
 
 /// The operator's rules.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,31 +68,89 @@ pub struct Prepared {
     pub expects_usage: bool,
 }
 
+/// What is known of a request and its pool beyond [`Raw`]. This type may grow, which that one may not.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Setting<'a> {
+    /// Empty if unknown.
+    pub method: &'a str,
+    /// The model, if something other than a JSON body names it.
+    pub named_model: Option<&'a str>,
+    /// Whether that name is beyond the reach of an edit, so that no rewrite or fallback applies.
+    pub name_is_fixed: bool,
+    /// Whether the body is a form with a file.
+    pub is_upload: bool,
+    /// Whether the engines keep Claude Code's billing line in their prompts. vLLM does not.
+    pub keeps_billing_line: bool,
+    pub models: &'a [ModelRule],
+}
+
+/// [`Prepared`], and what that has no place for.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Inspected {
+    pub prepared: Prepared,
+    pub details: RequestDetails,
+    /// Where the model's name stands in a JSON body, quotes included.
+    pub model_span: Option<Range<usize>>,
+    pub outline: Outline,
+    pub storage: Storage,
+}
+
 impl Intake {
     /// `roll` is a random number, which chooses among the targets of a rewrite.
     pub fn prepare(&self, raw: Raw<'_>, roll: u64) -> Prepared {
-        let (priority, tenant) = self.classifier.classify(raw.headers);
-        let request = Request { body_bytes: raw.body_bytes, priority, tenant, ..Request::default() };
-        let mut prepared = Prepared { request, ..Prepared::default() };
-        let Some(body) = Body::parse(raw.body) else { return prepared };
+        self.inspect(raw, Setting::default(), roll).prepared
+    }
 
-        if let Some((asked, span)) = body.model() {
-            let target = rewrite::target(&self.rewrites, &asked, roll).or(self.classifier.rewrite(raw.headers));
-            let target = target.filter(|&target| target != asked);
-            prepared.edit = target.map(|target| (span, serde_json::Value::from(target).to_string()));
-            prepared.asked_model = Some(asked.into());
-            prepared.request.model = target.map(Arc::from).or_else(|| prepared.asked_model.clone());
-        }
-        let path = raw.path.trim_end_matches('/');
-        if INFERENCE_PATHS.iter().any(|ending| path.ends_with(ending)) {
-            let request = &mut prepared.request;
-            request.prompt = body.prompt(request.model.as_deref()).into();
-            request.streamed = body.streams() || path.ends_with("_stream");
+    pub fn inspect(&self, raw: Raw<'_>, setting: Setting<'_>, roll: u64) -> Inspected {
+        let (priority, tenant) = self.classifier.classify(raw.headers);
+        let mut request = Request { body_bytes: raw.body_bytes, priority, tenant, ..Request::default() };
+        let mut details = RequestDetails::of(setting.method, raw.path);
+        let body = Body::parse(raw.body);
+
+        let (in_body, model_span) = body.as_ref().and_then(Body::model).unzip();
+        let asked_model: Option<Arc<str>> = in_body.as_deref().or(setting.named_model).map(Arc::from);
+        let editable = asked_model.as_deref().filter(|_| model_span.is_some() || !setting.name_is_fixed);
+        let target = editable.and_then(|asked| {
+            let target = rewrite::target(&self.rewrites, asked, roll).or(self.classifier.rewrite(raw.headers));
+            target.filter(|&target| target != asked)
+        });
+        let edit = model_span.clone().zip(target.map(|target| serde_json::Value::from(target).to_string()));
+        request.model = target.map(Arc::from).or_else(|| asked_model.clone());
+
+        let route = raw.path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let inference = body.as_ref().filter(|_| INFERENCE_ROUTES.contains(&route));
+        let fingerprint = |model: Option<&str>| match inference {
+            Some(body) => body.fingerprint(model, setting.keeps_billing_line),
+            None => (if setting.is_upload { Prompt::upload() } else { Prompt::default() }, Outline::default()),
+        };
+        let (prompt, outline) = fingerprint(request.model.as_deref());
+        request.prompt = prompt.into();
+        let storage = Storage::of(raw.path, inference);
+        if let Some(body) = inference {
+            request.streamed = body.streams() || route.ends_with("_stream");
             request.max_output_tokens = body.max_output_tokens();
-            // Only the streams of chat and completions leave the counts out unless asked.
-            prepared.expects_usage = !request.streamed || !path.ends_with("/completions") || body.includes_usage();
+            details.adapter = body.adapter().map(Arc::from);
+            details.background = route == "responses" && !request.streamed && body.flag("background") == Some(true);
         }
-        prepared
+        // A stored response is on a pod of its own model.
+        let may_fall_back = editable.is_some() && storage.refers_to.is_none();
+        let rule = setting.models.iter().find(|rule| may_fall_back && request.model.as_deref() == Some(&rule.name));
+        details.fallback = rule.and_then(|rule| {
+            let model = rule.fallback.as_deref()?;
+            Some(Fallback {
+                model: model.into(),
+                prompt: fingerprint(Some(model)).0.into(),
+                after: rule.fallback_after,
+            })
+        });
+
+        // Only the streams of chat and completions leave the counts out unless asked.
+        let has_counts = |body: &Body| !request.streamed || route != "completions" || body.includes_usage();
+        let expects_usage = inference.is_some_and(has_counts);
+        let prepared = Prepared { request, asked_model, edit, expects_usage };
+        Inspected { prepared, details, model_span, outline, storage }
     }
 }
 
@@ -93,6 +171,18 @@ mod tests {
         let bytes = |path| prepare(&Intake::default(), path, body).request.prompt.bytes();
         assert_eq!([bytes("/v1/completions"), bytes("/openai/v1/completions/"), bytes("/tokenize")], [5, 5, 0]);
         assert_eq!(prepare(&Intake::default(), "/tokenize", body).request.model.as_deref(), Some("m"));
+    }
+
+    #[test]
+    fn the_engines_own_routes_have_prompts_too() {
+        for (path, body) in [
+            ("/v2/models/m/generate", r#"{"text_input":"Hello"}"#),
+            ("/completion", r#"{"prompt":"Hello"}"#),
+            ("/inference/v1/generate", r#"{"token_ids":[1,2]}"#),
+            ("/invocations", r#"{"messages":[{"role":"user","content":"Hello"}]}"#),
+        ] {
+            assert!(prepare(&Intake::default(), path, body).request.prompt.bytes() > 0, "{path}");
+        }
     }
 
     #[test]

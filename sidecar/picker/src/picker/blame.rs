@@ -71,6 +71,7 @@ impl Picker {
             self.next_sweep = now + SWEEP_PERIOD;
             self.pool.sweep(now, &mut self.effects);
             self.retries.expire(now);
+            self.end_detached(now);
         }
     }
 

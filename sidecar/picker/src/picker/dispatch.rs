@@ -13,7 +13,7 @@ use crate::{
     engine,
     in_flight::Kind,
     policy::room::SLACK,
-    queue::{Rank, Waiter},
+    queue::{FlowId, Rank, Waiter},
     size::Size,
     units::{Millis, Work},
 };
@@ -29,11 +29,17 @@ const MIN_WINDOW: usize = 2;
 const SCORES_PER_PASS: usize = 1024;
 
 impl Picker {
-    pub(super) fn arrive(&mut self, id: RequestId, request: Request, details: &RequestDetails, now: Moment) {
+    pub(super) fn arrive(&mut self, id: RequestId, mut request: Request, details: RequestDetails, now: Moment) {
         if self.requests.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
             return;
         }
-        let kind = if details.auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
+        request.model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref()).or(request.model);
+        let is_auxiliary = details.auxiliary;
+        if details.background || details.fallback.is_some() {
+            self.details.insert(id, details);
+            self.fall_back(id, &mut request, now, now);
+        }
+        let kind = if is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
         if kind != Kind::Inference {
             // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
             let pending = Pending { request: &request, kind, arrived: now, may_linger: false };
@@ -41,14 +47,14 @@ impl Picker {
                 return self.route(id, request, kind, pick, now);
             }
         }
-        self.note_priority(request.priority, now);
+        self.note_priority(&request, now);
         if let Some(request) = self.look_up(id, request, now) {
             self.admit(id, request, now, now);
         }
     }
 
     fn kind_of(&self, request: &Request) -> Kind {
-        let (bytes, estimates) = (request.prompt.bytes().into(), &self.pool.estimates);
+        let (bytes, estimates) = (request.prompt.bytes().into(), self.estimates_for(request));
         let fits = |endpoint: &EndpointState| endpoint.cache().may_hold(estimates.tokens(bytes));
         let is_oversized = estimates.prompt_limit.is_exceeded_by(bytes) || !self.pool.members().iter().any(fits);
         if is_oversized { Kind::Oversized } else { Kind::Inference }
@@ -57,35 +63,37 @@ impl Picker {
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
         let pending = Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true };
+        let family = self.pool.family_of(request.model.as_deref());
+        let slowness = self.pool.estimates(family).speed.speed().prefill;
         let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
             Verdict::Refuse(reason) => return self.refuse(id, reason, now),
             Verdict::Route(pick) if self.queue.is_empty() => {
                 return self.route(id, request, Kind::Inference, pick, now);
             }
             Verdict::Route(pick) => engine::prefill(pick.prompt_tokens.into(), pick.candidates[0].cached_tokens.into()),
-            Verdict::Wait { reservation: Some((_, reservation)), .. } => {
-                reservation.prefill.work_at(self.pool.estimates.speed.speed().prefill)
-            }
+            Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
             Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
-        let rank = self.rank(work, arrived, now);
-        let tokens = Size::of(&request, &self.pool.estimates).total_tokens().0 as u64;
-        self.queue.insert(id, Waiter { request, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
+        let rank = self.rank(work.at(slowness.min(1.0)), arrived, now);
+        let tokens = Size::of(&request, self.pool.estimates(family)).total_tokens().0 as u64;
+        let flow = FlowId::new(&request, family);
+        self.queue.insert(id, Waiter { request, flow, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
         self.pass(now);
         self.make_room(id, now);
     }
 
-    fn rank(&self, prefill: Work, arrived: Moment, now: Moment) -> Rank {
+    fn rank(&self, prefill: Millis, arrived: Moment, now: Moment) -> Rank {
         if self.impatience.wants_newest_first(now) {
             return Rank::NewestFirst(Reverse(arrived));
         }
-        let setback = prefill.at(self.pool.estimates.speed.speed().prefill.min(1.0)) * SHORT_FIRST;
+        let setback = prefill * SHORT_FIRST;
         let bearable = self.impatience.patience(now).map_or(MAX_SETBACK, |patience| patience * PATIENCE_SHARE);
         Rank::OldestFirst(arrived + setback.min(MAX_SETBACK).min(bearable).min(self.config.late_binding.into()))
     }
 
     /// Takes out a request that has not been decided.
     pub(super) fn withdraw(&mut self, id: RequestId, now: Moment) -> Option<Request> {
+        self.details.remove(&id);
         let Some(waiter) = self.queue.remove(id) else { return self.lookup.remove(id) };
         self.next_pass = Some(now);
         Some(waiter.request)
@@ -170,6 +178,7 @@ impl Picker {
     }
 
     fn reconsider(&mut self, id: RequestId, may_linger: bool, now: Moment) {
+        self.fall_back_in_queue(id, now);
         let verdict = self.with_ranking(|picker, ranking| {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
             Some(picker.decide(ranking, Pending { request, kind: Kind::Inference, arrived: *arrived, may_linger }, now))
@@ -185,6 +194,7 @@ impl Picker {
             Some(Verdict::Wait { reservation, until }) => {
                 let target =
                     reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
+                let until = self.fallback_due(id).filter(|&due| due > now).map_or(until, |due| due.min(until));
                 self.queue.update(id, target.unwrap_or(EndpointId::NONE), until);
             }
         }

@@ -1,12 +1,14 @@
 //! The state machine: it hands each event to the part that it concerns.
 
+mod background;
 mod blame;
 mod dispatch;
+mod fallback;
 mod models;
 mod reports;
 mod verdict;
 
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Instant};
 
 use foldhash::HashMap;
 
@@ -70,6 +72,9 @@ pub struct Picker {
     clock: Clock,
     pool: Pool,
     requests: HashMap<RequestId, InFlight>,
+    detached: VecDeque<InFlight>,
+    /// Of the undecided requests whose details still matter.
+    details: HashMap<RequestId, RequestDetails>,
     queue: Queue,
     lookup: Lookup,
     impatience: Impatience,
@@ -77,8 +82,6 @@ pub struct Picker {
     next_sweep: Moment,
     /// How many requests have been routed.
     turn: u64,
-    /// The highest priority seen lately, and when that lapses.
-    top_priority: (i32, Moment),
     /// When the queue was last gone through, and when time alone next makes that worthwhile.
     last_pass: Moment,
     next_pass: Option<Moment>,
@@ -95,13 +98,14 @@ impl Picker {
             clock: Clock::default(),
             pool: Pool::default(),
             requests: HashMap::default(),
+            detached: VecDeque::new(),
+            details: HashMap::default(),
             queue: Queue::default(),
             lookup: Lookup::default(),
             impatience: Impatience::default(),
             retries: Retries::default(),
             next_sweep: Moment::default(),
             turn: 0,
-            top_priority: (i32::MIN, Moment::default()),
             last_pass: Moment::default(),
             next_pass: None,
             ranking: Ranking::default(),
@@ -123,9 +127,10 @@ impl Picker {
         self.sweep(now);
         match input {
             Input::Event(event) => self.apply(event, now),
-            Input::Arrive { id, request, details } => self.arrive(id, request, &details, now),
+            Input::Arrive { id, request, details } => self.arrive(id, request, details, now),
             Input::Scraped { address, metrics, vitals } => self.scraped(address, metrics, vitals, now),
             Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
+            Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
         }
         self.settle_lookups(now);
         self.dispatch(now);
@@ -139,7 +144,7 @@ impl Picker {
             Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
             Event::Avoid(addresses) => self.pool.avoid(addresses),
-            Event::Arrive { id, request } => self.arrive(id, request, &RequestDetails::default(), now),
+            Event::Arrive { id, request } => self.arrive(id, request, RequestDetails::default(), now),
             Event::Adopt { id, address, load } => self.adopt(id, address, load, now),
             Event::Served { id, address } => self.served(id, address, now),
             Event::FirstByte { id, after } => self.first_byte(id, after, now),
@@ -176,6 +181,15 @@ impl Picker {
         }
     }
 
+    /// The endpoints that can be picked, in order.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.pool.members().iter().map(|endpoint| endpoint.address())
+    }
+
+    pub fn has_endpoint(&self, address: SocketAddr) -> bool {
+        self.pool.has_member_at(address)
+    }
+
     /// How many requests are tracked, other replicas' and those on departed endpoints included.
     pub fn in_flight(&self) -> usize {
         self.requests.len()
@@ -197,14 +211,14 @@ impl Picker {
     }
 
     fn scraped(&mut self, address: SocketAddr, metrics: Metrics, vitals: Vitals, now: Moment) {
-        self.pool.update_models(address, &mut self.effects, |models| {
+        let has_new_models = self.pool.update_models(address, &mut self.effects, |models| {
             models.set_labels(&metrics.models) | models.expire_denials(now)
         });
         let Some((endpoint, estimates)) = self.pool.at(address) else { return };
         let was_asleep = endpoint.health().is_asleep();
         endpoint.scraped(metrics, vitals, estimates, now, self.config.metrics_staleness);
         self.pool.review(address, now, &mut self.effects);
-        if was_asleep && !vitals.asleep {
+        if has_new_models || (was_asleep && !vitals.asleep) {
             self.reconsider_stranded(now);
         }
         self.mark_dirty(address, now);

@@ -12,19 +12,22 @@ use crate::{
 
 impl Picker {
     pub(super) fn listed(&mut self, address: SocketAddr, list: Option<Vec<Model>>, now: Moment) {
-        self.pool.update_models(address, &mut self.effects, |models| {
+        let changed = self.pool.update_models(address, &mut self.effects, |models| {
             models.set_list(list, now) | models.expire_denials(now)
         });
         self.lookup.note_news();
+        if changed {
+            self.reconsider_stranded(now);
+        }
     }
 
     fn is_unlisted(&self, request: &Request) -> bool {
-        request.model.as_ref().is_some_and(|model| !self.pool.serves(model))
+        request.model.as_ref().is_some_and(|model| !self.pool.serves(model) && !self.pool.is_absent(model))
     }
 
     /// Gives the request back unless it is to wait for fresh lists.
     pub(super) fn look_up(&mut self, id: RequestId, request: Request, now: Moment) -> Option<Request> {
-        if self.lookup.any_name_will_do
+        if self.pool.any_name_will_do
             || !self.is_unlisted(&request)
             || !self.pool.members().iter().any(|endpoint| endpoint.models().has_list())
         {
@@ -61,11 +64,12 @@ impl Picker {
     pub(super) fn learn_model(&mut self, in_flight: &InFlight, model: &Arc<str>, ending: Ending, now: Moment) {
         let listed = self.pool.serves(model);
         let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) else { return };
+        let (has_list, name) = (endpoint.models().has_list(), endpoint.identity().name.clone());
         match ending {
-            Ending::Served if !listed && endpoint.models().has_list() => self.lookup.any_name_will_do = true,
+            Ending::Served if !listed && has_list => self.pool.any_name_will_do = true,
             Ending::ModelNotFound => {
-                self.lookup.any_name_will_do = false;
-                let (name, address) = (endpoint.identity().name.clone(), in_flight.address);
+                self.pool.any_name_will_do = false;
+                let address = in_flight.address;
                 let is_news = self.pool.update_models(address, &mut self.effects, |it| it.deny(model, now));
                 if is_news && listed {
                     self.effects.push(Output::ModelDenied { name, address, model: model.clone() });

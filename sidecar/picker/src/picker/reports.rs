@@ -21,7 +21,8 @@ impl Picker {
             Some(request) if load.prompt.blocks().is_empty() => request.prompt,
             _ => load.prompt,
         };
-        let size = Size::new(&prompt, load.body_bytes, None, &self.pool.estimates);
+        let family = self.pool.at(address).map(|(endpoint, _)| endpoint.family()).unwrap_or_default();
+        let size = Size::new(&prompt, load.body_bytes, None, self.pool.estimates(family));
         let source = if load.remote { Source::Remote } else { Source::Adopted };
         let mut in_flight = InFlight::new(address, source, prompt, size, now);
         in_flight.place(&mut self.pool, now);
@@ -81,6 +82,9 @@ impl Picker {
             if let Some(model) = model {
                 self.learn_model(&in_flight, model, outcome.ending, now);
             }
+        }
+        if in_flight.background && outcome.ending == Ending::Served {
+            return self.detach(in_flight, now);
         }
         in_flight.close(&mut self.pool, outcome, now);
         self.mark_dirty(address, now);

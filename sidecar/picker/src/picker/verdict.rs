@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::Picker;
 use crate::{
-    CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestId,
+    CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestDetails, RequestId,
     clock::Moment,
     endpoint::Reservation,
+    estimates::PoolEstimates,
     in_flight::{InFlight, Kind, Source},
     policy::{ScoringContext, mix, room},
     queue::FlowId,
@@ -42,7 +43,14 @@ pub(super) struct Pending<'a> {
 impl Picker {
     /// What would become of a request, were it first in the queue.
     pub fn explain(&self, request: &Request, now: Instant) -> Explanation {
+        self.explain_with(request, &RequestDetails::default(), now)
+    }
+
+    /// [`Self::explain`], with an adapter that the request names.
+    pub fn explain_with(&self, request: &Request, details: &RequestDetails, now: Instant) -> Explanation {
         let now = self.clock.read(now);
+        let model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref());
+        let request = &Request { model: model.or_else(|| request.model.clone()), ..request.clone() };
         let (pending, mut ranking) =
             (Pending { request, kind: Kind::Inference, arrived: now, may_linger: true }, Ranking::default());
         let verdict = self.decide(&mut ranking, pending, now);
@@ -56,10 +64,15 @@ impl Picker {
         }
     }
 
-    pub(super) fn note_priority(&mut self, priority: i32, now: Moment) {
-        if priority >= self.top_priority.0 || now >= self.top_priority.1 {
-            self.top_priority = (priority, now + PRIORITY_MEMORY);
+    pub(super) fn note_priority(&mut self, request: &Request, now: Moment) {
+        let top = &mut self.pool.estimates_mut(self.pool.family_of(request.model.as_deref())).top_priority;
+        if request.priority >= top.0 || now >= top.1 {
+            *top = (request.priority, now + PRIORITY_MEMORY);
         }
+    }
+
+    pub(super) fn estimates_for(&self, request: &Request) -> &PoolEstimates {
+        self.pool.estimates(self.pool.family_of(request.model.as_deref()))
     }
 
     /// Lends the picker's buffers to a look at the picker.
@@ -87,7 +100,7 @@ impl Picker {
                 (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
             }
             Choice::Asleep => (None, self.give_up_at(pending), RefusalReason::NoEndpoints),
-            Choice::NoEndpoints if self.pool.members().is_empty() => {
+            Choice::NoEndpoints if self.awaits_a_pod(pending.request) => {
                 (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
             }
             Choice::NoEndpoints => (None, now, RefusalReason::NoEndpoints),
@@ -95,16 +108,22 @@ impl Picker {
         if now < until { Verdict::Wait { reservation, until } } else { Verdict::Refuse(reason) }
     }
 
+    fn awaits_a_pod(&self, request: &Request) -> bool {
+        self.pool.members().is_empty() || request.model.as_ref().is_some_and(|model| self.pool.is_absent(model))
+    }
+
     fn context<'a>(&'a self, pending: Pending<'a>, now: Moment) -> ScoringContext<'a> {
-        let outranked = pending.request.priority < self.top_priority.0 && now < self.top_priority.1;
+        let estimates = self.estimates_for(pending.request);
+        let outranked = pending.request.priority < estimates.top_priority.0 && now < estimates.top_priority.1;
         ScoringContext {
             pool: &self.pool,
+            estimates,
             request: pending.request,
             kind: pending.kind,
             failed: self.retries.failures_of(&pending.request.prompt),
             queued: self.queue.len(),
             contended: outranked || self.queue.has_several_flows(),
-            size: Size::of(pending.request, &self.pool.estimates),
+            size: Size::of(pending.request, estimates),
             now,
             waited: now.ms_since(pending.arrived),
             patient: pending.may_linger && now < self.patient_until(pending),
@@ -126,13 +145,15 @@ impl Picker {
 
     pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, pick: Pick, now: Moment) {
         let outranks = self.queue.has_lower_than(request.priority);
-        let (flow, size) = (FlowId::of(&request), Size::of(&request, &self.pool.estimates));
+        let family = self.pool.family_of(request.model.as_deref());
+        let (flow, size) = (FlowId::new(&request, family), Size::of(&request, self.pool.estimates(family)));
         let source =
             Source::Picked { flow, model: request.model, streamed: request.streamed, kind, waited: pick.waited.into() };
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
         in_flight.place(&mut self.pool, now);
-        self.pool.estimates.rounds += (self.pool.members().len() as f64).recip();
+        in_flight.background = self.details.remove(&id).is_some_and(|details| details.background);
         if let Some((endpoint, estimates)) = in_flight.endpoint(&mut self.pool).filter(|_| kind == Kind::Inference) {
+            estimates.rounds += (estimates.members.max(1) as f64).recip();
             endpoint.health_mut().note_request(estimates, now);
             if outranks {
                 endpoint.shield_latest(request.priority, request.streamed);
@@ -147,6 +168,7 @@ impl Picker {
     pub(super) fn refuse(&mut self, id: RequestId, reason: RefusalReason, now: Moment) {
         self.effects.push(Effect::Refuse { id, refusal: self.refusal(reason, now) }.into());
         self.queue.remove(id);
+        self.details.remove(&id);
     }
 
     /// The longer the queue has stood, the less use there is in coming back soon.

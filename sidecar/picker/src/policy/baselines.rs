@@ -97,7 +97,7 @@ impl Baseline {
             Self::Lmetric => [(queued + uncached).max(1.0) * (requests + 1.0), 0.0, 0.0],
             Self::Dynamo => {
                 let added = context.size.tokens - context.tokens(prospect.overlap.pinned);
-                [queued, uncached, (endpoint.in_flight_kv_tokens(&context.pool.estimates) + added).0]
+                [queued, uncached, (endpoint.in_flight_kv_tokens(context.estimates) + added).0]
             }
         }
     }

@@ -4,6 +4,7 @@ use crate::{
     Request,
     clock::Moment,
     endpoint::EndpointState,
+    estimates::PoolEstimates,
     in_flight::Kind,
     index::Overlap,
     pool::Pool,
@@ -15,6 +16,8 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct ScoringContext<'a> {
     pub pool: &'a Pool,
+    /// Those of the request's family.
+    pub estimates: &'a PoolEstimates,
     pub request: &'a Request,
     pub kind: Kind,
     /// Where the same prompt has just failed.
@@ -56,7 +59,7 @@ impl ScoringContext<'_> {
     }
 
     pub fn tokens(&self, bytes: Bytes) -> Tokens {
-        self.pool.estimates.tokens(bytes)
+        self.estimates.tokens(bytes)
     }
 
     /// The part of the prompt that the endpoint would have to prefill.

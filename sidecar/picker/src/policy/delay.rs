@@ -78,7 +78,7 @@ pub(crate) struct Delay {
 
 impl Delay {
     pub fn new(context: &ScoringContext, prospects: &[Prospect]) -> Self {
-        let estimates = &context.pool.estimates;
+        let estimates = context.estimates;
         let longest = prospects.iter().map(|prospect| prospect.overlap.cached).max().unwrap_or_default();
         let least_work = engine::prefill(context.size.tokens, context.tokens(longest));
         let hot = prospects.iter().map(|prospect| prospect.overlap.pinned).max().unwrap_or_default();
@@ -114,7 +114,7 @@ impl Delay {
 
     #[inline]
     pub fn assess(&self, context: &ScoringContext, prospect: &Prospect) -> ([(Term, Millis); 14], Obstacle) {
-        let (endpoint, estimates, now) = (context.endpoint(prospect), &context.pool.estimates, context.now);
+        let (endpoint, estimates, now) = (context.endpoint(prospect), context.estimates, context.now);
         let (tokens, cached) = (context.size.tokens, context.tokens(prospect.overlap.cached));
         let speed = endpoint.speed(estimates);
         let (slowness, pool_slowness) = (speed.prefill, estimates.speed.speed().prefill);
@@ -158,7 +158,7 @@ impl Delay {
             (Term::Crowding, crowding),
             (Term::Surplus, duration * (SURPLUS_FACTOR * surplus)),
             (Term::Imbalance, imbalance),
-            (Term::Failures, self.loss * endpoint.health().risk(estimates)),
+            (Term::Failures, self.loss * endpoint.health().risk(context.pool.estimates(endpoint.family()))),
             (Term::Adapter, adapter.at(slowness)),
             (Term::SlowStart, (queue + stall + decode) * (COLD_FACTOR * endpoint.coldness(now))),
             (Term::Rendezvous, (self.least_work * (draw * NEAR_EQUAL) + away).at(pool_slowness)),

@@ -60,7 +60,7 @@ impl Room {
         let (endpoint, now) = (context.endpoint(prospect), context.now);
         let share = if context.outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
         let queue = endpoint.prefill_wait(endpoint.reserved(), now);
-        let (own, capacity) = (endpoint.in_flight_kv_tokens(&context.pool.estimates), endpoint.cache().capacity());
+        let (own, capacity) = (endpoint.in_flight_kv_tokens(context.estimates), endpoint.cache().capacity());
         let used = (own + external.kv_tokens).min(own.max(capacity)) + endpoint.reserved().kv_tokens;
         let overflow = (used + kv_needed(context, prospect) - capacity * share).max(Tokens::ZERO);
         let mut room = Self { obstacle: Obstacle::None, queue, overflow, slot_wait: 0.0 };
@@ -121,7 +121,7 @@ pub(crate) fn is_unproven(endpoint: &EndpointState, now: Moment) -> bool {
 /// The limit of an endpoint that has shown none while its peers are full. It takes what they take and, once it is warm,
 /// its share of the queue. Or twice what it is seen to run, so that a larger server ramps up.
 fn borrowed(peers_limit: f64, context: &ScoringContext, endpoint: &EndpointState) -> f64 {
-    let queue_share = context.queued as f64 / context.pool.members().len() as f64;
+    let queue_share = context.queued as f64 / context.estimates.members.max(1) as f64;
     let running = match endpoint.gauges().scrape(context.now).filter(|_| endpoint.gauges().are_live(context.now)) {
         Some(scrape) => scrape.running.filter(|_| scrape.waiting == Some(0)).unwrap_or(0),
         None => endpoint.load().requests - endpoint.load().unanswered,
@@ -133,7 +133,7 @@ fn borrowed(peers_limit: f64, context: &ScoringContext, endpoint: &EndpointState
 pub(crate) fn reservation(context: &ScoringContext, prospect: &Prospect) -> Reservation {
     let (endpoint, work) =
         (context.endpoint(prospect), engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached)));
-    let prefill = endpoint.occupancy(work, endpoint.speed(&context.pool.estimates));
+    let prefill = endpoint.occupancy(work, endpoint.speed(context.estimates));
     Reservation { requests: 1, prefill, kv_tokens: kv_needed(context, prospect) }
 }
 

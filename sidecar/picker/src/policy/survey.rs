@@ -38,7 +38,7 @@ pub(super) struct Survey {
 
 impl Survey {
     pub fn new(context: &ScoringContext, prospects: &[Prospect]) -> Self {
-        let (estimates, now) = (&context.pool.estimates, context.now);
+        let (estimates, now) = (context.estimates, context.now);
         let (mut sum, mut shares, mut count) = (ExternalLoad::default(), 0.0, 0.0_f64);
         let (mut limits, mut proven, mut best_turn) = (Some(0.0), 0.0, Millis(f64::INFINITY));
         let (mut slots, mut requests, mut engines) = (None, 0.0, 0.0);
@@ -118,7 +118,7 @@ pub(super) fn congestion(
 /// What the tracked requests cost another one: as they are now, and on average.
 #[inline]
 fn load_costs(context: &ScoringContext, endpoint: &EndpointState, speed: Speed) -> [Millis; 2] {
-    let (estimates, load) = (&context.pool.estimates, endpoint.load());
+    let (estimates, load) = (context.estimates, endpoint.load());
     let (average, crowding) = (endpoint.average_load(estimates, context.now), endpoint.crowding(estimates));
     [(f64::from(load.requests), load.context.0 as f64), (average.requests, average.context_bytes)].map(
         |(requests, bytes)| {

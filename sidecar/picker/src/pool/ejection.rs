@@ -1,6 +1,6 @@
 //! Acts on what is found against the endpoints.
 //!
-//! One that is down is always ejected. Outliers are ejected up to half of the pool, since a finding can be wrong. An
+//! One that is down is always ejected. Outliers are ejected up to half of their family, since a finding can be wrong. An
 //! endpoint that fails and stays in is marked as failing.
 
 use std::net::SocketAddr;
@@ -29,7 +29,7 @@ impl Pool {
     pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Output>) {
         for position in 0..self.members {
             let endpoint = &mut self.endpoints[position];
-            endpoint.count_lost_requests(&mut self.estimates, now);
+            endpoint.count_lost_requests(self.families.get_mut(endpoint.family()), now);
             if endpoint.forget_stale_sleep(now) || (endpoint.health().is_in_doubt() && !endpoint.health().is_ejected())
             {
                 self.review_at(position, now, effects);
@@ -38,7 +38,7 @@ impl Pool {
     }
 
     fn review_at(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
-        let finding = self.endpoints[position].health().finding(&self.estimates, now);
+        let finding = self.endpoints[position].health().finding(self.estimates(self.endpoints[position].family()), now);
         let eject = finding == Some(Finding::Down) || (finding == Some(Finding::Outlier) && self.can_spare(position));
         let endpoint = &mut self.endpoints[position];
         let (address, name) = (endpoint.address(), endpoint.identity().name.clone());
@@ -56,8 +56,10 @@ impl Pool {
     }
 
     fn can_spare(&self, position: usize) -> bool {
-        let is_outlier = |endpoint: &EndpointState| endpoint.health().is_ejected() && !endpoint.health().is_down();
+        let family = self.endpoints[position].family();
+        let is_outlier =
+            |peer: &EndpointState| peer.family() == family && peer.health().is_ejected() && !peer.health().is_down();
         let others = self.members().iter().enumerate().filter(|&(at, endpoint)| at != position && is_outlier(endpoint));
-        others.count() < self.members / 2
+        others.count() < self.estimates(family).members / 2
     }
 }

@@ -9,7 +9,8 @@ impl Pool {
     /// Fills `eligible` with the positions of the endpoints that may serve a request, in order. Those where its prompt
     /// has `failed` are left out, and ejected ones unless the request `may_probe` them.
     ///
-    /// Only the subset is binding. Every other condition gives way rather than leave the request with no endpoint.
+    /// Only the subset, and a model that has no pod, are binding. Every other condition gives way rather than leave
+    /// the request with no endpoint.
     pub fn eligible(
         &self,
         request: &Request,
@@ -29,14 +30,20 @@ impl Pool {
             eligible.extend(self.serving(model).filter(allowed));
             eligible.sort_unstable();
         }
-        if eligible.is_empty() {
+        if let Some(model) = request.model.as_ref().filter(|model| self.is_absent(model)) {
+            // Only an endpoint that has been asked, and does not say what it serves, may have the model.
+            let is_silent =
+                |&at: &usize| endpoints[at].models().may_serve_anything(true) && !endpoints[at].models().denies(model);
+            eligible.extend((0..endpoints.len()).filter(is_silent).filter(allowed));
+        } else if eligible.is_empty() {
             eligible.extend((0..endpoints.len()).filter(allowed));
             if let Some(model) = request.model.as_ref().filter(|_| !self.denying.is_empty()) {
                 prefer(eligible, |position| !endpoints[position].models().denies(model));
             }
         }
         if eligible.iter().any(|&at| endpoints[at].health().is_ejected()) {
-            let is_probe = |at: usize| may_probe && endpoints[at].wants_probe(&self.estimates, now);
+            let is_probe =
+                |at: usize| may_probe && endpoints[at].wants_probe(self.estimates(endpoints[at].family()), now);
             prefer(eligible, |at| !endpoints[at].health().is_asleep());
             if !prefer(eligible, |at| !endpoints[at].health().is_ejected() || is_probe(at)) {
                 prefer(eligible, |at| !endpoints[at].health().is_down());

@@ -1,18 +1,22 @@
 //! The endpoints.
 
+mod absent;
 mod ejection;
 mod eligibility;
+mod families;
 mod models;
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
+pub(crate) use self::absent::Absent;
+use self::families::Families;
 use crate::{
     Endpoint, Output,
     catalog::Catalog,
     clock::Moment,
-    endpoint::{EndpointId, EndpointState},
+    endpoint::{EndpointId, EndpointState, FamilyId},
     estimates::PoolEstimates,
 };
 
@@ -33,7 +37,10 @@ pub(crate) struct Pool {
     /// The members that have answered "not found" for some model lately.
     denying: HashSet<EndpointId>,
     routes_by_model: bool,
-    pub estimates: PoolEstimates,
+    /// An endpoint has served a name that it does not list, as llama.cpp does.
+    pub any_name_will_do: bool,
+    families: Families,
+    absent: Arc<Absent>,
 }
 
 impl Pool {
@@ -47,12 +54,30 @@ impl Pool {
 
     /// The endpoint at an address, even if it has departed.
     pub fn at(&mut self, address: SocketAddr) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
-        Some((self.endpoints.get_mut(*self.by_address.get(&address)?)?, &mut self.estimates))
+        self.with_estimates(*self.by_address.get(&address)?)
     }
 
     /// An endpoint, even if it has departed, unless another has taken its address.
     pub fn by_id(&mut self, id: EndpointId) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
-        Some((self.endpoints.get_mut(*self.by_id.get(&id)?)?, &mut self.estimates))
+        self.with_estimates(*self.by_id.get(&id)?)
+    }
+
+    fn with_estimates(&mut self, position: usize) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
+        let endpoint = self.endpoints.get_mut(position)?;
+        let estimates = self.families.get_mut(endpoint.family());
+        Some((endpoint, estimates))
+    }
+
+    pub fn estimates(&self, family: FamilyId) -> &PoolEstimates {
+        self.families.get(family)
+    }
+
+    pub fn estimates_mut(&mut self, family: FamilyId) -> &mut PoolEstimates {
+        self.families.get_mut(family)
+    }
+
+    pub fn has_member_at(&self, address: SocketAddr) -> bool {
+        self.by_address.get(&address).is_some_and(|&position| position < self.members)
     }
 
     pub fn is_member(&self, id: EndpointId) -> bool {
@@ -78,12 +103,14 @@ impl Pool {
             endpoint.set_avoided(self.avoided.contains(&identity.address));
             if !stays {
                 self.catalog.add(endpoint.id(), endpoint.models());
+                Arc::make_mut(&mut self.absent).note_arrival(endpoint.models());
                 changed = true;
             }
             self.endpoints.push(endpoint);
         }
         for leaver in old[..self.members].iter().flatten() {
             self.catalog.remove(leaver.id(), leaver.models());
+            Arc::make_mut(&mut self.absent).note_departure(leaver.models(), &self.catalog);
             changed = true;
         }
 
@@ -96,6 +123,7 @@ impl Pool {
         let denying = self.members().iter().filter(|endpoint| endpoint.models().denied().len() > 0);
         self.denying = denying.map(EndpointState::id).collect();
         if changed {
+            self.families.count(&self.endpoints[..self.members]);
             self.models_changed(effects);
         }
     }

@@ -1,9 +1,12 @@
 //! Which members serve which models.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
-use super::Pool;
-use crate::{Effect, Output, endpoint::ServedModels};
+use super::{Absent, Pool};
+use crate::{
+    Effect, Output,
+    endpoint::{FamilyId, ServedModels},
+};
 
 impl Pool {
     /// False when any endpoint will do for every model.
@@ -11,8 +14,9 @@ impl Pool {
         self.routes_by_model
     }
 
+    /// Whether members differ in their models, or a new one may have a model that no member has.
     pub fn is_mixed(&self) -> bool {
-        self.catalog.is_mixed()
+        self.catalog.is_mixed() || self.absent.models().any(|(name, _)| self.catalog.get(name).is_none())
     }
 
     /// Whether a member lists the model, and not all that might serve it have denied it.
@@ -23,6 +27,44 @@ impl Pool {
     /// A model that no member lists may be an adapter that is about to be loaded.
     pub fn may_be_adapter(&self, model: &str) -> bool {
         self.catalog.get(model).is_none_or(|entry| entry.is_adapter()) || !self.serves(model)
+    }
+
+    pub fn absent(&self) -> &Arc<Absent> {
+        &self.absent
+    }
+
+    /// Whether the model exists, and no member lists it.
+    pub fn is_absent(&self, model: &str) -> bool {
+        self.catalog.get(model).is_none() && self.absent.contains(model) && !self.any_name_will_do
+    }
+
+    pub fn name_models(&mut self, names: Vec<Arc<str>>, effects: &mut Vec<Output>) {
+        Arc::make_mut(&mut self.absent).named = names;
+        self.models_changed(effects);
+    }
+
+    pub fn has_sound_endpoint_for(&self, model: &str) -> bool {
+        let is_sound = |position: usize| self.endpoints[position].health().is_sound();
+        match self.catalog.get(model) {
+            Some(_) => self.serving(model).any(is_sound),
+            None => !self.is_absent(model) && (0..self.members).any(is_sound),
+        }
+    }
+
+    pub fn family_of(&self, model: Option<&str>) -> FamilyId {
+        let of_adapter =
+            |model| Some(self.endpoints[self.by_id[self.catalog.get(model)?.listed_by().first()?]].family());
+        model.and_then(|model| self.families.named(model).or_else(|| of_adapter(model))).unwrap_or_default()
+    }
+
+    /// The name under which the members list what a request asks for, if that is not its `model`. SGLang takes an
+    /// adapter as `base:adapter`, or in a field of its own.
+    pub fn listed_name(&self, model: Option<&str>, adapter: Option<&Arc<str>>) -> Option<Arc<str>> {
+        let unlisted = model.filter(|model| self.catalog.get(model).is_none() && !self.absent.contains(model));
+        let splits = unlisted.into_iter().flat_map(|model| model.match_indices(':').map(|(at, _)| model.split_at(at)));
+        let mut named = splits.filter(|(base, _)| self.families.named(base.trim()).is_some());
+        let in_name = named.next().map(|(_, adapter)| adapter[1..].trim().into());
+        in_name.or_else(|| adapter.filter(|adapter| self.catalog.get(adapter).is_some()).cloned())
     }
 
     /// Edits what the endpoint at `address` serves. `edit` returns whether it changed anything, and so does this.
@@ -41,11 +83,16 @@ impl Pool {
             if !after.has_names_of(&before) {
                 self.catalog.remove(id, &before);
                 self.catalog.add(id, after);
+                Arc::make_mut(&mut self.absent).note_arrival(after);
             }
             if after.denied().len() > 0 {
                 self.denying.insert(id);
             } else {
                 self.denying.remove(&id);
+            }
+            if let Some(family) = self.families.of(after).filter(|&family| family != endpoint.family()) {
+                endpoint.join(family);
+                self.families.count(&self.endpoints[..self.members]);
             }
             self.models_changed(effects);
         }

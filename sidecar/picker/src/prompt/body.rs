@@ -8,26 +8,22 @@ use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    BLOCK_BYTES, Prompt,
-    json::{Document, Kind, Piece, Value},
+    Outline, Prompt,
+    blocks::{Billing, Blocks, digest},
+    json::{Document, Kind, Value},
     mix,
 };
 
 /// What makes up a prompt, in the order that chat templates render it. These cover OpenAI's chat, completions,
-/// responses and embeddings, Anthropic's messages, and the `/generate` of SGLang and TGI.
-const PROMPT_FIELDS: [&str; 9] =
-    ["tools", "functions", "system", "instructions", "messages", "input", "prompt", "inputs", "input_ids"];
+/// responses and embeddings, Anthropic's messages, and the own routes of vLLM, SGLang, TGI, Triton and llama.cpp.
+const TOOL_FIELDS: [&str; 3] = ["tools", "functions", "documents"];
+const SYSTEM_FIELDS: [&str; 2] = ["system", "instructions"];
+const PROMPT_FIELDS: [&str; 8] =
+    ["messages", "input", "prompt", "inputs", "input_ids", "token_ids", "text_input", "text"];
+const MEDIA_FIELDS: [&str; 4] = ["image_data", "audio_data", "video_data", "prompt_embeds"];
+/// Servers share no cache between requests that differ in one of these.
+const SEED_FIELDS: [&str; 4] = ["cache_salt", "extra_key", "lora_path", "chat_template"];
 
-const TEXT_PARTS: [&str; 3] = ["text", "input_text", "output_text"];
-const MEDIA_PARTS: [&str; 9] =
-    ["image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file", "base64"];
-
-/// An image costs about a thousand tokens, however many bytes encode it.
-const MEDIA_BYTES: u32 = 4096;
-/// A number in a prompt is a token id.
-const LITERAL_BYTES: u32 = 4;
-/// Past this many blocks none is cut short, or a list of tiny items would make a fingerprint larger than its body.
-const MAX_SHORT_BLOCKS: usize = 4096;
 /// No model has a longer name, and the picker keeps names.
 const MAX_MODEL_BYTES: usize = 1024;
 
@@ -60,31 +56,48 @@ impl<'a> Body<'a> {
         str::from_utf8(names.into_iter().find_map(|name| self.0.root().get(name))?.source()).ok()?.parse().ok()
     }
 
-    /// The fingerprint of the body's prompt, if `model` serves the request. Servers share no cache between models or
-    /// salts.
+    /// The fingerprint of the body's prompt, if `model` serves the request.
     pub fn prompt(&self, model: Option<&str>) -> Prompt {
-        let root = self.0.root();
-        let seed = xxh3_64(model.unwrap_or_default().as_bytes());
-        let seed = root.get("cache_salt").map_or(seed, |salt| mix(seed, digest(salt)));
+        self.fingerprint(model, false).0
+    }
 
-        let mut blocks = Blocks { done: Vec::with_capacity(root.pieces().len()), open: (0, 0) };
-        // SGLang's prompt is called `text`, which in the responses API is the format of the output.
-        let text = root.get("text").filter(|text| text.kind() != Kind::Object);
-        for field in PROMPT_FIELDS.into_iter().filter_map(|name| root.get(name)).chain(text) {
-            if field.kind() == Kind::Array {
-                for item in field.children() {
-                    blocks.value(item);
-                    // The next turn of a conversation repeats whole messages, so a block ends with each.
-                    if item.kind() != Kind::Literal && blocks.done.len() < MAX_SHORT_BLOCKS {
-                        blocks.close();
-                    }
-                }
-            } else {
-                blocks.value(field);
-            }
-            blocks.close();
+    /// The same, with its outline. Unless the engine `keeps_billing_line`, that is left out as vLLM leaves it out.
+    pub(crate) fn fingerprint(&self, model: Option<&str>, keeps_billing_line: bool) -> (Prompt, Outline) {
+        let root = self.0.root();
+        let fields = |names: &'static [&str]| names.iter().filter_map(move |name| root.get(name));
+        let seed = fields(&SEED_FIELDS).map(digest).fold(xxh3_64(model.unwrap_or_default().as_bytes()), mix);
+        let blocks = Blocks::with_capacity(root.pieces().len());
+        let mut reader = Reader { blocks, outline: Outline::default(), unindexed: 0, keeps_billing_line };
+
+        // The stored response has the tools and the instructions already.
+        if self.previous_response().is_none() {
+            fields(&TOOL_FIELDS).for_each(|field| reader.field(field, Part::Tools));
+            fields(&SYSTEM_FIELDS).for_each(|field| reader.field(field, Part::System));
         }
-        Prompt::chain(seed, blocks.done)
+        fields(&MEDIA_FIELDS).for_each(|field| reader.blocks.media(field));
+        // SGLang's prompt is called `text`, which in the responses API is the format of the output.
+        let format = root.get("text").filter(|text| text.kind() == Kind::Object).map(Value::span);
+        fields(&PROMPT_FIELDS).filter(|field| Some(field.span()) != format).for_each(|field| reader.prompts(field));
+        reader.blocks.close();
+        (Prompt { unindexed: reader.unindexed, ..Prompt::chain(seed, reader.blocks.done) }, reader.outline)
+    }
+
+    /// The adapter that SGLang's `lora_path` names.
+    pub(crate) fn adapter(&self) -> Option<String> {
+        self.name("lora_path")
+    }
+
+    pub(crate) fn previous_response(&self) -> Option<String> {
+        self.name("previous_response_id")
+    }
+
+    pub(crate) fn flag(&self, field: &str) -> Option<bool> {
+        self.0.root().get(field).map(|value| is_true(Some(value)))
+    }
+
+    fn name(&self, field: &str) -> Option<String> {
+        let value = self.0.root().get(field).filter(|value| value.source().len() <= MAX_MODEL_BYTES)?;
+        serde_json::from_slice(value.source()).ok().filter(|name: &String| !name.is_empty())
     }
 }
 
@@ -92,65 +105,63 @@ fn is_true(value: Option<Value<'_>>) -> bool {
     value.is_some_and(|value| value.source() == b"true")
 }
 
-/// One hash for a whole value.
-fn digest(value: Value<'_>) -> u64 {
-    let mut blocks = Blocks::default();
-    blocks.members_or_value(value);
-    blocks.done.iter().fold(blocks.open.0, |hash, &(piece, _)| mix(hash, piece))
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Part {
+    Tools,
+    System,
+    Conversation,
 }
 
-/// Gathers pieces into blocks of at least [`BLOCK_BYTES`].
-#[derive(Default)]
-struct Blocks {
-    done: Vec<Piece>,
-    open: Piece,
+struct Reader {
+    blocks: Blocks,
+    outline: Outline,
+    unindexed: u32,
+    keeps_billing_line: bool,
 }
 
-impl Blocks {
-    fn value(&mut self, value: Value<'_>) {
-        match value.get("type") {
-            // A text part is the same to the server as the bare string, and clients switch between the two.
-            Some(kind)
-                if TEXT_PARTS.iter().any(|name| kind.is(name))
-                    && let Some(text) = value.get("text") =>
-            {
-                self.value(text);
+impl Reader {
+    /// An engine runs each prompt of a list by itself. The first stands for them all, and the rest are only load.
+    fn prompts(&mut self, field: Value<'_>) {
+        let is_prompt = |item: Value<'_>| matches!(item.kind(), Kind::String | Kind::Array);
+        let mut items = field.children();
+        match items.next().filter(|_| field.kind() == Kind::Array && field.children().all(is_prompt)) {
+            Some(first) => {
+                self.field(first, Part::Conversation);
+                let mut rest = Blocks::default();
+                items.for_each(|item| rest.value(item));
+                rest.close();
+                self.unindexed = rest.done.iter().fold(self.unindexed, |sum, piece| sum.saturating_add(piece.1));
             }
-            Some(kind) if MEDIA_PARTS.iter().any(|name| kind.is(name)) => self.push((digest(value), MEDIA_BYTES)),
-            _ => self.members_or_value(value),
+            None => self.field(field, Part::Conversation),
         }
     }
 
-    fn members_or_value(&mut self, value: Value<'_>) {
-        match value.kind() {
-            Kind::String => value.pieces().iter().for_each(|&piece| self.push(piece)),
-            Kind::Literal => self.push((xxh3_64(value.source()), LITERAL_BYTES)),
-            Kind::Array => value.children().for_each(|item| self.value(item)),
-            Kind::Object => {
-                // Clients move `cache_control` to the newest message at each turn, and add nulls to responses they
-                // echo.
-                let counts =
-                    |(key, value): &(Value<'_>, Value<'_>)| !key.is("cache_control") && value.source() != b"null";
-                let mut members: Vec<_> = value.members().filter(counts).collect();
-                members.sort_by_key(|(key, _)| key.pieces());
-                for (key, value) in members {
-                    self.members_or_value(key);
-                    self.value(value);
+    fn field(&mut self, field: Value<'_>, part: Part) {
+        if field.kind() == Kind::Array && field.children().next().is_some_and(|item| item.kind() != Kind::Literal) {
+            for item in field.children() {
+                let is_system = part == Part::Conversation && item.get("role").is_some_and(|role| role.is("system"));
+                match part {
+                    _ if is_system => self.item(item, Part::System, Billing::Line),
+                    Part::System => self.item(item, part, Billing::Text),
+                    _ => self.item(item, part, Billing::Nothing),
                 }
             }
+        } else {
+            self.item(field, part, if part == Part::System { Billing::Line } else { Billing::Nothing });
         }
+        self.blocks.close();
     }
 
-    fn push(&mut self, (hash, bytes): Piece) {
-        self.open = (mix(self.open.0, hash), self.open.1 + bytes);
-        if self.open.1 >= BLOCK_BYTES {
-            self.close();
-        }
-    }
-
-    fn close(&mut self) {
-        if self.open.1 > 0 {
-            self.done.push(std::mem::take(&mut self.open));
+    fn item(&mut self, item: Value<'_>, part: Part, drops: Billing) {
+        let start = self.blocks.done.len();
+        self.blocks.drops = if self.keeps_billing_line { Billing::Nothing } else { drops };
+        self.blocks.value(item);
+        self.blocks.end_item();
+        let pieces = &self.blocks.done[start..];
+        match part {
+            Part::Tools => self.outline.add_tools(pieces),
+            Part::System => self.outline.add_system(pieces),
+            Part::Conversation => self.outline.add_message(pieces),
         }
     }
 }

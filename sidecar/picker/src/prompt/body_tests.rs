@@ -2,7 +2,10 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::prompt::{MAX_DEPTH, MAX_VALUES};
+use crate::prompt::{
+    BLOCK_BYTES, MAX_DEPTH, MAX_VALUES, MEDIA_BYTES,
+    blocks::{LITERAL_BYTES, MAX_SHORT_BLOCKS},
+};
 
 fn fingerprint(body: impl ToString) -> Prompt {
     let body = body.to_string();
@@ -62,7 +65,13 @@ fn a_longer_completion_matches_all_but_the_last_block() {
 #[test]
 fn the_model_the_salt_and_the_tools_each_start_a_new_chain() {
     let base = json!({"model": "a", "messages": [user("x".repeat(2000))]});
-    for (field, value) in [("model", json!("b")), ("cache_salt", json!("s")), ("tools", json!([{"name": "f"}]))] {
+    for (field, value) in [
+        ("model", json!("b")),
+        ("cache_salt", json!("s")),
+        ("extra_key", json!("k")),
+        ("lora_path", json!("sql")),
+        ("tools", json!([{"name": "f"}])),
+    ] {
         let mut other = base.clone();
         other[field] = value;
         assert_eq!(shared_bytes(&base, &other), 0, "{field}");
@@ -88,8 +97,54 @@ fn what_clients_change_between_turns_does_not_count() {
 
 #[test]
 fn tiny_items_make_a_small_fingerprint() {
-    let prompt = fingerprint(json!({"input": vec!["a"; 500_000]}));
-    assert!(prompt.bytes() == 500_000 && prompt.blocks().len() < MAX_SHORT_BLOCKS + 1000);
+    let prompt = fingerprint(json!({"input": vec![json!({"a": ""}); 400_000]}));
+    assert!(prompt.bytes() == 400_000 && prompt.blocks().len() < MAX_SHORT_BLOCKS + 1000);
+}
+
+#[test]
+fn the_billing_line_is_dropped_where_vllm_drops_it() {
+    let (line, rules) = (|n: u32| format!("x-anthropic-billing-header: cch={n};"), "Be brief. ".repeat(99));
+    let part = |text: &str| json!({"type": "text", "text": text});
+    let system = |content: Value| json!({"messages": [{"role": "system", "content": content}, user("Hi")]});
+    let messages = |system: Value| json!({"system": system, "messages": [user("Hi")]});
+    for (with, without) in [
+        (messages(json!([part(&line(1)), part(&rules)])), messages(json!([part(&rules)]))),
+        (messages(json!(line(2) + "\n" + &rules)), messages(json!(rules))),
+        (system(json!(line(3) + "\n" + &rules)), system(json!(rules))),
+        (system(json!([part(&line(4)), part(&rules)])), system(json!(rules))),
+    ] {
+        assert_eq!(fingerprint(&with), fingerprint(without), "{with}");
+        let kept = Body::parse(with.to_string().as_bytes()).unwrap().fingerprint(None, true).0;
+        assert!(kept.bytes() > fingerprint(with).bytes());
+    }
+    assert_ne!(fingerprint(json!({"messages": [user(line(1))]})), fingerprint(json!({"messages": [user(line(2))]})));
+}
+
+#[test]
+fn every_kind_of_media_weighs_as_an_image_does() {
+    let (data, url) = ("A".repeat(100_000), format!("data:image/png;base64,{}", "A".repeat(100_000)));
+    for part in [
+        json!({"image_url": url}),
+        json!({"input_audio": {"data": data}}),
+        json!({"type": "image_embeds", "image_embeds": data}),
+        json!({"type": "input_video", "input_video": {"data": data}}),
+        json!({"type": "computer_screenshot", "image_url": url}),
+        json!({"type": "something_new", "where": url}),
+    ] {
+        let bytes = fingerprint(json!({"messages": [user(json!([part]))]})).bytes();
+        assert!((MEDIA_BYTES..MEDIA_BYTES + 100).contains(&bytes), "{bytes}");
+    }
+    assert_eq!(fingerprint(json!({"text": "Hi", "image_data": data})).bytes(), MEDIA_BYTES + 2);
+    assert!(fingerprint(json!({"tools": [{"properties": {"image_url": {"type": "string"}}}]})).bytes() < 100);
+}
+
+#[test]
+fn the_first_prompt_of_a_list_is_indexed_and_the_rest_are_load() {
+    for (list, first, rest) in [(json!(["abc", "de", "f"]), json!("abc"), 3), (json!([[1, 2], [3]]), json!([1, 2]), 4)]
+    {
+        let (list, first) = (fingerprint(json!({"prompt": list})), fingerprint(json!({"prompt": first})));
+        assert_eq!((list.blocks(), list.unindexed_bytes()), (first.blocks(), rest));
+    }
 }
 
 #[test]

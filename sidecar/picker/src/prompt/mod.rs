@@ -1,17 +1,22 @@
 //! A prompt as the picker sees it: a chain of hashes, and no text.
 
+mod blocks;
 mod body;
 mod json;
+mod outline;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
     body::Body,
     json::{MAX_DEPTH, MAX_VALUES},
+    outline::Outline,
 };
 
 /// The usual length of a [`Block`]. A block is shorter at the end of a message.
 pub const BLOCK_BYTES: u32 = 512;
+/// An image costs about a thousand tokens, however many bytes encode it.
+const MEDIA_BYTES: u32 = 4096;
 
 /// A piece of a prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +31,9 @@ pub struct Block {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Prompt {
     blocks: Vec<Block>,
+    /// The size of what the engine computes besides: the other prompts of a list, or an upload.
+    #[serde(skip)]
+    unindexed: u32,
 }
 
 impl Prompt {
@@ -37,7 +45,27 @@ impl Prompt {
             end = end.checked_add(bytes)?;
             Some(Block { hash, end })
         });
-        Self { blocks: blocks.collect() }
+        Self { blocks: blocks.collect(), unindexed: 0 }
+    }
+
+    /// Sound or an image, which costs about the same however many bytes encode it.
+    pub fn upload() -> Self {
+        Self { blocks: Vec::new(), unindexed: MEDIA_BYTES }
+    }
+
+    /// This prompt, then a response of so many bytes, then `next`.
+    pub fn continued(&self, response_bytes: u32, next: &Self) -> Self {
+        let last = self.blocks.last().copied().unwrap_or(Block { hash: 0, end: 0 });
+        let starts = std::iter::once(0).chain(next.blocks.iter().map(|block| block.end));
+        let pieces = next.blocks.iter().zip(starts).map(|(block, start)| (block.hash, block.end - start));
+        let added = Self::chain(last.hash, [(0, response_bytes)].into_iter().chain(pieces));
+        let added =
+            added.blocks.iter().map_while(|block| Some(Block { end: block.end.checked_add(last.end)?, ..*block }));
+        Self { blocks: self.blocks.iter().copied().chain(added).collect(), unindexed: next.unindexed }
+    }
+
+    pub(crate) fn unindexed_bytes(&self) -> u32 {
+        self.unindexed
     }
 
     pub fn blocks(&self) -> &[Block] {

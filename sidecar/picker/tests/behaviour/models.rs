@@ -131,3 +131,104 @@ fn a_loaded_adapter_is_preferred_and_then_a_free_slot() {
     assert_eq!(ranked("sql").iter().map(|one| number(one.address)).collect::<Vec<_>>(), [2, 1, 0]);
     assert!(ranked("llama").iter().all(|one| one.terms.contains(&("adapter", 0.0))));
 }
+
+fn two_models(queue: QueueLimits) -> Rig {
+    let mut rig = Rig::with(Config { queue, ..Config::default() }, 2);
+    list(&mut rig, 0, &["big"]);
+    list(&mut rig, 1, &["small", "sql"]);
+    rig
+}
+
+/// Sends a body through the intake, where `big` falls back to `small`.
+fn post(rig: &mut Rig, path: &str, body: &str) -> RequestId {
+    let mut rule = intake::ModelRule::default();
+    (rule.name, rule.fallback, rule.fallback_after) = ("big".into(), Some("small".into()), Some(5 * SECOND));
+    let (rules, mut setting) = ([rule], intake::Setting::default());
+    setting.models = &rules;
+    let raw = intake::Raw { path, body: body.as_bytes(), ..intake::Raw::default() };
+    let (inspected, id) = (intake::Intake::default().inspect(raw, setting, 0), rig.new_id());
+    rig.tell(Input::Arrive { id, request: inspected.prepared.request, details: inspected.details });
+    id
+}
+
+#[test]
+fn sglangs_two_ways_to_name_an_adapter_reach_its_pod() {
+    let mut rig = Rig::new(3);
+    (0..3).for_each(|pod| list(&mut rig, pod, &["s3://m", "sql"][..if pod == 1 { 2 } else { 1 }]));
+    for body in [r#"{"model":"s3://m:sql"}"#, r#"{"model":"s3://m","lora_path":"sql"}"#].repeat(5) {
+        let id = post(&mut rig, "/v1/chat/completions", body);
+        assert_eq!(rig.pod_of(id), 1);
+    }
+}
+
+#[test]
+fn a_model_without_pods_waits_or_is_refused_and_goes_to_no_other() {
+    let mut rig = two_models(QueueLimits::default());
+    rig.set_pool([0]);
+    rig.tell(Input::NamedModels(vec!["named".into()]));
+    for model in ["small", "sql", "named"] {
+        let id = rig.send(ask(model));
+        assert_eq!(rig.refusals[&id].reason, RefusalReason::NoEndpoints);
+    }
+
+    let mut rig = two_models(QueueLimits { empty_pool_wait: 60 * SECOND, ..QueueLimits::default() });
+    rig.set_pool([0]);
+    let id = rig.send(ask("small"));
+    rig.set_pool([0, 2]);
+    rig.wait(10 * SECOND);
+    assert!(rig.is_waiting(id));
+    let others = [(); 4].map(|()| rig.send(ask("big")));
+    assert_eq!(others.map(|id| rig.pod_of(id)), [0; 4], "the new pod may be the other model's");
+    list(&mut rig, 2, &["small"]);
+    assert_eq!(rig.pod_of(id), 2);
+}
+
+#[test]
+fn a_fallback_takes_over_when_there_is_no_sound_pod_or_the_wait_is_long() {
+    let big = |rig: &mut Rig| post(rig, "/v1/completions", r#"{"model":"big","prompt":"Hi"}"#);
+    let mut rig = two_models(QueueLimits::default());
+    let ids = [(); 3].map(|()| big(&mut rig));
+    assert_eq!(ids.map(|id| rig.pod_of(id)), [0; 3]);
+    rig.limit(0, 2);
+    rig.wait(2 * SECOND);
+    let late = big(&mut rig);
+    rig.wait(10 * SECOND);
+    assert_eq!((rig.pod_of(late), rig.routes[&late].waited), (1, 5 * SECOND));
+
+    rig.tell(Event::Refusing { address: address(0), refusing: true });
+    let unserved = big(&mut rig);
+    assert_eq!((rig.pod_of(unserved), rig.changes.len()), (1, 2));
+}
+
+#[test]
+fn a_saturated_model_pays_for_a_full_queue_and_ejection_is_bounded_for_each() {
+    let mut rig = two_models(QueueLimits { max_requests: 10, empty_pool_wait: 60 * SECOND, ..QueueLimits::default() });
+    (0..3).for_each(|_| _ = rig.send(ask("big")));
+    rig.limit(0, 2);
+    rig.wait(2 * SECOND);
+    rig.set_pool([0]);
+    (0..20).for_each(|_| _ = rig.send(ask("big")));
+    let small = rig.send(ask("small"));
+    assert!(rig.is_waiting(small));
+
+    let mut rig = Rig::new(6);
+    (0..6).for_each(|pod| list(&mut rig, pod, &[if pod < 2 { "big" } else { "small" }]));
+    for (model, ending) in [("big", Ending::Failed), ("small", Ending::Served)].repeat(200) {
+        let request = Request { model: Some(model.into()), ..rig.unrelated(100) };
+        rig.run(request, ending);
+    }
+    assert_eq!(rig.ejected(), [0usize; 0]);
+}
+
+#[test]
+fn a_background_response_is_load_until_the_page_no_longer_shows_it() {
+    let mut rig = Rig::new(1);
+    let id = post(&mut rig, "/v1/responses", r#"{"input":"Hi","background":true}"#);
+    rig.end(id, Ending::Served);
+    rig.show(0, page(1, 0, 0.0));
+    rig.wait(60 * SECOND);
+    assert_eq!(rig.in_flight(), [1]);
+    rig.show(0, page(0, 0, 0.0));
+    rig.wait(SECOND);
+    assert_eq!(rig.in_flight(), [0]);
+}

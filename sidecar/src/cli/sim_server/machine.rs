@@ -29,8 +29,8 @@ pub struct Output {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
-    #[error("The prompt and its output take {needed} tokens, and the server takes {capacity}.")]
-    TooLong { needed: u64, capacity: u64 },
+    #[error("The prompt and its output take {needed} tokens, and {limit} holds {capacity}.")]
+    TooLong { needed: u64, limit: &'static str, capacity: u64 },
     #[error("The server holds {MAX_REQUESTS} requests already.")]
     Full,
 }
@@ -84,7 +84,8 @@ impl Machine {
         let mut state = self.state.lock();
         let (needed, capacity) = (job.kv_tokens(), self.options.context_tokens());
         if needed > capacity {
-            return Err(Refusal::TooLong { needed, capacity });
+            let limit = if capacity < self.options.kv_tokens { "the context" } else { "the KV cache" };
+            return Err(Refusal::TooLong { needed, limit, capacity });
         }
         if state.orders.len() >= MAX_REQUESTS {
             return Err(Refusal::Full);

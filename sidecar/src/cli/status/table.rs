@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::observe::telemetry::{Endpoint, Pool};
+use crate::observe::telemetry::{Endpoint, Model, Pool};
 
 const UNKNOWN: &str = "-";
 const COLUMNS: [&str; 9] =
@@ -20,14 +20,30 @@ pub fn render(pool: &Pool) -> String {
     if let Some(problem) = &pool.problem {
         text += &format!("\nProblem: {}", harmless(problem));
     }
+    if pool.models.len() > 1 || pool.models.iter().any(|model| model.ready_pods == 0) {
+        text += &format!("\n\n{}", models(&pool.models).trim_end());
+    }
     if pool.endpoints.is_empty() { text + "\n" } else { format!("{text}\n\n{}", table(&pool.endpoints)) }
+}
+
+fn models(models: &[Model]) -> String {
+    let heading = ["MODEL", "READY-PODS", "IN-FLIGHT", "QUEUED", "OLDEST", "SATURATION"].map(String::from).into();
+    let row = |Model { name, ready_pods, queue, .. }: &Model| {
+        let counts = [*ready_pods, queue.in_flight, queue.requests].map(|count| count.to_string());
+        let figures = [(queue.requests > 0).then(|| seconds(queue.longest_wait_ms)), queue.saturation.map(percent)];
+        [name.to_string()].into_iter().chain(counts).chain(figures.map(|cell| cell.unwrap_or(UNKNOWN.into()))).collect()
+    };
+    columns([heading].into_iter().chain(models.iter().map(row)))
 }
 
 fn table(endpoints: &[Endpoint]) -> String {
     let custom: BTreeSet<_> = endpoints.iter().flat_map(|endpoint| endpoint.custom.keys()).collect();
     let mut heading = Vec::from(COLUMNS.map(String::from));
     heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["REASON".into()]));
-    let rows = [heading].into_iter().chain(endpoints.iter().map(|endpoint| row(endpoint, &custom)));
+    columns([heading].into_iter().chain(endpoints.iter().map(|endpoint| row(endpoint, &custom))))
+}
+
+fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
     let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
 
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -40,7 +56,6 @@ fn table(endpoints: &[Endpoint]) -> String {
 }
 
 fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
-    let percent = |share: f64| format!("{:.0}%", 100.0 * share);
     let identity = [Some(endpoint.name.to_string()), endpoint.address.map(|address| address.to_string())];
     let counts = [endpoint.in_flight, endpoint.waiting, endpoint.running].map(|count| count.map(|n| n.to_string()));
     let shares = [endpoint.kv_usage, endpoint.cache_hit_ratio].map(|share| share.map(percent));
@@ -52,6 +67,10 @@ fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
         .map(|cell| cell.unwrap_or_else(|| UNKNOWN.into()))
         .chain(endpoint.reason.clone().or(no_metrics).or(Some(String::new())))
         .collect()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
 }
 
 fn seconds(ms: u64) -> String {

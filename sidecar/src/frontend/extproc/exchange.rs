@@ -15,7 +15,7 @@ use envoy_types::pb::envoy::{
 };
 use tokio::sync::oneshot;
 use tonic::Status;
-use usher_wire::{Edit, Route, Verdict};
+use usher_wire::{Edit, Route, Steps, Verdict};
 
 use super::{
     args::BodyMode,
@@ -25,6 +25,7 @@ use super::{
     messages::{self, Part},
     upload::Upload,
 };
+use crate::scheduler::Decision;
 
 /// Envoy asks for pieces of at most 64 KiB, with what surrounds them.
 const PIECE_BYTES: usize = 62 << 10;
@@ -159,7 +160,7 @@ impl Exchange {
 
     async fn request_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         let upload = self.upload.insert(Upload {
-            head: messages::head(headers, self.frontend.scheduler.intake().classifier.headers()),
+            head: messages::head(headers, self.frontend.scheduler.rules().intake.classifier.headers()),
             subset: messages::subset(metadata).filter(|_| !self.frontend.args.disable_endpoint_subset_filter),
             declared: messages::header(headers, "content-length").and_then(|length| length.parse().ok()),
             body: Vec::new(),
@@ -203,7 +204,7 @@ impl Exchange {
         let (frontend, shown) = (self.frontend.clone(), if readable { body.clone() } else { Bytes::new() });
         let mut arrival = frontend.scheduler.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
         arrival.tracked.request.subset = subset;
-        if !duplex && arrival.tracked.asked_model == arrival.tracked.request.model {
+        if !duplex && !arrival.may_be_edited() {
             // The gateway has its own copy.
             body = Bytes::new();
         }
@@ -211,13 +212,13 @@ impl Exchange {
         let (mut guard, verdict) = RequestGuard::arrive(frontend.scheduler.clone(), id, arrival, self.response_mode);
         drop(share);
         match self.wait(verdict).await? {
-            Some(Verdict::Route(mut route)) => {
-                guard.depart(&mut route);
+            Some(Decision { verdict: Verdict::Route(mut route), steps }) => {
+                guard.depart(&mut route, &steps);
                 self.guard = Some(guard);
                 let _share = frontend.budget.take(body.len());
-                self.route(route, body.into(), declared, seen).await
+                self.route(route, steps, body.into(), declared, seen).await
             }
-            Some(Verdict::Refuse(refusal)) => {
+            Some(Decision { verdict: Verdict::Refuse(refusal), .. }) => {
                 drop(body);
                 self.outbox.send(messages::refusal(&refusal)).await?;
                 self.ignore_the_rest().await
@@ -227,7 +228,7 @@ impl Exchange {
     }
 
     /// `None` if the gateway has given up and answered the client itself.
-    async fn wait(&mut self, mut verdict: oneshot::Receiver<Verdict>) -> Result<Option<Verdict>, Stop> {
+    async fn wait(&mut self, mut verdict: oneshot::Receiver<Decision>) -> Result<Option<Decision>, Stop> {
         loop {
             tokio::select! {
                 biased;
@@ -242,27 +243,35 @@ impl Exchange {
         }
     }
 
-    async fn route(&mut self, route: Route, mut body: Vec<u8>, declared: Option<u64>, seen: Seen) -> Result<(), Stop> {
+    async fn route(
+        &mut self,
+        route: Route,
+        mut steps: Steps,
+        mut body: Vec<u8>,
+        declared: Option<u64>,
+        seen: Seen,
+    ) -> Result<(), Stop> {
         let destinations: Vec<_> =
             route.destinations.split(',').take(self.frontend.args.grpc_destinations.into()).collect();
         let destinations = destinations.join(",");
         let edit = route.edit.filter(|edit| body.get(edit.start..edit.end).is_some());
-        let mut length = None;
         if let Some(Edit { start, end, text }) = &edit {
             body.splice(*start..*end, text.bytes());
             // With a stale length the endpoint would get a cut body.
-            length = declared.map(|declared| (declared + text.len() as u64).saturating_sub((end - start) as u64));
+            if let Some(declared) = declared {
+                steps.set_header("content-length", (declared + text.len() as u64).saturating_sub((end - start) as u64));
+            }
         }
         match (self.request_mode, seen) {
             (BodyMode::Buffered, Seen::Body { .. }) => {
-                self.outbox.send(Part::RequestBody.route(&destinations, length, edit.map(|_| body))).await
+                self.outbox.send(Part::RequestBody.route(&destinations, &steps, edit.map(|_| body))).await
             }
             // Trailers without a body: the headers have been answered, and only the metadata can still be set.
             (BodyMode::Buffered, Seen::Trailers) => {
-                self.outbox.send(Part::RequestTrailers.route(&destinations, None, None)).await
+                self.outbox.send(Part::RequestTrailers.route(&destinations, &Steps::default(), None)).await
             }
             (mode, _) => {
-                self.outbox.send(Part::RequestHeaders.route(&destinations, length, None)).await?;
+                self.outbox.send(Part::RequestHeaders.route(&destinations, &steps, None)).await?;
                 let end_of_stream = seen == Seen::Body { end_of_stream: true };
                 if end_of_stream || !body.is_empty() {
                     self.pass(Part::RequestBody, mode, HttpBody { body, end_of_stream, ..HttpBody::default() }).await?;

@@ -4,10 +4,10 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use tokio::sync::oneshot;
 use usher_picker::{Ending, RequestId};
-use usher_wire::{ResponseTracker, Route, Verdict};
+use usher_wire::{ResponseTracker, Route, Steps};
 
 use super::args::BodyMode;
-use crate::scheduler::{Arrival, Finish, Scheduler};
+use crate::scheduler::{Arrival, Decision, Finish, Scheduler};
 
 #[derive(Debug)]
 pub struct RequestGuard {
@@ -20,6 +20,7 @@ pub struct RequestGuard {
     /// A body to give the client in place of the endpoint's.
     replacement: Option<String>,
     response: ResponseTracker,
+    reports_id: bool,
 }
 
 impl RequestGuard {
@@ -29,7 +30,7 @@ impl RequestGuard {
         id: RequestId,
         arrival: Arrival,
         response_mode: BodyMode,
-    ) -> (Self, oneshot::Receiver<Verdict>) {
+    ) -> (Self, oneshot::Receiver<Decision>) {
         let (now, (sender, verdict)) = (Instant::now(), oneshot::channel());
         // The scheduler takes the sender only if the request has to wait.
         let mut sender = Some(sender);
@@ -40,10 +41,14 @@ impl RequestGuard {
         });
         deliver(sender, at_once);
         let (replacement, response) = Default::default();
-        (Self { scheduler, id, response_mode, sent: now, departed: false, replacement, response }, verdict)
+        (
+            Self { scheduler, id, response_mode, sent: now, departed: false, replacement, response, reports_id: false },
+            verdict,
+        )
     }
 
-    pub fn depart(&mut self, route: &mut Route) {
+    pub fn depart(&mut self, route: &mut Route, steps: &Steps) {
+        self.reports_id = steps.reports_id;
         (self.sent, self.departed) = (Instant::now(), true);
         self.response = ResponseTracker::new(route.read_usage);
         self.replacement = route.reply.take();
@@ -60,6 +65,10 @@ impl RequestGuard {
 
     pub fn response_chunk(&mut self, chunk: &[u8]) {
         let is_first = self.response.chunk(chunk.len(), |range| &chunk[range]);
+        if let Some(response_id) = self.reports_id.then(|| self.response.response_id()).flatten() {
+            self.scheduler.response_id(self.id, response_id);
+            self.reports_id = false;
+        }
         if is_first && self.response_mode != BodyMode::Buffered {
             self.scheduler.first_byte(self.id, self.sent.elapsed(), Instant::now());
         }

@@ -15,7 +15,7 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal};
+use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal, Steps};
 
 use super::args::BodyMode;
 
@@ -97,11 +97,17 @@ impl Part {
     }
 
     /// Names the endpoints in both places, since a gateway may read either. `body` replaces a buffered one.
-    pub fn route(self, destinations: &str, length: Option<u64>, body: Option<Vec<u8>>) -> ProcessingResponse {
+    pub fn route(self, destinations: &str, steps: &Steps, body: Option<Vec<u8>>) -> ProcessingResponse {
         let mut set_headers = vec![set(DESTINATION_HEADER, destinations)];
-        set_headers.extend(length.map(|length| set("content-length", length.to_string())));
+        let mut remove_headers = Vec::new();
+        for (name, value) in &steps.headers {
+            match value {
+                Some(value) => set_headers.push(set(name, value.as_str())),
+                None => remove_headers.push(name.clone()),
+            }
+        }
         let changes = CommonResponse {
-            header_mutation: Some(HeaderMutation { set_headers, remove_headers: Vec::new() }),
+            header_mutation: Some(HeaderMutation { set_headers, remove_headers }),
             body_mutation: body.map(|body| BodyMutation { mutation: Some(Mutation::Body(body)) }),
             // A route may match on the header.
             clear_route_cache: true,

@@ -9,13 +9,13 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use usher_wire::{Answer, Call, CallKind, EncodedSettings, POLL_PERIOD, Verdict};
+use usher_wire::{Answer, ById, Call, CallKind, EncodedSettings, POLL_PERIOD, Steps, Verdict};
 
 use super::sessions::Sessions;
 use crate::{
     base::{fault::Fault, offload},
     envoy::Dir,
-    scheduler::Scheduler,
+    scheduler::{Decision, Scheduler},
 };
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
@@ -34,6 +34,7 @@ pub struct Frontend {
 #[derive(Debug, Default)]
 pub struct Outgoing {
     pub answer: Answer,
+    steps: ById<Steps>,
     settings: Option<Arc<EncodedSettings>>,
 }
 
@@ -50,15 +51,15 @@ impl Frontend {
 
     /// Even the answer to a call that cannot be read shows this sidecar's version.
     pub(super) async fn answer(&self, frame: Bytes, clock: impl Fn() -> Instant) -> Outgoing {
-        let decoded = self.garbled.lock().observe(Call::decode(&frame));
-        if decoded.as_ref().is_none_or(|(call, _)| matches!(call.errand, CallKind::Heartbeat(_))) {
+        let decoded = self.garbled.lock().observe(Call::decode_in_full(&frame));
+        if decoded.as_ref().is_none_or(|(call, ..)| matches!(call.errand, CallKind::Heartbeat(_))) {
             self.has_called.send_if_modified(|has_called| !std::mem::replace(has_called, true));
         }
-        let Some((call, body)) = decoded else { return Outgoing::default() };
+        let Some((call, findings, body)) = decoded else { return Outgoing::default() };
         let (mut verdicts, mailbox) = {
             let (mut sessions, now) = (self.sessions.lock(), clock());
             let session = sessions.of(call.vm, now);
-            (session.receive(&call, &self.scheduler, now), session.mailbox.clone())
+            (session.receive(&call, &findings, &self.scheduler, now), session.mailbox.clone())
         };
         let fits = |settings: &EncodedSettings| {
             settings.as_bytes().len() <= SMALL_SETTINGS_BYTES || matches!(call.errand, CallKind::Heartbeat(_))
@@ -76,7 +77,10 @@ impl Frontend {
             CallKind::Poll { .. } => verdicts.extend(mailbox.collect(POLL_PERIOD).await),
             CallKind::Heartbeat(_) | CallKind::Report => {}
         }
-        Outgoing { answer: Answer { seq: call.seq, verdicts, directions: None }, settings }
+        let split = |(id, Decision { verdict, steps })| ((id, verdict), (id, steps));
+        let (verdicts, mut steps): (_, ById<Steps>) = verdicts.into_iter().map(split).unzip();
+        steps.retain(|(_, steps)| !steps.is_empty());
+        Outgoing { answer: Answer { seq: call.seq, verdicts, directions: None }, steps, settings }
     }
 
     /// Releases the requests of VMs that are gone. Returns the generation of the filter if one of its VMs has trapped.
@@ -108,7 +112,7 @@ impl Outgoing {
         };
         let bytes = self.answer.verdicts.iter().map(response_bytes).sum::<usize>()
             + self.settings.as_ref().map_or(0, |settings| settings.as_bytes().len());
-        let encode = move || self.answer.encode_with(self.settings.as_deref());
+        let encode = move || self.answer.encode_in_full(self.settings.as_deref(), &self.steps);
         offload::if_large(bytes, encode).await.unwrap_or_default()
     }
 }

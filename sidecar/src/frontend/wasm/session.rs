@@ -11,9 +11,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
-use usher_wire::{Call, CallKind, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{ById, Call, CallKind, Finding, Heartbeat, Phase, Report, Verdict};
 
-use crate::scheduler::{Arrival, Finish, Scheduler};
+use crate::scheduler::{Arrival, Decision, Finish, Scheduler};
 
 #[derive(Debug)]
 pub struct Session {
@@ -48,13 +48,13 @@ enum Stage {
 /// Verdicts on requests that had to wait, until the VM says that it has them.
 #[derive(Debug, Default)]
 pub struct Mailbox {
-    verdicts: Mutex<BTreeMap<u64, Verdict>>,
+    verdicts: Mutex<BTreeMap<u64, Decision>>,
     delivered: Notify,
 }
 
 impl Mailbox {
     /// All the verdicts, as soon as there are any or `patience` runs out.
-    pub async fn collect(&self, patience: Duration) -> Vec<(u64, Verdict)> {
+    pub async fn collect(&self, patience: Duration) -> ById<Decision> {
         let delivered = self.delivered.notified();
         if self.verdicts.lock().is_empty() {
             let _ = tokio::time::timeout(patience, delivered).await;
@@ -74,13 +74,25 @@ impl Session {
     }
 
     /// Applies all of a call but its ask, and answers for any waiting request that this session does not know.
-    pub fn receive(&mut self, call: &Call, scheduler: &Scheduler, now: Instant) -> Vec<(u64, Verdict)> {
+    pub fn receive(
+        &mut self,
+        call: &Call,
+        findings: &[(u64, Finding)],
+        scheduler: &Scheduler,
+        now: Instant,
+    ) -> ById<Decision> {
         self.last_heard = now;
+        // Before the reports, which may end their requests.
+        for (id, finding) in findings {
+            if let Finding::ResponseId(response_id) = finding {
+                scheduler.response_id(self.name(*id), response_id);
+            }
+        }
         let mut unknown = Vec::new();
         for report in &call.reports {
             if self.report(call.seq, report, scheduler, now) == Some(Stage::Expected) && report.phase == Phase::Waiting
             {
-                unknown.push((report.id, Verdict::Unknown));
+                unknown.push((report.id, Verdict::Unknown.into()));
             }
         }
         match &call.errand {
@@ -96,10 +108,10 @@ impl Session {
     }
 
     /// If the request is known already, its verdict is on its way or no longer wanted.
-    pub fn ask(&mut self, seq: u64, id: u64, arrival: Arrival, scheduler: &Scheduler, now: Instant) -> Verdict {
+    pub fn ask(&mut self, seq: u64, id: u64, arrival: Arrival, scheduler: &Scheduler, now: Instant) -> Decision {
         match self.track(seq, id) {
             Some(tracked) if tracked.stage == Stage::Expected => tracked.stage = Stage::Asked,
-            _ => return Verdict::Wait,
+            _ => return Verdict::Wait.into(),
         }
         scheduler.arrive(self.name(id), arrival, now, || {
             let mailbox = self.mailbox.clone();

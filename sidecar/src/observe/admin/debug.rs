@@ -25,6 +25,7 @@ struct Endpoints {
     #[serde(flatten)]
     pool: Pool,
     totals: Totals,
+    notes: Vec<&'static str>,
 }
 
 pub async fn answer(state: &State, call: Call) -> Answer {
@@ -42,5 +43,5 @@ pub async fn answer(state: &State, call: Call) -> Answer {
 
 fn endpoints(state: &State) -> Endpoints {
     let gateway = rustix::system::uname().nodename().to_string_lossy().into();
-    Endpoints { gateway, pool: state.pool(), totals: state.telemetry.totals() }
+    Endpoints { gateway, pool: state.pool(), totals: state.telemetry.totals(), notes: state.telemetry.notes() }
 }

@@ -45,14 +45,14 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
         return Err(Problem::invalid("send the body of the request that is to be explained"));
     }
     let header = |name: &str| Some((name.into(), call.headers.get(name)?.to_str().ok()?.into()));
-    let headers = state.scheduler.intake().classifier.headers().filter_map(header).collect();
+    let headers = state.scheduler.rules().intake.classifier.headers().filter_map(header).collect();
     let (head, size) = (Head { method: "POST".into(), path, request_id: String::new(), headers }, body.len() as u64);
-    let Some(arrival) = state.scheduler.read(head, body, size, false).await else {
+    let Some(mut arrival) = state.scheduler.read(head, body, size, false).await else {
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sidecar is stopping"));
     };
 
+    let Explanation { candidates, would_wait, refusal, prompt_tokens } = state.scheduler.explain(&mut arrival);
     let (request, asked_model) = (arrival.tracked.request, arrival.tracked.asked_model);
-    let Explanation { candidates, would_wait, refusal, prompt_tokens } = state.scheduler.explain(&request);
     let best = candidates.first().filter(|_| refusal.is_none());
     let (verdict, why) = match (refusal, best) {
         (Some(refusal), _) => ("refuse", refusal.reason.message().into()),
@@ -64,7 +64,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
     Ok(json(&json!({
         "verdict": verdict,
         "why": why,
-        "note": (request.prompt.bytes() == 0).then_some(note),
+        "note": (request.prompt.bytes() == 0).then_some(note).or(state.telemetry.note_on(&arrival.tracked.outline)),
         "pod": best.map(|best| &best.name),
         "endpoint": best.map(|best| best.address),
         "refusal": refusal.map(|refusal| refusal.reason.code()),
@@ -93,6 +93,7 @@ fn pick(record: &Record) -> Value {
         "status": record.status,
         "slow": record.is_slow(),
         "why": record.why(),
+        "note": record.note,
         "refusal": record.refusal.map(|reason| reason.code()),
         "unpicked": record.fallback.map(|reason| reason.code()),
         "pod": record.server().map(|server| &server.name),

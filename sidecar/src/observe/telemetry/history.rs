@@ -65,11 +65,18 @@ impl Search {
 }
 
 impl History {
-    pub fn remember(&mut self, id: RequestId, tracked: &RequestState, finish: &Finish) -> &Record {
-        let record = match self.make_room().and_then(Arc::into_inner) {
+    pub fn remember(
+        &mut self,
+        id: RequestId,
+        tracked: &RequestState,
+        finish: &Finish,
+        note: Option<&'static str>,
+    ) -> &Record {
+        let mut record = match self.make_room().and_then(Arc::into_inner) {
             Some(forgotten) => forgotten.recycle(id, tracked, finish),
             None => Record::new(id, tracked, Some(finish)),
         };
+        record.note = note;
         self.recent.push_back_mut(Arc::new(record))
     }
 
@@ -104,7 +111,7 @@ mod tests {
 
     fn send(history: &mut History, request_id: &str, waited_ms: u64, ending: Ending) {
         let tracked = RequestState { request_id: request_id.into(), ..tracked(vec![candidate(1, 0, &[])], waited_ms) };
-        history.remember(ID, &tracked, &finish(ending, 200));
+        history.remember(ID, &tracked, &finish(ending, 200), None);
     }
 
     fn count(history: &History, request_id: Option<&str>) -> usize {

@@ -5,12 +5,16 @@
 
 mod cardinality;
 mod compat;
+mod divergence;
+mod endpoint;
 mod exposition;
 mod figures;
 mod histogram;
 mod history;
+mod models;
 mod native;
 mod pool;
+mod queue;
 mod reason;
 mod record;
 
@@ -25,18 +29,22 @@ use std::{
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use serde::Serialize;
-use usher_picker::RequestId;
+use usher_picker::{RequestId, prompt::Outline};
 
 use self::{
     compat::{Compat, Names},
+    divergence::Divergence,
     exposition::Exposition,
     history::History,
     native::Native,
 };
 pub use self::{
+    endpoint::Endpoint,
     history::Search,
+    models::Model,
     native::Totals,
-    pool::{Endpoint, Pool, Queue},
+    pool::Pool,
+    queue::Queue,
     reason::why_first,
     record::{Record, clip, milliseconds},
 };
@@ -67,13 +75,15 @@ struct Stats {
     native: Native,
     compat: Option<Compat>,
     history: History,
+    divergence: Divergence,
 }
 
 impl Telemetry {
     /// `pool_name` is the name of the InferencePool, if there is one.
     pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
         let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
-        let stats = Stats { native: Native::default(), compat, history: History::default() };
+        let stats =
+            Stats { native: Native::default(), compat, history: History::default(), divergence: Divergence::default() };
         Arc::new(Self {
             stats: Mutex::new(stats),
             pool: Mutex::default(),
@@ -88,7 +98,7 @@ impl Telemetry {
 
     /// Sets the pool's gauges, and which models are known to be real.
     pub fn refresh(&self, pool: Pool) {
-        let (listed, now) = (Arc::new(pool.models()), Instant::now());
+        let (listed, now) = (Arc::new(pool.model_names()), Instant::now());
         *self.pool.lock() = Arc::new(pool);
         // The old list may be long, so it is freed here and not under the lock of the stats.
         let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
@@ -111,11 +121,24 @@ impl Telemetry {
         native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
+        models::with_requests(&pool.models, &pool.bases, scheduler)
+            .iter()
+            .for_each(|model| models::write(&mut out, model));
         if let Some(compat) = compat {
             let open = compat.count_in_flight(scheduler.requests().iter().map(|(_, tracked)| &**tracked));
             compat.write(&mut out, &open, &pool, &queue, &native.pick_time);
         }
         out.text()
+    }
+
+    /// What the traffic shows that an operator can mend.
+    pub fn notes(&self) -> Vec<&'static str> {
+        self.stats.lock().divergence.notes().collect()
+    }
+
+    /// The same for one request.
+    pub fn note_on(&self, outline: &Outline) -> Option<&'static str> {
+        self.stats.lock().divergence.of(outline)?.map(divergence::Part::note)
     }
 
     pub fn totals(&self) -> Totals {
@@ -137,8 +160,9 @@ impl Observer for Telemetry {
     }
 
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish) {
-        let Stats { native, compat, history } = &mut *self.stats.lock();
-        let record = history.remember(id, tracked, finish);
+        let Stats { native, compat, history, divergence } = &mut *self.stats.lock();
+        let note = divergence.observe(&tracked.outline).map(divergence::Part::note);
+        let record = history.remember(id, tracked, finish, note);
         native.count(tracked, record);
         if let Some(compat) = compat {
             compat.count(tracked, finish, record);

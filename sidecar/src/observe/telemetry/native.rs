@@ -8,10 +8,12 @@ use usher_wire::Fallback;
 
 use super::{
     cardinality::{CardinalityLimiter, Key},
+    endpoint::{Endpoint, State},
     exposition::Exposition,
     figures::{Figures, Names},
     histogram::{Histogram, LATENCY, PICK_TIME, SHARE},
-    pool::{Endpoint, Pool, Queue, State},
+    pool::Pool,
+    queue::Queue,
     record::{Outcome, Record, milliseconds},
 };
 use crate::scheduler::RequestState;

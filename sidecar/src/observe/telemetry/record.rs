@@ -90,6 +90,8 @@ pub struct Record {
     pub status: Option<u16>,
     pub chunks: u32,
     pub usage: Usage,
+    /// What the request's client could mend.
+    pub note: Option<&'static str>,
 }
 
 impl Record {
@@ -130,6 +132,7 @@ impl Record {
             status,
             chunks: outcome.chunks,
             usage: outcome.usage,
+            note: None,
         }
     }
 

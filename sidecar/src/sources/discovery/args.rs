@@ -9,7 +9,7 @@ use super::{entry::Entry, pool::Group};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize)]
 #[group(skip)]
-#[command(group = ArgGroup::new("source").required(true))]
+#[command(group = ArgGroup::new("source"))]
 pub struct Args {
     /// A fixed list of model servers. A name gives one endpoint for each of its addresses
     #[arg(long, group = "source", value_name = "HOST:PORT,...", value_delimiter = ',', help_heading = HEADING)]
@@ -35,7 +35,7 @@ pub struct Args {
 
     /// The namespace of the pods and the pool [default: $NAMESPACE, else that of the Kubernetes credentials]
     #[arg(long, value_name = "NAMESPACE", value_parser = object_name, help_heading = HEADING)]
-    pool_namespace: Option<String>,
+    pub(super) pool_namespace: Option<String>,
 
     /// The API group of the InferencePool
     #[arg(long, value_name = "GROUP", value_enum, default_value_t, help_heading = HEADING)]
@@ -47,6 +47,13 @@ const HEADING: &str = "Source of endpoints";
 impl Args {
     pub fn fixed(addresses: &[SocketAddr]) -> Self {
         Self { endpoints: addresses.iter().copied().map(Entry::from).collect(), ..Self::default() }
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.endpoints.is_empty()
+            || self.endpoints_file.is_some()
+            || self.endpoint_selector.is_some()
+            || self.pool_name.is_some()
     }
 
     /// Names the pool alike on all its replicas, and no other pool.
@@ -85,14 +92,14 @@ impl fmt::Display for Args {
 }
 
 /// The API server judges the syntax. It would accept an empty selector, which is more likely an unset variable.
-fn selector(text: &str) -> Result<String, &'static str> {
+pub(super) fn selector(text: &str) -> Result<String, &'static str> {
     match text.trim() {
         "" => Err("an empty selector would match every pod: give labels, such as app=vllm"),
         selector => Ok(selector.into()),
     }
 }
 
-fn object_name(text: &str) -> Result<String, &'static str> {
+pub(super) fn object_name(text: &str) -> Result<String, &'static str> {
     let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     if text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.bytes().all(allowed) {
         Ok(text.into())
@@ -131,7 +138,6 @@ mod tests {
     #[test]
     fn a_mistake_is_refused_with_its_cause() {
         for (line, cause) in [
-            ("", "--endpoints-file"),
             ("--endpoints a:1 --pool-name p", "cannot be used with"),
             ("--endpoint-selector a=b", "--endpoint-target-ports"),
             ("--endpoint-selector= --endpoint-target-ports 1", "every pod"),

@@ -119,13 +119,8 @@ impl Host {
     }
 
     fn members(&self) -> Vec<Member> {
-        let member = |address, excluded| Member {
-            name: self.entry.name().clone(),
-            address,
-            incarnation: 0,
-            node: None,
-            excluded,
-        };
+        let member =
+            |address, excluded| Member { name: self.entry.name().clone(), address, excluded, ..Member::default() };
         if self.addresses.is_empty() {
             return vec![member(None, self.failure.clone())];
         }

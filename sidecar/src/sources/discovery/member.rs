@@ -12,7 +12,7 @@ pub struct Listing {
 }
 
 /// One port of one pod, or one address of a list.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
     /// `namespace/name` for a pod, else the entry as the user wrote it.
     pub name: Arc<str>,
@@ -22,6 +22,8 @@ pub struct Member {
     pub node: Option<Arc<str>>,
     /// Why the member may get no requests. Always set if there is no address.
     pub excluded: Option<String>,
+    /// Which of the gateway's sources lists it.
+    pub source: usize,
 }
 
 impl Member {

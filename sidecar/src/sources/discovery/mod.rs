@@ -6,51 +6,65 @@ mod cluster;
 mod entry;
 mod list;
 mod member;
+mod merge;
 mod pod;
 mod pool;
 mod publisher;
+mod spec;
 
 use tokio::sync::watch;
 
 pub use self::{
     args::Args,
     member::{Listing, Member},
+    spec::PoolSpec,
 };
 use self::{change_log::Unit, pod::Selection, publisher::Publisher};
 use crate::base::kubernetes::{self, Cluster, Events};
 
-/// A source, which runs for as long as the program.
+/// The sources, which run for as long as the program.
 #[derive(Clone, Debug)]
 pub struct Discovery {
     pub listing: watch::Receiver<Listing>,
-    /// Present if the source is a Kubernetes one.
-    pub cluster: Option<Cluster>,
+    /// For each source, if it is a Kubernetes one.
+    pub clusters: Vec<Option<Cluster>>,
 }
 
-/// Starts following the source. Only a mistake in the settings is an error: whatever may mend by itself, such as an
+/// Starts following the sources. Only a mistake in the settings is an error: whatever may mend by itself, such as an
 /// API server that is down, is a [`Listing::problem`].
-pub async fn start(args: &Args) -> anyhow::Result<Discovery> {
-    let (publisher, listing) = Publisher::new(args.to_string());
-    let mut cluster = None;
+pub async fn start(sources: &[Args]) -> anyhow::Result<Discovery> {
+    let (mut listings, mut clusters) = (Vec::new(), Vec::new());
+    for args in sources {
+        let (publisher, listing) = Publisher::new(args.to_string());
+        clusters.push(follow(args, publisher).await?);
+        listings.push(listing);
+    }
+    let listing = if let [only] = &listings[..] { only.clone() } else { merge::merge(listings) };
+    let cluster = clusters.iter().flatten().next();
+    let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
+    let events = cluster.and_then(|cluster| Events::on_own_pod(&cluster.client));
+    tokio::spawn(change_log::announce(listing.clone(), unit, events));
+    Ok(Discovery { listing, clusters })
+}
+
+async fn follow(args: &Args, publisher: Publisher) -> anyhow::Result<Option<Cluster>> {
     if let Some(path) = &args.endpoints_file {
         tokio::spawn(list::follow_file(list::File::open(path)?, publisher));
-    } else if !args.endpoints.is_empty() {
-        tokio::spawn(list::follow(args.endpoints.clone(), publisher));
-    } else {
-        let client = kubernetes::client().await?;
-        let cluster = cluster.insert(Cluster { namespace: args.namespace(client.default_namespace()), client }).clone();
-        match (args.pool_name.clone(), args.endpoint_selector.clone()) {
-            (Some(name), _) => tokio::spawn(cluster::follow_pool(cluster, args.pool_group, name, publisher)),
-            (None, Some(labels)) => {
-                let selection = Selection::new(labels, args.endpoint_target_ports.clone());
-                tokio::spawn(cluster::follow_pods(cluster, selection, publisher))
-            }
-            (None, None) => anyhow::bail!("no source of endpoints was given"),
-        };
+        return Ok(None);
     }
-
-    let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
-    let events = cluster.as_ref().and_then(|cluster| Events::on_own_pod(&cluster.client));
-    tokio::spawn(change_log::announce(listing.clone(), unit, events));
-    Ok(Discovery { listing, cluster })
+    if !args.endpoints.is_empty() {
+        tokio::spawn(list::follow(args.endpoints.clone(), publisher));
+        return Ok(None);
+    }
+    let client = kubernetes::client().await?;
+    let cluster = Cluster { namespace: args.namespace(client.default_namespace()), client };
+    match (args.pool_name.clone(), args.endpoint_selector.clone()) {
+        (Some(name), _) => tokio::spawn(cluster::follow_pool(cluster.clone(), args.pool_group, name, publisher)),
+        (None, Some(labels)) => {
+            let selection = Selection::new(labels, args.endpoint_target_ports.clone());
+            tokio::spawn(cluster::follow_pods(cluster.clone(), selection, publisher))
+        }
+        (None, None) => anyhow::bail!("no source of endpoints was given"),
+    };
+    Ok(Some(cluster))
 }

@@ -81,6 +81,7 @@ impl Pod {
                 incarnation: self.incarnation,
                 node: self.node.clone(),
                 excluded: self.unfit.map(String::from).or(inactive),
+                ..Member::default()
             }
         })
     }

@@ -44,7 +44,7 @@ impl Publisher {
     }
 }
 
-fn exclude_duplicates(members: &mut [Member]) {
+pub(super) fn exclude_duplicates(members: &mut [Member]) {
     let mut owners = HashMap::new();
     for member in members {
         let Some(address) = member.eligible() else { continue };
@@ -62,7 +62,7 @@ mod tests {
 
     fn member(name: &str, excluded: Option<&str>) -> Member {
         let address = "10.0.0.1:80".parse().ok();
-        Member { name: name.into(), address, incarnation: 0, node: None, excluded: excluded.map(Into::into) }
+        Member { name: name.into(), address, excluded: excluded.map(Into::into), ..Member::default() }
     }
 
     #[test]

@@ -1,35 +1,32 @@
-//! InferenceObjectives and InferenceModelRewrites: follows those that refer to the pool, and adds them to the rules of
-//! the config file.
+//! InferenceObjectives and InferenceModelRewrites: follows those that refer to the pool.
 
 mod object;
 mod rule_set;
 mod sources;
 
-use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{sync::watch, time::Instant};
 
-use self::{object::Pool, rule_set::RuleSet, sources::Sources};
-use crate::{base::kubernetes::Cluster, scheduler::Scheduler, sources::discovery};
+pub use self::rule_set::RuleSet;
+use self::{object::Pool, sources::Sources};
+use crate::{base::kubernetes::Cluster, sources::discovery};
 
 /// How often to look for definitions that have been installed or removed.
 const SURVEY_PERIOD: Duration = Duration::from_secs(10);
 const SURVEY_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
-/// Starts following the objects, and waits a while for the first list: a replica that was ready before it knew the
-/// rewrites would send model names that no pod has. Without an InferencePool there is nothing that an object could
-/// refer to.
-pub async fn load(scheduler: Arc<Scheduler>, source: discovery::Args, cluster: Option<Cluster>) {
-    let Some((name, cluster)) = source.pool_name().zip(cluster) else { return };
+/// Starts following the objects, which are `None` until their first list. Without an InferencePool there is nothing
+/// that an object could refer to.
+pub fn start(source: &discovery::Args, cluster: Option<Cluster>) -> Option<watch::Receiver<Option<RuleSet>>> {
+    let (name, cluster) = source.pool_name().zip(cluster)?;
     let pool = Pool { group: source.pool_group(), name: name.into() };
-    let (loading, loaded) = oneshot::channel();
-    tokio::spawn(follow(scheduler, Sources::new(cluster, pool), loading));
-    let _ = tokio::time::timeout(LONGEST_WAIT, loaded).await;
+    let (sender, rules) = watch::channel(None);
+    tokio::spawn(follow(Sources::new(cluster, pool), sender));
+    Some(rules)
 }
 
-async fn follow(scheduler: Arc<Scheduler>, mut sources: Sources, loading: oneshot::Sender<()>) -> Infallible {
-    let (from_file, mut loading) = (scheduler.intake(), Some(loading));
+async fn follow(mut sources: Sources, sender: watch::Sender<Option<RuleSet>>) -> Infallible {
     let (mut skipped, mut next_survey) = (BTreeSet::new(), Instant::now());
     loop {
         if Instant::now() >= next_survey {
@@ -40,19 +37,9 @@ async fn follow(scheduler: Arc<Scheduler>, mut sources: Sources, loading: onesho
             for (object, cause) in rules.skipped.difference(&skipped) {
                 tracing::warn!(object, cause, "object skipped");
             }
-            apply(&scheduler, &rules, &from_file);
-            skipped = rules.skipped;
-            loading.take();
+            skipped.clone_from(&rules.skipped);
+            sender.send_replace(Some(rules));
         }
         let _ = tokio::time::timeout_at(next_survey, sources.changed()).await;
-    }
-}
-
-fn apply(scheduler: &Scheduler, rules: &RuleSet, from_file: &usher_picker::intake::Intake) {
-    let intake = rules.added_to(from_file);
-    if intake != *scheduler.intake() {
-        let (objectives, rewrites) = (intake.classifier.objectives.len(), intake.rewrites.len());
-        scheduler.set_intake(intake);
-        tracing::info!(objectives, rewrites, "rules changed");
     }
 }

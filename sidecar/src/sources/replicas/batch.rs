@@ -1,9 +1,12 @@
 //! What replicas tell each other: one entry of the stream is a version byte and a [`Batch`] in postcard's encoding.
+//! [`Extras`] may follow, which replicas that do not know them ignore.
 
 use std::{net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use usher_picker::{Ending, Prompt, Usage};
+
+use crate::scheduler::StoredResponse;
 
 /// Changes with any change to the encoding, which includes that of the picker's types in it.
 pub const VERSION: u8 = 1;
@@ -18,6 +21,11 @@ pub struct Batch {
     pub changes: Vec<Change>,
     /// Every request that the replica has open after these changes. It makes up for batches that were lost.
     pub in_flight: Option<Vec<Load>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Extras {
+    pub stored: Vec<StoredResponse>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,18 +64,23 @@ pub enum Unreadable {
 }
 
 impl Batch {
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self, extras: &Extras) -> Vec<u8> {
         // These types always serialise; if one did not, readers would skip the empty entry.
-        postcard::to_extend(self, vec![VERSION]).unwrap_or_default()
+        let entry = postcard::to_extend(self, vec![VERSION]).unwrap_or_default();
+        if *extras == Extras::default() { entry } else { postcard::to_extend(extras, entry).unwrap_or_default() }
     }
 
-    pub fn decode(entry: &[u8]) -> Result<Self, Unreadable> {
-        let batch: Option<Self> = match entry {
-            [VERSION, rest @ ..] if entry.len() <= MAX_BYTES => postcard::from_bytes(rest).ok(),
+    pub fn decode(entry: &[u8]) -> Result<(Self, Extras), Unreadable> {
+        let parts: Option<(Self, _)> = match entry {
+            [VERSION, rest @ ..] if entry.len() <= MAX_BYTES => postcard::take_from_bytes(rest).ok(),
             [] | [VERSION, ..] => None,
             [other, ..] => return Err(Unreadable::Version(*other)),
         };
-        batch.filter(|batch| batch.changes.iter().all(Change::is_sound)).ok_or(Unreadable::Malformed)
+        let (batch, rest) =
+            parts.filter(|(batch, _)| batch.changes.iter().all(Change::is_sound)).ok_or(Unreadable::Malformed)?;
+        let mut extras: Extras = postcard::from_bytes(rest).unwrap_or_default();
+        extras.stored.retain(|response| is_sound(&response.prompt));
+        Ok((batch, extras))
     }
 }
 
@@ -80,11 +93,14 @@ impl Change {
         }
     }
 
-    /// The picker relies on what [`Prompt::chain`] guarantees, and a decoded prompt has not been through that.
     fn is_sound(&self) -> bool {
-        let Self::Assigned { prompt, .. } = self else { return true };
-        std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end)).is_sorted_by(|a, b| a < b)
+        !matches!(self, Self::Assigned { prompt, .. } if !is_sound(prompt))
     }
+}
+
+/// The picker relies on what [`Prompt::chain`] guarantees, and a decoded prompt has not been through that.
+fn is_sound(prompt: &Prompt) -> bool {
+    std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end)).is_sorted_by(|a, b| a < b)
 }
 
 /// About how much memory it takes to remember a request with this prompt.
@@ -122,8 +138,8 @@ mod tests {
             &[1, 1, 2, 0, 10, 0, 0, 7, 80, 3, 1],
         ]
         .concat();
-        assert_eq!(batch(&[100]).encode(), golden);
-        assert_eq!(Batch::decode(&golden), Ok(batch(&[100])));
+        assert_eq!(batch(&[100]).encode(&Extras::default()), golden);
+        assert_eq!(Batch::decode(&golden), Ok((batch(&[100]), Extras::default())));
 
         use Ending::*;
         let endings = [Served, Rejected, ModelNotFound, Failed, Unreachable, Abandoned];
@@ -131,12 +147,21 @@ mod tests {
     }
 
     #[test]
+    fn extras_follow_a_batch_that_the_first_release_still_reads() {
+        let (key, address) = (usher_picker::intake::ResponseKey::of("resp_1"), "10.0.0.7:80".parse().unwrap());
+        let extras = Extras { stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9 }] };
+        let entry = batch(&[100]).encode(&extras);
+        assert_eq!(postcard::from_bytes(&entry[1..]), Ok(batch(&[100])));
+        assert_eq!(Batch::decode(&entry), Ok((batch(&[100]), extras)));
+    }
+
+    #[test]
     fn what_cannot_be_trusted_is_unreadable() {
         assert_eq!(Batch::decode(&[2, 1, 0, 0]), Err(Unreadable::Version(2)));
         for ends in [&[0][..], &[5, 5], &[9, 3]] {
-            assert_eq!(Batch::decode(&batch(ends).encode()), Err(Unreadable::Malformed), "{ends:?}");
+            assert_eq!(Batch::decode(&batch(ends).encode(&Extras::default())), Err(Unreadable::Malformed), "{ends:?}");
         }
-        let mut entry = batch(&[1, 2]).encode();
+        let mut entry = batch(&[1, 2]).encode(&Extras::default());
         assert!((0..entry.len()).all(|cut| Batch::decode(&entry[..cut]) == Err(Unreadable::Malformed)));
         entry.resize(MAX_BYTES + 1, 0);
         assert_eq!(Batch::decode(&entry), Err(Unreadable::Malformed));

@@ -22,7 +22,7 @@ use tokio::{
 
 pub use self::args::Args;
 use self::{
-    batch::{Batch, Change},
+    batch::{Batch, Change, Extras},
     outbox::Outbox,
     peers::{Age, HEARTBEAT_PERIOD, Incarnations, Peers},
     store::{Connection, Cursor, Page, Store},
@@ -114,7 +114,7 @@ impl Exchange {
         let (mut reader, mut writer) = tokio::try_join!(store.connect(), store.connect())?;
         self.catch_up(&mut reader, cursor).await?;
         // A store that is full or read-only can still be read, so only a write shows that it works.
-        writer.append(&self.next_batch(true).encode()).await?;
+        writer.append(&self.next_batch(true).encode(&self.outbox.take_extras())).await?;
         fault.clear();
         tracing::debug!(%store, "caught up with the other replicas");
         tokio::select! {
@@ -152,11 +152,12 @@ impl Exchange {
         }
     }
 
-    fn receive(&self, batch: Batch, age: Age<'_>) {
+    fn receive(&self, (batch, extras): (Batch, Extras), age: Age<'_>) {
         if batch.replica != self.replica {
             let events = self.peers.lock().receive(batch, age, Instant::now());
             // Together, so that no pick sees a request that both began and ended in this batch.
             self.scheduler.tell_all(events);
+            self.scheduler.remember(extras.stored);
         }
     }
 
@@ -169,10 +170,13 @@ impl Exchange {
             if heartbeat_is_due {
                 next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
             }
-            let batch = self.next_batch(heartbeat_is_due);
-            if !batch.changes.is_empty() || batch.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_empty()) {
+            let (batch, extras) = (self.next_batch(heartbeat_is_due), self.outbox.take_extras());
+            if !batch.changes.is_empty()
+                || extras != Extras::default()
+                || batch.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_empty())
+            {
                 let pause = sleep(BATCH_PERIOD);
-                writer.append(&batch.encode()).await?;
+                writer.append(&batch.encode(&extras)).await?;
                 pause.await;
             }
         }

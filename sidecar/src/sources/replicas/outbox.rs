@@ -8,12 +8,14 @@ use tokio::sync::Notify;
 use usher_picker::RequestId;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::batch::{self, Change, Load};
-use crate::scheduler::{Finish, Observer, RequestState};
+use super::batch::{self, Change, Extras, Load};
+use crate::scheduler::{Finish, Observer, RequestState, StoredResponse};
 
 /// Past this weight the oldest changes are dropped. With the largest heartbeat, a batch still fits in an entry.
 const MAX_WEIGHT: usize = batch::MAX_BYTES / 2;
 const MAX_IN_FLIGHT: usize = 100_000;
+/// Past this, other replicas are not told of a stored response, and have to search for it.
+const MAX_EXTRAS_WEIGHT: usize = 512 << 10;
 /// A heavier prompt, which has over 30 MB of text or 60,000 messages, is shared as load alone.
 const MAX_PROMPT_WEIGHT: usize = 1 << 20;
 
@@ -29,6 +31,8 @@ struct Pending {
     weight: usize,
     /// The requests that are on an endpoint, by alias.
     in_flight: HashMap<u64, Load>,
+    extras: Extras,
+    extras_weight: usize,
 }
 
 impl Pending {
@@ -55,6 +59,12 @@ impl Outbox {
     pub fn take_with_in_flight(&self) -> (Vec<Change>, Vec<Load>) {
         let mut pending = self.pending.lock();
         (pending.take_changes(), pending.in_flight.values().take(MAX_IN_FLIGHT).copied().collect())
+    }
+
+    pub fn take_extras(&self) -> Extras {
+        let mut pending = self.pending.lock();
+        pending.extras_weight = 0;
+        std::mem::take(&mut pending.extras)
     }
 
     fn push(&self, change: Change) {
@@ -87,6 +97,15 @@ impl Observer for Outbox {
     fn first_byte(&self, id: RequestId, tracked: &RequestState) {
         if tracked.endpoint.is_some() {
             self.push(Change::FirstByte { id: alias(id) });
+        }
+    }
+
+    fn stored(&self, response: &StoredResponse) {
+        let mut pending = self.pending.lock();
+        if pending.extras_weight + response.weight() <= MAX_EXTRAS_WEIGHT {
+            pending.extras_weight += response.weight();
+            pending.extras.stored.push(response.clone());
+            self.filled.notify_one();
         }
     }
 
@@ -126,7 +145,8 @@ mod tests {
 
         let (changes, last) = (outbox.take(), load(id(999), &tracked).unwrap());
         assert!(matches!(changes.last(), Some(Change::Assigned { load, .. }) if *load == last));
-        let entry = Batch { replica: 0, changes, in_flight: Some(vec![last; MAX_IN_FLIGHT]) }.encode();
-        assert!(entry.len() <= batch::MAX_BYTES, "{}", entry.len());
+        let entry =
+            Batch { replica: 0, changes, in_flight: Some(vec![last; MAX_IN_FLIGHT]) }.encode(&Extras::default());
+        assert!(entry.len() + MAX_EXTRAS_WEIGHT <= batch::MAX_BYTES, "{}", entry.len());
     }
 }

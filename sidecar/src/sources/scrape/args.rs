@@ -77,6 +77,49 @@ pub enum Scheme {
     Https,
 }
 
+/// The scrape settings of a pool in the config file. What is left out is as the flags say.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Overrides {
+    interval: Option<flags::Period>,
+    path: Option<String>,
+    port: Option<u16>,
+    scheme: Option<Scheme>,
+    ca_file: Option<PathBuf>,
+    tls_server_name: Option<String>,
+    insecure_skip_verify: Option<bool>,
+    token_file: Option<PathBuf>,
+    api_key_file: Option<PathBuf>,
+}
+
+impl Overrides {
+    pub fn over(&self, args: &Args) -> anyhow::Result<Args> {
+        let (own, args) = (self.clone(), args.clone());
+        // A plain pool has no use for the flags' authority.
+        let inherits_tls = own.scheme != Some(Scheme::Http);
+        let location = Location {
+            metrics_path: own
+                .path
+                .as_deref()
+                .map(path)
+                .transpose()
+                .context("path")?
+                .unwrap_or(args.location.metrics_path),
+            metrics_port: own.port.or(args.location.metrics_port),
+            metrics_scheme: own.scheme.unwrap_or(args.location.metrics_scheme),
+            metrics_ca_file: own.ca_file.or(args.location.metrics_ca_file.filter(|_| inherits_tls)),
+            metrics_server_name: own.tls_server_name.or(args.location.metrics_server_name.filter(|_| inherits_tls)),
+            metrics_skip_verify: own.insecure_skip_verify.unwrap_or(args.location.metrics_skip_verify),
+        };
+        Ok(Args {
+            refresh_metrics_interval: own.interval.map_or(args.refresh_metrics_interval, |period| period.0),
+            location,
+            model_server_metrics_token_file: own.token_file.or(args.model_server_metrics_token_file),
+            model_server_api_key_file: own.api_key_file.or(args.model_server_api_key_file),
+        })
+    }
+}
+
 impl Location {
     pub fn client(&self) -> anyhow::Result<Client> {
         if self.metrics_scheme == Scheme::Http {

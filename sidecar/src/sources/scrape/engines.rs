@@ -10,6 +10,7 @@ pub enum Field {
     KvTokens,
     BlockSize,
     Blocks,
+    UsedBlocks,
     LoraInfo,
     /// 0 for an engine that sleeps.
     Awake,
@@ -50,8 +51,13 @@ pub fn sources(config: &Config) -> Vec<Source> {
     ];
     let mut sources: Vec<_> =
         configured.into_iter().filter_map(|(field, spec)| Some(Source::of(field, spec.clone()?))).collect();
-    let disabled: Vec<_> = sources.iter().filter(|source| source.spec.name.is_empty()).map(|s| s.field).collect();
+    let mut disabled: Vec<_> = sources.iter().filter(|source| source.spec.name.is_empty()).map(|s| s.field).collect();
     sources.extend(built_in().into_iter().flat_map(Source::spellings));
+    // A value that is left unknown is not worked out from others, and the operator's own blocks beat a built-in size.
+    disabled.extend(disabled.contains(&Field::KvUsage).then_some(Field::UsedBlocks));
+    if config.kv_blocks.is_some() || config.kv_block_size.is_some() {
+        sources.retain(|source| source.field != Field::KvTokens || source.label.is_none());
+    }
     sources.retain(|source| !disabled.contains(&source.field));
     sources
 }
@@ -70,6 +76,8 @@ fn built_in() -> Vec<Source> {
         gauge(Running, "vllm:num_requests_running"),
         gauge(KvUsage, "vllm:kv_cache_usage_perc"),
         gauge(KvUsage, "vllm:gpu_cache_usage_perc"),
+        // Blocks times their size is wrong for a hybrid model.
+        info(KvTokens, "vllm:cache_config_info", "kv_cache_size_tokens"),
         info(BlockSize, "vllm:cache_config_info", "block_size"),
         // Each engine's series carries the total over all engines.
         Source { combine: Combine::Max, ..info(Blocks, "vllm:cache_config_info", "num_gpu_blocks") },
@@ -88,6 +96,9 @@ fn built_in() -> Vec<Source> {
         info(Blocks, "sglang:cache_config_info", "num_pages"),
         series(GeneratedTokens, "sglang:realtime_tokens_total", "mode", "decode"),
         gauge(GeneratedTokens, "sglang:generation_tokens_total"),
+        gauge(Waiting, "lmdeploy:num_requests_waiting"),
+        gauge(Running, "lmdeploy:num_requests_running"),
+        gauge(KvUsage, "lmdeploy:gpu_cache_usage_perc"),
         gauge(Waiting, "llamacpp:requests_deferred"),
         gauge(Running, "llamacpp:requests_processing"),
         gauge(GeneratedTokens, "llamacpp:tokens_predicted_total"),
@@ -105,6 +116,7 @@ fn built_in() -> Vec<Source> {
         triton_blocks(KvUsage, "fraction"),
         triton_blocks(BlockSize, "tokens_per"),
         triton_blocks(Blocks, "max"),
+        triton_blocks(UsedBlocks, "used"),
         gauge(Waiting, "nv_inference_pending_request_count"),
         gauge(Started, "process_start_time_seconds"),
     ]
@@ -113,7 +125,7 @@ fn built_in() -> Vec<Source> {
 impl Source {
     fn of(field: Field, spec: Spec) -> Self {
         let combine = match field {
-            Field::Waiting | Field::Running | Field::KvTokens | Field::Blocks => Combine::Sum,
+            Field::Waiting | Field::Running | Field::KvTokens | Field::Blocks | Field::UsedBlocks => Combine::Sum,
             Field::GeneratedTokens | Field::PrefilledTokens | Field::PrefillSeconds => Combine::Sum,
             Field::KvUsage | Field::Awake => Combine::Mean,
             Field::BlockSize | Field::LoraInfo | Field::Started => Combine::Max,
@@ -134,6 +146,7 @@ impl Field {
     pub fn is_plausible(self, value: f64) -> bool {
         let range = match self {
             Self::Waiting | Self::Running => 0.0..=1e7,
+            Self::UsedBlocks => 0.0..=1e12,
             Self::KvUsage | Self::Awake => 0.0..=1.01,
             Self::KvTokens | Self::BlockSize | Self::Blocks => 1.0..=1e12,
             Self::Started | Self::GeneratedTokens | Self::PrefilledTokens | Self::PrefillSeconds => 0.0..=1e18,

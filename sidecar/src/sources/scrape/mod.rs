@@ -10,7 +10,7 @@ mod shared;
 mod spec;
 
 pub use self::{
-    args::{Args, Location, path},
+    args::{Args, Location, Overrides, path},
     scrapers::Scrapers,
     server::{explain, jittered},
     shared::Observation,

@@ -12,6 +12,8 @@ pub struct ModelList {
     models: Vec<Model>,
     /// Each entry as the server wrote it, by id.
     entries: Vec<(Arc<str>, Box<RawValue>)>,
+    /// Whether the server is known to keep Claude Code's billing line in its prompts.
+    pub keeps_billing_line: bool,
 }
 
 #[derive(Deserialize)]
@@ -23,6 +25,8 @@ struct List {
 struct Entry {
     id: Arc<str>,
     parent: Option<Arc<str>>,
+    #[serde(default)]
+    owned_by: serde_json::Value,
     /// llama.cpp lists its model's other names here.
     aliases: Option<Vec<Arc<str>>>,
 }
@@ -36,9 +40,10 @@ struct Union<'a> {
 impl ModelList {
     /// `None` unless the body lists a model. An entry that cannot be read is left out.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let mut list = Self { models: Vec::new(), entries: Vec::new() };
+        let mut list = Self { models: Vec::new(), entries: Vec::new(), keeps_billing_line: false };
         for raw in serde_json::from_slice::<List>(body).ok()?.data {
-            let Ok(Entry { id, parent, aliases }) = serde_json::from_str(raw.get()) else { continue };
+            let Ok(Entry { id, parent, owned_by, aliases }) = serde_json::from_str(raw.get()) else { continue };
+            list.keeps_billing_line |= owned_by == "sglang";
             let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
             list.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
             list.entries.push((id, raw));

@@ -1,8 +1,7 @@
 //! The set of servers that are being scraped.
 
-use std::{collections::BTreeMap, convert::Infallible, fmt, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Context as _;
 use parking_lot::Mutex;
 use tokio::{
     runtime,
@@ -15,10 +14,10 @@ use super::{
     args::Args,
     models, parser,
     server::Server,
-    shared::{Shared, Sink},
+    shared::{Access, Shared, Sink},
     spec::Config,
 };
-use crate::base::{offload, outages::Outages, token::Token};
+use crate::base::{offload, outages::Outages};
 
 /// How long the pool's list may lag behind a change in a model's details. A change of names shows at once.
 const MODEL_DETAILS_PERIOD: Duration = Duration::from_secs(30);
@@ -38,16 +37,10 @@ struct Task {
 impl Scrapers {
     /// The tasks will run on the current runtime. `sink` is called with no lock held. Each change of `refresh` has
     /// every list of models read again within a second.
-    pub fn new(args: &Args, config: &Config, sink: Sink, refresh: watch::Receiver<()>) -> anyhow::Result<Self> {
-        let open =
-            |path: &Option<PathBuf>, flag: &'static str| path.as_deref().map(Token::open).transpose().context(flag);
+    pub fn new(sources: &[Args], config: &Config, sink: Sink, refresh: watch::Receiver<()>) -> anyhow::Result<Self> {
         let shared = Shared {
-            interval: args.refresh_metrics_interval,
-            location: args.location.clone(),
-            client: args.location.client()?,
-            parser: parser::Parser::new(config),
-            token: open(&args.model_server_metrics_token_file, "--model-server-metrics-token-file")?,
-            api_key: open(&args.model_server_api_key_file, "--model-server-api-key-file")?,
+            accesses: sources.iter().map(Access::new).collect::<Result<_, _>>()?,
+            parser: Arc::new(parser::Parser::new(config)).into(),
             sink,
             refresh,
             lists_changed: Notify::new(),
@@ -57,29 +50,36 @@ impl Scrapers {
         Ok(Self { shared: Arc::new(shared), runtime: runtime::Handle::try_current()?, tasks: Mutex::default() })
     }
 
+    pub fn set_config(&self, config: &Config) {
+        *self.shared.parser.write() = parser::Parser::new(config).into();
+    }
+
     /// Scrapes these endpoints from now on, new ones at once. Tell the picker of them first: some events come only
     /// once.
-    pub fn set(&self, endpoints: &[Endpoint]) {
+    pub fn set(&self, endpoints: &[Endpoint], source_of: impl Fn(SocketAddr) -> usize) {
         let wanted: BTreeMap<_, _> = endpoints.iter().map(|endpoint| (endpoint.address, endpoint)).collect();
         let mut tasks = self.tasks.lock();
         // A new name alone must not start afresh, since the picker keeps what it was told of that server.
         tasks.retain(|address, task| {
-            wanted.get(address).is_some_and(|endpoint| endpoint.incarnation == task.server.endpoint.incarnation)
+            task.server.source == source_of(*address)
+                && wanted.get(address).is_some_and(|endpoint| endpoint.incarnation == task.server.endpoint.incarnation)
         });
         for (address, endpoint) in wanted {
             tasks.entry(address).or_insert_with(|| {
-                let server = Arc::new(Server::new(endpoint.clone(), self.shared.clone()));
+                let server = Arc::new(Server::new(endpoint.clone(), source_of(address), self.shared.clone()));
                 Task { handle: self.runtime.spawn(server.clone().run()).abort_handle(), server }
             });
         }
     }
 
-    /// Passes `publish` the response to `GET /v1/models` for the whole pool, or `None` while no server gives a list.
-    pub async fn keep_model_list(self: Arc<Self>, publish: impl Fn(Option<Arc<str>>)) -> Infallible {
+    /// Passes `publish` the response to `GET /v1/models` for the whole pool, or `None` while no server gives a list. It also
+    /// says whether all the servers keep Claude Code's billing line.
+    pub async fn keep_model_list(self: Arc<Self>, publish: impl Fn(Option<Arc<str>>, bool)) -> Infallible {
         loop {
             let _ = tokio::time::timeout(MODEL_DETAILS_PERIOD, self.shared.lists_changed.notified()).await;
             let lists: Vec<_> = self.tasks.lock().values().filter_map(|task| task.server.model_list()).collect();
-            offload::paced(|| publish(models::union(&lists))).await;
+            let keep_billing_line = !lists.is_empty() && lists.iter().all(|list| list.keeps_billing_line);
+            offload::paced(|| publish(models::union(&lists), keep_billing_line)).await;
         }
     }
 

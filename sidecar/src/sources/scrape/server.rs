@@ -13,7 +13,7 @@ use usher_picker::{Endpoint, Event, Input, MODEL_REFRESH_GAP};
 
 use super::{
     models::ModelList,
-    shared::{Observation, Shared},
+    shared::{Access, Observation, Shared},
 };
 use crate::base::{client::Error, token::Token};
 
@@ -27,6 +27,7 @@ const UNRECOGNISED: &str =
 
 pub struct Server {
     pub endpoint: Endpoint,
+    pub source: usize,
     shared: Arc<Shared>,
     state: Mutex<State>,
     /// The port has opened again, perhaps for another model.
@@ -42,8 +43,12 @@ struct State {
 }
 
 impl Server {
-    pub fn new(endpoint: Endpoint, shared: Arc<Shared>) -> Self {
-        Self { endpoint, shared, state: Mutex::default(), reopened: Notify::new() }
+    pub fn new(endpoint: Endpoint, source: usize, shared: Arc<Shared>) -> Self {
+        Self { endpoint, source, shared, state: Mutex::default(), reopened: Notify::new() }
+    }
+
+    fn access(&self) -> &Access {
+        &self.shared.accesses[self.source]
     }
 
     pub fn model_list(&self) -> Option<Arc<ModelList>> {
@@ -58,7 +63,7 @@ impl Server {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let (location, address) = (&self.shared.location, self.endpoint.address);
+        let (location, address) = (&self.access().location, self.endpoint.address);
         match (location.metrics_url(address), location.models_url(address)) {
             (Ok(metrics), Ok(models)) => drop(tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models))),
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
@@ -66,14 +71,15 @@ impl Server {
     }
 
     async fn follow_metrics(&self, url: &Uri) -> Infallible {
-        let (shared, address) = (&*self.shared, self.endpoint.address);
-        let client = shared.client.clone().with_limit_mib(PAGE_MIB);
+        let (shared, access, address) = (&*self.shared, self.access(), self.endpoint.address);
+        let client = access.client.clone().with_limit_mib(PAGE_MIB);
         loop {
-            let page = client.fetch(url, shared.token.as_ref().map(Token::header)).await;
-            if shared.location.is_on_serving_port(address) && self.note_port(&page).await {
+            let page = client.fetch(url, access.token.as_ref().map(Token::header)).await;
+            if access.location.is_on_serving_port(address) && self.note_port(&page).await {
                 self.reopened.notify_one();
             }
-            let metrics = page.map_err(explain).and_then(|page| shared.parser.parse(&page).ok_or(UNRECOGNISED.into()));
+            let parser = shared.parser.read().clone();
+            let metrics = page.map_err(explain).and_then(|page| parser.parse(&page).ok_or(UNRECOGNISED.into()));
             let observation = self.unless_retired(|_| match metrics {
                 Ok((metrics, vitals)) => {
                     tracing::trace!(pod = &*self.endpoint.name, ?metrics, ?vitals, "scraped");
@@ -86,21 +92,21 @@ impl Server {
                 }
             });
             observation.into_iter().for_each(&*shared.sink);
-            sleep(jittered(shared.interval)).await;
+            sleep(jittered(access.interval)).await;
         }
     }
 
     async fn follow_models(&self, url: &Uri) -> Infallible {
-        let shared = &*self.shared;
-        let client = shared.client.clone().with_limit_mib(MODELS_MIB);
+        let (shared, access) = (&*self.shared, self.access());
+        let client = access.client.clone().with_limit_mib(MODELS_MIB);
         let mut asked = shared.refresh.clone();
         loop {
             asked.mark_unchanged();
-            let response = client.fetch(url, shared.api_key.as_ref().map(Token::header)).await;
+            let response = client.fetch(url, access.api_key.as_ref().map(Token::header)).await;
             self.note_port(&response).await;
             // Where the metrics page is on another port, nothing else would notice that the serving port has opened.
             let is_probe =
-                matches!(response, Err(Error::Refused)) && !shared.location.is_on_serving_port(self.endpoint.address);
+                matches!(response, Err(Error::Refused)) && !access.location.is_on_serving_port(self.endpoint.address);
             self.note_models(url, response.map(|body| ModelList::parse(&body)));
             tokio::select! {
                 () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}

@@ -1,12 +1,16 @@
 //! What the tasks of all servers have in common.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
+use anyhow::Context as _;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 use usher_picker::Input;
 
-use super::{args::Location, parser};
+use super::{
+    args::{Args, Location},
+    parser,
+};
 use crate::base::{client::Client, outages::Outages, token::Token};
 
 #[derive(Clone, Debug)]
@@ -19,13 +23,34 @@ pub enum Observation {
 
 pub type Sink = Arc<dyn Fn(Observation) + Send + Sync>;
 
-pub struct Shared {
+/// How the servers of one source are read.
+#[derive(Debug)]
+pub struct Access {
     pub interval: Duration,
     pub location: Location,
     pub client: Client,
-    pub parser: parser::Parser,
     pub token: Option<Token>,
     pub api_key: Option<Token>,
+}
+
+impl Access {
+    pub fn new(args: &Args) -> anyhow::Result<Self> {
+        let open =
+            |path: &Option<PathBuf>, flag: &'static str| path.as_deref().map(Token::open).transpose().context(flag);
+        Ok(Self {
+            interval: args.refresh_metrics_interval,
+            location: args.location.clone(),
+            client: args.location.client()?,
+            token: open(&args.model_server_metrics_token_file, "--model-server-metrics-token-file")?,
+            api_key: open(&args.model_server_api_key_file, "--model-server-api-key-file")?,
+        })
+    }
+}
+
+pub struct Shared {
+    /// For each source of endpoints, in order.
+    pub accesses: Vec<Access>,
+    pub parser: RwLock<Arc<parser::Parser>>,
     pub sink: Sink,
     /// Changes when the lists of models are wanted afresh.
     pub refresh: watch::Receiver<()>,

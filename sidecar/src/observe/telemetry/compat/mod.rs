@@ -15,7 +15,8 @@ use super::{
     cardinality::{CardinalityLimiter, Key, MAX_UNLISTED},
     exposition::Exposition,
     histogram::{Histogram, LATENCY},
-    pool::{Pool, Queue},
+    pool::Pool,
+    queue::Queue,
     record::{Outcome, Record, is_unplaced},
 };
 use crate::scheduler::{Finish, RequestState};

@@ -6,7 +6,8 @@ use crate::observe::telemetry::{
     exposition::{Exposition, Labels},
     figures::Names,
     histogram::Histogram,
-    pool::{Pool, Queue},
+    pool::Pool,
+    queue::Queue,
 };
 
 /// usher keeps only a hash of a tenant's name, so every request is in the Go picker's default flow.

@@ -6,13 +6,7 @@ use super::*;
 
 fn member(pod: u16, port: u16, excluded: Option<&str>) -> Member {
     let address = Some(([10, 0, 0, pod as u8], port).into());
-    Member {
-        name: format!("llm/p{pod}").into(),
-        address,
-        incarnation: 0,
-        node: None,
-        excluded: excluded.map(Into::into),
-    }
+    Member { name: format!("llm/p{pod}").into(), address, excluded: excluded.map(Into::into), ..Member::default() }
 }
 
 fn ready(pods: Range<u16>) -> Listing {

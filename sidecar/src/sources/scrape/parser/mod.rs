@@ -73,7 +73,9 @@ impl Parser {
         let metrics = Metrics {
             waiting: value(Field::Waiting).map(|count| count.round() as u32),
             running: value(Field::Running).map(|count| count.round() as u32),
-            kv_usage: value(Field::KvUsage).map(|share| share.min(1.0)),
+            kv_usage: value(Field::KvUsage)
+                .or_else(|| Some(value(Field::UsedBlocks)? / value(Field::Blocks)?))
+                .map(|share| share.min(1.0)),
             kv_tokens: kv_tokens.filter(|&tokens| Field::KvTokens.is_plausible(tokens)).map(|tokens| tokens as u64),
             models,
             // vLLM leaves a series behind for every set of adapters, and its value is the time when it was last true.

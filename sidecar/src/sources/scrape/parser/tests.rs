@@ -36,6 +36,22 @@ fn vitals_show_engines_sleep_and_counters() {
 }
 
 #[test]
+fn lmdeploy_an_old_triton_and_a_hybrid_model_are_read() {
+    let lmdeploy =
+        "lmdeploy:num_requests_waiting 1\nlmdeploy:num_requests_running 4\nlmdeploy:gpu_cache_usage_perc 0.5";
+    assert_eq!(load(&parse(lmdeploy)), (Some(1), Some(4), Some(0.5), None));
+    let blocks =
+        |(kind, count)| format!("nv_trt_llm_kv_cache_block_metrics{{kv_cache_block_type=\"{kind}\"}} {count}\n");
+    let triton = [("tokens_per", 64), ("used", 250), ("max", 1000)].map(blocks).concat();
+    assert_eq!(load(&parse(&triton)), (None, None, Some(0.25), Some(64_000)));
+    let info = |engine| {
+        let sizes = r#"block_size="528",num_gpu_blocks="2000",kv_cache_size_tokens="130000""#;
+        format!("vllm:cache_config_info{{engine=\"{engine}\",{sizes}}} 1\n")
+    };
+    assert_eq!(parse(&[0, 1].map(info).concat()).kv_tokens, Some(260_000));
+}
+
+#[test]
 fn llama_cpp_has_no_kv_usage() {
     assert_eq!(load(&parse(include_str!("fixtures/llamacpp.txt"))), (Some(3), Some(2), None, None));
 }

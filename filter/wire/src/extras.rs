@@ -1,0 +1,35 @@
+//! What follows a message in its frame. A peer that does not know these parts ignores them, and one that finds none
+//! takes them to be empty, so a filter and a sidecar of two releases work together.
+
+use serde::{Deserialize, Serialize};
+
+/// What a front end is to do for a routed request, beyond its [`Route`](crate::Route).
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Steps {
+    /// Request headers to set, or without a value to remove.
+    pub headers: Vec<(String, Option<String>)>,
+    /// Whether the server will store the response, so that its id must be reported.
+    pub reports_id: bool,
+}
+
+/// What the filter has found out about a request, beyond its [`Report`](crate::Report). Each is sent once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Finding {
+    ResponseId(String),
+}
+
+impl Steps {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn set_header(&mut self, name: &str, value: impl ToString) {
+        self.headers.push((name.into(), Some(value.to_string())));
+    }
+
+    pub fn remove_header(&mut self, name: &str) {
+        self.headers.push((name.into(), None));
+    }
+}

@@ -1,0 +1,87 @@
+//! One endpoint at one moment. `None` is unknown.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use usher_picker::{EndpointDetails, EndpointView};
+
+use crate::sources::discovery::Member;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub name: Arc<str>,
+    pub address: Option<SocketAddr>,
+    pub node: Option<Arc<str>>,
+    pub state: State,
+    pub reason: Option<String>,
+    pub in_flight: Option<u32>,
+    pub waiting: Option<u32>,
+    pub running: Option<u32>,
+    pub kv_usage: Option<f64>,
+    pub cache_hit_ratio: Option<f64>,
+    pub prefill_tokens_per_second: Option<f64>,
+    pub indexed_tokens: Option<u64>,
+    pub metrics_age_ms: Option<u64>,
+    pub metrics_error: Option<String>,
+    pub models: Option<Vec<Arc<str>>>,
+    #[serde(skip)]
+    pub base_models: Vec<Arc<str>>,
+    pub saturation: Option<f64>,
+    pub custom: BTreeMap<String, Option<f64>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Ready,
+    /// It fails its requests, and gets more since no other endpoint does better.
+    Failing,
+    Ejected,
+    Excluded,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [Self::Ready, Self::Failing, Self::Ejected, Self::Excluded];
+
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Failing => "failing",
+            Self::Ejected => "ejected",
+            Self::Excluded => "excluded",
+        }
+    }
+}
+
+impl Endpoint {
+    pub(super) fn new(member: &Member, view: Option<&(EndpointView, EndpointDetails)>) -> Self {
+        let (view, details) = view.map(|(view, details)| (view, details)).unzip();
+        let metrics = view.and_then(|view| view.metrics.as_ref());
+        let reasons = [
+            (State::Excluded, member.excluded.as_ref()),
+            (State::Ejected, view.and_then(|view| view.ejected.as_ref())),
+            (State::Failing, details.and_then(|details| details.failing.as_ref())),
+        ];
+        let (state, reason) = reasons.into_iter().find(|(_, reason)| reason.is_some()).unwrap_or((State::Ready, None));
+        Self {
+            name: member.name.clone(),
+            address: member.address,
+            node: member.node.clone(),
+            state,
+            reason: reason.cloned(),
+            in_flight: view.map(|view| view.in_flight),
+            waiting: metrics.and_then(|metrics| metrics.waiting),
+            running: metrics.and_then(|metrics| metrics.running),
+            kv_usage: metrics.and_then(|metrics| metrics.kv_usage),
+            cache_hit_ratio: view.and_then(|view| view.cache_hit_ratio),
+            prefill_tokens_per_second: view.and_then(|view| view.prefill_tokens_per_second).map(f64::round),
+            indexed_tokens: view.map(|view| view.indexed_tokens),
+            metrics_age_ms: view.and_then(|view| view.metrics_age).map(|age| age.as_millis() as u64),
+            metrics_error: None,
+            models: view.and_then(|view| view.models.clone()),
+            base_models: details.map(|details| details.base_models.clone()).unwrap_or_default(),
+            saturation: details.and_then(|details| details.saturation),
+            custom: BTreeMap::new(),
+        }
+    }
+}

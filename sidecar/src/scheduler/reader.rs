@@ -1,0 +1,60 @@
+//! Reads a request for the picker. This takes time in proportion to the body, and no lock is held meanwhile.
+
+use std::{borrow::Cow, time::Instant};
+
+use percent_encoding::percent_decode_str;
+use usher_picker::intake::{Inspected, Intake, ModelRule, Raw, Setting};
+use usher_wire::{HEADER_BYTES, Head, Route, multipart};
+
+use super::{
+    inflate::Compression,
+    model_field::ModelField,
+    request::{Arrival, RequestState},
+};
+
+/// All that bears on the reading of a request, beside the request.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rules {
+    pub intake: Intake,
+    pub models: Vec<ModelRule>,
+    /// Whether the engines keep Claude Code's billing line in their prompts.
+    pub keeps_billing_line: bool,
+}
+
+impl Rules {
+    pub(super) fn read(&self, head: Head, body: &[u8], body_bytes: u64, arrived: Instant) -> Arrival {
+        let inflated = Compression::of(body).and_then(|format| String::from_utf8(format.inflate(body)?).ok());
+        let form_span = multipart::model_span(body).filter(|span| (1..=HEADER_BYTES).contains(&span.len()));
+        let named_model = match &form_span {
+            Some(span) => Some(String::from_utf8_lossy(&body[span.clone()])),
+            None => head.query_model().map(|name| percent_decode_str(name).decode_utf8_lossy()),
+        };
+
+        let mut setting = Setting::default();
+        (setting.method, setting.models) = (&head.method, &self.models);
+        (setting.named_model, setting.name_is_fixed) = (named_model.as_ref().map(Cow::as_ref), form_span.is_none());
+        (setting.is_upload, setting.keeps_billing_line) = (multipart::is_form(body), self.keeps_billing_line);
+        let plain = inflated.as_ref().map_or(body, String::as_bytes);
+        let raw = Raw { path: &head.path, headers: &head.headers, body: plain, body_bytes };
+        let Inspected { prepared, details, model_span, outline, storage, .. } =
+            self.intake.inspect(raw, setting, fastrand::u64(..));
+
+        let may_be_renamed = prepared.request.model != prepared.asked_model || details.fallback.is_some();
+        let model_field = match (model_span, inflated) {
+            _ if !may_be_renamed => None,
+            (Some(span), Some(json)) => Some(ModelField::Inflated { json: json.into(), span, body_bytes: body.len() }),
+            (Some(span), None) => Some(ModelField::Json(span)),
+            (None, _) => form_span.map(ModelField::Form),
+        };
+        let tracked = RequestState {
+            request_id: head.request_id,
+            path: head.path,
+            asked_model: prepared.asked_model,
+            outline,
+            storage,
+            ..RequestState::new(prepared.request, arrived)
+        };
+        let route = Route { read_usage: prepared.expects_usage, ..Route::default() };
+        Arrival { tracked, route, details, model_field, annotate: false }
+    }
+}

@@ -1,0 +1,61 @@
+//! The official `openai` and `anthropic` clients, through two gateways, to two real vLLMs.
+
+use std::process::Command;
+
+use futures::future::join_all;
+use serde::Deserialize;
+use usher_harness::{Gateway, valkey::Valkey};
+
+use crate::{
+    MODEL, here, installed, output_of,
+    vllm_server::{BLOCK_TOKENS, Vllm},
+};
+
+/// A line from `apis.py`.
+#[derive(Debug, Deserialize)]
+struct Turn {
+    api: String,
+    turn: u32,
+    request_id: String,
+    ttft_ms: f64,
+    prompt_tokens: u32,
+    cached_tokens: u32,
+    output_tokens: u32,
+}
+
+#[tokio::test]
+#[ignore = "downloads vLLM, torch and a model: 3.5 GB on disk"]
+async fn follow_ups_hit_their_cache_and_usher_counts_as_the_clients_do_on_each_api() {
+    let (flags, variables) =
+        (["--enable-auto-tool-choice", "--tool-call-parser=hermes"], [("VLLM_ENABLE_RESPONSES_API_STORE", "1")]);
+    let (store, servers) = tokio::join!(Valkey::start(), join_all([(); 2].map(|()| Vllm::with(&flags, &variables))));
+    let replica = Gateway::builder().endpoints(servers.iter().map(|server| server.address));
+    let gateways = join_all([(); 2].map(|()| replica.clone().env("USHER_STATE_URL", store.url()).start())).await;
+
+    let mut clients = Command::new(installed("client").join("bin/python"));
+    clients.env_clear().arg(here().join("apis.py")).arg(MODEL);
+    let lines = output_of(clients.args(gateways.iter().map(|gateway| format!("http://{}", gateway.listen))));
+    let turns: Vec<Turn> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(turns.len(), 48);
+    for (before, turn) in turns.iter().zip(&turns[1..]).filter(|(_, turn)| turn.turn > 0) {
+        assert!(turn.cached_tokens + 2 * BLOCK_TOKENS >= before.prompt_tokens, "{turn:?} after {before:?}");
+    }
+
+    join_all(gateways.iter().map(Gateway::settled)).await;
+    let picks = join_all(gateways.iter().map(Gateway::picks)).await.concat();
+    for api in ["chat", "tools", "messages", "responses"] {
+        let mut ratios = Vec::new();
+        for turn in turns.iter().filter(|turn| turn.api == api) {
+            let pick = picks.iter().find(|pick| pick["request_id"] == turn.request_id).unwrap();
+            let counts =
+                ["input_tokens", "cached_tokens", "output_tokens"].map(|name| pick[name].as_u64().unwrap_or(0));
+            assert_eq!(counts, [turn.prompt_tokens, turn.cached_tokens, turn.output_tokens].map(u64::from), "{pick}");
+            assert_eq!(pick["state"], "served");
+            ratios.push(pick["ttft_ms"].as_f64().unwrap() / turn.ttft_ms);
+        }
+        ratios.sort_by(f64::total_cmp);
+        let median = ratios[ratios.len() / 2];
+        println!("{api}: usher's time to first token is {median:.2} of the client's, at the median");
+        assert!((0.8..=1.05).contains(&median), "{ratios:?}");
+    }
+}
