@@ -1,5 +1,6 @@
 # usher in the namespace `usher`, in front of that namespace's pods with the label app=sim-server.
 # Put in your own image, --endpoint-selector and --endpoint-target-ports. Made by deploy/manifests.sh from the chart.
+# Unlike the chart, this runs no Valkey, whose password would be public. docs/replicas.md says how to name your own.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -114,7 +115,7 @@ spec:
         app.kubernetes.io/name: usher
         app.kubernetes.io/version: 0.1.0
       annotations:
-        checksum/config: 7a38905296006c575d7d45d1d881690a3ee87361ed67ce64642e2504482da818
+        checksum/config: 643d5437104296e21d906ecb15b2c96ad278f20cfc4af53b12bb6069bd853726
         kubectl.kubernetes.io/default-container: usher
     spec:
       serviceAccountName: usher
@@ -184,6 +185,7 @@ spec:
             - --pool-namespace=usher
             - "--endpoint-selector=app=sim-server"
             - --endpoint-target-ports=8000
+            - --config=/etc/usher/config/usher.yaml
           env:
             - name: POD_NAME
               valueFrom:

@@ -2,11 +2,17 @@
 # picker: usher alone, as the endpoint picker of an InferencePool behind a gateway that you already run.
 mode: gateway
 
+global:
+  # Replaces the registry of every image.
+  imageRegistry: ""
+
 image:
   # Required. No image is published: build one from deploy/Dockerfile and push it.
   repository: ""
   # Defaults to the chart's appVersion.
   tag: ""
+  # Such as sha256:…. It beats the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -22,6 +28,16 @@ pool:
   namespace: ""
 
 replicas: 2
+
+# A HorizontalPodAutoscaler for the gateways, in place of `replicas`.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  targetCPUUtilizationPercentage: 70
+  # These replace that target.
+  metrics: []
+  behavior: {}
 
 # The paths that are forwarded: exact, or a prefix if it ends in *. Any other gets 404. Model servers have admin routes
 # too, such as /pause and /v1/load_lora_adapter, and their API key does not guard them all.
@@ -48,10 +64,29 @@ accessLog: false
 
 # Envoy HTTP filters that run ahead of usher's, for authentication or rate limits.
 httpFilters: []
+# The same from a Secret, for filters that hold keys. These run first.
+httpFiltersSecret: {name: "", key: http-filters.yaml}
+# Further Envoy clusters, such as those that the filters call.
+envoyClusters: []
+
+# Each is a duration such as 5m. Empty is no limit.
+timeouts:
+  request: ""
+  firstToken: ""
+  streamIdle: ""
+# Send a request to a second model server if the first fails it before any output.
+retryFailed: false
+
+tracing:
+  # An OpenTelemetry collector, such as http://otel-collector.monitoring:4317.
+  otlpEndpoint: ""
+  samplingPercent: 100
 
 tls:
   # A Secret of type kubernetes.io/tls. The Service then speaks TLS only.
   secretName: ""
+  # The authorities of client certificates. A client without one is then refused.
+  clientCaSecret: {name: "", key: ca.crt}
 
 drain:
   # How long a stopping pod waits for open streams. It also sets the pod's grace period.
@@ -59,19 +94,44 @@ drain:
   # How long a stopping pod goes on accepting connections, while load balancers learn that it is leaving.
   graceSeconds: 5
 
-# usher's configuration file.
+# usher's configuration file. A change takes effect within a minute or so, without a restart.
 config: {}
 
 modelServer:
   # The model servers' API key, if they have one.
   apiKeySecret: {name: "", key: api-key}
+  tls:
+    # The name on the model servers' certificates. With one, the gateway speaks TLS to them.
+    serverName: ""
+    # The authority that signed them, if the system does not know it.
+    caSecret: {name: "", key: ca.crt}
 
-# A Valkey or Redis server through which replicas share what they know.
+# The Valkey or Redis server through which replicas share what they know.
 state:
-  # Its redis:// or rediss:// URL, with the password.
+  # The chart runs one if there may be several replicas, and you name none of your own.
+  valkey:
+    enabled: true
+    image:
+      repository: docker.io/valkey/valkey
+      tag: 9.1.0
+      digest: ""
+      pullPolicy: IfNotPresent
+    # A password of letters and digits. By default one is generated, and kept across upgrades. Name one if the chart is
+    # rendered without access to the cluster, as by Argo CD.
+    passwordSecret: {name: "", key: password}
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 320Mi}
+  # Your own server's redis:// or rediss:// URL, with the password.
   urlSecret: {name: "", key: url}
   # The authority that signed its certificate, if the system does not know it.
   caSecret: {name: "", key: ca.crt}
+
+init:
+  # Any other flag of `usher init`.
+  extraArgs: []
+  extraEnv: []
+  extraVolumeMounts: []
 
 usher:
   # How large the bodies of queued requests may be, together. Envoy holds them, so keep this at about a quarter of its
@@ -88,6 +148,7 @@ envoy:
   image:
     repository: docker.io/envoyproxy/envoy
     tag: distroless-v1.40.2
+    digest: ""
     pullPolicy: IfNotPresent
   # Envoy gets a worker for each CPU of its limit, or else of its request, rounded up. It sheds load before it reaches
   # its memory limit.
@@ -95,6 +156,7 @@ envoy:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
   logLevel: warn
+  extraEnv: []
   extraVolumeMounts: []
 
 # "::" in an IPv6 cluster.
@@ -105,8 +167,18 @@ service:
   # Defaults to 80, to 443 with TLS, and to 9002 for a picker.
   port: 0
   annotations: {}
+  labels: {}
+  nodePort: 0
+  # Further fields of its spec, such as externalTrafficPolicy, loadBalancerSourceRanges or ipFamilyPolicy.
+  spec: {}
+
+rbac:
+  create: true
 
 serviceAccount:
+  # To use an account that exists, set this to false and give its name.
+  create: true
+  name: ""
   annotations: {}
 
 podDisruptionBudget:
@@ -124,8 +196,13 @@ networkPolicy:
   enabled: false
   clients: []
   monitoring: []
+  # NetworkPolicy egress rules. With any, the gateway reaches only these, DNS and the chart's Valkey. So list the model
+  # servers and the API server.
+  egress: []
 
 fullnameOverride: ""
+# For every object.
+commonLabels: {}
 podAnnotations: {}
 podLabels: {}
 # A platform that assigns users itself, such as OpenShift, needs runAsUser and runAsGroup set to null.
@@ -141,3 +218,4 @@ affinity: {}
 # By default, replicas prefer different nodes.
 topologySpreadConstraints: []
 extraVolumes: []
+extraContainers: []

@@ -66,6 +66,22 @@ groups:
           summary: The pods of {{ $labels.model }} are full, and its requests wait in the gateway.
           description: Add pods for that model.
 
+      - alert: UsherSharingDown
+        expr: min by (namespace, job) (usher_sharing_up) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A gateway cannot use the state store, so fewer requests find their cache.
+          description: Its log has the cause, under "sharing state failed".
+
+      - alert: UsherConfigNotReloaded
+        expr: min by (namespace, job) (usher_config_last_reload_successful) == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The config file has a mistake. The last good one is in use, and a new pod will not start.
+          description: The log names the mistake, under "config not reloaded".
+
       - alert: UsherHighErrorRate
         expr: >-
           sum by (namespace, job) (rate(usher_requests_total{outcome=~"failed|unreachable|refused"}[5m]))

@@ -17,10 +17,10 @@ use proxy_wasm::{
 };
 use usher_wire::{Refusal, STREAM_METHOD};
 
-use crate::{Config, ContextId, Counter, Flow, Host, Level, Worker};
+use crate::{Config, ContextId, Counter, Flow, Gate, Host, Level, Worker};
 
 proxy_wasm::main! {{
-    proxy_wasm::set_root_context(|id| Box::new(Callbacks { id, vm: None }));
+    proxy_wasm::set_root_context(|id| Box::new(Callbacks { id, vm: None, is_gate: false }));
 }}
 
 struct Vm {
@@ -32,7 +32,11 @@ struct Vm {
 struct Callbacks {
     id: u32,
     vm: Option<Rc<RefCell<Vm>>>,
+    is_gate: bool,
 }
+
+/// The context of one attempt, in a VM that is only a gate.
+struct Attempt(Gate, Envoy);
 
 impl Callbacks {
     fn with<T>(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> T) -> Option<T> {
@@ -42,8 +46,12 @@ impl Callbacks {
     }
 
     fn act(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> Flow) -> Action {
-        if self.with(step) == Some(Flow::Hold) { Action::Pause } else { Action::Continue }
+        self.with(step).map_or(Action::Continue, action)
     }
+}
+
+fn action(flow: Flow) -> Action {
+    if flow == Flow::Hold { Action::Pause } else { Action::Continue }
 }
 
 impl Context for Callbacks {
@@ -68,12 +76,13 @@ impl RootContext for Callbacks {
         let counters = names.map(|name| envoy::define_metric(MetricType::Counter, name).unwrap_or(0));
         let mut host = Envoy { effective: self.id, counters };
         match Config::parse(&self.get_plugin_configuration().unwrap_or_default()) {
+            Ok(config) if config.gate => self.is_gate = true,
             Ok(config) => {
                 self.vm = Some(Rc::new(RefCell::new(Vm { worker: Worker::new(&mut host, config), counters })))
             }
             Err(error) => drop(envoy::log(LogLevel::Error, &format!("usher: bad filter configuration: {error}"))),
         }
-        self.vm.is_some()
+        self.vm.is_some() || self.is_gate
     }
 
     fn on_tick(&mut self) {
@@ -81,7 +90,10 @@ impl RootContext for Callbacks {
     }
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
-        Some(Box::new(Self { id, vm: self.vm.clone() }))
+        if self.is_gate {
+            return Some(Box::new(Attempt(Gate::default(), Envoy { effective: id, counters: [0; 3] })));
+        }
+        Some(Box::new(Self { id, vm: self.vm.clone(), is_gate: false }))
     }
 
     fn get_type(&self) -> Option<ContextType> {
@@ -107,13 +119,11 @@ impl HttpContext for Callbacks {
     }
 
     fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
-        self.with(|worker, host| worker.response_headers(host, self.id, end));
-        Action::Continue
+        self.act(|worker, host| worker.response_headers(host, self.id, end))
     }
 
     fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
-        self.with(|worker, host| worker.response_body(host, self.id, size, end));
-        Action::Continue
+        self.act(|worker, host| worker.response_body(host, self.id, size, end))
     }
 
     fn on_http_response_trailers(&mut self, _: usize) -> Action {
@@ -123,6 +133,20 @@ impl HttpContext for Callbacks {
 
     fn on_log(&mut self) {
         self.with(|worker, host| worker.finished(host, self.id));
+    }
+}
+
+impl Context for Attempt {}
+
+impl HttpContext for Attempt {
+    fn on_http_response_headers(&mut self, _: usize, end: bool) -> Action {
+        let id = self.1.effective;
+        action(self.0.response_headers(&mut self.1, id, end))
+    }
+
+    fn on_http_response_body(&mut self, size: usize, end: bool) -> Action {
+        let id = self.1.effective;
+        action(self.0.response_body(&mut self.1, id, size, end))
     }
 }
 
@@ -256,6 +280,14 @@ impl Host for Envoy {
 
     fn replace_response_chunk(&mut self, context: ContextId, length: usize, with: &[u8]) {
         self.on(context, || envoy::set_buffer(BufferType::HttpResponseBody, 0, length, with));
+    }
+
+    fn resume_response(&mut self, context: ContextId) {
+        self.on(context, envoy::resume_http_response);
+    }
+
+    fn cut_response(&mut self, context: ContextId) {
+        self.on(context, envoy::reset_http_response);
     }
 
     fn upstream(&mut self, context: ContextId) -> Option<String> {

@@ -24,6 +24,16 @@ pub struct Config {
     pub buffer_budget_bytes: NonZeroU64,
     /// Leave the facts of each pick where an access log can read them.
     pub annotate: bool,
+    /// From a request's arrival to the end of its response.
+    pub request_timeout_ms: Option<NonZeroU64>,
+    /// From sending a streamed request to its first token.
+    pub first_token_timeout_ms: Option<NonZeroU64>,
+    /// Between two chunks of a stream, after its first token.
+    pub stream_idle_timeout_ms: Option<NonZeroU64>,
+    /// Envoy gives a request that fails before any output a second attempt.
+    pub retry_failed: bool,
+    /// Act only as a [`Gate`](crate::Gate), among Envoy's upstream filters.
+    pub gate: bool,
     /// Raised by the sidecar each time it has the filter loaded afresh.
     pub generation: u64,
 }
@@ -38,6 +48,11 @@ impl Default for Config {
             inspect_limit_bytes: NonZeroU64::new(usher_wire::INSPECT_LIMIT_BYTES as u64).unwrap_or(NonZeroU64::MAX),
             buffer_budget_bytes: NonZeroU64::new(usher_wire::BUFFER_BUDGET_BYTES as u64).unwrap_or(NonZeroU64::MAX),
             annotate: false,
+            request_timeout_ms: None,
+            first_token_timeout_ms: None,
+            stream_idle_timeout_ms: None,
+            retry_failed: false,
+            gate: false,
             generation: 0,
         }
     }
@@ -60,6 +75,10 @@ impl Config {
             return Err(format!("inspect_limit_bytes: the sidecar takes {} at most", usher_wire::MAX_BODY_BYTES));
         }
         Ok(config)
+    }
+
+    pub fn has_deadlines(&self) -> bool {
+        self.request_timeout_ms.or(self.first_token_timeout_ms).or(self.stream_idle_timeout_ms).is_some()
     }
 
     pub fn timeout(&self) -> Duration {

@@ -7,7 +7,7 @@ use usher_wire::Refusal;
 /// Envoy's number for one request.
 pub type ContextId = u32;
 
-/// What Envoy should do with the part of the request that it has just shown.
+/// What Envoy should do with the part of a request or a response that it has just shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
     Continue,
@@ -29,7 +29,8 @@ pub enum Counter {
 }
 
 /// Envoy takes a request's headers and body away once they have gone on, and asking for them then is a trap. So the
-/// methods on them may be called only while the request is held, and those on a response only from its own callbacks.
+/// methods on them may be called only while the request is held, and those on a response only from its own callbacks or
+/// after its last chunk was held.
 pub trait Host {
     /// Microseconds on the wall clock, which may step.
     fn now_us(&self) -> u64;
@@ -65,6 +66,11 @@ pub trait Host {
     fn set_response_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
     fn response_chunk(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8>;
     fn replace_response_chunk(&mut self, context: ContextId, length: usize, with: &[u8]);
+
+    /// Lets go what is held of a response.
+    fn resume_response(&mut self, _context: ContextId) {}
+    /// Breaks off a response, and with it the request to the endpoint.
+    fn cut_response(&mut self, _context: ContextId) {}
 
     /// The endpoint that Envoy has sent the request to, once it has.
     fn upstream(&mut self, context: ContextId) -> Option<String>;

@@ -7,8 +7,11 @@
 
 #[cfg(target_arch = "wasm32")]
 mod abi;
+mod annotations;
 mod closers;
 mod config;
+mod deadline;
+mod gate;
 mod host;
 mod link;
 mod models;
@@ -19,5 +22,6 @@ mod tests;
 mod worker;
 
 pub use config::Config;
+pub use gate::Gate;
 pub use host::{ContextId, Counter, Flow, Host, Level};
 pub use worker::Worker;

@@ -1,10 +1,15 @@
 //! One request: the changes that a verdict makes to it, and what is seen of its response.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
-use usher_wire::{Annotations, DESTINATION_HEADER, Edit, Head, Phase, Report, ResponseTracker, Route, Steps};
+use usher_wire::{DESTINATION_HEADER, Edit, Head, Phase, Report, ResponseTracker, Route, Steps};
 
-use crate::{ContextId, Host, link::Token};
+use crate::{
+    Config, ContextId, Host,
+    annotations::Annotator,
+    deadline::{Deadline, TIMEOUT_STATUS},
+    link::Token,
+};
 
 const STALL_US: u64 = 3_000_000;
 
@@ -25,16 +30,19 @@ pub struct Request {
     sent_us: Option<u64>,
     /// What is left to send of a body that replaces the endpoint's.
     replacement: Option<String>,
-    /// The annotations, and the destinations that their pods belong to.
-    annotations: Option<(Annotations, String)>,
+    annotator: Option<Box<Annotator>>,
+    pub deadline: Deadline,
     response: ResponseTracker,
     reports_id: bool,
 }
 
 impl Request {
-    pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String]) -> Self {
+    pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String], config: &Config) -> Self {
         let head = Head::read(|name| host.request_header(context, name), wanted_headers.iter().map(String::as_str));
-        Self { context, head, report: Report { id, ..Report::default() }, ..Self::default() }
+        let annotator = config.annotate.then(|| Annotator::new(host, context, &head).into());
+        let deadline =
+            Deadline { arrived_us: if config.has_deadlines() { host.now_us() } else { 0 }, ..Deadline::default() };
+        Self { context, head, annotator, deadline, report: Report { id, ..Report::default() }, ..Self::default() }
     }
 
     pub fn is_held(&self) -> bool {
@@ -70,10 +78,12 @@ impl Request {
         }
         steps.headers.iter().for_each(|(name, value)| host.set_request_header(self.context, name, value.as_deref()));
         self.reports_id = steps.reports_id;
+        if let Some((annotator, pick)) = self.annotator.as_mut().zip(route.note) {
+            annotator.picked(host, pick, route.destinations.clone(), &steps);
+        }
         self.address(host, Some(&route.destinations));
         self.response = ResponseTracker::new(route.read_usage);
         self.replacement = route.reply;
-        self.annotations = route.note.map(|pick| (pick, route.destinations));
     }
 
     /// Sets the destinations, or leaves the choice to Envoy. Either way a header that the client sent is gone.
@@ -81,6 +91,7 @@ impl Request {
         host.set_request_header(self.context, DESTINATION_HEADER, destinations);
         self.report.endpoint = destinations.and_then(|list| list.split(',').next()).map(String::from);
         self.sent_us = Some(host.now_us());
+        self.annotate(host);
     }
 
     fn edit(&mut self, host: &mut impl Host, Edit { start, end, text }: &Edit) {
@@ -123,11 +134,14 @@ impl Request {
         }
     }
 
-    /// Sees a chunk go by, and says whether it brings the first token.
+    /// Sees a chunk go by, and says whether it brings the first token. `size` includes any chunks that are held.
     pub fn response_chunk(&mut self, host: &mut impl Host, size: usize, end_of_stream: bool) -> bool {
-        let is_first = self.response.chunk(size, |range| host.response_chunk(self.context, range));
+        let seen = self.deadline.held_bytes();
+        let read = |range: Range<usize>| host.response_chunk(self.context, seen + range.start..seen + range.end);
+        let is_first = self.response.chunk(size.saturating_sub(seen), read);
         if is_first {
             self.report.first_byte_us = self.elapsed_us(host);
+            self.annotate(host);
         }
         if end_of_stream {
             self.response.complete();
@@ -152,31 +166,19 @@ impl Request {
     }
 
     /// The request's last report.
-    pub fn finish(mut self, host: &mut impl Host, annotate: bool) -> Report {
+    pub fn finish(mut self, host: &mut impl Host) -> Report {
         self.locate(host);
         let duration = Duration::from_micros(self.elapsed_us(host).unwrap_or(0));
-        let end = self.response.end(duration, || host.response_flags(self.context));
-        if annotate {
-            self.annotate(host);
+        let mut end = self.response.end(duration, || host.response_flags(self.context));
+        if self.deadline.passed.is_some() {
+            end.status = TIMEOUT_STATUS;
         }
+        self.annotator.iter().for_each(|annotator| annotator.ended(host, &self.report, &end));
         Report { end: Some(end), ..self.report }
     }
 
     fn annotate(&self, host: &mut impl Host) {
-        if let Phase::Unrouted(why) = self.report.phase {
-            host.annotate(self.context, "usher_fail_open", why.code());
-        }
-        if let Some(us) = self.report.first_byte_us {
-            let waited = self.annotations.as_ref().map_or(0, |(pick, _)| pick.wait_ms);
-            host.annotate(self.context, "usher_ttft_ms", &(waited + us / 1000).to_string());
-        }
-        let Some((pick, destinations)) = &self.annotations else { return };
-        host.annotate(self.context, "usher_wait_ms", &pick.wait_ms.to_string());
-        host.annotate(self.context, "usher_predicted_cached_tokens", &pick.predicted_cached_tokens.to_string());
-        let mut pods = destinations.split(',').zip(&pick.pods);
-        if let Some((_, pod)) = pods.find(|(address, _)| Some(*address) == self.report.endpoint.as_deref()) {
-            host.annotate(self.context, "usher_pod", pod);
-        }
+        self.annotator.iter().for_each(|annotator| annotator.update(host, &self.report));
     }
 
     fn elapsed_us(&self, host: &impl Host) -> Option<u64> {

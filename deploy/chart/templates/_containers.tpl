@@ -7,15 +7,10 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
 
-{{- define "usher.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-{{- end -}}
-
 {{/* Writes Envoy's configuration, the filter module, and a copy of usher for Envoy's preStop hook. */}}
 {{- define "usher.init" -}}
 name: init
-{{ include "usher.image" . }}
+{{ include "usher.imageOf" (list . .Values.image) }}
 args:
   - init
   - --dir=/run/usher
@@ -33,6 +28,12 @@ args:
   {{- if .Values.accessLog }}
   - --access-log
   {{- end }}
+  {{- if (.Values.httpFiltersSecret).name }}
+  - --http-filters=/etc/usher/filters/http-filters.yaml
+  {{- end }}
+  {{- if .Values.envoyClusters }}
+  - --envoy-clusters=/etc/usher/config/envoy-clusters.yaml
+  {{- end }}
   {{- if .Values.httpFilters }}
   - --http-filters=/etc/usher/config/http-filters.yaml
   {{- end }}
@@ -40,10 +41,37 @@ args:
   - --tls-cert=/etc/usher/tls/tls.crt
   - --tls-key=/etc/usher/tls/tls.key
   {{- end }}
+  {{- if (.Values.tls.clientCaSecret).name }}
+  - --tls-client-ca=/etc/usher/client-ca/ca.crt
+  {{- end }}
+  {{- with (.Values.modelServer.tls).serverName }}
+  - {{ printf "--model-server-tls-name=%s" . | quote }}
+  {{- end }}
+  {{- if ((.Values.modelServer.tls).caSecret).name }}
+  - --model-server-ca-file=/etc/usher/server-ca/ca.crt
+  {{- end }}
+  {{- range $name, $limit := .Values.timeouts }}
+  {{- if $limit }}
+  - {{ printf "--%s-timeout=%s" (kebabcase $name) $limit | quote }}
+  {{- end }}
+  {{- end }}
+  {{- if .Values.retryFailed }}
+  - --retry-failed
+  {{- end }}
+  {{- if (.Values.tracing).otlpEndpoint }}
+  - {{ printf "--otlp-endpoint=%s" .Values.tracing.otlpEndpoint | quote }}
+  - --trace-sampling={{ dig "samplingPercent" 100 .Values.tracing }}
+  {{- end }}
+  {{- range (.Values.init).extraArgs }}
+  - {{ quote . }}
+  {{- end }}
 env:
   - name: ENVOY_MEMORY_LIMIT
     valueFrom:
       resourceFieldRef: {containerName: envoy, resource: limits.memory}
+  {{- with (.Values.init).extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 resources:
   {{- toYaml .Values.usher.resources | nindent 2 }}
 volumeMounts:
@@ -52,13 +80,19 @@ volumeMounts:
   {{- if .Values.tls.secretName }}
   - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
   {{- end }}
+  {{- with include "usher.secretMounts" (list . "filters" "client-ca" "server-ca") | trim }}
+  {{- nindent 2 . }}
+  {{- end }}
+  {{- with (.Values.init).extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{ include "usher.restricted" . }}
 {{- end -}}
 
 {{- define "usher.serve" -}}
 {{- $gateway := eq .Values.mode "gateway" -}}
 name: usher
-{{ include "usher.image" . }}
+{{ include "usher.imageOf" (list . .Values.image) }}
 args:
   - serve
   {{- if $gateway }}
@@ -83,7 +117,7 @@ args:
   - {{ printf "--endpoint-selector=%s" .Values.pool.selector | quote }}
   - --endpoint-target-ports={{ join "," .Values.pool.ports }}
   {{- end }}
-  {{- if .Values.config }}
+  {{- if not (regexMatch "\"--config[=\"]|\"USHER_CONFIG\"" (list .Values.usher.extraArgs .Values.usher.extraEnv | toJson)) }}
   - --config=/etc/usher/config/usher.yaml
   {{- end }}
   {{- if .Values.modelServer.apiKeySecret.name }}
@@ -108,6 +142,10 @@ env:
   - name: USHER_STATE_URL
     valueFrom:
       secretKeyRef: {{ toJson .Values.state.urlSecret }}
+  {{- else if include "usher.hasValkey" . }}
+  - {{ include "usher.valkeyPassword" . | indent 4 | trim }}
+  - {name: USHER_STATE_URL, value: "redis://:$(STATE_PASSWORD)@{{ include "usher.name" . }}-valkey:6379"}
+  - {name: USHER_STATE_KEY, value: usher}
   {{- end }}
   {{- with .Values.usher.extraEnv }}
   {{- toYaml . | nindent 2 }}
@@ -148,11 +186,8 @@ volumeMounts:
   {{- end }}
   - {name: config, mountPath: /etc/usher/config, readOnly: true}
   - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
-  {{- if .Values.modelServer.apiKeySecret.name }}
-  - {name: model-server, mountPath: /etc/usher/model-server, readOnly: true}
-  {{- end }}
-  {{- if .Values.state.caSecret.name }}
-  - {name: state, mountPath: /etc/usher/state, readOnly: true}
+  {{- with include "usher.secretMounts" (list . "model-server" "server-ca" "state") | trim }}
+  {{- nindent 2 . }}
   {{- end }}
   {{- with .Values.usher.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
@@ -164,8 +199,7 @@ volumeMounts:
 {{- $resources := .Values.envoy.resources | default dict -}}
 {{- $byRequest := and (dig "requests" "cpu" "" $resources) (not (dig "limits" "cpu" "" $resources)) -}}
 name: envoy
-image: {{ printf "%s:%s" .Values.envoy.image.repository .Values.envoy.image.tag | quote }}
-imagePullPolicy: {{ .Values.envoy.image.pullPolicy }}
+{{ include "usher.imageOf" (list . .Values.envoy.image) }}
 command: [/usr/local/bin/envoy]
 args:
   - --config-path
@@ -183,6 +217,9 @@ env:
   - name: CPUS
     valueFrom:
       resourceFieldRef: {resource: {{ if $byRequest }}requests{{ else }}limits{{ end }}.cpu}
+  {{- with .Values.envoy.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 ports:
   - {name: {{ include "usher.portName" . }}, containerPort: 8080}
   - {name: envoy-health, containerPort: 8081}
@@ -208,6 +245,9 @@ volumeMounts:
   - {name: shared, mountPath: /run/usher, readOnly: true}
   {{- if .Values.tls.secretName }}
   - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
+  {{- end }}
+  {{- with include "usher.secretMounts" (list . "client-ca" "server-ca") | trim }}
+  {{- nindent 2 . }}
   {{- end }}
   {{- with .Values.envoy.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}

@@ -9,3 +9,7 @@ data:
   http-filters.yaml: |
     {{- toYaml . | nindent 4 }}
   {{- end }}
+  {{- with .Values.envoyClusters }}
+  envoy-clusters.yaml: |
+    {{- toYaml . | nindent 4 }}
+  {{- end }}

@@ -4,7 +4,7 @@ kind: Deployment
 metadata:
   {{- include "usher.metadata" . | nindent 2 }}
 spec:
-  {{- if not (kindIs "invalid" .Values.replicas) }}
+  {{- if not (or (.Values.autoscaling).enabled (kindIs "invalid" .Values.replicas)) }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
   strategy:
@@ -17,11 +17,11 @@ spec:
       labels:
         {{- merge (include "usher.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- $own := dict "checksum/config" (list .Values.config .Values.httpFilters | toJson | sha256sum) }}
+        {{- $own := dict "checksum/config" (list .Values.httpFilters .Values.envoyClusters | toJson | sha256sum) }}
         {{- $_ := set $own "kubectl.kubernetes.io/default-container" "usher" }}
         {{- merge $own .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "usher.name" . }}
+      serviceAccountName: {{ include "usher.serviceAccount" . }}
       # Only the usher container mounts the token.
       automountServiceAccountToken: false
       # A Service named usher would set USHER_* variables, which usher reads as flags.
@@ -39,6 +39,9 @@ spec:
       {{- else }}
       containers:
         - {{ include "usher.serve" . | indent 10 | trim }}
+      {{- end }}
+      {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
       {{- end }}
       volumes:
         {{- if eq .Values.mode "gateway" }}
@@ -60,14 +63,10 @@ spec:
         - name: tls
           secret: {secretName: {{ quote . }}}
         {{- end }}
-        {{- with .Values.modelServer.apiKeySecret }}{{ if .name }}
-        - name: model-server
-          secret: {secretName: {{ quote .name }}, items: [{key: {{ quote .key }}, path: api-key}]}
-        {{- end }}{{ end }}
-        {{- with .Values.state.caSecret }}{{ if .name }}
-        - name: state
-          secret: {secretName: {{ quote .name }}, items: [{key: {{ quote .key }}, path: ca.crt}]}
-        {{- end }}{{ end }}
+        {{- range $volume, $file := include "usher.secretFiles" . | fromYaml }}
+        - name: {{ $volume }}
+          secret: {secretName: {{ quote $file.name }}, items: [{key: {{ quote ($file.key | default $file.path) }}, path: {{ $file.path }}}]}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -1,12 +1,18 @@
+{{- if dig "create" true .Values.serviceAccount }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "usher.metadata" . | nindent 2 }}
+  name: {{ include "usher.serviceAccount" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "usher.labels" . | nindent 4 }}
   {{- with .Values.serviceAccount.annotations }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}
 
+{{- if dig "create" true (.Values.rbac | default dict) }}
 {{- /* One Role in each namespace in which a right is needed. */}}
 {{- $pool := .Values.pool.namespace | default .Release.Namespace }}
 {{- $config := .Values.config | default dict }}
@@ -76,5 +82,6 @@ metadata:
     {{- include "usher.labels" $ | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ include "usher.name" $ }}, namespace: {{ quote $.Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ include "usher.serviceAccount" $ }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}
 {{- end }}

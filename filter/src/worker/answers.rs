@@ -94,6 +94,9 @@ impl Worker {
         match verdict {
             Verdict::Route(route) => {
                 self.set_phase(context, Phase::Routed);
+                if steps.streams {
+                    self.await_first_token(host, context);
+                }
                 if let Some(request) = self.requests.get_mut(&context) {
                     request.follow(host, route, steps);
                     self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());

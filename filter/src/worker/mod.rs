@@ -2,6 +2,7 @@
 
 mod answers;
 mod clock;
+mod deadlines;
 mod ticks;
 
 use std::collections::BTreeMap;
@@ -33,6 +34,7 @@ pub struct Worker {
     last_id: u64,
     closers: SilentClosers,
     outbox: Outbox,
+    deadlines: deadlines::Deadlines,
     clock: clock::Clock,
 }
 
@@ -56,6 +58,7 @@ impl Worker {
             last_id: 0,
             closers: SilentClosers::default(),
             outbox: Outbox::default(),
+            deadlines: Default::default(),
             clock: clock::Clock::start(host),
         }
     }
@@ -63,7 +66,7 @@ impl Worker {
     pub fn request_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         self.enrol(host);
         self.last_id += 1;
-        let mut request = Request::new(host, context, self.last_id, &self.link.settings.headers);
+        let mut request = Request::new(host, context, self.last_id, &self.link.settings.headers, &self.config);
         // Only a POST has a prompt, and the body of an upgrade would never end.
         let ask_now = end_of_stream || self.config.headers_only || request.head.method != "POST";
         if ask_now && !end_of_stream {
@@ -107,12 +110,12 @@ impl Worker {
         self.flow(context)
     }
 
-    pub fn response_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) {
+    pub fn response_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         // Envoy answers by itself on a timeout, even while the request is held.
         if self.requests.get(&context).is_some_and(Request::is_held) {
             self.set_phase(context, Phase::Refused);
         }
-        let Some(request) = self.requests.get_mut(&context) else { return };
+        let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
         let expected = request.report.endpoint.clone();
         request.response_began(host, end_of_stream);
         if let Some(endpoint) = &request.report.endpoint {
@@ -121,22 +124,31 @@ impl Worker {
         if request.report.endpoint != expected {
             self.changed(host, context);
         }
+        self.relay_headers(host, context, end_of_stream)
     }
 
-    pub fn response_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) {
-        let Some(request) = self.requests.get_mut(&context) else { return };
+    pub fn response_body(
+        &mut self,
+        host: &mut impl Host,
+        context: ContextId,
+        size: usize,
+        end_of_stream: bool,
+    ) -> Flow {
+        let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
         let is_first = request.response_chunk(host, size, end_of_stream);
         let finding = request.take_response_id().map(|id| (request.report.id, Finding::ResponseId(id)));
         if is_first || finding.is_some() {
             self.link.findings.extend(finding);
             self.changed(host, context);
         }
+        self.relay_chunk(host, context, size, end_of_stream)
     }
 
     pub fn response_trailers(&mut self, context: ContextId) {
         if let Some(request) = self.requests.get_mut(&context) {
             request.response_trailers();
         }
+        self.relay_trailers(context);
     }
 
     /// Envoy calls this once for every request, however it ends.
@@ -152,7 +164,7 @@ impl Worker {
             self.link.close(token);
         }
         if phase != Phase::Receiving {
-            self.outbox.finished.push(request.finish(host, self.config.annotate));
+            self.outbox.finished.push(request.finish(host));
             self.clock.report_soon(host);
         }
     }

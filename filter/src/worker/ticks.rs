@@ -22,6 +22,7 @@ impl Worker {
         self.enrol(host);
         let now = host.now_us();
         self.time_stream_out(host, now);
+        self.keep_deadlines(host, now);
         let bypassed = self.link.is_bypassed();
         let period = if bypassed { PROBE_PERIOD } else { HEARTBEAT_PERIOD };
         // Early by half a tick rather than late by a whole one; and a clock that steps back must not silence the VM.

@@ -18,6 +18,8 @@ pub struct Events {
     last_data: Vec<u8>,
     dialect: Dialect,
     has_output: bool,
+    /// The events from the first that carried output.
+    outputs: u32,
     ending: Option<Ending>,
 }
 
@@ -48,6 +50,14 @@ impl Events {
 
     pub fn has_output(&self) -> bool {
         self.has_output
+    }
+
+    pub fn outputs(&self) -> u32 {
+        self.outputs
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.ending, Some(Ending::Failed(_))) && !self.is_named
     }
 
     pub fn push(&mut self, mut chunk: &[u8]) {
@@ -87,6 +97,7 @@ impl Events {
     fn read(&mut self, line: &[u8]) {
         if let Some(data) = line.strip_prefix(b"data:") {
             self.read_data(data.trim_ascii());
+            self.outputs = self.outputs.saturating_add((self.has_output && self.ending.is_none()).into());
         } else if line.trim_ascii().is_empty() {
             self.is_named = false;
         } else if let Some(name) = line.strip_prefix(b"event:").map(<[u8]>::trim_ascii) {

@@ -11,6 +11,12 @@ pub struct Steps {
     pub headers: Vec<(String, Option<String>)>,
     /// Whether the server will store the response, so that its id must be reported.
     pub reports_id: bool,
+    /// Whether the client has asked for a stream.
+    pub streams: bool,
+    /// Facts for the access log and the span, by name. Empty unless the filter asked for them.
+    pub annotations: Vec<(String, String)>,
+    /// The picker's estimate, in the same case.
+    pub prompt_tokens: u32,
 }
 
 /// What the filter has found out about a request, beyond its [`Report`](crate::Report). Each is sent once.

@@ -50,6 +50,7 @@
 //! and [`Steps`], and counts towards its length.
 
 mod answer;
+pub mod bill;
 mod call;
 mod errors;
 mod events;

@@ -82,6 +82,11 @@ impl ResponseTracker {
         self.has_output() && !had_output
     }
 
+    /// Whether a stream has carried a whole error event.
+    pub fn has_failed(&self) -> bool {
+        matches!(&self.body, Body::Events(events) if events.has_failed())
+    }
+
     /// The server has ended the response.
     pub fn complete(&mut self) {
         self.end.complete = true;
@@ -91,6 +96,10 @@ impl ResponseTracker {
     pub fn end(&mut self, duration: Duration, flags: impl FnOnce() -> u64) -> End {
         let mut end = End { duration_us: duration.as_micros() as u64, ..self.end };
         let ending = if let Body::Events(events) = &mut self.body { events.ending(end.complete) } else { None };
+        if let Body::Events(events) = &self.body {
+            // A busy server sends several events in one chunk.
+            end.chunks = end.chunks.max(events.outputs());
+        }
         match ending {
             Some(Ending::Failed(status)) => end.status = status,
             // A client may leave as soon as it has the last event.

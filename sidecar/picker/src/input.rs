@@ -46,6 +46,11 @@ pub enum Input {
         outcome: Outcome,
         status: Option<u16>,
     },
+    /// [`Event::Served`], where the first choice may have been reached and have failed the request.
+    Retried {
+        id: RequestId,
+        address: SocketAddr,
+    },
     /// The models that exist even while no endpoint lists them.
     NamedModels(Vec<Arc<str>>),
 }

@@ -38,7 +38,11 @@ pub fn command(program: &OsStr) -> anyhow::Result<Command> {
 
 /// Sends SIGTERM, if the child is still there.
 pub fn terminate(child: &Child) {
+    send(child, Signal::TERM);
+}
+
+pub fn send(child: &Child, signal: Signal) {
     if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-        let _ = kill_process(pid, Signal::TERM);
+        let _ = kill_process(pid, signal);
     }
 }

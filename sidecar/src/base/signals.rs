@@ -1,4 +1,4 @@
-//! The signals that ask usher to stop.
+//! The signals that ask usher to stop, or to read its config file again.
 
 use std::io;
 
@@ -30,4 +30,9 @@ impl Signals {
             _ = self.terminate.recv() => Stop::Terminate,
         }
     }
+}
+
+/// From now on SIGHUP no longer ends the process, even once this is dropped.
+pub fn hangups() -> io::Result<Signal> {
+    signal(SignalKind::hangup())
 }

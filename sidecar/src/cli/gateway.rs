@@ -12,10 +12,10 @@ use crate::{
         child,
         client::Client,
         flags, listener, log,
-        signals::{Signals, Stop},
+        signals::{self, Signals, Stop},
     },
     cli::drain,
-    envoy::{Dir, init, process::Program},
+    envoy::{self, Dir, init, process::Program},
     serve::{self, Sidecar},
     sources::discovery,
 };
@@ -48,13 +48,14 @@ pub struct Options {
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..))]
     concurrency: Option<u16>,
     #[command(flatten)]
-    pub envoy: init::Options,
+    pub envoy: envoy::Options,
     #[command(flatten)]
     pub sidecar: serve::Options,
 }
 
 pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
+    let _hangups = signals::hangups()?;
     let mut gateway = tokio::select! {
         gateway = Gateway::start(&args.source, &args.options, format) => gateway?,
         _ = signals.next() => return Ok(()),

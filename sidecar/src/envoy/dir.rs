@@ -22,6 +22,7 @@ pub struct Dir {
     pub endpoints: PathBuf,
     pub health: PathBuf,
     pub tls: PathBuf,
+    pub setup: PathBuf,
     pub socket: PathBuf,
     /// Envoy's admin address, for `usher snapshot`.
     pub admin: PathBuf,
@@ -47,6 +48,7 @@ impl Dir {
             endpoints: root.join("endpoints.json"),
             health: root.join("health.json"),
             tls: root.join("tls.json"),
+            setup: root.join("setup.json"),
             admin: root.join("envoy-admin"),
             socket,
             root,

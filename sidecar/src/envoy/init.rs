@@ -3,22 +3,26 @@
 use std::{
     fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context as _, ensure};
+use anyhow::Context as _;
 use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use serde_json::{Value, json};
 
 use super::{
-    Dir, MIN_VERSION, ROUTE_BUFFER_VERSION, Version,
+    Dir, MIN_VERSION, Options, ROUTE_BUFFER_VERSION, Setup, Version,
     dir::replace,
-    endpoints, health,
+    endpoints,
+    extensions::Extensions,
+    health,
     process::{self, Program},
+    tls,
 };
-use crate::base::{flags, text};
 
+/// A response that is not streamed is silent until it is whole.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 const MODULE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/usher.wasm"));
 const BOOTSTRAP: &str = include_str!("../../../envoy/bootstrap.yaml.j2");
 const FILTER: &str = include_str!("../../../envoy/filter.yaml.j2");
@@ -37,48 +41,6 @@ pub struct Args {
     envoy_version: Option<Version>,
     #[command(flatten)]
     options: Options,
-}
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "envoy")]
-#[command(next_help_heading = "Envoy")]
-pub struct Options {
-    /// Where clients connect
-    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:8080", value_parser = flags::address)]
-    pub listen: SocketAddr,
-    /// Envoy's admin port
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9901", value_parser = flags::address)]
-    pub envoy_admin: SocketAddr,
-    /// Where Envoy serves /ready and /stats/prometheus
-    #[arg(long, value_name = "ADDR", value_parser = flags::address)]
-    pub health_listen: Option<SocketAddr>,
-    /// Answer 503 when the sidecar is down, rather than route by least request
-    #[arg(long)]
-    fail_closed: bool,
-    /// Pick on load alone, without holding requests for their bodies
-    #[arg(long)]
-    headers_only: bool,
-    /// How long the filter waits for the sidecar to answer a call
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::period)]
-    pick_timeout: Duration,
-    /// Forward only these paths; one that ends in * is a prefix [default: all]
-    #[arg(long = "path", value_name = "PATH", value_delimiter = ',', value_parser = allowed_path)]
-    paths: Vec<String>,
-    /// Serve TLS with this PEM certificate chain
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    pub tls_cert: Option<PathBuf>,
-    /// The certificate's PEM key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-    /// Have Envoy write a line of JSON for each request to its standard output
-    #[arg(long)]
-    access_log: bool,
-    /// A YAML list of Envoy HTTP filters to run ahead of usher's
-    #[arg(long, value_name = "FILE")]
-    http_filters: Option<PathBuf>,
-    /// The memory that Envoy may use; near it, Envoy refuses new requests
-    #[arg(long, value_name = "BYTES", default_value = "4Gi", value_parser = flags::bytes)]
-    envoy_memory_limit: u64,
 }
 
 pub async fn run(args: &Args) -> anyhow::Result<()> {
@@ -101,13 +63,28 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()> {
+    let setup = Setup {
+        retry_failed: options.retry_failed,
+        model_server_tls_name: options.model_server_tls_name.clone(),
+        model_server_ca_file: tls::authorities(options.model_server_ca_file.as_deref(), "--model-server-ca-file")?,
+    };
+    let timeouts = [options.request_timeout, options.first_token_timeout, options.stream_idle_timeout];
+    let [request_ms, first_token_ms, stream_idle_ms] = timeouts.map(milliseconds);
+    let longest_ms = [request_ms, first_token_ms, stream_idle_ms].into_iter().flatten().max().unwrap_or(0);
     let values = json!({
         "files": dir,
         // A running Envoy then loads the filter afresh, even if only the module has changed.
         "generation": dir.generation().map_or(0, |last| last.wrapping_add(1)),
         "min_envoy": format!("{}.{}", MIN_VERSION.0, MIN_VERSION.1),
         "old_envoy": envoy < ROUTE_BUFFER_VERSION,
-        "retries": usher_wire::ATTEMPTS - 1,
+        "retries": if options.retry_failed { 1 } else { usher_wire::ATTEMPTS - 1 },
+        "setup": setup,
+        "timeouts": {"request": request_ms, "first_token": first_token_ms, "stream_idle": stream_idle_ms},
+        "silence_s": LONGEST_SILENCE.as_secs().max(2 * longest_ms.div_ceil(1000)),
+        "collector": options.otlp_endpoint,
+        "sampling": options.trace_sampling,
+        "client_ca": tls::authorities(options.tls_client_ca.as_deref(), "--tls-client-ca")?,
+        "system_ca": tls::system_authorities(),
         "gateway": rustix::system::uname().nodename().to_string_lossy().replace('%', "%%"),
         "listen": socket(options.listen),
         "admin": socket(options.envoy_admin),
@@ -119,12 +96,12 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
         "paths": options.paths.iter().flat_map(|path| matchers(path)).collect::<Vec<_>>(),
         "tls": options.tls_cert.is_some(),
         "access_log": options.access_log,
-        "http_filters": options.http_filters.as_deref().map(http_filters).transpose()?.unwrap_or_default(),
+        "extensions": Extensions::read(&options.http_filters, &options.envoy_clusters)?,
         "memory_limit": options.envoy_memory_limit,
     });
 
     if let Some((cert, key)) = options.tls_cert.as_deref().zip(options.tls_key.as_deref()) {
-        replace(&dir.tls, format!("{:#}\n", tls_secret(cert, key)?))?;
+        replace(&dir.tls, format!("{:#}\n", tls::secret(cert, key)?))?;
     }
     // Envoy exits if these are missing. Ones that are there may be all that a running Envoy has.
     if !dir.endpoints.exists() {
@@ -133,10 +110,16 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
     if !dir.health.exists() {
         health::hold_back(dir, "waiting for the first list of endpoints")?;
     }
+    setup.write(dir)?;
     replace(&dir.module, MODULE)?;
     replace(&dir.admin, reachable(options.envoy_admin).to_string())?;
     replace(&dir.filter, render(FILTER, &values)?)?;
     replace(&dir.bootstrap, render(BOOTSTRAP, &values)?)
+}
+
+/// Zero is no limit.
+fn milliseconds(limit: Option<Duration>) -> Option<u64> {
+    limit.filter(|limit| !limit.is_zero()).map(|limit| limit.as_millis().clamp(1, u32::MAX.into()) as u64)
 }
 
 /// Where to connect to a listener on `address`.
@@ -168,36 +151,4 @@ fn render(template: &str, values: &Value) -> anyhow::Result<String> {
     templates.set_undefined_behavior(UndefinedBehavior::Strict);
     templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
     Ok(templates.render_str(template, minijinja::value::Serde(values))?)
-}
-
-fn allowed_path(path: &str) -> Result<String, String> {
-    let path = path.trim();
-    let valid = path.starts_with('/') && !path.strip_suffix('*').unwrap_or(path).contains(['*', '?', ' ']);
-    valid
-        .then(|| path.into())
-        .ok_or_else(|| "a path starts with /, has no query, and may have * only at its end".into())
-}
-
-fn http_filters(path: &Path) -> anyhow::Result<Vec<Value>> {
-    let at_fault = || format!("--http-filters {}", path.display());
-    let filters: Option<Vec<Value>> = text::yaml(&text::read(path)?).with_context(at_fault)?;
-    let filters = filters.unwrap_or_default();
-    ensure!(filters.iter().all(|filter| filter["name"].is_string()), "{}: each filter needs a name", at_fault());
-    Ok(filters)
-}
-
-fn tls_secret(cert: &Path, key: &Path) -> anyhow::Result<Value> {
-    // Not canonical: Kubernetes renews a Secret by moving a link.
-    let file = |path: &Path, flag| {
-        let absolute = fs::metadata(path).and_then(|_| std::path::absolute(path));
-        absolute.with_context(|| format!("cannot find {} ({flag})", path.display()))
-    };
-    Ok(json!({"resources": [{
-        "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret",
-        "name": "usher",
-        "tls_certificate": {
-            "certificate_chain": {"filename": file(cert, "--tls-cert")?},
-            "private_key": {"filename": file(key, "--tls-key")?},
-        },
-    }]}))
 }

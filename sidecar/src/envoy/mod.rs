@@ -2,11 +2,17 @@
 
 mod dir;
 pub mod endpoints;
+mod extensions;
 pub mod health;
 pub mod init;
+mod options;
+pub mod overload;
 pub mod process;
+mod setup;
+mod tls;
+mod tracing;
 
-pub use dir::Dir;
+pub use self::{dir::Dir, options::Options, setup::Setup};
 
 /// The oldest Envoy that has every setting in the bootstrap, and the oldest that the tests run on.
 pub const MIN_VERSION: Version = (1, 36);

@@ -1,6 +1,6 @@
 //! Reads a request for the picker. This takes time in proportion to the body, and no lock is held meanwhile.
 
-use std::{borrow::Cow, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use percent_encoding::percent_decode_str;
 use usher_picker::intake::{Inspected, Intake, ModelRule, Raw, Setting};
@@ -19,6 +19,7 @@ pub struct Rules {
     pub models: Vec<ModelRule>,
     /// Whether the engines keep Claude Code's billing line in their prompts.
     pub keeps_billing_line: bool,
+    pub retries_failures: bool,
 }
 
 impl Rules {
@@ -47,6 +48,8 @@ impl Rules {
             (None, _) => form_span.map(ModelField::Form),
         };
         let tracked = RequestState {
+            tenant: self.intake.classifier.tenant(&head.headers).map(Arc::from),
+            retries_failures: self.retries_failures,
             request_id: head.request_id,
             path: head.path,
             asked_model: prepared.asked_model,

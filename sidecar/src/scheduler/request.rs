@@ -57,6 +57,9 @@ pub struct RequestState {
     /// The model as the client named it. `request` has the name after any rewrite.
     pub asked_model: Option<Arc<str>>,
     pub request: Request,
+    pub tenant: Option<Arc<str>>,
+    /// Whether Envoy gives the request a second attempt if an endpoint fails it.
+    pub retries_failures: bool,
     pub outline: Outline,
     pub storage: Storage,
     /// Whether the request is for a stored response that may be on any endpoint.
@@ -80,6 +83,8 @@ impl RequestState {
             arrived,
             asked_model: None,
             request,
+            tenant: None,
+            retries_failures: false,
             outline: Outline::default(),
             storage: Storage::default(),
             searches: false,

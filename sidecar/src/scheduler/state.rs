@@ -12,9 +12,10 @@ use usher_picker::{
     Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request, RequestId,
     intake::ResponseKey,
 };
-use usher_wire::{Annotations, Fallback, Route, Steps, Verdict};
+use usher_wire::{Fallback, Route, Steps, Verdict};
 
 use super::{
+    annotations,
     model_field::ModelField,
     notice::Notice,
     observer::Observer,
@@ -121,10 +122,10 @@ impl State {
         };
         Arc::make_mut(tracked).endpoint = Some(address);
         let event = if tracked.pick.is_some() && tracked.fallback.is_none() && !tracked.searches {
-            Event::Served { id, address }
+            if tracked.retries_failures { Input::Retried { id, address } } else { Event::Served { id, address }.into() }
         } else {
             let Request { prompt, body_bytes, .. } = tracked.request.clone();
-            Event::Adopt { id, address, load: Adopted { prompt, body_bytes, remote: false } }
+            Event::Adopt { id, address, load: Adopted { prompt, body_bytes, remote: false } }.into()
         };
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.tell(event, now);
@@ -221,9 +222,9 @@ impl State {
         let Some(Undecided { mut route, model_field, annotate, later }) = self.undecided.remove(&id) else { return };
         let Some((tracked, best)) = self.requests.get_mut(&id).zip(pick.candidates.first()) else { return };
         let ranked = pick.candidates.iter().take(RANKED);
-        route.destinations = usher_wire::destinations(ranked.clone().map(|candidate| candidate.address));
+        route.destinations = usher_wire::destinations(ranked.map(|candidate| candidate.address));
         let mut steps = Steps::default();
-        steps.reports_id = tracked.storage.creates;
+        (steps.reports_id, steps.streams) = (tracked.storage.creates, tracked.request.streamed);
         if tracked.searches {
             let first: Vec<_> = pick.candidates.iter().map(|candidate| candidate.address).collect();
             stored::search(&first, self.picker.addresses(), &mut route, &mut steps);
@@ -232,11 +233,9 @@ impl State {
         if let Some((field, model)) = model_field.zip(renamed) {
             field.rename(model, &mut route, &mut steps);
         }
-        route.note = annotate.then(|| Annotations {
-            pods: ranked.map(|candidate| candidate.name.to_string()).collect(),
-            wait_ms: pick.waited.as_millis() as u64,
-            predicted_cached_tokens: best.cached_tokens,
-        });
+        if annotate {
+            annotations::add(tracked, &pick, &mut route, &mut steps);
+        }
         let request = Arc::make_mut(tracked);
         (request.endpoint, request.pick) = (Some(best.address), Some(pick));
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));

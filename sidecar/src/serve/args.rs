@@ -48,7 +48,7 @@ pub struct Options {
     /// Where to serve the debug page and /debug/*, which have no authentication
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091", value_parser = flags::address)]
     pub debug_listen: SocketAddr,
-    /// A YAML file of metric names, usage metrics, objectives and model rewrites
+    /// A YAML file of pools, models, rewrites, objectives and metrics. It is read again when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Write the times, lengths and salted hashes of requests to a file that `usher simulate` can replay

@@ -4,8 +4,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
+use rustix::process::Signal;
 
-use crate::base::{child, fault::Fault, log, signals::Signals};
+use crate::base::{
+    child,
+    fault::Fault,
+    log,
+    signals::{self, Signals},
+};
 
 /// Set for the sidecar itself, which gets the same flags.
 const SUPERVISED: &str = "USHER_IS_SUPERVISED";
@@ -21,7 +27,7 @@ pub fn is_supervised() -> bool {
 }
 
 pub async fn run() -> anyhow::Result<()> {
-    let mut signals = Signals::catch()?;
+    let (mut signals, mut hangups) = (Signals::catch()?, signals::hangups()?);
     let mut fault = Fault::new("sidecar", "usher serve");
     let (mut pause, mut first) = (FIRST_PAUSE, true);
     loop {
@@ -36,6 +42,7 @@ pub async fn run() -> anyhow::Result<()> {
                     stopping = true;
                     child::terminate(&sidecar);
                 }
+                _ = hangups.recv() => child::send(&sidecar, Signal::HUP),
                 () = tokio::time::sleep(STEADY), if fault.is_active() => fault.clear(),
             }
         };

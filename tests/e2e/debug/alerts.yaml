@@ -31,6 +31,8 @@ tests:
       - { series: 'usher_model_queue_requests{job="models",model="a"}', values: 3+0x30 }
       - { series: 'usher_model_saturation_ratio{job="models",model="b"}', values: 1+0x30 }
       - { series: 'usher_model_queue_requests{job="models",model="b"}', values: 3+0x30 }
+      - { series: 'usher_sharing_up{job="models"}', values: 0+0x30 }
+      - { series: 'usher_config_last_reload_successful{job="models"}', values: 0+0x30 }
       - { series: 'usher_scrape_failures_total{job="blind"}', values: 0+100x30 }
       - { series: 'usher_discovery_problem{job="stale"}', values: 1+0x30 }
       - { series: 'usher_pool_ready_pods{job="stale"}', values: 4+0x30 }
@@ -49,5 +51,7 @@ tests:
           - { labels: '{alertname="UsherEndpointsFailing",job="failing"}', value: 1 }
           - { labels: '{alertname="UsherModelHasNoPods",job="models"}', value: 1 }
           - { labels: '{alertname="UsherModelSaturated",job="models"}', value: 1 }
+          - { labels: '{alertname="UsherSharingDown",job="models"}', value: 1 }
+          - { labels: '{alertname="UsherConfigNotReloaded",job="models"}', value: 1 }
           - { labels: '{alertname="UsherScrapesFailing",job="blind"}', value: 1 }
           - { labels: '{alertname="UsherDiscoveryProblem",job="stale"}', value: 1 }

@@ -23,7 +23,7 @@ pub fn output(command: &mut Command) -> Result<String, String> {
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
 
-fn render(values: Value) -> Result<Vec<Value>, String> {
+pub fn render(values: Value) -> Result<Vec<Value>, String> {
     let values = values_file(values);
     let mut helm = Command::new(tool("helm"));
     helm.env("KUBECONFIG", "/dev/null").args(["template", "usher", "--namespace=gw", "--kube-version=1.34.0"]);
@@ -31,9 +31,9 @@ fn render(values: Value) -> Result<Vec<Value>, String> {
     Ok(text.split("---\n").skip(1).map(|document| serde_saphyr::from_str(document).unwrap()).collect())
 }
 
-fn pod_template(values: Value) -> Value {
+pub fn pod_template(values: Value) -> Value {
     let objects = render(values).unwrap();
-    objects.iter().find(|object| object["kind"] == "Deployment").unwrap()["spec"]["template"].clone()
+    objects.iter().find(|object| object["kind"] == "Deployment" && object["metadata"]["name"] == "usher").unwrap()["spec"]["template"].clone()
 }
 
 /// Every right, as `namespace resource verbs`.
@@ -97,11 +97,12 @@ fn rights_are_granted_only_where_they_are_needed() {
 }
 
 #[test]
-fn a_change_of_settings_rolls_the_pods_and_one_of_scale_does_not() {
+fn a_change_of_envoys_settings_rolls_the_pods_and_one_of_scale_or_config_does_not() {
     let with = |name: &str, value| pod_template(json!({"pool": {"name": "p"}, name: value}));
     let plain = with("replicas", json!(2));
     assert_eq!(with("replicas", json!(null)), plain);
-    assert_ne!(with("config", json!({"a": 1})), with("config", json!({"a": 2})));
+    assert_eq!(with("config", json!({"a": 1})), plain);
+    assert_ne!(with("envoyClusters", json!([{"name": "a"}])), with("envoyClusters", json!([{"name": "b"}])));
     assert_ne!(with("httpFilters", json!([{"name": "a"}])), with("httpFilters", json!([{"name": "b"}])));
     assert_ne!(with("paths", json!(["/a"])), plain);
 }

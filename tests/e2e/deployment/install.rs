@@ -99,8 +99,7 @@ async fn for_an_inference_pool_with_every_option(plane: &ControlPlane) {
     models.create_pool("main", "vllm", &[server.address.port()]).await;
 
     let identity = rcgen::generate_simple_self_signed(["usher.test".into()]).unwrap();
-    let data =
-        json!({"tls.crt": identity.cert.pem(), "tls.key": identity.signing_key.serialize_pem(), "key": "sesame"});
+    let data = json!({"tls.crt": identity.cert.pem(), "tls.key": identity.signing_key.serialize_pem(), "key": "sesame", "filters": "[]"});
     plane.create(&namespace.path("v1", "secrets"), json!({"metadata": {"name": "secrets"}, "stringData": data})).await;
     let marker = json!({
         "name": "marker",
@@ -117,10 +116,18 @@ async fn for_an_inference_pool_with_every_option(plane: &ControlPlane) {
         "tls": {"secretName": "secrets"},
         "modelServer": {"apiKeySecret": {"name": "secrets", "key": "key"}},
         "httpFilters": [marker],
+        "httpFiltersSecret": {"name": "secrets", "key": "filters"},
+        "envoyClusters": [{"name": "spare"}],
+        "timeouts": {"request": "1h", "firstToken": "10m", "streamIdle": "10m"},
+        "retryFailed": true,
+        "init": {"extraArgs": ["--pick-timeout=60s"]},
+        "autoscaling": {"enabled": true},
+        "commonLabels": {"owner": "ml"},
+        "service": {"type": "NodePort", "nodePort": 30443, "labels": {"a": "b"}, "spec": {"externalTrafficPolicy": "Local"}},
         "accessLog": true,
         "failClosed": true,
         "serviceMonitor": {"enabled": true},
-        "networkPolicy": {"enabled": true, "clients": [{"podSelector": {"matchLabels": {"role": "client"}}}]},
+        "networkPolicy": {"enabled": true, "egress": [{"ports": [{"port": 443}]}], "clients": [{"podSelector": {"matchLabels": {"role": "client"}}}]},
         "envoy": {"resources": {"limits": {"cpu": "1500m"}}},
     });
     // As an upgrade.

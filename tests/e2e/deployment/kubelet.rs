@@ -31,6 +31,7 @@ pub struct Pod {
     ip: IpAddr,
     namespace: Namespace,
     kubeconfig: PathBuf,
+    usher: PathBuf,
     /// In the order of their start.
     running: Vec<(Container, Process)>,
     volumes: TempDir,
@@ -39,6 +40,11 @@ pub struct Pod {
 impl Pod {
     /// Creates a pod of a Deployment, which the API server must admit, and starts its containers in order.
     pub async fn start(plane: &ControlPlane, namespace: &Namespace, deployment: &str) -> Self {
+        Self::start_with(usher_path(), plane, namespace, deployment).await
+    }
+
+    /// The same, where usher's image holds this program.
+    pub async fn start_with(usher: PathBuf, plane: &ControlPlane, namespace: &Namespace, deployment: &str) -> Self {
         let deployment: Deployment = get(namespace, "apps/v1", &format!("deployments/{deployment}")).await;
         let template = deployment.spec.unwrap().template;
         let mut metadata = template.metadata.unwrap();
@@ -56,6 +62,7 @@ impl Pod {
             ip: pod_addresses(1)[0].ip(),
             namespace: namespace.clone(),
             kubeconfig: plane.kubeconfig_of(&namespace.name, account).await,
+            usher,
             running: Vec::new(),
             volumes: TempDir::new().unwrap(),
             spec: spec.clone(),
@@ -137,30 +144,41 @@ impl Pod {
     }
 
     async fn spawn(&self, container: &Container) -> Process {
-        // Only Envoy's container names its program. The others rely on the image's entry point.
-        let program = if container.command.is_some() { tool("envoy") } else { usher_path() };
+        // usher's containers rely on the image's entry point.
+        let program = container
+            .command
+            .as_ref()
+            .map_or_else(|| self.usher.clone(), |words| tool(words[0].rsplit('/').next().unwrap()));
         let words: Vec<_> =
             [program.display().to_string()].into_iter().chain(container.args.clone().unwrap()).collect();
         Process::spawn(&container.name, &mut self.command(container, &words).await)
     }
 
     async fn command(&self, container: &Container, words: &[String]) -> Command {
-        let mut variables = Vec::new();
+        let (mut variables, mut rewrites) =
+            (Vec::new(), vec![("@usher-valkey:".into(), format!("@{}:", self.valkey().await))]);
         for variable in container.env.iter().flatten() {
-            variables.push((&variable.name, self.value(container, variable).await));
+            let value = rewritten(&self.value(container, variable).await, &rewrites);
+            rewrites.push((format!("$({})", variable.name), value.clone()));
+            variables.push((&variable.name, value));
         }
-        let mut rewrites: Vec<_> =
-            variables.iter().map(|(name, value)| (format!("$({name})"), value.clone())).collect();
-        rewrites.extend(["=0.0.0.0", "=127.0.0.1"].map(|host| (host.into(), format!("={}", self.ip))));
+        rewrites.extend([("0.0.0.0".into(), self.ip.to_string()), ("=127.0.0.1".into(), format!("={}", self.ip))]);
         let mounts = container.volume_mounts.as_deref().unwrap_or_default();
         rewrites.extend(mounts.iter().map(|it| (it.mount_path.clone(), self.folder(&it.name).display().to_string())));
-        let mut words = words.iter().map(|word| rewrites.iter().fold(word.clone(), |word, (a, b)| word.replace(a, b)));
+        let mut words = words.iter().map(|word| rewritten(word, &rewrites));
 
         let has_token = mounts.iter().any(|mount| mount.mount_path == "/var/run/secrets/kubernetes.io/serviceaccount");
         let mut command = Command::new(words.next().unwrap());
         command.args(words).env_clear().envs(variables);
         command.env("KUBECONFIG", if has_token { self.kubeconfig.clone() } else { "/dev/null".into() });
         command
+    }
+
+    /// The part of DNS: where the Service of the chart's Valkey leads. Without a pod, to an address that refuses.
+    async fn valkey(&self) -> String {
+        let pods = self.namespace.path("v1", "pods?labelSelector=app.kubernetes.io/name=usher-state");
+        let pods = self.namespace.api.get(&pods).await;
+        pods["items"][0]["status"]["podIP"].as_str().map_or(self.ip.to_string(), String::from)
     }
 
     async fn value(&self, container: &Container, variable: &EnvVar) -> String {
@@ -218,6 +236,10 @@ impl Pod {
             tokio::net::TcpStream::connect(address(&probe.tcp_socket.as_ref().unwrap().port)).await.is_ok()
         }
     }
+}
+
+fn rewritten(text: &str, rewrites: &[(String, String)]) -> String {
+    rewrites.iter().fold(text.into(), |text: String, (from, to)| text.replace(from, to))
 }
 
 async fn get<T: DeserializeOwned>(namespace: &Namespace, api_version: &str, rest: &str) -> T {

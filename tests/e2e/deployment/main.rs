@@ -10,3 +10,5 @@ mod load;
 mod picker;
 mod release;
 mod rollout;
+mod upgrade;
+mod values;

@@ -26,8 +26,12 @@ pub async fn restricted(plane: &ControlPlane, name: &str) -> Namespace {
 
 /// Installs or upgrades the release `usher`.
 pub fn install(plane: &ControlPlane, namespace: &Namespace, values: Value) {
+    install_from("deploy/chart", &[], plane, namespace, values);
+}
+
+pub fn install_from(chart: &str, flags: &[&str], plane: &ControlPlane, namespace: &Namespace, values: Value) {
     let (values, mut helm) = (values_file(values), plane.command("helm"));
-    helm.args(["upgrade", "--install", "usher", "--namespace", &namespace.name]).arg(root().join("deploy/chart"));
+    helm.args(["upgrade", "--install", "usher", "--namespace", &namespace.name]).arg(root().join(chart)).args(flags);
     output(helm.arg("--values").arg(values.path())).unwrap();
 }
 

@@ -14,7 +14,7 @@ use crate::{
     release::{apply, install, restricted},
 };
 
-async fn start_server(plane: &ControlPlane, namespace: &Namespace) -> Pod {
+pub async fn start_server(plane: &ControlPlane, namespace: &Namespace) -> Pod {
     let mut server = Pod::start(plane, namespace, "sim-server").await;
     server.ready().await;
     namespace.run_pod(&server.name, server.ip()).await;

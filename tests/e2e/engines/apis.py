@@ -35,7 +35,7 @@ class Turn:
     sent: float = field(default_factory=time.monotonic)
 
     def headers(self) -> dict[str, str]:
-        return {"x-request-id": self.request_id}
+        return {"x-request-id": self.request_id, "x-usher-tenant": "search"}
 
     def saw_output(self) -> None:
         self.ttft_ms = self.ttft_ms or (time.monotonic() - self.sent) * 1000

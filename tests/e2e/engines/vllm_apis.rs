@@ -29,7 +29,8 @@ async fn follow_ups_hit_their_cache_and_usher_counts_as_the_clients_do_on_each_a
     let (flags, variables) =
         (["--enable-auto-tool-choice", "--tool-call-parser=hermes"], [("VLLM_ENABLE_RESPONSES_API_STORE", "1")]);
     let (store, servers) = tokio::join!(Valkey::start(), join_all([(); 2].map(|()| Vllm::with(&flags, &variables))));
-    let replica = Gateway::builder().endpoints(servers.iter().map(|server| server.address));
+    let replica =
+        Gateway::builder().endpoints(servers.iter().map(|server| server.address)).serve(["--trust-headers=tenant"]);
     let gateways = join_all([(); 2].map(|()| replica.clone().env("USHER_STATE_URL", store.url()).start())).await;
 
     let mut clients = Command::new(installed("client").join("bin/python"));
@@ -37,16 +38,30 @@ async fn follow_ups_hit_their_cache_and_usher_counts_as_the_clients_do_on_each_a
     let lines = output_of(clients.args(gateways.iter().map(|gateway| format!("http://{}", gateway.listen))));
     let turns: Vec<Turn> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(turns.len(), 48);
-    for (before, turn) in turns.iter().zip(&turns[1..]).filter(|(_, turn)| turn.turn > 0) {
-        assert!(turn.cached_tokens + 2 * BLOCK_TOKENS >= before.prompt_tokens, "{turn:?} after {before:?}");
-    }
-
     join_all(gateways.iter().map(Gateway::settled)).await;
     let picks = join_all(gateways.iter().map(Gateway::picks)).await.concat();
+    let pick_of = |turn: &Turn| picks.iter().find(|pick| pick["request_id"] == turn.request_id).unwrap();
+    for (before, turn) in turns.iter().zip(&turns[1..]).filter(|(_, turn)| turn.turn > 0) {
+        assert!(turn.cached_tokens + 2 * BLOCK_TOKENS >= before.prompt_tokens, "{turn:?}: {}", pick_of(turn));
+    }
+
+    let ours = [
+        ("input", "vllm:prompt_tokens_total"),
+        ("cached", "vllm:prefix_cache_hits_total"),
+        ("output", "vllm:generation_tokens_total"),
+    ];
+    for (kind, own) in ours {
+        let labels = ["tenant=\"search\"", "reported", kind];
+        let billed: f64 =
+            join_all(gateways.iter().map(|it| it.metric_of("usher_tenant_tokens_total", &labels))).await.iter().sum();
+        let counted: f64 = join_all(servers.iter().map(|server| server.metric(own))).await.iter().sum();
+        println!("{kind}: {billed} tokens billed, and {counted} counted by vLLM");
+        assert_eq!(billed, counted);
+    }
     for api in ["chat", "tools", "messages", "responses"] {
         let mut ratios = Vec::new();
         for turn in turns.iter().filter(|turn| turn.api == api) {
-            let pick = picks.iter().find(|pick| pick["request_id"] == turn.request_id).unwrap();
+            let pick = pick_of(turn);
             let counts =
                 ["input_tokens", "cached_tokens", "output_tokens"].map(|name| pick[name].as_u64().unwrap_or(0));
             assert_eq!(counts, [turn.prompt_tokens, turn.cached_tokens, turn.output_tokens].map(u64::from), "{pick}");

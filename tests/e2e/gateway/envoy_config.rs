@@ -44,12 +44,19 @@ async fn only_the_listed_paths_are_forwarded() {
     let pods = MockPod::pool(1);
     let gateway = Gateway::builder().pods(&pods).init(["--path=/v1/completions,/v1/files/*"]).start().await;
     let status = async |path| gateway.send(request(Method::POST, path, &[], full("{}"))).await.status;
-    for path in ["/v1/completions", "/v1/completions?a=b", "/v1/files/x"] {
+    for path in ["/v1/completions", "/v1/completions?a=b", "/v1/files/org%2Fx.1?a=.."] {
         assert_eq!(status(path).await, 200, "{path}");
     }
-    for path in
-        ["/pause", "/v1/completionsx", "/v1/completions/x", "/v1/files/../../pause", "/v1/files/%2e%2e/%2E%2E/pause"]
-    {
+    for path in [
+        "/pause",
+        "/v1/completionsx",
+        "/v1/completions/x",
+        "/v1/files/../../pause",
+        "/v1/files/%2e%2e/%2E%2E/pause",
+        "/v1/files/..%2f..%2fpause",
+        "/v1/files/%2e.%5Cpause",
+        "/v1/files/..;/pause",
+    ] {
         assert_eq!(status(path).await, 404, "{path}");
     }
     assert_eq!(pods[0].received(), 3);
@@ -60,7 +67,7 @@ async fn only_the_listed_paths_are_forwarded() {
 async fn the_snippets_make_a_working_gateway_of_another_configuration() {
     let (dir, pod) = (tempfile::tempdir().unwrap(), MockPod::start());
     let (listen, metrics) = (free_address(), free_address());
-    init(dir.path(), &["--pick-timeout=60s".into()]);
+    init(dir.path(), &["--pick-timeout=60s".into(), format!("--envoy-admin={}", free_address())]);
     let snippet = |name: &str| -> serde_json::Value {
         let text = fs::read_to_string(root().join("envoy/snippets").join(name)).unwrap();
         serde_saphyr::from_str(&text.replace("/run/usher", dir.path().to_str().unwrap())).unwrap()

@@ -8,4 +8,5 @@ mod observed;
 mod outages;
 mod pods;
 mod pools;
+mod proxies;
 mod site;

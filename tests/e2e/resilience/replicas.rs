@@ -214,3 +214,29 @@ async fn entries_of_another_version_cost_one_line_and_the_stream_stays_small() {
     };
     assert!((60 << 20..=65 << 20).contains(&bytes()), "{}", bytes());
 }
+
+#[tokio::test]
+async fn sharing_goes_on_after_a_flush_that_follows_a_step_of_the_stores_clock() {
+    let (store, pods) = (Valkey::start().await, MockPod::pool(2));
+    let gateways: [_; 2] = connected(replica(&pods, &store.url()).serve([KEY])).await;
+    ask::<String>(&store, cmd("XADD").arg(&["pool", "99999999999999-0", "batch", "x"]));
+    assert_shared(&gateways, &pods).await;
+    ask::<()>(&store, &cmd("FLUSHALL"));
+    assert_shared(&gateways, &pods).await;
+}
+
+#[tokio::test]
+async fn what_a_full_store_refuses_is_sent_later_and_the_metrics_tell() {
+    let (store, pods) = (Valkey::start().await, MockPod::pool(2));
+    let gateways: [_; 2] = connected(replica(&pods, &store.url())).await;
+    let is_up = async || gateways[0].metric("usher_sharing_up").await == 1.0;
+    assert!(is_up().await);
+    ask::<()>(&store, cmd("CONFIG").arg(&["SET", "maxmemory", "1"]));
+    let pod = gateways[0].post(&chat(["A long prompt. ".repeat(1000)])).await.pod();
+    until("two attempts to fail", async || gateways[0].metric("usher_sharing_failures_total").await >= 2.0).await;
+    assert!(!is_up().await);
+
+    ask::<()>(&store, cmd("CONFIG").arg(&["SET", "maxmemory", "0"]));
+    until("the other to learn", async || gateways[1].endpoint(pod).await["indexed_tokens"].as_u64() > Some(1000)).await;
+    until("the gauge to rise", is_up).await;
+}

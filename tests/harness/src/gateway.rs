@@ -201,6 +201,12 @@ impl Gateway {
         self
     }
 
+    /// The access log's line for a request, once it is written.
+    pub async fn access_log(&self, request_id: &str) -> Value {
+        let line = |line: &str| serde_json::from_str(line).ok().filter(|line: &Value| line["request_id"] == request_id);
+        crate::eventually("its line in the access log", async || self.envoy.log().lines().find_map(line)).await
+    }
+
     /// Its requests, newest first.
     pub async fn picks(&self) -> Vec<Value> {
         get(self.debug, "/debug/picks?limit=1000").await.json()["picks"].as_array().unwrap().clone()

@@ -11,6 +11,7 @@ pub mod pages;
 pub mod peers;
 pub mod process;
 mod sim;
+pub mod tls;
 pub mod valkey;
 pub mod wait;
 

@@ -26,10 +26,12 @@ use crate::{client::Error, free_address};
 /// On each reply: the address of the pod that gave it.
 pub const POD_HEADER: &str = "x-mock-pod";
 /// On a request: `headers` waits for [`MockPod::release`] before any reply, `stream` sends [`FIRST_CHUNK`] and waits
-/// before [`LAST_CHUNK`], and `reset` breaks the connection in place of that. A number is the status to answer.
+/// before [`LAST_CHUNK`], and `reset` breaks the connection in place of that. `opens` sends the headers of a stream
+/// and then waits, and `error` a stream that has only an error. A number is the status to answer.
 pub const SCRIPT_HEADER: &str = "x-mock";
 
 pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello\"}}]}\n\n";
+const ERROR_CHUNK: &str = "data: {\"error\":{\"message\":\"The engine died.\",\"code\":500}}\n\n";
 pub const LAST_CHUNK: &str = "data: [DONE]\n\n";
 /// What a WebSocket is sent when it is released.
 pub const CLOSE_FRAME: &[u8] = b"\x88\x02\x03\xe8";
@@ -50,11 +52,15 @@ pub struct State {
     pub metrics: Option<String>,
     /// Shows the moving queue of an engine that other senders keep full, in place of `metrics`.
     pub is_overloaded: bool,
+    /// The `authorization` header that the page needs.
+    pub metrics_key: Option<&'static str>,
     pub metrics_hang: bool,
     /// The names at /v1/models; 404 if `None`.
     pub models: Option<Vec<String>>,
     /// The status of every inference reply, if not 200.
     pub status: Option<u16>,
+    /// The script of every inference request that has none.
+    pub script: Option<&'static str>,
     /// The body of a reply that is not streamed, if not [`REPLY`].
     pub reply: Option<String>,
     /// Gives the status and the body of a reply to a client, in place of those two.
@@ -137,6 +143,11 @@ impl MockPod {
         self.shared.connections.load(Ordering::Relaxed)
     }
 
+    /// How many of its replies wait for [`Self::release`], and have not been cancelled.
+    pub fn holding(&self) -> usize {
+        self.shared.releases.receiver_count()
+    }
+
     /// Lets go all the requests that it has received.
     pub fn release(&self) {
         self.shared.releases.send_replace(());
@@ -154,13 +165,16 @@ impl Shared {
         let upgrade = request.headers().contains_key("upgrade").then(|| hyper::upgrade::on(&mut request));
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, body.collect().await?.to_bytes());
-        let script = request.headers().get(SCRIPT_HEADER).map_or(Ok(""), |script| script.to_str())?.to_owned();
         let path = request.uri().path().to_owned();
+        let usual = self.state.lock().script.filter(|_| request.method() == "POST").unwrap_or_default();
+        let script = request.headers().get(SCRIPT_HEADER).map_or(Ok(usual), |script| script.to_str())?.to_owned();
 
         // Subscribed under the lock, so that a test which has seen the request cannot release it too early.
         let (mut released, status, text, hang) = {
             let mut state = self.state.lock();
+            let key = request.headers().get("authorization").and_then(|key| key.to_str().ok());
             let (status, text) = match path.as_str() {
+                "/metrics" if state.metrics_key.is_some() && state.metrics_key != key => (Some(401), None),
                 "/metrics" if state.is_overloaded => (None, Some(vllm_page(20 + state.scrapes as u32 % 2, 8, 0.5))),
                 "/metrics" => (None, state.metrics.clone()),
                 "/v1/models" => (None, state.models.as_deref().map(model_list)),
@@ -188,12 +202,16 @@ impl Shared {
         if hang || script == "headers" {
             released.changed().await?;
         }
-        if script == "stream" || script == "reset" {
+        if script == "error" {
+            return Ok(reply.header("content-type", "text/event-stream").body(whole(ERROR_CHUNK.into()))?);
+        }
+        if ["stream", "reset", "opens"].contains(&script.as_str()) {
+            let first = (script != "opens").then_some(Ok(FIRST_CHUNK));
             let last = async move {
                 released.changed().await?;
                 if script == "reset" { Err("reset".into()) } else { Ok(LAST_CHUNK) }
             };
-            let chunks = stream::iter([Ok(FIRST_CHUNK)]).chain(stream::once(last));
+            let chunks = stream::iter(first).chain(stream::once(last));
             let body = StreamBody::new(chunks.map(|chunk| chunk.map(|text| Frame::data(Bytes::from(text)))));
             return Ok(reply.header("content-type", "text/event-stream").body(body.boxed_unsync())?);
         }

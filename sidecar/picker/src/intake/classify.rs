@@ -56,8 +56,13 @@ impl Classifier {
     pub(super) fn classify(&self, headers: &[(String, String)]) -> (i32, u64) {
         let objective = first(headers, OBJECTIVE).and_then(|name| self.objectives.get(name).copied());
         let priority = self.read(Trusted::Priority, headers).and_then(|number| number.parse().ok());
-        let tenant = self.read(Trusted::Tenant, headers).map(|name| xxh3_64(name.as_bytes()));
+        let tenant = self.tenant(headers).map(|name| xxh3_64(name.as_bytes()));
         (priority.or(objective).unwrap_or(0), tenant.unwrap_or(0))
+    }
+
+    /// The tenant's name, if it is given and trusted.
+    pub fn tenant<'a>(&self, headers: &'a [(String, String)]) -> Option<&'a str> {
+        self.read(Trusted::Tenant, headers)
     }
 
     pub(super) fn rewrite<'a>(&self, headers: &'a [(String, String)]) -> Option<&'a str> {

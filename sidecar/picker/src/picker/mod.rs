@@ -16,6 +16,7 @@ use crate::{
     Config, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView, RequestDetails,
     RequestId, Vitals,
     clock::{Clock, Moment},
+    endpoint::Failure,
     impatience::Impatience,
     in_flight::InFlight,
     lookup::Lookup,
@@ -130,6 +131,7 @@ impl Picker {
             Input::Arrive { id, request, details } => self.arrive(id, request, details, now),
             Input::Scraped { address, metrics, vitals } => self.scraped(address, metrics, vitals, now),
             Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
+            Input::Retried { id, address } => self.served(id, address, Failure::Broken, now),
             Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
         }
         self.settle_lookups(now);
@@ -146,7 +148,7 @@ impl Picker {
             Event::Avoid(addresses) => self.pool.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, RequestDetails::default(), now),
             Event::Adopt { id, address, load } => self.adopt(id, address, load, now),
-            Event::Served { id, address } => self.served(id, address, now),
+            Event::Served { id, address } => self.served(id, address, Failure::NoConnection, now),
             Event::FirstByte { id, after } => self.first_byte(id, after, now),
             Event::End { id, outcome } => self.end(id, &outcome, None, now),
             Event::Tick => {}

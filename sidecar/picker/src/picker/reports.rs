@@ -29,14 +29,15 @@ impl Picker {
         self.requests.insert(id, in_flight);
     }
 
-    pub(super) fn served(&mut self, id: RequestId, address: SocketAddr, now: Moment) {
+    /// `first` is why the first choice did not serve the request, if it did not.
+    pub(super) fn served(&mut self, id: RequestId, address: SocketAddr, first: Failure, now: Moment) {
         if self.requests.get(&id).is_none_or(|in_flight| in_flight.address == address) {
             return;
         }
         let Some(in_flight) = self.requests.remove(&id) else { return };
         if let (Source::Picked { .. }, Some((endpoint, _))) = (&in_flight.source, in_flight.endpoint(&mut self.pool)) {
             let passed_over = endpoint.id();
-            self.blame(&in_flight, passed_over, Failure::NoConnection, now);
+            self.blame(&in_flight, passed_over, first, now);
         }
         self.requests.insert(id, in_flight);
         self.reassign(id, address, now);

@@ -34,7 +34,7 @@ pub async fn answer(state: &State, call: Call) -> Answer {
         (&Method::GET, "/debug/endpoints") => call.parameters([]).map(|[]| json(&endpoints(state))),
         (&Method::GET, "/debug/picks") => picks::list(state, &call),
         (&Method::POST, "/debug/explain") => picks::explain(state, call).await,
-        (&Method::GET, "/debug/config") => call.parameters([]).map(|[]| json(&state.settings)),
+        (&Method::GET, "/debug/config") => call.parameters([]).map(|[]| json(&state.settings())),
         (&Method::GET, "/debug/log-level") => call.parameters([]).map(|[]| level::show()),
         (&Method::PUT, "/debug/log-level") => level::set(call).await,
         _ => Err(call.unmatched(&ROUTES)),

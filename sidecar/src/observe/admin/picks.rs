@@ -11,7 +11,10 @@ use super::{
     State,
     call::{Answer, Call, Problem, json},
 };
-use crate::observe::telemetry::{Record, Search, clip, milliseconds, why_first};
+use crate::{
+    observe::telemetry::{Record, Search, clip, milliseconds},
+    scheduler::why_first,
+};
 
 const MOST_PICKS: usize = 1000;
 const DEFAULT_PATH: &str = "/v1/chat/completions";
@@ -70,6 +73,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
         "refusal": refusal.map(|refusal| refusal.reason.code()),
         "model": request.model.as_deref().map(clip),
         "asked_model": asked_model.as_deref().map(clip),
+        "tenant": arrival.tracked.tenant,
         "priority": request.priority,
         "estimated_prompt_tokens": prompt_tokens,
         "candidates": candidates.iter().map(candidate).collect::<Vec<_>>(),
@@ -86,6 +90,7 @@ fn pick(record: &Record) -> Value {
         "path": known(&record.path),
         "model": known(&record.model),
         "asked_model": known(&record.asked_model),
+        "tenant": record.tenant,
         "priority": record.priority,
         "streamed": record.streamed,
         "body_bytes": record.body_bytes,

@@ -24,10 +24,18 @@ pub struct State {
     pub usage: watch::Receiver<node_metrics::Values>,
     /// The effective settings, without secrets.
     pub settings: Value,
+    /// The config file that is in use.
+    pub config: watch::Receiver<Value>,
     pub metrics_auth: Option<MetricsAuth>,
 }
 
 impl State {
+    pub(super) fn settings(&self) -> Value {
+        let mut settings = self.settings.clone();
+        settings["file"] = self.config.borrow().clone();
+        settings
+    }
+
     pub(super) fn pool(&self) -> Pool {
         Pool::read(&self.scheduler, &self.listing.borrow(), &self.scrapers, &self.usage.borrow())
     }

@@ -12,7 +12,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 
 /// The label value of everything without a series.
-const OTHER: &str = "other";
+pub const OTHER: &str = "other";
 const LONGEST_NAME: usize = 256;
 const MAX_SERIES: usize = 500;
 pub const MAX_UNLISTED: usize = 100;

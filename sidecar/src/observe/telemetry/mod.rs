@@ -11,17 +11,19 @@ mod exposition;
 mod figures;
 mod histogram;
 mod history;
+mod leaving;
 mod models;
 mod native;
 mod pool;
 mod queue;
 mod reason;
 mod record;
+mod tenants;
 
 use std::{
     sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -29,6 +31,7 @@ use std::{
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::sync::watch;
 use usher_picker::{RequestId, prompt::Outline};
 
 use self::{
@@ -45,10 +48,12 @@ pub use self::{
     native::Totals,
     pool::Pool,
     queue::Queue,
-    reason::why_first,
     record::{Record, clip, milliseconds},
 };
-use crate::scheduler::{Finish, Observer, RequestState, Scheduler};
+use crate::{
+    scheduler::{Finish, Observer, RequestState, Scheduler},
+    sources::replicas::Sharing,
+};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -67,6 +72,8 @@ pub struct Telemetry {
     pool: Mutex<Arc<Pool>>,
     listed: Mutex<Arc<HashSet<Arc<str>>>>,
     scrape_failures: AtomicU64,
+    config_is_good: AtomicBool,
+    sharing: OnceLock<watch::Receiver<Sharing>>,
 }
 
 /// The lock on these may be taken under the scheduler's, and never the other way round.
@@ -89,11 +96,26 @@ impl Telemetry {
             pool: Mutex::default(),
             listed: Mutex::default(),
             scrape_failures: AtomicU64::new(0),
+            config_is_good: AtomicBool::new(true),
+            sharing: OnceLock::new(),
         })
     }
 
     pub fn scrape_failed(&self) {
         self.scrape_failures.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn config_was_read(&self, is_good: bool) {
+        self.config_is_good.store(is_good, Ordering::Relaxed);
+    }
+
+    pub fn follow_sharing(&self, sharing: watch::Receiver<Sharing>) {
+        self.sharing.get_or_init(|| sharing);
+    }
+
+    /// `None` without a state store.
+    pub fn sharing(&self) -> Option<Sharing> {
+        self.sharing.get().map(|sharing| *sharing.borrow())
     }
 
     /// Sets the pool's gauges, and which models are known to be real.
@@ -104,6 +126,7 @@ impl Telemetry {
         let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
         let Stats { native, compat, .. } = &mut *self.stats.lock();
         native.models.review(&listed, now);
+        native.tenants.review(now);
         if let Some(compat) = compat {
             compat.flows.review(&listed, now);
         }
@@ -119,6 +142,8 @@ impl Telemetry {
         let (mut out, pool, queue) = (Exposition::default(), self.pool.lock().clone(), Queue::read(scheduler));
         native.write(&mut out);
         native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
+        native::write_config(&mut out, self.config_is_good.load(Ordering::Relaxed));
+        native::write_sharing(&mut out, self.sharing());
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
         models::with_requests(&pool.models, &pool.bases, scheduler)
@@ -163,7 +188,7 @@ impl Observer for Telemetry {
         let Stats { native, compat, history, divergence } = &mut *self.stats.lock();
         let note = divergence.observe(&tracked.outline).map(divergence::Part::note);
         let record = history.remember(id, tracked, finish, note);
-        native.count(tracked, record);
+        native.count(tracked, finish, record);
         if let Some(compat) = compat {
             compat.count(tracked, finish, record);
         }

@@ -15,8 +15,12 @@ use super::{
     pool::Pool,
     queue::Queue,
     record::{Outcome, Record, milliseconds},
+    tenants::Tenants,
 };
-use crate::scheduler::RequestState;
+use crate::{
+    scheduler::{Finish, RequestState},
+    sources::replicas::Sharing,
+};
 
 const NAMES: Names = Names {
     duration: "usher_request_duration_seconds",
@@ -30,6 +34,7 @@ const NAMES: Names = Names {
 #[derive(Clone, Debug)]
 pub struct Native {
     pub models: CardinalityLimiter<Figures>,
+    pub tenants: Tenants,
     pub pick_time: Histogram,
     pub totals: Totals,
     wait: Histogram,
@@ -76,6 +81,7 @@ impl Default for Native {
         let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
         Self {
             models: CardinalityLimiter::default(),
+            tenants: Tenants::default(),
             pick_time: Histogram::new(PICK_TIME),
             totals: Totals::default(),
             wait: Histogram::new(LATENCY),
@@ -89,9 +95,11 @@ impl Default for Native {
 }
 
 impl Native {
-    pub fn count(&mut self, tracked: &RequestState, record: &Record) {
+    pub fn count(&mut self, tracked: &RequestState, finish: &Finish, record: &Record) {
         let key = Key { model: tracked.request.model.clone(), ..Key::default() };
-        self.models.count(key, record.is_served(), |figures| figures.count(record));
+        self.models.count(key.clone(), record.is_served(), |figures| figures.count(record));
+        let model = if self.models.has_series(&key) { key.model } else { Key::other().model };
+        self.tenants.count(model, tracked, finish, record);
         if let Some(reason) = record.refusal {
             *self.refused.entry(reason.code()).or_default() += 1;
         }
@@ -123,6 +131,7 @@ impl Native {
             }
             figures.write(out, &NAMES, &[model], &[]);
         }
+        self.tenants.write(out);
         for (name, reasons, help) in [
             ("usher_refused_requests_total", &self.refused, "Requests that the picker turned away."),
             ("usher_unpicked_requests_total", &self.unpicked, "Requests that went on without a pick."),
@@ -146,6 +155,22 @@ impl Native {
 pub fn write_process(out: &mut Exposition, scrape_failures: u64) {
     out.gauge("usher_build_info", &[("version", env!("CARGO_PKG_VERSION"))], 1.0, "The sidecar's version.");
     out.counter("usher_scrape_failures_total", &[], scrape_failures, "Scrapes of a model server that failed.");
+}
+
+pub fn write_config(out: &mut Exposition, is_good: bool) {
+    let help = "0 while the config file has a mistake, and the last good one is in use.";
+    out.gauge("usher_config_last_reload_successful", &[], f64::from(is_good), help);
+}
+
+pub fn write_sharing(out: &mut Exposition, sharing: Option<Sharing>) {
+    out.gauge("usher_sharing_enabled", &[], f64::from(sharing.is_some()), "1 if there is a state store.");
+    let Some(Sharing { is_up, failures, sent, received }) = sharing else { return };
+    out.gauge("usher_sharing_up", &[], f64::from(is_up), "1 while the state store can be read and written.");
+    out.counter("usher_sharing_failures_total", &[], failures, "Attempts to use the state store that failed.");
+    for (direction, count) in [("sent", sent), ("received", received)] {
+        let help = "Batches of changes that were exchanged with other replicas.";
+        out.counter("usher_sharing_batches_total", &[("direction", direction)], count, help);
+    }
 }
 
 pub fn write_queue(out: &mut Exposition, queue: &Queue) {

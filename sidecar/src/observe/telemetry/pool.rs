@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     endpoint::{Endpoint, State},
+    leaving,
     models::{self, Bases, Model},
     queue::Queue,
 };
@@ -43,7 +44,8 @@ impl Pool {
             custom: usage.by_member.get(&member.name).cloned().unwrap_or_default(),
             ..Endpoint::new(member, member.eligible().and_then(|address| views.remove(&address)).as_ref())
         };
-        let endpoints: Vec<_> = listing.members.iter().flatten().map(endpoint).collect();
+        let mut endpoints: Vec<_> = listing.members.iter().flatten().map(endpoint).collect();
+        leaving::add(&mut endpoints, scheduler);
         let models = models::with_requests(&models::of(&bases, &endpoints), &bases, scheduler);
         let total = listing.members.as_ref().map(Vec::len);
         let pool = Self { ready: None, total, problem: listing.problem.clone(), queue, endpoints, models, bases };

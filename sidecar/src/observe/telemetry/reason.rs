@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use usher_picker::{Candidate, Term};
 use usher_wire::Fallback;
 
 use super::record::Record;
+use crate::scheduler::why_first;
 
-/// A lead in cached tokens that is below this share of the prompt is not worth a mention.
-const NOTABLE_SHARE: f64 = 0.05;
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
 impl Record {
@@ -25,36 +23,16 @@ impl Record {
             (None, None, None) => return "waiting for a pod".into(),
             (None, None, Some(_)) => return "ended before a pod was picked".into(),
             (Some(first), endpoint, _) if endpoint != Some(first.address) => {
-                format!("the first choice, {}, could not be reached", first.name)
+                format!(
+                    "the first choice, {}, {}",
+                    first.name,
+                    if self.retries_failures { "failed" } else { "could not be reached" }
+                )
             }
             _ => why_first(&self.candidates, self.prompt_tokens.unwrap_or(0)),
         };
         if self.waited < NOTABLE_WAIT { reason } else { format!("{reason}; waited {} ms", self.waited.as_millis()) }
     }
-}
-
-/// Why the first of `candidates` beat the others.
-pub fn why_first(candidates: &[Candidate], prompt_tokens: u32) -> String {
-    let [best, second, ..] = candidates else { return "the only pod that can serve it".into() };
-    let share = |candidate: &Candidate| (f64::from(candidate.cached_tokens) / f64::from(prompt_tokens.max(1))).min(1.0);
-    let warmest = candidates[1..].iter().rev().max_by_key(|rival| rival.cached_tokens).unwrap_or(second);
-    if share(warmest) - share(best) >= NOTABLE_SHARE {
-        let (name, percent) = (&warmest.name, 100.0 * share(warmest));
-        return format!("{}, though {name} has {percent:.0}% cached", advantage(best, warmest).merit());
-    }
-    match advantage(best, second) {
-        term if term.favours_cache() && share(best) - share(second) >= NOTABLE_SHARE => {
-            format!("{:.0}% of the prompt is cached there", 100.0 * share(best))
-        }
-        term => term.merit().into(),
-    }
-}
-
-/// The term of the cost in which `best` is furthest ahead of `rival`. With no lead in any, a hash decided.
-fn advantage(best: &Candidate, rival: &Candidate) -> Term {
-    let leads = best.terms.iter().zip(&rival.terms).map(|(&(name, own), (_, other))| (name, other - own));
-    let longest = leads.filter(|&(_, lead)| lead > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
-    longest.and_then(|(name, _)| Term::from_name(name)).unwrap_or(Term::Rendezvous)
 }
 
 fn excuse(fallback: Fallback) -> &'static str {

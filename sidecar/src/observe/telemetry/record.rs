@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -70,7 +71,9 @@ pub struct Record {
     /// The model's name after any rewrite. Empty if the request names none.
     pub model: String,
     pub asked_model: String,
+    pub tenant: Option<Arc<str>>,
     pub priority: i32,
+    pub retries_failures: bool,
     pub streamed: bool,
     pub body_bytes: u64,
     /// Best first. Empty unless the request followed a pick.
@@ -117,7 +120,9 @@ impl Record {
             path: copy_text(storage.path, &tracked.path),
             model: copy_text(storage.model, request.model.as_deref().unwrap_or_default()),
             asked_model: copy_text(storage.asked_model, tracked.asked_model.as_deref().unwrap_or_default()),
+            tenant: tracked.tenant.clone(),
             priority: request.priority,
+            retries_failures: tracked.retries_failures,
             streamed: request.streamed,
             body_bytes: request.body_bytes,
             candidates: copy_candidates(storage.candidates, pick.map_or(&[], |pick| &pick.candidates)),

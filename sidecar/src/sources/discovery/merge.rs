@@ -1,14 +1,14 @@
 //! Joins the listings of several sources.
 
 use futures::future::select_all;
-use tokio::sync::watch;
+use tokio::{sync::watch, task::JoinSet};
 
 use super::{Listing, Member, publisher::exclude_duplicates};
 
 /// There is no list until every source has one, since a partial list would take the other pools away from Envoy.
-pub fn merge(mut sources: Vec<watch::Receiver<Listing>>) -> watch::Receiver<Listing> {
+pub fn merge(mut sources: Vec<watch::Receiver<Listing>>, tasks: &mut JoinSet<()>) -> watch::Receiver<Listing> {
     let (merged, receiver) = watch::channel(Listing::default());
-    tokio::spawn(async move {
+    tasks.spawn(async move {
         loop {
             let listing = join(sources.iter_mut().map(|source| source.borrow_and_update().clone()).collect());
             merged.send_if_modified(|current| std::mem::replace(current, listing) != *current);

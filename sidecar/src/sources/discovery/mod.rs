@@ -12,7 +12,8 @@ mod pool;
 mod publisher;
 mod spec;
 
-use tokio::sync::watch;
+use futures::FutureExt as _;
+use tokio::{sync::watch, task::JoinSet};
 
 pub use self::{
     args::Args,
@@ -22,47 +23,56 @@ pub use self::{
 use self::{change_log::Unit, pod::Selection, publisher::Publisher};
 use crate::base::kubernetes::{self, Cluster, Events};
 
-/// The sources, which run for as long as the program.
-#[derive(Clone, Debug)]
+/// The sources, which run until this is dropped.
+#[derive(Debug)]
 pub struct Discovery {
     pub listing: watch::Receiver<Listing>,
     /// For each source, if it is a Kubernetes one.
     pub clusters: Vec<Option<Cluster>>,
+    _tasks: JoinSet<()>,
 }
 
-/// Starts following the sources. Only a mistake in the settings is an error: whatever may mend by itself, such as an
-/// API server that is down, is a [`Listing::problem`].
-pub async fn start(sources: &[Args]) -> anyhow::Result<Discovery> {
-    let (mut listings, mut clusters) = (Vec::new(), Vec::new());
-    for args in sources {
-        let (publisher, listing) = Publisher::new(args.to_string());
-        clusters.push(follow(args, publisher).await?);
-        listings.push(listing);
+impl Discovery {
+    /// Starts following the sources. Only a mistake in the settings is an error: whatever may mend by itself, such as an
+    /// API server that is down, is a [`Listing::problem`].
+    pub async fn start(sources: &[Args]) -> anyhow::Result<Self> {
+        let (mut listings, mut clusters, mut tasks) = (Vec::new(), Vec::new(), JoinSet::new());
+        for args in sources {
+            let (publisher, listing) = Publisher::new(args.to_string());
+            clusters.push(follow(args, publisher, &mut tasks).await?);
+            listings.push(listing);
+        }
+        let listing = if let [only] = &listings[..] { only.clone() } else { merge::merge(listings, &mut tasks) };
+        Ok(Self { listing, clusters, _tasks: tasks })
     }
-    let listing = if let [only] = &listings[..] { only.clone() } else { merge::merge(listings) };
-    let cluster = clusters.iter().flatten().next();
-    let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
-    let events = cluster.and_then(|cluster| Events::on_own_pod(&cluster.client));
-    tokio::spawn(change_log::announce(listing.clone(), unit, events));
-    Ok(Discovery { listing, clusters })
+
+    /// Logs the changes of `listing` from now on, and makes Events of them if these sources are in a cluster.
+    pub fn announce(&self, listing: watch::Receiver<Listing>) {
+        let cluster = self.clusters.iter().flatten().next();
+        let unit = if cluster.is_some() { Unit::Pods } else { Unit::Endpoints };
+        let events = cluster.and_then(|cluster| Events::on_own_pod(&cluster.client));
+        tokio::spawn(change_log::announce(listing, unit, events));
+    }
 }
 
-async fn follow(args: &Args, publisher: Publisher) -> anyhow::Result<Option<Cluster>> {
+async fn follow(args: &Args, publisher: Publisher, tasks: &mut JoinSet<()>) -> anyhow::Result<Option<Cluster>> {
     if let Some(path) = &args.endpoints_file {
-        tokio::spawn(list::follow_file(list::File::open(path)?, publisher));
+        tasks.spawn(list::follow_file(list::File::open(path)?, publisher).map(drop));
         return Ok(None);
     }
     if !args.endpoints.is_empty() {
-        tokio::spawn(list::follow(args.endpoints.clone(), publisher));
+        tasks.spawn(list::follow(args.endpoints.clone(), publisher).map(drop));
         return Ok(None);
     }
     let client = kubernetes::client().await?;
     let cluster = Cluster { namespace: args.namespace(client.default_namespace()), client };
     match (args.pool_name.clone(), args.endpoint_selector.clone()) {
-        (Some(name), _) => tokio::spawn(cluster::follow_pool(cluster.clone(), args.pool_group, name, publisher)),
+        (Some(name), _) => {
+            tasks.spawn(cluster::follow_pool(cluster.clone(), args.pool_group, name, publisher).map(drop))
+        }
         (None, Some(labels)) => {
             let selection = Selection::new(labels, args.endpoint_target_ports.clone());
-            tokio::spawn(cluster::follow_pods(cluster.clone(), selection, publisher))
+            tasks.spawn(cluster::follow_pods(cluster.clone(), selection, publisher).map(drop))
         }
         (None, None) => anyhow::bail!("no source of endpoints was given"),
     };

@@ -16,17 +16,22 @@ use crate::{base::kubernetes::Cluster, sources::discovery};
 const SURVEY_PERIOD: Duration = Duration::from_secs(10);
 const SURVEY_RETRY: Duration = Duration::from_secs(1);
 
-/// Starts following the objects, which are `None` until their first list. Without an InferencePool there is nothing
-/// that an object could refer to.
+/// Follows the objects until the receiver is dropped. They are `None` until their first list. Without an InferencePool
+/// there is nothing that an object could refer to.
 pub fn start(source: &discovery::Args, cluster: Option<Cluster>) -> Option<watch::Receiver<Option<RuleSet>>> {
     let (name, cluster) = source.pool_name().zip(cluster)?;
     let pool = Pool { group: source.pool_group(), name: name.into() };
     let (sender, rules) = watch::channel(None);
-    tokio::spawn(follow(Sources::new(cluster, pool), sender));
+    tokio::spawn(async move {
+        tokio::select! {
+            never = follow(Sources::new(cluster, pool), &sender) => match never {},
+            () = sender.closed() => {}
+        }
+    });
     Some(rules)
 }
 
-async fn follow(mut sources: Sources, sender: watch::Sender<Option<RuleSet>>) -> Infallible {
+async fn follow(mut sources: Sources, sender: &watch::Sender<Option<RuleSet>>) -> Infallible {
     let (mut skipped, mut next_survey) = (BTreeSet::new(), Instant::now());
     loop {
         if Instant::now() >= next_survey {

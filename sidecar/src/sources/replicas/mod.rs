@@ -15,6 +15,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use scopeguard::ScopeGuard;
 use tokio::{
     sync::watch,
     time::{sleep, timeout_at},
@@ -43,17 +44,33 @@ const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
 pub struct Replicas {
     store: Store,
     outbox: Arc<Outbox>,
+    sharing: watch::Sender<Sharing>,
+}
+
+/// How the sharing goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sharing {
+    pub is_up: bool,
+    pub failures: u64,
+    /// Batches.
+    pub sent: u64,
+    pub received: u64,
 }
 
 impl Replicas {
     /// `None` without `--state-url`. `pool` names the pool alike on all its replicas, and no other pool.
     pub fn new(args: &Args, pool: &str) -> anyhow::Result<Option<Self>> {
-        Ok(args.client()?.map(|client| Self { store: Store::new(client, args.key(pool)), outbox: Arc::default() }))
+        let store = args.client()?.map(|client| Store::new(client, args.key(pool)));
+        Ok(store.map(|store| Self { store, outbox: Arc::default(), sharing: watch::Sender::default() }))
     }
 
     /// For the scheduler that is then given to [`Self::share`].
     pub fn observer(&self) -> Arc<dyn Observer> {
         self.outbox.clone()
+    }
+
+    pub fn sharing(&self) -> watch::Receiver<Sharing> {
+        self.sharing.subscribe()
     }
 
     pub async fn share(self, scheduler: Arc<Scheduler>, listing: watch::Receiver<Listing>) -> Infallible {
@@ -63,6 +80,7 @@ impl Replicas {
             scheduler,
             listing,
             outbox: self.outbox,
+            sharing: self.sharing,
             peers: Mutex::default(),
             unreadable: Mutex::new((Fault::new("reading other replicas' entries", &self.store), Instant::now())),
         };
@@ -95,6 +113,7 @@ struct Exchange {
     scheduler: Arc<Scheduler>,
     listing: watch::Receiver<Listing>,
     outbox: Arc<Outbox>,
+    sharing: watch::Sender<Sharing>,
     peers: Mutex<Peers>,
     /// The fault of entries that cannot be read, and when the last of them came.
     unreadable: Mutex<(Fault, Instant)>,
@@ -106,6 +125,7 @@ impl Exchange {
         loop {
             let Err(error) = self.session(store, &mut cursor, &mut fault).await;
             fault.fail(error);
+            self.sharing.send_modify(|it| (it.is_up, it.failures) = (false, it.failures + 1));
             sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
@@ -114,8 +134,9 @@ impl Exchange {
         let (mut reader, mut writer) = tokio::try_join!(store.connect(), store.connect())?;
         self.catch_up(&mut reader, cursor).await?;
         // A store that is full or read-only can still be read, so only a write shows that it works.
-        writer.append(&self.next_batch(true).encode(&self.outbox.take_extras())).await?;
+        self.send(&mut writer, self.next_batch(true), self.outbox.take_extras()).await?;
         fault.clear();
+        self.sharing.send_modify(|sharing| sharing.is_up = true);
         tracing::debug!(%store, "caught up with the other replicas");
         tokio::select! {
             error = self.listen(&mut reader, cursor) => error,
@@ -139,7 +160,12 @@ impl Exchange {
 
     async fn listen(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<Infallible> {
         loop {
-            for entry in reader.read(cursor, true).await?.entries {
+            let Page { entries, .. } = reader.read(cursor, true).await?;
+            if entries.is_empty() {
+                // The stream may have been flushed, and have begun again below the cursor.
+                reader.align(cursor).await?;
+            }
+            for entry in entries {
                 match Batch::decode(&entry) {
                     Ok(batch) => self.receive(batch, Age::Fresh),
                     Err(why) => {
@@ -158,6 +184,7 @@ impl Exchange {
             // Together, so that no pick sees a request that both began and ended in this batch.
             self.scheduler.tell_all(events);
             self.scheduler.remember(extras.stored);
+            self.sharing.send_modify(|sharing| sharing.received += 1);
         }
     }
 
@@ -176,10 +203,21 @@ impl Exchange {
                 || batch.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_empty())
             {
                 let pause = sleep(BATCH_PERIOD);
-                writer.append(&batch.encode(&extras)).await?;
+                self.send(writer, batch, extras).await?;
                 pause.await;
             }
         }
+    }
+
+    /// What the store does not take is sent later, also if this is cancelled.
+    async fn send(&self, writer: &mut Connection<'_>, batch: Batch, extras: Extras) -> anyhow::Result<()> {
+        let entry = batch.encode(&extras);
+        let unsent =
+            scopeguard::guard((batch.changes, extras), |(changes, extras)| self.outbox.put_back(changes, extras));
+        writer.append(&entry).await?;
+        ScopeGuard::into_inner(unsent);
+        self.sharing.send_modify(|sharing| sharing.sent += 1);
+        Ok(())
     }
 
     fn next_batch(&self, with_in_flight: bool) -> Batch {

@@ -67,6 +67,19 @@ impl Outbox {
         std::mem::take(&mut pending.extras)
     }
 
+    /// These could not be sent. They are older than what is pending, and so are the first to go if there is no room.
+    pub fn put_back(&self, changes: Vec<Change>, extras: Extras) {
+        extras.stored.iter().for_each(|response| self.stored(response));
+        let mut pending = self.pending.lock();
+        for change in changes.into_iter().rev() {
+            if pending.weight + change.weight() > MAX_WEIGHT {
+                break;
+            }
+            pending.weight += change.weight();
+            pending.changes.push_front(change);
+        }
+    }
+
     fn push(&self, change: Change) {
         let mut pending = self.pending.lock();
         if pending.changes.is_empty() {

@@ -29,9 +29,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub model_server_metrics_token_file: Option<PathBuf>,
 
-    /// A file with the servers' API key, used only to read /v1/models. It may change while usher runs
+    /// A file with the servers' API key, for /v1/models and a metrics page that wants it. It may change while usher runs
     #[arg(long, value_name = "FILE")]
     pub model_server_api_key_file: Option<PathBuf>,
+
+    /// How Envoy verifies the servers, if it speaks TLS to them.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub serving_tls: Option<Trust>,
 }
 
 // How to get from an endpoint to its page. `usher snapshot` reads this back from a running sidecar.
@@ -77,6 +82,27 @@ pub enum Scheme {
     Https,
 }
 
+impl Args {
+    /// Takes note of whether Envoy speaks TLS to the servers. A page on the serving port is then read in the same way.
+    pub fn behind(mut self, serving_tls: Option<Trust>) -> Self {
+        let location = &mut self.location;
+        let is_on_serving_port = location.metrics_port.unwrap_or(0) == 0;
+        match (&serving_tls, location.metrics_scheme) {
+            (Some(trust), Scheme::Http) if is_on_serving_port => {
+                location.metrics_scheme = Scheme::Https;
+                (location.metrics_ca_file, location.metrics_server_name) =
+                    (trust.ca_file.clone(), trust.server_name.clone());
+            }
+            (None, Scheme::Https) if is_on_serving_port => tracing::warn!(
+                fix = "give `usher init` --model-server-tls-name, unless Envoy has a configuration of your own",
+                "the model servers speak TLS, and Envoy was not told"
+            ),
+            _ => {}
+        }
+        Self { serving_tls, ..self }
+    }
+}
+
 /// The scrape settings of a pool in the config file. What is left out is as the flags say.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -116,6 +142,7 @@ impl Overrides {
             location,
             model_server_metrics_token_file: own.token_file.or(args.model_server_metrics_token_file),
             model_server_api_key_file: own.api_key_file.or(args.model_server_api_key_file),
+            serving_tls: args.serving_tls,
         })
     }
 }
@@ -142,8 +169,13 @@ impl Location {
         url(self.metrics_scheme, self.metrics_address(endpoint), &self.metrics_path)
     }
 
-    pub(super) fn models_url(&self, endpoint: SocketAddr) -> http::Result<Uri> {
-        url(if self.is_on_serving_port(endpoint) { self.metrics_scheme } else { Scheme::Http }, endpoint, "/v1/models")
+    pub(super) fn models_url(&self, endpoint: SocketAddr, serves_tls: bool) -> http::Result<Uri> {
+        let scheme = match (serves_tls, self.is_on_serving_port(endpoint)) {
+            (true, _) => Scheme::Https,
+            (false, true) => self.metrics_scheme,
+            (false, false) => Scheme::Http,
+        };
+        url(scheme, endpoint, "/v1/models")
     }
 
     pub(super) fn is_on_serving_port(&self, endpoint: SocketAddr) -> bool {

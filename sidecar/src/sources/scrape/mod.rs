@@ -13,6 +13,6 @@ pub use self::{
     args::{Args, Location, Overrides, path},
     scrapers::Scrapers,
     server::{explain, jittered},
-    shared::Observation,
+    shared::{Access, Observation},
     spec::{Config, Spec},
 };

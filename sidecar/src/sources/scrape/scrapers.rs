@@ -11,7 +11,6 @@ use tokio::{
 use usher_picker::Endpoint;
 
 use super::{
-    args::Args,
     models, parser,
     server::Server,
     shared::{Access, Shared, Sink},
@@ -25,6 +24,8 @@ const MODEL_DETAILS_PERIOD: Duration = Duration::from_secs(30);
 /// A task for each endpoint of the pool. Dropping this ends them.
 pub struct Scrapers {
     shared: Arc<Shared>,
+    /// For each source of endpoints, in order.
+    accesses: Mutex<Vec<Arc<Access>>>,
     runtime: runtime::Handle,
     tasks: Mutex<BTreeMap<SocketAddr, Task>>,
 }
@@ -37,9 +38,13 @@ struct Task {
 impl Scrapers {
     /// The tasks will run on the current runtime. `sink` is called with no lock held. Each change of `refresh` has
     /// every list of models read again within a second.
-    pub fn new(sources: &[Args], config: &Config, sink: Sink, refresh: watch::Receiver<()>) -> anyhow::Result<Self> {
+    pub fn new(
+        accesses: Vec<Arc<Access>>,
+        config: &Config,
+        sink: Sink,
+        refresh: watch::Receiver<()>,
+    ) -> anyhow::Result<Self> {
         let shared = Shared {
-            accesses: sources.iter().map(Access::new).collect::<Result<_, _>>()?,
             parser: Arc::new(parser::Parser::new(config)).into(),
             sink,
             refresh,
@@ -47,7 +52,18 @@ impl Scrapers {
             scrapes: Mutex::new(Outages::new("metrics scrape", 3, "more pods: see /debug/endpoints")),
             keys: Mutex::new(Outages::new("listing models", 0, "the pool")),
         };
-        Ok(Self { shared: Arc::new(shared), runtime: runtime::Handle::try_current()?, tasks: Mutex::default() })
+        Ok(Self {
+            shared: Arc::new(shared),
+            accesses: accesses.into(),
+            runtime: runtime::Handle::try_current()?,
+            tasks: Mutex::default(),
+        })
+    }
+
+    /// Takes effect with the next [`Self::set`]. Returns whether they are new.
+    pub fn set_accesses(&self, accesses: &[Arc<Access>]) -> bool {
+        let old = std::mem::replace(&mut *self.accesses.lock(), accesses.into());
+        !old.iter().map(Arc::as_ptr).eq(accesses.iter().map(Arc::as_ptr))
     }
 
     pub fn set_config(&self, config: &Config) {
@@ -58,15 +74,16 @@ impl Scrapers {
     /// once.
     pub fn set(&self, endpoints: &[Endpoint], source_of: impl Fn(SocketAddr) -> usize) {
         let wanted: BTreeMap<_, _> = endpoints.iter().map(|endpoint| (endpoint.address, endpoint)).collect();
-        let mut tasks = self.tasks.lock();
+        let (mut tasks, accesses) = (self.tasks.lock(), self.accesses.lock());
+        let access_of = |address| accesses.get(source_of(address)).unwrap_or(&accesses[0]);
         // A new name alone must not start afresh, since the picker keeps what it was told of that server.
         tasks.retain(|address, task| {
-            task.server.source == source_of(*address)
+            Arc::ptr_eq(&task.server.access, access_of(*address))
                 && wanted.get(address).is_some_and(|endpoint| endpoint.incarnation == task.server.endpoint.incarnation)
         });
         for (address, endpoint) in wanted {
             tasks.entry(address).or_insert_with(|| {
-                let server = Arc::new(Server::new(endpoint.clone(), source_of(address), self.shared.clone()));
+                let server = Arc::new(Server::new(endpoint.clone(), access_of(address).clone(), self.shared.clone()));
                 Task { handle: self.runtime.spawn(server.clone().run()).abort_handle(), server }
             });
         }

@@ -27,7 +27,7 @@ const UNRECOGNISED: &str =
 
 pub struct Server {
     pub endpoint: Endpoint,
-    pub source: usize,
+    pub access: Arc<Access>,
     shared: Arc<Shared>,
     state: Mutex<State>,
     /// The port has opened again, perhaps for another model.
@@ -43,12 +43,8 @@ struct State {
 }
 
 impl Server {
-    pub fn new(endpoint: Endpoint, source: usize, shared: Arc<Shared>) -> Self {
-        Self { endpoint, source, shared, state: Mutex::default(), reopened: Notify::new() }
-    }
-
-    fn access(&self) -> &Access {
-        &self.shared.accesses[self.source]
+    pub fn new(endpoint: Endpoint, access: Arc<Access>, shared: Arc<Shared>) -> Self {
+        Self { endpoint, access, shared, state: Mutex::default(), reopened: Notify::new() }
     }
 
     pub fn model_list(&self) -> Option<Arc<ModelList>> {
@@ -63,18 +59,25 @@ impl Server {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let (location, address) = (&self.access().location, self.endpoint.address);
-        match (location.metrics_url(address), location.models_url(address)) {
+        let (location, address) = (&self.access.location, self.endpoint.address);
+        match (location.metrics_url(address), location.models_url(address, self.access.serving_client.is_some())) {
             (Ok(metrics), Ok(models)) => drop(tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models))),
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
         }
     }
 
     async fn follow_metrics(&self, url: &Uri) -> Infallible {
-        let (shared, access, address) = (&*self.shared, self.access(), self.endpoint.address);
+        let (shared, access, address) = (&*self.shared, &*self.access, self.endpoint.address);
         let client = access.client.clone().with_limit_mib(PAGE_MIB);
+        let mut token = access.token.as_ref();
         loop {
-            let page = client.fetch(url, access.token.as_ref().map(Token::header)).await;
+            let page = client.fetch(url, token.map(Token::header)).await;
+            // llama.cpp guards its page with its API key.
+            let key = access.api_key.as_ref().filter(|_| access.location.is_on_serving_port(address));
+            if matches!(page, Err(Error::Status(StatusCode::UNAUTHORIZED))) && token.is_none() && key.is_some() {
+                token = key;
+                continue;
+            }
             if access.location.is_on_serving_port(address) && self.note_port(&page).await {
                 self.reopened.notify_one();
             }
@@ -97,8 +100,8 @@ impl Server {
     }
 
     async fn follow_models(&self, url: &Uri) -> Infallible {
-        let (shared, access) = (&*self.shared, self.access());
-        let client = access.client.clone().with_limit_mib(MODELS_MIB);
+        let (shared, access) = (&*self.shared, &*self.access);
+        let client = access.serving_client.as_ref().unwrap_or(&access.client).clone().with_limit_mib(MODELS_MIB);
         let mut asked = shared.refresh.clone();
         loop {
             asked.mark_unchanged();

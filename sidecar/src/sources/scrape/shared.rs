@@ -29,6 +29,8 @@ pub struct Access {
     pub interval: Duration,
     pub location: Location,
     pub client: Client,
+    /// For the serving port, if Envoy speaks TLS to it.
+    pub serving_client: Option<Client>,
     pub token: Option<Token>,
     pub api_key: Option<Token>,
 }
@@ -41,6 +43,7 @@ impl Access {
             interval: args.refresh_metrics_interval,
             location: args.location.clone(),
             client: args.location.client()?,
+            serving_client: args.serving_tls.as_ref().map(Client::secure).transpose()?,
             token: open(&args.model_server_metrics_token_file, "--model-server-metrics-token-file")?,
             api_key: open(&args.model_server_api_key_file, "--model-server-api-key-file")?,
         })
@@ -48,8 +51,6 @@ impl Access {
 }
 
 pub struct Shared {
-    /// For each source of endpoints, in order.
-    pub accesses: Vec<Access>,
     pub parser: RwLock<Arc<parser::Parser>>,
     pub sink: Sink,
     /// Changes when the lists of models are wanted afresh.

@@ -1,0 +1,132 @@
+//! Runs all that the config file sets, and changes it when the file changes.
+
+use std::{convert::Infallible, path::Path, sync::Arc};
+
+use futures::{FutureExt as _, future};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use usher_picker::intake::Trusted;
+
+use super::{
+    config::Config,
+    config_file::ConfigFile,
+    pools::{Flags, Pools},
+    rules,
+};
+use crate::{
+    base::kubernetes,
+    observe::telemetry::Telemetry,
+    scheduler::Scheduler,
+    sources::{
+        discovery::Listing,
+        node_metrics::{self, Values},
+        scrape::Scrapers,
+    },
+};
+
+#[derive(Debug)]
+pub struct Reloader {
+    pub file: ConfigFile,
+    pub config: Config,
+    pub flags: Flags,
+    pub trusted: Vec<Trusted>,
+    pub pools: Pools,
+    pub usage: watch::Receiver<Values>,
+    pub scheduler: Arc<Scheduler>,
+    pub scrapers: Arc<Scrapers>,
+    pub telemetry: Arc<Telemetry>,
+    /// The pool, as requests are being routed.
+    pub applied: watch::Receiver<Listing>,
+    pub out: Outputs,
+}
+
+/// These outlast any one configuration.
+#[derive(Debug, Default)]
+pub struct Outputs {
+    pub listing: watch::Sender<Listing>,
+    pub usage: watch::Sender<Values>,
+    pub config: watch::Sender<Value>,
+}
+
+impl Reloader {
+    pub async fn run(mut self) -> Infallible {
+        self.pools.await_objects().await;
+        loop {
+            self.publish();
+            let (listing, objects) = (&mut self.pools.discovery.listing, &mut self.pools.objects);
+            let others = [change(listing).boxed(), change(&mut self.usage).boxed()];
+            let changes = future::select_all(objects.iter_mut().map(|rules| change(rules).boxed()).chain(others));
+            let edited = tokio::select! {
+                _ = changes => None,
+                path = self.file.changed() => Some(path),
+            };
+            if let Some(path) = edited {
+                let result = self.reload(&path).await;
+                self.telemetry.config_was_read(result.is_ok());
+                match result {
+                    Ok(()) => tracing::info!(file = %path.display(), "config reloaded"),
+                    Err(error) => {
+                        tracing::warn!(cause = format!("{error:#}"), "config not reloaded: the last good one stays")
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns whether the rules have changed.
+    pub fn apply_rules(&mut self) -> bool {
+        rules::apply(&self.scheduler, &self.trusted, &self.config, &mut self.pools.objects)
+    }
+
+    fn publish(&mut self) {
+        if self.apply_rules() {
+            rules::log(&self.scheduler);
+        }
+        let Listing { members, problem } = self.pools.discovery.listing.borrow_and_update().clone();
+        if members.is_some() && self.scrapers.set_accesses(&self.pools.accesses) {
+            // The same pods may have to be read in another way.
+            self.out.listing.send_modify(|listing| listing.members.clone_from(&members));
+        }
+        // Until new sources have been listed, the pods of the old ones serve.
+        let members = members.or_else(|| self.out.listing.borrow().members.clone());
+        update(&self.out.listing, Listing { members, problem });
+        update(&self.out.usage, self.usage.borrow_and_update().clone());
+    }
+
+    /// Changes nothing unless all of the file is good.
+    async fn reload(&mut self, path: &Path) -> anyhow::Result<()> {
+        let config = Config::load(path)?;
+        let pools =
+            if config.pools == self.config.pools { None } else { Some(Pools::start(&self.flags, &config).await?) };
+        if json!(config.usage_sources()) != json!(self.config.usage_sources()) {
+            self.usage = usage(&config, &self.applied).await?;
+        }
+        if let Some(mut pools) = pools {
+            pools.await_objects().await;
+            self.pools = pools;
+        }
+        self.scrapers.set_config(&config.model_server_metrics);
+        self.out.config.send_replace(json!(config));
+        self.config = config;
+        self.apply_rules();
+        Ok(())
+    }
+}
+
+pub async fn usage(config: &Config, listing: &watch::Receiver<Listing>) -> anyhow::Result<watch::Receiver<Values>> {
+    Ok(match config.usage_sources() {
+        sources if sources.is_empty() => watch::channel(Values::default()).1,
+        sources => node_metrics::start(sources, kubernetes::client().await?, listing.clone()),
+    })
+}
+
+/// What has no sender any more never changes.
+async fn change<T>(value: &mut watch::Receiver<T>) {
+    if value.changed().await.is_err() {
+        future::pending().await
+    }
+}
+
+fn update<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    sender.send_if_modified(|current| std::mem::replace(current, value) != *current);
+}

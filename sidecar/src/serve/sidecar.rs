@@ -1,0 +1,246 @@
+//! Puts the sidecar together.
+//!
+//! The front ends have a thread to themselves, so that no scrape, pod list or debug page delays a pick. Everything else
+//! runs on the main thread.
+
+use std::{
+    convert::Infallible,
+    fs::{self, File},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{anyhow, ensure};
+use serde_json::json;
+use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
+use usher_picker::intake::Intake;
+
+use super::{
+    args::Options,
+    ceilings,
+    config::Config,
+    config_file::ConfigFile,
+    envoy_ready,
+    pool::Pool,
+    pools::{Flags, Pools},
+    reload::{self, Outputs, Reloader},
+};
+use crate::{
+    base::{
+        listener,
+        readiness::{Blocker, Readiness},
+    },
+    envoy::{Dir, Setup, overload},
+    frontend::{
+        extproc,
+        wasm::{self, Frontend},
+    },
+    observe::{
+        admin::{self, MetricsAuth},
+        recording::Recording,
+        telemetry::Telemetry,
+    },
+    scheduler::{Observer, Scheduler},
+    sources::{
+        discovery::{self, Listing},
+        replicas::Replicas,
+        scrape::{Observation, Scrapers},
+    },
+};
+
+/// A running sidecar. Dropping it stops its tasks.
+#[derive(Debug)]
+pub struct Sidecar {
+    pub scheduler: Arc<Scheduler>,
+    pub telemetry: Arc<Telemetry>,
+    /// The pool, as requests are being routed.
+    pub listing: watch::Receiver<Listing>,
+    readiness: Readiness,
+    starting: Option<Blocker>,
+    filter_has_called: watch::Receiver<bool>,
+    tasks: JoinSet<Infallible>,
+    _recording: Option<Recording>,
+    _claim: Option<File>,
+}
+
+impl Sidecar {
+    pub async fn start(
+        dir: Option<Dir>,
+        extproc: Option<&extproc::Args>,
+        source: &discovery::Args,
+        options: &Options,
+    ) -> anyhow::Result<Self> {
+        let file = ConfigFile::watch(options.config.as_deref())?;
+        let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        let setup = dir.as_ref().and_then(Setup::read);
+        let envoy_tls = setup.as_ref().map(Setup::model_server_trust);
+        let flags = Flags { source: source.clone(), scrape: options.scrape.clone(), envoy_tls };
+        // The first source alone names the shared stream, so that the config file can gain pools.
+        let replicas = Replicas::new(&options.replicas, &config.sources(source, &options.scrape)?.0[0].identity())?;
+        let claim = dir.as_ref().map(Dir::claim).transpose()?;
+        let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
+        let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
+        let metrics_auth = MetricsAuth::new(options.metrics_endpoint_auth).await?;
+        let pools = Pools::start(&flags, &config).await?;
+        let sources: Vec<_> = pools.sources.iter().map(ToString::to_string).collect();
+
+        let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
+        let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
+        let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
+        observers.extend(recording.as_ref().map(Recording::observer));
+        observers.extend(replicas.as_ref().map(Replicas::observer));
+        let scheduler = Scheduler::new(options.routing.picker(), Intake::default(), observers);
+        scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
+        let scrapers = scrapers(&scheduler, &telemetry, &pools, &config)?;
+
+        let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
+        let readiness = Readiness::default();
+        let starting = Some(readiness.block("waiting for Envoy to start"));
+        let (applied, listing) = watch::channel(Listing::default());
+        let out = Outputs { config: watch::Sender::new(json!(config)), ..Outputs::default() };
+        let (found, usage, shown_config) = (out.listing.subscribe(), out.usage.subscribe(), out.config.subscribe());
+        pools.discovery.announce(found.clone());
+        let mut reloader = Reloader {
+            usage: reload::usage(&config, &listing).await?,
+            file,
+            config,
+            flags,
+            trusted: options.routing.trust_headers.clone(),
+            pools,
+            scheduler: scheduler.clone(),
+            scrapers: scrapers.clone(),
+            telemetry: telemetry.clone(),
+            applied: listing.clone(),
+            out,
+        };
+        reloader.apply_rules();
+        tasks.spawn(reloader.run());
+        let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
+        let (has_list, mut filter_has_called) = (pool.has_written(), watch::channel(false).1);
+        tasks.spawn(pool.follow(found, applied));
+        tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
+        tasks.spawn(scheduler.clone().keep_settings());
+        let to_scheduler = scheduler.clone();
+        tasks.spawn(scrapers.clone().keep_model_list(move |body, keep_billing_line| {
+            to_scheduler.edit_rules(|rules| rules.keeps_billing_line = keep_billing_line);
+            to_scheduler.set_model_list(body);
+        }));
+        if let Some(replicas) = replicas {
+            telemetry.follow_sharing(replicas.sharing());
+            tasks.spawn(replicas.share(scheduler.clone(), listing.clone()));
+        }
+        if let Some(dir) = &dir {
+            let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
+            let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
+            tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
+            filter_has_called = frontend.has_called();
+            tasks.spawn(envoy_ready::keep(dir.clone(), has_list, frontend.has_called(), readiness.clone()));
+            tasks.spawn(overload::watch(dir.clone()));
+            tasks.spawn(frontend.watch_over(dir.clone()));
+        }
+
+        tasks.spawn(ceilings::enforce(scheduler.clone(), listing.clone(), usage.clone()));
+
+        let mut settings = json!(options);
+        settings["source"] = json!(source);
+        settings["envoyAdmin"] = json!(dir.and_then(|dir| fs::read_to_string(dir.admin).ok()));
+        if let Some((args, port)) = extproc.and_then(|args| Some((args, args.grpc_port?))) {
+            settings["extProc"] = json!(args);
+            let _on_frontends = frontends.enter();
+            tasks.spawn(extproc::open(args.clone(), port, scheduler.clone(), readiness.clone())?);
+        }
+        let state = Arc::new(admin::State {
+            scheduler: scheduler.clone(),
+            telemetry: telemetry.clone(),
+            scrapers,
+            listing: listing.clone(),
+            readiness: readiness.clone(),
+            usage,
+            settings,
+            config: shown_config,
+            metrics_auth,
+        });
+        tasks.spawn(admin::serve(state, metrics_socket, debug_socket, options.refresh_prometheus_metrics_interval));
+
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            source = sources.join(", "),
+            policy = %options.routing.policy,
+            metrics = %options.metrics_listen,
+            debug = %options.debug_listen,
+            "sidecar started"
+        );
+        Ok(Self {
+            scheduler,
+            telemetry,
+            listing,
+            readiness,
+            starting,
+            filter_has_called,
+            tasks,
+            _recording: recording,
+            _claim: claim,
+        })
+    }
+
+    /// The sidecar's tasks never end, so if one does the sidecar must: a restart mends what limping on would not.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match self.tasks.join_next().await {
+            Some(Err(error)) => anyhow!(error).context("a task of the sidecar ended"),
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Waits for the filter of an Envoy that has just started.
+    pub async fn expect_filter(&mut self) -> anyhow::Result<()> {
+        let call = self.filter_has_called.wait_for(|&has_called| has_called);
+        ensure!(tokio::time::timeout(envoy_ready::FILTER_CALLS_WITHIN, call).await.is_ok(), envoy_ready::NO_FILTER);
+        Ok(())
+    }
+
+    /// Lets readiness pass once there is a list of endpoints.
+    pub fn open(&mut self) {
+        self.starting = None;
+    }
+
+    /// Fails readiness. Picks go on.
+    pub fn leave(&self) {
+        tracing::info!(open_requests = self.scheduler.open_requests(), "draining");
+        self.readiness.drain();
+    }
+
+    /// Waits for half a second in which no request is seen open.
+    pub(super) async fn idle(&self) {
+        let mut quiet_looks = 0;
+        while quiet_looks < 50 {
+            quiet_looks = if self.scheduler.open_requests() == 0 { quiet_looks + 1 } else { 0 };
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+fn scrapers(
+    scheduler: &Arc<Scheduler>,
+    telemetry: &Arc<Telemetry>,
+    pools: &Pools,
+    config: &Config,
+) -> anyhow::Result<Arc<Scrapers>> {
+    let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
+    let sink = move |observation| match observation {
+        Observation::Input(input) => to_scheduler.tell(input),
+        Observation::Failed => telemetry.scrape_failed(),
+    };
+    Scrapers::new(pools.accesses.clone(), &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())
+        .map(Arc::new)
+}
+
+fn frontend_thread() -> anyhow::Result<runtime::Handle> {
+    // More threads for large bodies than there are cores would only take the processor from small ones.
+    let readers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
+    let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(readers).build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("frontends".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
