@@ -47,6 +47,7 @@ envoyClusters:
         "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
         sni: login.example.com
         common_tls_context:
+          tls_params: {tls_maximum_protocol_version: TLSv1_3}
           validation_context:
             trusted_ca: {filename: /etc/ssl/certs/ca-certificates.crt}
             match_typed_subject_alt_names: [{san_type: DNS, matcher: {exact: login.example.com}}]

@@ -16,13 +16,6 @@ const CHECK_PERIOD_US: u64 = 100_000;
 const PER_TRY_TIMEOUT_HEADER: &str = "x-envoy-upstream-rq-per-try-timeout-ms";
 const SWITCHING_PROTOCOLS: u16 = 101;
 
-#[derive(Debug, Default)]
-pub struct Deadlines {
-    /// The streams that hold a chunk.
-    held: Vec<ContextId>,
-    checked_us: u64,
-}
-
 impl Worker {
     /// A request for a stream is about to leave.
     pub(super) fn await_first_token(&mut self, host: &mut impl Host, context: ContextId) {

@@ -34,7 +34,7 @@ pub struct Worker {
     last_id: u64,
     closers: SilentClosers,
     outbox: Outbox,
-    deadlines: deadlines::Deadlines,
+    deadlines: Deadlines,
     clock: clock::Clock,
 }
 
@@ -44,6 +44,13 @@ struct Outbox {
     changed: Vec<ContextId>,
     finished: Vec<Report>,
     verdicts_received: Vec<u64>,
+}
+
+#[derive(Debug, Default)]
+struct Deadlines {
+    /// The streams that hold a chunk.
+    held: Vec<ContextId>,
+    checked_us: u64,
 }
 
 impl Worker {
