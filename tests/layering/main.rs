@@ -8,7 +8,8 @@ use std::collections::BTreeSet;
 use imports::{Graph, Module};
 use usher_harness::root;
 
-const CRATES: [&str; 6] = ["sidecar", "sidecar/picker", "sidecar/sim", "sidecar/promtext", "filter", "filter/wire"];
+const CRATES: [&str; 7] =
+    ["sidecar", "sidecar/kv-events", "sidecar/picker", "sidecar/sim", "sidecar/promtext", "filter", "filter/wire"];
 
 /// Each folder of `sidecar/src`, and the others that it may import.
 const LAYERS: [(&str, &[&str]); 8] = [

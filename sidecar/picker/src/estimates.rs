@@ -24,6 +24,8 @@ pub(crate) struct PoolEstimates {
     pub hit_ratio: Ratio<256>,
     /// How long a prefix lies idle before it is used again.
     pub reuse_gap: Ratio<256>,
+    /// What it takes to restore a prefix from the CPU, and from disk, as a share of computing it.
+    pub restore_prices: [Mean<16>; 2],
     pub prompt_limit: PromptLimit,
     /// Of all requests so far.
     pub outcomes: Outcomes,
@@ -45,6 +47,7 @@ impl Default for PoolEstimates {
             output_tokens: Mean::assuming(256.0),
             hit_ratio: Ratio::default(),
             reuse_gap: Ratio::default(),
+            restore_prices: [0.25, 0.75].map(Mean::assuming),
             prompt_limit: PromptLimit::default(),
             outcomes: Outcomes::default(),
             rounds: 0.0,

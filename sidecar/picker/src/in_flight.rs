@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use crate::{
     Ending, Outcome, Prompt,
     clock::Moment,
-    endpoint::{EndpointState, Failure, FirstToken, Placement, Stage, Timing},
+    endpoint::{Admission, EndpointState, Failure, FirstToken, Placement, Stage, Timing},
     estimates::PoolEstimates,
     pool::Pool,
     queue::FlowId,
@@ -38,6 +38,10 @@ pub(crate) enum Kind {
 #[derive(Debug)]
 pub(crate) struct InFlight {
     pub address: SocketAddr,
+    /// None if the server chose it.
+    pub rank: Option<u16>,
+    /// See [`RequestDetails::session`](crate::RequestDetails::session).
+    pub session: Option<u64>,
     pub source: Source,
     pub prompt: Arc<Prompt>,
     pub size: Size,
@@ -56,6 +60,8 @@ impl InFlight {
     pub fn new(address: SocketAddr, source: Source, prompt: Arc<Prompt>, size: Size, now: Moment) -> Self {
         Self {
             address,
+            rank: None,
+            session: None,
             source,
             prompt,
             size,
@@ -93,9 +99,13 @@ impl InFlight {
         let is_oversized = matches!(self.source, Source::Picked { kind: Kind::Oversized, .. });
         let needs_prefill = self.is_inference() && !is_oversized && !self.answered;
         let stage = if needs_prefill { Stage::Prefill { streamed: self.is_streamed() } } else { Stage::NoPrefill };
-        if let Some((endpoint, estimates)) = pool.at(self.address).filter(|_| self.placement.is_none()) {
-            self.placement = Some(endpoint.admit(self.prompt.clone(), self.size, stage, estimates, now));
-        }
+        let Some(position) = pool.position_of(self.address, self.rank).filter(|_| self.placement.is_none()) else {
+            return;
+        };
+        let found = pool.search(&self.prompt).on(position);
+        let admission = Admission { prompt: self.prompt.clone(), size: self.size, stage, found, session: self.session };
+        self.placement =
+            pool.with_estimates(position).map(|(endpoint, estimates)| endpoint.admit(admission, estimates, now));
     }
 
     /// Takes the request off its endpoint. Its prompt stays in the index only if it was `computed`.

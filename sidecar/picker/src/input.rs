@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Event, Metrics, Outcome, Prompt, Request, RequestId};
+use crate::{Adopted, Event, Metrics, Outcome, Prompt, Request, RequestId, kv::News};
 
 /// The last parts of the paths on which a `POST` runs no prompt.
 const AUXILIARY_ROUTES: [&str; 16] = [
@@ -40,6 +40,24 @@ pub enum Input {
         metrics: Metrics,
         vitals: Vitals,
     },
+    /// The same for a server with several data-parallel engines, in order of rank.
+    ScrapedRanks {
+        address: SocketAddr,
+        pages: Vec<(Metrics, Vitals)>,
+    },
+    /// From the KV events of one rank. That of a server with one engine is 0.
+    Cache {
+        address: SocketAddr,
+        rank: u16,
+        news: News,
+    },
+    /// [`Event::Adopt`].
+    Adopt {
+        id: RequestId,
+        address: SocketAddr,
+        load: Adopted,
+        rank: Option<u16>,
+    },
     /// [`Event::End`]. A 4xx counts against an endpoint only if it comes with its `status`.
     End {
         id: RequestId,
@@ -72,6 +90,10 @@ pub struct RequestDetails {
     /// An adapter that the request names beside its model.
     pub adapter: Option<Arc<str>>,
     pub fallback: Option<Fallback>,
+    /// The data-parallel rank that the client has chosen. One that is no number is [`u16::MAX`].
+    pub rank: Option<u16>,
+    /// A hash of the client's own session id, which leaves no place for a tag.
+    pub session: Option<u64>,
 }
 
 /// The model that takes a request if its own has no sound endpoint, or once it has waited `after` so long.

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Effect, Fallback, RequestId};
+use crate::{Effect, Fallback, RequestId, kv::Tagging};
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -26,6 +26,11 @@ pub enum Output {
         address: SocketAddr,
         model: Arc<str>,
     },
+    /// This comes before the request's route, if there is anything to add to it.
+    Directions {
+        id: RequestId,
+        directions: Directions,
+    },
     /// The request is for its fallback from now on. This comes before its verdict.
     FellBack {
         id: RequestId,
@@ -37,4 +42,14 @@ impl From<Effect> for Output {
     fn from(effect: Effect) -> Self {
         Self::Effect(effect)
     }
+}
+
+/// What a request must carry to its endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Directions {
+    /// The data-parallel rank that is to serve it. Every candidate of its pick has that rank.
+    pub rank: Option<u16>,
+    /// Where to put its [`Tag`](crate::kv::Tag).
+    pub tagging: Option<Tagging>,
 }

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{
     Candidate, Policy,
+    endpoint::Match,
     in_flight::Kind,
     policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, room::Obstacle},
 };
@@ -79,7 +80,7 @@ pub(crate) enum Choice {
     NoEndpoints,
     /// Every endpoint that could serve the request sleeps.
     Asleep,
-    Go,
+    Go(Prospect),
     Wait(Prospect),
 }
 
@@ -88,20 +89,30 @@ pub(crate) enum Choice {
 pub(crate) struct Ranking {
     eligible: Vec<usize>,
     prospects: Vec<Prospect>,
+    /// [`Match::known`], by position.
+    known: Vec<(usize, (u32, u32))>,
     scores: Vec<Score>,
     rule: Option<Rule>,
 }
 
 impl Ranking {
     pub fn choose(&mut self, policy: Policy, context: &ScoringContext) -> Choice {
-        let endpoints = context.pool.members();
-        context.pool.eligible(context.request, context.failed, context.may_probe(), context.now, &mut self.eligible);
-        let prospect = |&position: &usize| Prospect {
-            position,
-            overlap: endpoints[position].cache().overlap(&context.request.prompt),
-        };
+        let (request, search) = (context.request, context.pool.search(&context.request.prompt));
+        context.pool.eligible(
+            request,
+            context.failed,
+            context.may_probe(),
+            context.rank,
+            context.now,
+            &mut self.eligible,
+        );
+        self.known.clear();
         self.prospects.clear();
-        self.prospects.extend(self.eligible.iter().map(prospect));
+        for &position in &self.eligible {
+            let Match { overlap, known, .. } = search.on(position);
+            self.known.extend(known.map(|known| (position, known)));
+            self.prospects.push(Prospect { position, overlap });
+        }
         let rule = Baseline::new(policy, context, &self.prospects)
             .map_or_else(|| Rule::Delay(Delay::new(context, &self.prospects)), Rule::Baseline);
         self.scores.clear();
@@ -115,13 +126,18 @@ impl Ranking {
             Some(best) => match best.obstacle {
                 Obstacle::Saturated => Choice::Wait(best.prospect),
                 Obstacle::Busy if context.patient => Choice::Wait(best.prospect),
-                Obstacle::Busy | Obstacle::None => Choice::Go,
+                Obstacle::Busy | Obstacle::None => Choice::Go(best.prospect),
             },
         }
     }
 
-    /// The best `count` scores, with their reasons.
+    /// The best `count` servers, with their reasons. A retry keeps the rank of the first, so the others have that rank too.
     pub fn candidates(&mut self, context: &ScoringContext, count: usize) -> Vec<Candidate> {
+        let endpoint = |score: &Score| context.endpoint(&score.prospect);
+        if self.scores.iter().any(|score| endpoint(score).ranks() > 1) {
+            let rank = self.scores.iter().min_by(|a, b| a.order(b)).map(|best| endpoint(best).rank());
+            self.scores.retain(|score| Some(endpoint(score).rank()) == rank);
+        }
         if self.scores.len() > count {
             self.scores.select_nth_unstable_by(count, Score::order);
             self.scores.truncate(count);
@@ -131,10 +147,20 @@ impl Ranking {
         let candidate = |Score { prospect, cost, .. }: &Score| Candidate {
             name: context.endpoint(prospect).identity().name.clone(),
             address: context.endpoint(prospect).address(),
-            cached_tokens: context.tokens(prospect.overlap.cached).whole(),
+            cached_tokens: self.tokens(context, prospect).0,
             cost: *cost,
             terms: rule.terms(context, prospect),
         };
         self.scores.iter().map(candidate).collect()
+    }
+
+    /// The prompt's tokens that an endpoint has cached, and all of them. Events may have shown the engine's own counts.
+    pub fn tokens(&self, context: &ScoringContext, prospect: &Prospect) -> (u32, u32) {
+        let known = self
+            .known
+            .binary_search_by_key(&prospect.position, |&(position, _)| position)
+            .ok()
+            .map(|at| self.known[at].1);
+        Match { overlap: prospect.overlap, known, ..Match::default() }.tokens(context.size.bytes, context.estimates)
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use foldhash::HashMap;
 
 use crate::{
-    EndpointDetails, EndpointView, Metrics,
+    CacheView, EndpointDetails, EndpointView, Metrics,
     clock::Moment,
     endpoint::{EndpointState, ServedModels},
     pool::{Absent, Pool},
@@ -36,7 +36,10 @@ impl PoolSnapshot {
             metrics: endpoint.gauges().scrape(now).cloned(),
             models: endpoint.models().clone(),
         };
-        let members = pool.members().iter().map(member).collect();
+        let pods = pool.members().chunk_by(|a, b| a.address() == b.address());
+        let members = pods
+            .map(|ranks| if let [only] = ranks { member(only) } else { joined(ranks.iter().map(member).collect()) })
+            .collect();
         Self { members, routes_by_model: pool.routes_by_model(), mixed: pool.is_mixed(), absent: pool.absent().clone() }
     }
 
@@ -81,5 +84,45 @@ impl PoolSnapshot {
             (!addresses.is_empty()).then(|| (name.clone(), addresses))
         };
         listing.into_iter().filter_map(entry).collect()
+    }
+}
+
+/// The ranks behind one address as one endpoint.
+fn joined(ranks: Vec<Member>) -> Member {
+    fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
+        let (sum, count) = values.flatten().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+        (count > 0.0).then(|| sum / count)
+    }
+    let (first, views, details) =
+        (ranks[0].clone(), || ranks.iter().map(|rank| &rank.view), || ranks.iter().map(|rank| &rank.details));
+    let pages = || ranks.iter().filter_map(|rank| rank.metrics.as_deref());
+    let metrics = first.metrics.as_deref().map(|page| Metrics {
+        waiting: pages().map(|page| page.waiting).sum(),
+        running: pages().map(|page| page.running).sum(),
+        kv_usage: mean(pages().map(|page| page.kv_usage)),
+        kv_tokens: pages().map(|page| page.kv_tokens).sum(),
+        ..page.clone()
+    });
+    let view = EndpointView {
+        in_flight: views().map(|view| view.in_flight).sum(),
+        cache_hit_ratio: mean(views().map(|view| view.cache_hit_ratio)),
+        indexed_tokens: views().map(|view| view.indexed_tokens).sum(),
+        prefill_tokens_per_second: mean(views().map(|view| view.prefill_tokens_per_second)),
+        ..first.view
+    };
+    let cache = CacheView {
+        is_known: details().all(|details| details.cache.is_known),
+        doubt: details().find_map(|details| details.cache.doubt.clone()),
+        prediction_error: mean(details().map(|details| details.cache.prediction_error)),
+    };
+    let own = |rank: &Member| {
+        (EndpointView { metrics: rank.metrics.as_deref().cloned(), ..rank.view.clone() }, rank.details.cache.clone())
+    };
+    let (saturation, ranks) = (mean(details().map(|details| details.saturation)), ranks.iter().map(own).collect());
+    Member {
+        view,
+        details: EndpointDetails { saturation, cache, ranks, ..first.details },
+        metrics: metrics.map(Arc::new),
+        models: first.models,
     }
 }

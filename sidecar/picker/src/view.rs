@@ -36,6 +36,21 @@ pub struct EndpointDetails {
     pub saturation: Option<f64>,
     /// Those of its models that are not adapters.
     pub base_models: Vec<Arc<str>>,
+    pub cache: CacheView,
+    /// Each data-parallel engine, in order, if there are several.
+    pub ranks: Vec<(EndpointView, CacheView)>,
+}
+
+/// How the contents of a cache are known.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct CacheView {
+    /// From the engine's events. Otherwise they are inferred from the requests that it was sent.
+    pub is_known: bool,
+    /// Why they are inferred, if the engine was asked for events.
+    pub doubt: Option<String>,
+    /// The gap between the predicted cached tokens and those in responses, as a share of the recent prompts.
+    pub prediction_error: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -42,6 +42,10 @@ impl Content {
         self.tokens
     }
 
+    pub fn block_tokens(&self) -> u32 {
+        self.block_tokens
+    }
+
     /// The hash and the size in tokens of each block.
     pub fn blocks(&self) -> impl Iterator<Item = (u64, u32)> {
         let starts = (0..self.tokens).step_by(self.block_tokens as usize);

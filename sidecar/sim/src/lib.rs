@@ -15,7 +15,7 @@ mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Setup, replay};
+pub use replay::{Setup, replay, replay_on};
 pub use server::{Fault, Page, Server};
 /// The name of [`Response`] in release 0.1.
 pub use summary::Response as Reply;

@@ -14,3 +14,4 @@ pub mod readiness;
 pub mod signals;
 pub mod text;
 pub mod token;
+pub mod zeromq;

@@ -44,11 +44,12 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(config: usher_picker::Config, intake: Intake, observers: Vec<Arc<dyn Observer>>) -> Arc<Self> {
         let (picker, wakers) = (Picker::new(config, fastrand::u64(..)), Arc::new(Wakers::default()));
+        let rules = Rules { intake, ..Rules::default() };
         Arc::new(Self {
-            settings: RwLock::new(settings::encode(&intake, &picker.snapshot(Instant::now())).into()),
+            settings: RwLock::new(settings::encode(&rules, &picker.snapshot(Instant::now())).into()),
             state: Mutex::new(State::new(picker, observers, wakers.clone())),
             wakers,
-            rules: RwLock::new(Rules { intake, ..Rules::default() }.into()),
+            rules: RwLock::new(rules.into()),
             listed: RwLock::default(),
             model_list: RwLock::default(),
         })
@@ -215,7 +216,7 @@ impl Scheduler {
             self.wakers.settings.notified().await;
             offload::paced(|| {
                 let (rules, pool, listed) = (self.rules(), self.pool(), self.listed.read().clone());
-                replace(&self.settings, settings::encode(&rules.intake, &pool).into());
+                replace(&self.settings, settings::encode(&rules, &pool).into());
                 replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake, pool));
             })
             .await;

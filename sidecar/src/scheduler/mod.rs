@@ -1,6 +1,7 @@
 //! The picker with a clock and a lock around it. Every front end, the scrapers and other replicas meet it here.
 
 mod annotations;
+mod directions;
 mod handle;
 mod inflate;
 mod model_field;

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use percent_encoding::percent_decode_str;
-use usher_picker::intake::{Inspected, Intake, ModelRule, Raw, Setting};
+use usher_picker::intake::{Inspected, Intake, ModelRule, RANK_HEADER, Raw, SESSION_HEADER, Setting};
 use usher_wire::{HEADER_BYTES, Head, Route, multipart};
 
 use super::{
@@ -20,9 +20,16 @@ pub struct Rules {
     /// Whether the engines keep Claude Code's billing line in their prompts.
     pub keeps_billing_line: bool,
     pub retries_failures: bool,
+    /// Whether an engine has been seen that takes its tags in the body.
+    pub tags_bodies: bool,
 }
 
 impl Rules {
+    /// The request headers that are read.
+    pub fn headers(&self) -> impl Iterator<Item = &'static str> {
+        self.intake.classifier.headers().chain([RANK_HEADER, SESSION_HEADER])
+    }
+
     pub(super) fn read(&self, head: Head, body: &[u8], body_bytes: u64, arrived: Instant) -> Arrival {
         let inflated = Compression::of(body).and_then(|format| String::from_utf8(format.inflate(body)?).ok());
         let form_span = multipart::model_span(body).filter(|span| (1..=HEADER_BYTES).contains(&span.len()));
@@ -40,6 +47,8 @@ impl Rules {
         let Inspected { prepared, details, model_span, outline, storage, .. } =
             self.intake.inspect(raw, setting, fastrand::u64(..));
 
+        let opening =
+            body.iter().position(|byte| !byte.is_ascii_whitespace()).filter(|&at| self.tags_bodies && body[at] == b'{');
         let may_be_renamed = prepared.request.model != prepared.asked_model || details.fallback.is_some();
         let model_field = match (model_span, inflated) {
             _ if !may_be_renamed => None,
@@ -53,11 +62,12 @@ impl Rules {
             request_id: head.request_id,
             path: head.path,
             asked_model: prepared.asked_model,
+            rank: details.rank.filter(|&rank| rank < u16::MAX),
             outline,
             storage,
             ..RequestState::new(prepared.request, arrived)
         };
         let route = Route { read_usage: prepared.expects_usage, ..Route::default() };
-        Arrival { tracked, route, details, model_field, annotate: false }
+        Arrival { tracked, route, details, model_field, opening, annotate: false }
     }
 }

@@ -24,13 +24,15 @@ pub struct Arrival {
     pub details: RequestDetails,
     /// Known if the model may have to be renamed.
     pub(super) model_field: Option<ModelField>,
+    /// Where its JSON object opens, if a tag may have to be put there.
+    pub(super) opening: Option<usize>,
     pub(super) annotate: bool,
 }
 
 impl Arrival {
     /// Whether the verdict may change the request's body.
     pub fn may_be_edited(&self) -> bool {
-        self.model_field.is_some()
+        self.model_field.is_some() || self.opening.is_some()
     }
 }
 
@@ -71,6 +73,8 @@ pub struct RequestState {
     pub fallback: Option<Fallback>,
     /// The endpoint that the request is assigned to, which in the end is the one that served it.
     pub endpoint: Option<SocketAddr>,
+    /// The data-parallel rank that it is pinned to.
+    pub rank: Option<u16>,
     /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
 }
@@ -92,6 +96,7 @@ impl RequestState {
             pick: None,
             fallback: None,
             endpoint: None,
+            rank: None,
             first_byte: None,
         }
     }

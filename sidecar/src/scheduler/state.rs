@@ -9,13 +9,13 @@ use std::{
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
 use usher_picker::{
-    Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request, RequestId,
-    intake::ResponseKey,
+    Adopted, Directions, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request,
+    RequestId, intake::ResponseKey,
 };
 use usher_wire::{Fallback, Route, Steps, Verdict};
 
 use super::{
-    annotations,
+    annotations, directions,
     model_field::ModelField,
     notice::Notice,
     observer::Observer,
@@ -57,6 +57,8 @@ pub struct State {
 struct Undecided {
     route: Route,
     model_field: Option<ModelField>,
+    opening: Option<usize>,
+    directions: Directions,
     annotate: bool,
     later: Option<Later>,
 }
@@ -90,11 +92,14 @@ impl State {
     }
 
     pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
-        let Arrival { mut tracked, route, details, model_field, annotate } = arrival;
+        let Arrival { mut tracked, route, details, model_field, opening, annotate } = arrival;
         self.find_stored(&mut tracked);
         let (request, started) = (tracked.request.clone(), Instant::now());
         self.requests.insert(id, tracked.into());
-        self.undecided.insert(id, Undecided { route, model_field, annotate, later: None });
+        self.undecided.insert(
+            id,
+            Undecided { route, model_field, opening, directions: Directions::default(), annotate, later: None },
+        );
         self.tell(Input::Arrive { id, request, details }, now);
         let took = started.elapsed();
         self.observe(|observer| observer.decided(took));
@@ -209,6 +214,9 @@ impl State {
             Output::Effect(Effect::Refuse { id, refusal }) => self.refuse(id, refusal),
             Output::Effect(Effect::RefreshModels) => self.wakers.model_refresh.send_replace(()),
             Output::Effect(Effect::ModelMapChanged) => self.wakers.settings.notify_one(),
+            Output::Directions { id, directions } => {
+                self.undecided.entry(id).and_modify(|undecided| undecided.directions = directions);
+            }
             Output::FellBack { id, to } => {
                 if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {
                     (request.model, request.prompt) = (Some(to.model), to.prompt);
@@ -219,7 +227,11 @@ impl State {
     }
 
     fn route(&mut self, id: RequestId, pick: Pick) {
-        let Some(Undecided { mut route, model_field, annotate, later }) = self.undecided.remove(&id) else { return };
+        let Some(Undecided { mut route, model_field, opening, mut directions, annotate, later }) =
+            self.undecided.remove(&id)
+        else {
+            return;
+        };
         let Some((tracked, best)) = self.requests.get_mut(&id).zip(pick.candidates.first()) else { return };
         let ranked = pick.candidates.iter().take(RANKED);
         route.destinations = usher_wire::destinations(ranked.map(|candidate| candidate.address));
@@ -233,10 +245,14 @@ impl State {
         if let Some((field, model)) = model_field.zip(renamed) {
             field.rename(model, &mut route, &mut steps);
         }
+        // The endpoints that a search goes on to may have fewer ranks.
+        directions.rank.take_if(|_| tracked.searches);
+        directions::follow(directions, &tracked.request.prompt, opening, &mut route, &mut steps);
         if annotate {
             annotations::add(tracked, &pick, &mut route, &mut steps);
         }
         let request = Arc::make_mut(tracked);
+        request.rank = request.rank.or(directions.rank);
         (request.endpoint, request.pick) = (Some(best.address), Some(pick));
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));

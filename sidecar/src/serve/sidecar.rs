@@ -13,7 +13,11 @@ use std::{
 use anyhow::{anyhow, ensure};
 use serde_json::json;
 use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
-use usher_picker::intake::Intake;
+use usher_picker::{
+    Input,
+    intake::Intake,
+    kv::{News, Tagging},
+};
 
 use super::{
     args::Options,
@@ -227,7 +231,12 @@ fn scrapers(
 ) -> anyhow::Result<Arc<Scrapers>> {
     let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
     let sink = move |observation| match observation {
-        Observation::Input(input) => to_scheduler.tell(input),
+        Observation::Input(input) => {
+            if matches!(input, Input::Cache { news: News::Following(Tagging::Body), .. }) {
+                to_scheduler.edit_rules(|rules| rules.tags_bodies = true);
+            }
+            to_scheduler.tell(input);
+        }
         Observation::Failed => telemetry.scrape_failed(),
     };
     Scrapers::new(pools.accesses.clone(), &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())

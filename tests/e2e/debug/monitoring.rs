@@ -36,7 +36,8 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 fn page_with_custom_usage() -> String {
     let endpoint = |port: u16| {
         let (address, custom) = (format!("10.0.0.7:{port}"), json!({"gpu": 0.87, "unknown": null}));
-        json!({"name": "llm/a", "address": address, "state": "ready", "custom": custom})
+        let cache = json!({"known": true, "prediction_error": 0.01});
+        json!({"name": "llm/a", "address": address, "state": "ready", "custom": custom, "cache": cache})
     };
     let endpoints = serde_json::from_value(json!([endpoint(8000), endpoint(8001)])).unwrap();
     let telemetry = Telemetry::new(&TelemetryArgs::default(), None);
@@ -54,13 +55,14 @@ fn a_pod_with_two_ports_is_one_pod_with_one_usage() {
 
 #[tokio::test]
 async fn promtool_accepts_the_metrics_and_all_that_are_used_exist_and_are_documented() {
-    let pods = MockPod::pool(1);
-    let gateway = prompt_gateway().pods(&pods).start().await;
+    let (pods, store) = ([MockPod::serving("mock")], usher_harness::valkey::Valkey::start().await);
+    let gateway = prompt_gateway().pods(&pods).env("USHER_STATE_URL", store.url()).start().await;
     gateway.post(&for_model("a \"quoted\" \\ name")).await.pod();
     stream_through(&gateway, &pods, &essay("tides")).await;
     let own = eventually("every gauge", async || {
         let page = get(gateway.metrics, "/metrics").await;
-        page.metric("usher_endpoint_cache_hit_ratio").and(page.metric("usher_endpoint_kv_usage_ratio")).map(|_| page)
+        let late = ["usher_endpoint_cache_hit_ratio", "usher_endpoint_kv_usage_ratio", "usher_model_saturation_ratio"];
+        late.iter().all(|name| page.metric(name).is_some()).then_some(page)
     })
     .await;
     assert_eq!(lint(&own).await, "");

@@ -14,9 +14,6 @@ use usher_harness::{
     extproc::{Host, Picker, Proxy},
 };
 
-/// Rewrites `old-name` to a longer one.
-const REWRITE: &str =
-    "modelRewrites: [{rules: [{matches: [{model: {value: old-name}}], targets: [{modelRewrite: the-new-name}]}]}]";
 
 struct Stack {
     pods: Vec<MockPod>,
@@ -65,9 +62,8 @@ impl Stack {
 }
 
 async fn picker(pods: usize, flags: &[&str]) -> (Vec<MockPod>, Picker) {
-    let (pods, config) = (MockPod::pool(pods), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&config, REWRITE).unwrap();
-    let picker = Picker::over(&pods, &[&["--config", config.path().to_str().unwrap()], flags].concat()).await;
+    let (pods, config) = (MockPod::pool(pods), usher_harness::root().join("tests/e2e/extproc/rewrite.yaml"));
+    let picker = Picker::over(&pods, &[&["--config", config.to_str().unwrap()], flags].concat()).await;
     (pods, picker)
 }
 

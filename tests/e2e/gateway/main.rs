@@ -5,6 +5,7 @@
 mod accounting;
 mod affinity;
 mod apis;
+mod caches;
 mod commands;
 mod envoy_config;
 mod fail_open;

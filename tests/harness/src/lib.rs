@@ -10,6 +10,7 @@ pub mod mock;
 pub mod pages;
 pub mod peers;
 pub mod process;
+pub mod publisher;
 mod sim;
 pub mod tls;
 pub mod valkey;

@@ -1,6 +1,7 @@
 //! A model server that does as a test says, and remembers what it was sent.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     sync::{
         Arc,
@@ -21,7 +22,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{io::AsyncWriteExt as _, net::TcpSocket, sync::watch, task::JoinSet};
 
-use crate::{client::Error, free_address};
+use crate::{client::Error, free_address, publisher::Publisher};
 
 /// On each reply: the address of the pod that gave it.
 pub const POD_HEADER: &str = "x-mock-pod";
@@ -57,6 +58,10 @@ pub struct State {
     pub metrics_hang: bool,
     /// The names at /v1/models; 404 if `None`.
     pub models: Option<Vec<String>>,
+    /// The engine that the list of models names as their owner.
+    pub owner: Option<&'static str>,
+    /// Other pages that the sidecar may ask for, by path.
+    pub pages: BTreeMap<&'static str, String>,
     /// The status of every inference reply, if not 200.
     pub status: Option<u16>,
     /// The script of every inference request that has none.
@@ -98,6 +103,16 @@ impl MockPod {
     pub fn serving(model: &str) -> Self {
         let pod = Self::start();
         pod.state().models = Some(vec![model.into()]);
+        pod
+    }
+
+    /// A vLLM that has these events. It names a host that is not its own, which must not be believed.
+    pub fn publishing(publisher: &Publisher) -> Self {
+        let [live, replays] = [publisher.live, publisher.replays].map(|it| format!("tcp://pod.invalid:{}", it.port()));
+        let source = serde_json::json!({"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": live, "replay_endpoint": replays});
+        let pod = Self::serving("mock");
+        pod.state().owner = Some("vllm");
+        pod.state().pages.insert("/kv_event_sources", serde_json::json!({"0": source}).to_string());
         pod
     }
 
@@ -177,7 +192,8 @@ impl Shared {
                 "/metrics" if state.metrics_key.is_some() && state.metrics_key != key => (Some(401), None),
                 "/metrics" if state.is_overloaded => (None, Some(vllm_page(20 + state.scrapes as u32 % 2, 8, 0.5))),
                 "/metrics" => (None, state.metrics.clone()),
-                "/v1/models" => (None, state.models.as_deref().map(model_list)),
+                "/v1/models" => (None, state.models.as_deref().map(|names| model_list(names, state.owner))),
+                path if state.pages.contains_key(path) => (None, state.pages.get(path).cloned()),
                 _ => match state.responder.as_mut().map(|respond| respond(&request)) {
                     Some((status, text)) => (Some(status), Some(text)),
                     None => (state.status, state.reply.clone().or(Some(REPLY.into()))),
@@ -185,7 +201,9 @@ impl Shared {
             };
             state.scrapes += usize::from(path == "/metrics");
             state.listings += usize::from(path == "/v1/models");
-            if request.headers().contains_key("x-request-id") || !["/metrics", "/v1/models"].contains(&path.as_str()) {
+            let is_page =
+                ["/metrics", "/v1/models"].contains(&path.as_str()) || state.pages.contains_key(path.as_str());
+            if request.headers().contains_key("x-request-id") || !is_page {
                 state.requests.push(request);
             }
             (self.releases.subscribe(), script.parse().ok().or(status), text, path == "/metrics" && state.metrics_hang)
@@ -220,7 +238,8 @@ impl Shared {
     }
 }
 
-fn model_list(names: &[String]) -> String {
-    let data: Vec<_> = names.iter().map(|name| serde_json::json!({"id": name, "object": "model"})).collect();
+fn model_list(names: &[String], owner: Option<&str>) -> String {
+    let data: Vec<_> =
+        names.iter().map(|name| serde_json::json!({"id": name, "object": "model", "owned_by": owner})).collect();
     serde_json::json!({"object": "list", "data": data}).to_string()
 }

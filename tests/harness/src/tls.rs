@@ -1,5 +1,7 @@
 //! A certificate authority, and TLS in front of a plain server.
 
+#![allow(deprecated, reason = "the builders take ring, the only provider that is compiled in")]
+
 use std::{net::SocketAddr, sync::Arc};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
@@ -13,7 +15,6 @@ use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{
         ClientConfig, RootCertStore, ServerConfig,
-        crypto::ring::default_provider,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject as _},
     },
 };
@@ -56,9 +57,7 @@ impl Authority {
     pub async fn get(&self, address: SocketAddr, name: &str, client: Option<&Identity>) -> Result<String, Error> {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone())?;
-        let config = ClientConfig::builder_with_provider(default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
+        let config = ClientConfig::builder().with_root_certificates(roots);
         let config = match client.map(Identity::load) {
             Some((chain, key)) => config.with_client_auth_cert(chain, key)?,
             None => config.with_no_client_auth(),
@@ -80,9 +79,7 @@ impl Identity {
     /// Serves TLS at the returned address, and passes what it carries to `plain`.
     pub async fn in_front_of(&self, plain: SocketAddr) -> (SocketAddr, JoinSet<()>) {
         let (chain, key) = self.load();
-        let config =
-            ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
-        let config = config.unwrap().with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
         let (acceptor, address, mut server) = (TlsAcceptor::from(Arc::new(config)), free_address(), JoinSet::new());
         let listener = TcpListener::bind(address).await.unwrap();
         server.spawn(async move {

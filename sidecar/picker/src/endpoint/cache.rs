@@ -5,17 +5,22 @@ use crate::{
     clock::Moment,
     engine,
     estimates::PoolEstimates,
-    index::{Hit, Index, Overlap},
+    index::{Hit, Index},
+    kv::Feed,
     stats::{Mean, Ratio},
     units::{Bytes, Tokens},
 };
 
 /// How far into a cache, from its oldest end, its eviction edge lies.
 const EDGE_SHARE: f64 = 0.05;
+const KNOWN_SLACK: f64 = 1.05;
 
 #[derive(Debug)]
 pub(crate) struct Cache {
-    index: Index,
+    pub(super) index: Index,
+    pub feed: Feed,
+    /// The gap between the predicted and the reported cached tokens, as a share of the prompts.
+    pub(super) error: Ratio<64>,
     capacity: Option<Tokens>,
     /// Measured on the prompts that the endpoint has served lately, which are those in its cache.
     tokens_per_byte: Mean<16>,
@@ -31,6 +36,8 @@ impl Default for Cache {
     fn default() -> Self {
         Self {
             index: Index::default(),
+            feed: Feed::default(),
+            error: Ratio::default(),
             capacity: None,
             tokens_per_byte: Mean::assuming(0.25),
             reports_hits: false,
@@ -49,10 +56,6 @@ impl Cache {
     /// False if the cache is known to be smaller than a prompt.
     pub fn may_hold(&self, tokens: Tokens) -> bool {
         self.capacity.is_none_or(|capacity| tokens <= capacity)
-    }
-
-    pub fn overlap(&self, prompt: &Prompt) -> Overlap {
-        self.index.overlap(prompt)
     }
 
     /// When the prefixes that will be evicted before long were last used. None while there is room to spare.
@@ -75,16 +78,28 @@ impl Cache {
 
     /// The part of the cache that can hold prompts while responses take `output`.
     pub(super) fn prompt_capacity(&self, output: Tokens, estimates: &PoolEstimates) -> Bytes {
-        (self.capacity() - output).to_bytes(self.tokens_per_byte(estimates))
+        // Events say what has gone, so then the index may keep more. It must keep what the lower tiers have.
+        let known = self
+            .feed
+            .is_believed()
+            .then(|| self.capacity().max(Tokens(self.feed.stored_tokens() as f64)) * KNOWN_SLACK);
+        known.unwrap_or(self.capacity() - output).to_bytes(self.tokens_per_byte(estimates))
     }
 
     pub(super) fn set_capacity(&mut self, capacity: Tokens) {
         self.capacity = Some(capacity);
     }
 
-    /// Adds a prompt, and keeps it until [`Self::unpin`].
-    pub(super) fn pin(&mut self, prompt: &Prompt, capacity: Bytes, estimates: &PoolEstimates, now: Moment) -> Hit {
-        let hit = self.index.pin(prompt);
+    /// Adds a prompt of which so much is `cached`, and keeps it until [`Self::unpin`].
+    pub(super) fn pin(
+        &mut self,
+        prompt: &Prompt,
+        cached: Bytes,
+        capacity: Bytes,
+        estimates: &PoolEstimates,
+        now: Moment,
+    ) -> Hit {
+        let hit = Hit { bytes: cached, ..self.index.pin(prompt) };
         self.hit_ratio.add(estimates.tokens(hit.bytes).0, estimates.tokens(prompt.bytes().into()).0);
         self.churn += prompt.bytes().into();
         // Finding the edge is a walk, and it takes a good many small prompts to move it.
@@ -125,7 +140,9 @@ impl Cache {
         let missed = hit.bytes.share_of(size) * f64::from(tokens) - f64::from(cached);
         // Bytes are a rough measure of tokens, and engines cache whole blocks only.
         let tolerance = f64::from(tokens / 4).max(256.0);
-        if let Some(since) = hit.idle_since.filter(|_| missed > tolerance && self.reports_hits) {
+        if let Some(since) =
+            hit.idle_since.filter(|_| missed > tolerance && self.reports_hits && !self.feed.is_believed())
+        {
             self.index.forget_until(since);
         }
         missed.abs() <= tolerance || !self.reports_hits

@@ -47,7 +47,7 @@ pub(crate) enum Finding {
     Failing,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Health {
     episode: Option<Episode>,
     last_failure: Option<Failure>,
@@ -65,7 +65,7 @@ pub(crate) struct Health {
     probation: Option<(Moment, Duration)>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Ejection {
     since: Moment,
     reason: String,

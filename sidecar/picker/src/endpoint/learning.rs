@@ -9,6 +9,7 @@ use crate::{
     clock::Moment,
     engine,
     estimates::PoolEstimates,
+    index::Hit,
     units::{Bytes, Millis, Tokens},
 };
 
@@ -22,6 +23,8 @@ const MIN_FIRST_TOKEN_SHARE: f64 = 0.25;
 const MAX_KNOWN_WAIT: f64 = 0.5;
 /// The prefills that followed a request may account for this share of its first token.
 const MAX_FOLLOWERS: f64 = 0.25;
+/// A request that restores more from a lower tier teaches the price of that, and not the speed of prefill.
+const MIN_TELLING_RESTORE: Tokens = Tokens(512.0);
 /// Predictions are this many times off by chance.
 const TOLERANCE: f64 = 1.25;
 
@@ -32,7 +35,13 @@ impl EndpointState {
             self.cache.learn_tokens_per_byte(sample.value, sample.weight, estimates);
             estimates.tokens_per_byte.add(sample.value, sample.weight);
         }
-        self.cache.learn_hit(placement.hit, placement.load.context, usage)
+        if let (Some(tokens @ 1..), Some(cached)) = (usage.prompt_tokens, usage.cached_tokens) {
+            self.cache.error.add(placement.predicted.min(tokens).abs_diff(cached).into(), tokens.into());
+        }
+        // The engine counts what it restores as cached.
+        let in_any_tier = placement.found.known.map_or(Bytes::ZERO, |(bytes, _)| bytes.into());
+        let hit = Hit { bytes: placement.hit.bytes.max(in_any_tier), ..placement.hit };
+        self.cache.learn_hit(hit, placement.load.context, usage)
     }
 
     /// Learns from how long a request took. Its prefill teaches nothing unless its cache hit was `foreseen`.
@@ -112,7 +121,17 @@ impl EndpointState {
         let is_sample =
             |time: &Millis| (forecast.alone || wait_is_known) && !forecast.crowded && followers < *time * MAX_FOLLOWERS;
         let bound = first_token.unwrap_or(whole);
-        if let Some(time) = first_token.filter(is_sample) {
+        let [from_cpu, from_disk] = placement.found.restored;
+        let restored = estimates.tokens((from_cpu + from_disk).into());
+        if restored > MIN_TELLING_RESTORE {
+            if let Some(time) = first_token.filter(is_sample) {
+                let cached = estimates.tokens(placement.hit.bytes);
+                let in_full = engine::prefill(cached.max(restored), cached.max(restored) - restored).at(speed.prefill);
+                let price = &mut estimates.restore_prices[usize::from(from_disk > from_cpu)];
+                let excess = (time - placement.time_to_first_token()) / in_full;
+                price.add((price.get() + excess).clamp(0.0, 1.0), (restored / (restored + forecast.uncached)).min(1.0));
+            }
+        } else if let Some(time) = first_token.filter(is_sample) {
             self.speed.add_prefill(forecast.work, time - forecast.wait, estimates);
         } else if bound * TOLERANCE < speed.time_to_first_token(forecast.work) {
             self.speed.add_prefill(forecast.work, bound, estimates);

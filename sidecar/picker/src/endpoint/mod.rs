@@ -4,6 +4,7 @@ mod backlog;
 mod cache;
 mod counters;
 mod episode;
+mod exact;
 mod gauges;
 mod health;
 mod id;
@@ -19,10 +20,11 @@ mod slots;
 mod state;
 
 pub(crate) use self::{
+    exact::Match,
     health::{Failure, Finding, Health},
     id::{EndpointId, FamilyId},
     load::{ExternalLoad, Reservation},
     models::ServedModels,
-    placement::{FirstToken, Placement, Stage, Timing},
+    placement::{Admission, FirstToken, Placement, Stage, Timing},
     state::EndpointState,
 };

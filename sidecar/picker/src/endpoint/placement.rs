@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{backlog::Ticket, id::EndpointId, load::Load};
+use super::{backlog::Ticket, exact::Match, id::EndpointId, load::Load};
 use crate::{
     Prompt, Usage,
     clock::Moment,
     index::Hit,
+    size::Size,
     units::{Millis, Tokens, Work},
 };
 
@@ -20,11 +21,27 @@ pub(crate) struct Placement {
     pub(super) prompt: Arc<Prompt>,
     pub(super) load: Load,
     pub(super) hit: Hit,
+    pub(super) found: Match,
+    /// The cached tokens that were predicted.
+    pub(super) predicted: u32,
+    /// The key under which the engine's events will name the request.
+    pub(super) session: Option<u64>,
     /// None if the engine is not expected to prefill the request.
     pub(super) ticket: Option<Ticket>,
     pub(super) forecast: Forecast,
     /// The prefill that the endpoint was given between this request and its first token.
     pub(super) followers: Work,
+}
+
+/// A request that is being admitted.
+#[derive(Debug)]
+pub(crate) struct Admission {
+    pub prompt: Arc<Prompt>,
+    pub size: Size,
+    pub stage: Stage,
+    pub found: Match,
+    /// The key of the client's own session id, if it has one.
+    pub session: Option<u64>,
 }
 
 /// What the engine has yet to do for a request that is being admitted.

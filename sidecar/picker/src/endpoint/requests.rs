@@ -1,16 +1,13 @@
 //! A request's life on an endpoint, in three steps: `admit`, `first_token` and `release`.
 
-use std::sync::Arc;
-
 use super::{
     backlog::Expectation,
     health::Failure,
     load::{Load, Reservation},
-    placement::{FirstToken, Forecast, Placement, Stage},
+    placement::{Admission, FirstToken, Forecast, Placement, Stage},
     state::EndpointState,
 };
 use crate::{
-    Prompt,
     clock::Moment,
     engine,
     estimates::PoolEstimates,
@@ -28,18 +25,17 @@ const LATE: (f64, Millis) = (1.5, Millis(50.0));
 const LOST: (f64, Millis) = (4.0, Millis(3_000.0));
 /// The same, while no request of its kind has been served.
 const LOST_AT_FIRST: Millis = Millis(60_000.0);
+/// An engine stores blocks for a prompt with so many new tokens.
+const SURELY_STORED: Tokens = Tokens(1024.0);
 
 impl EndpointState {
     /// Counts a request as load.
-    pub fn admit(
-        &mut self,
-        prompt: Arc<Prompt>,
-        size: Size,
-        stage: Stage,
-        estimates: &mut PoolEstimates,
-        now: Moment,
-    ) -> Placement {
-        let hit = self.cache.pin(&prompt, self.prompt_capacity(estimates), estimates, now);
+    pub fn admit(&mut self, admission: Admission, estimates: &mut PoolEstimates, now: Moment) -> Placement {
+        let Admission { prompt, size, stage, found, session } = admission;
+        let hit = self.cache.pin(&prompt, found.overlap.cached, self.prompt_capacity(estimates), estimates, now);
+        let session = self.cache.feed.tagging().and(session.or(prompt.blocks().last().map(|block| block.hash)));
+        let session =
+            session.filter(|_| prompt.unindexed_bytes() == 0).inspect(|&key| self.cache.feed.expect(key, &prompt, now));
         let (tokens, cached) = (estimates.tokens(prompt.bytes().into()), estimates.tokens(hit.bytes));
         estimates.hit_ratio.add(cached.0, tokens.0);
         if let Some(since) = hit.idle_since {
@@ -98,7 +94,19 @@ impl EndpointState {
         self.load += load;
         self.trim_cache(estimates);
         self.gauges.note_requests(self.load.requests);
-        Placement { endpoint: self.id(), prompt, load, hit, ticket, forecast, followers: Work::ZERO }
+        let (predicted, _) = found.tokens(size.bytes, estimates);
+        Placement {
+            endpoint: self.id(),
+            prompt,
+            load,
+            hit,
+            found,
+            predicted,
+            session,
+            ticket,
+            forecast,
+            followers: Work::ZERO,
+        }
     }
 
     fn is_crowded(&self, size: Size, estimates: &PoolEstimates, now: Moment) -> bool {
@@ -134,6 +142,9 @@ impl EndpointState {
     /// Takes a request off. Its prompt stays in the index only if it was `computed`.
     pub fn release(&mut self, placement: Placement, computed: bool, estimates: &PoolEstimates, now: Moment) {
         self.cache.unpin(&placement.prompt, computed.then_some(now));
+        if let Some(key) = placement.session {
+            self.cache.feed.release(key, computed && placement.forecast.uncached > SURELY_STORED, now);
+        }
         self.gauges.slots.note_end();
         self.average_load = self.average_load(estimates, now);
         self.load -= placement.load;

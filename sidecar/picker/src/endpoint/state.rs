@@ -17,7 +17,7 @@ use super::{
     own_speed::OwnSpeed,
 };
 use crate::{
-    Endpoint, EndpointDetails, EndpointView,
+    CacheView, Endpoint, EndpointDetails, EndpointView,
     clock::Moment,
     engine,
     estimates::PoolEstimates,
@@ -40,6 +40,9 @@ pub(crate) struct EndpointState {
     id: EndpointId,
     family: FamilyId,
     identity: Endpoint,
+    /// Which of the data-parallel engines behind the address this is, and how many there are.
+    rank: u16,
+    ranks: u16,
     key: u64,
     pub(super) cache: Cache,
     pub(super) load: Load,
@@ -75,11 +78,19 @@ impl EndpointState {
         &self.identity
     }
 
+    pub fn rank(&self) -> u16 {
+        self.rank
+    }
+
+    pub fn ranks(&self) -> u16 {
+        self.ranks
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.identity.address
     }
 
-    /// A hash of the address, the same on every replica.
+    /// A hash of the address and the rank, the same on every replica.
     pub fn key(&self) -> u64 {
         self.key
     }
@@ -206,6 +217,11 @@ impl EndpointState {
         EndpointDetails {
             failing: self.health.failing_reason().map(str::to_owned),
             saturation: self.saturation(now),
+            cache: CacheView {
+                is_known: self.cache.feed.is_believed(),
+                doubt: self.cache.feed.doubt().map(str::to_owned),
+                prediction_error: self.cache.error.known(),
+            },
             ..EndpointDetails::default()
         }
     }
@@ -236,6 +252,8 @@ impl EndpointState {
             family: FamilyId::default(),
             key: xxh3_64(identity.address.to_string().as_bytes()),
             identity,
+            rank: 0,
+            ranks: 1,
             cache: Cache::default(),
             load: Load::default(),
             backlog: Backlog::default(),
@@ -254,6 +272,29 @@ impl EndpointState {
             crowding: Ratio::default(),
             warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
+    }
+
+    /// The server has turned out to have so many ranks, of which this is the first. Returns the others.
+    pub fn split(&mut self, ranks: u16, mut new_id: impl FnMut() -> EndpointId, now: Moment) -> Vec<Self> {
+        self.ranks = ranks;
+        self.cache.forget(now);
+        (self.gauges, self.counters) = Default::default();
+        let sibling = |rank: u16| Self {
+            rank,
+            ranks,
+            key: xxh3_64(format!("{}#{rank}", self.address()).as_bytes()),
+            family: self.family,
+            health: self.health.clone(),
+            models: self.models.clone(),
+            avoided: self.avoided,
+            warm_at: self.warm_at,
+            ..Self::new(new_id(), self.identity.clone(), None)
+        };
+        (1..ranks).map(sibling).collect()
+    }
+
+    pub fn cache_mut(&mut self) -> &mut Cache {
+        &mut self.cache
     }
 
     /// What was found against the endpoint was measured by its old peers, and goes.

@@ -14,7 +14,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use crate::{Prompt, clock::Moment, prompt::Block, units::Bytes};
+use crate::{Prompt, clock::Moment, kv::Anchor, prompt::Block, units::Bytes};
 
 /// Keeps the memory of an endpoint's index under a megabyte or so, however small the prompts are.
 const MAX_RUNS: usize = 4096;
@@ -35,12 +35,19 @@ struct Run {
     pins: u32,
     /// When the last request that computed this run ended. Until one has, the run lasts only while it is pinned.
     used: Option<Moment>,
+    /// Where it lies among the engine's own blocks, if events have shown that.
+    anchor: Option<Anchor>,
 }
 
 impl Run {
     fn new(blocks: Vec<Block>, start: u32, pins: u32, used: Option<Moment>) -> Self {
         let (last_hash, end) = blocks.last().map_or((0, start), |block| (block.hash, block.end.max(start)));
-        Self { blocks, last_hash, start, end, pins, used }
+        Self { blocks, last_hash, start, end, pins, used, anchor: None }
+    }
+
+    /// A part of this run.
+    fn part(&self, blocks: Vec<Block>, start: u32) -> Self {
+        Self { anchor: self.anchor, ..Self::new(blocks, start, self.pins, self.used) }
     }
 
     fn bytes(&self) -> Bytes {
@@ -98,10 +105,17 @@ impl Index {
     }
 
     pub fn overlap(&self, prompt: &Prompt) -> Overlap {
+        self.walk(prompt, |_, _| ())
+    }
+
+    /// The same, and shows `anchored` each anchor on the way, with the bytes that the prompt shares up to there.
+    #[inline]
+    pub fn walk<'a>(&'a self, prompt: &Prompt, mut anchored: impl FnMut(&'a Anchor, u32)) -> Overlap {
         let (mut rest, mut overlap) = (prompt.blocks(), Overlap::default());
         while let Some(run) = rest.first().and_then(|block| self.runs.get(&block.hash)) {
             let shared = run.shared(rest);
             overlap.cached = rest[shared - 1].end.into();
+            run.anchor.iter().for_each(|anchor| anchored(anchor, rest[shared - 1].end));
             if run.pins > 0 {
                 overlap.pinned = overlap.cached;
             }
@@ -111,6 +125,18 @@ impl Index {
             rest = &rest[shared..];
         }
         overlap
+    }
+
+    /// Gives each run of the prompt the anchor for its end.
+    pub fn anchor(&mut self, prompt: &Prompt, anchor_at: impl Fn(u32) -> Anchor) {
+        let mut rest = prompt.blocks();
+        while let Some(run) = rest.first().and_then(|block| self.runs.get_mut(&block.hash)) {
+            if run.shared(rest) < run.blocks.len() {
+                break;
+            }
+            run.anchor = Some(anchor_at(run.end));
+            rest = &rest[run.blocks.len()..];
+        }
     }
 
     /// Adds the prompt, and keeps it until the matching [`Self::unpin`].
@@ -128,8 +154,9 @@ impl Index {
             let tail = (shared < run.blocks.len()).then(|| {
                 let tail = run.blocks.split_off(shared);
                 run.blocks.shrink_to_fit();
-                *run = Run::new(std::mem::take(&mut run.blocks), run.start, run.pins, run.used);
-                Run::new(tail, run.end, run.pins, run.used)
+                let head = std::mem::take(&mut run.blocks);
+                *run = run.part(head, run.start);
+                run.part(tail, run.end)
             });
             (matched, idle_since) = (rest[shared - 1].end, run.used.filter(|_| run.pins == 0));
             if let Some(turn) = run.turn(key) {
@@ -227,7 +254,8 @@ impl Index {
             self.runs.shrink_to(self.runs.len() + self.runs.len() / 16);
         } else {
             run.blocks.shrink_to(2 * run.blocks.len());
-            let run = Run::new(run.blocks, run.start, 0, run.used);
+            let kept = std::mem::take(&mut run.blocks);
+            let run = run.part(kept, run.start);
             self.bytes += run.bytes();
             self.runs.insert(key, run);
         }

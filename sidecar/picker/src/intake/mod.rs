@@ -16,8 +16,12 @@ pub use self::{
 };
 use crate::{
     Fallback, Prompt, Request, RequestDetails,
+    kv::Session,
     prompt::{Body, Outline},
 };
+
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
+pub const SESSION_HEADER: &str = "x-session-id";
 
 /// The last parts of the paths on which a server runs the prompt. On others, such as `/tokenize`, it caches nothing.
 const INFERENCE_ROUTES: [&str; 14] = [
@@ -108,6 +112,11 @@ impl Intake {
         let mut request = Request { body_bytes: raw.body_bytes, priority, tenant, ..Request::default() };
         let mut details = RequestDetails::of(setting.method, raw.path);
         let body = Body::parse(raw.body);
+        let header = |name: &str| raw.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
+        let rank = header(RANK_HEADER).or_else(|| body.as_ref()?.rank());
+        details.rank = rank.map(|rank| rank.trim().parse().unwrap_or(u16::MAX));
+        let session = body.as_ref().and_then(Body::session);
+        details.session = session.as_deref().or(header(SESSION_HEADER)).map(|id| Session::of(id).key());
 
         let (in_body, model_span) = body.as_ref().and_then(Body::model).unzip();
         let asked_model: Option<Arc<str>> = in_body.as_deref().or(setting.named_model).map(Arc::from);

@@ -6,7 +6,7 @@ use super::Picker;
 use crate::{
     Ending,
     clock::Moment,
-    endpoint::{EndpointId, Failure, Health},
+    endpoint::{EndpointId, EndpointState, Failure, Health},
     estimates::PoolEstimates,
     in_flight::{InFlight, Source},
 };
@@ -28,6 +28,7 @@ impl Picker {
 
     /// A prompt that fails on a second endpoint is at fault itself, and the first is cleared.
     pub(super) fn blame(&mut self, in_flight: &InFlight, id: EndpointId, failure: Failure, now: Moment) {
+        let id = self.pool.server_of(id);
         let is_counted = in_flight.is_lost(&mut self.pool);
         let mut elsewhere = Vec::new();
         if failure != Failure::NoConnection {
@@ -51,6 +52,7 @@ impl Picker {
 
     /// A prompt that is served was not at fault after all.
     fn credit(&mut self, in_flight: &InFlight, id: EndpointId, now: Moment) {
+        let id = self.pool.server_of(id);
         self.update_health(id, now, |health, estimates| health.succeed(in_flight.sent, estimates));
         let failures = self.retries.take(&in_flight.prompt);
         for &(other, failure) in failures.iter().filter(|attempt| failures.len() > 1 && attempt.0 != id) {
@@ -59,10 +61,7 @@ impl Picker {
     }
 
     pub(super) fn set_refusing(&mut self, address: SocketAddr, refusing: bool, now: Moment) {
-        if let Some((endpoint, _)) = self.pool.at(address) {
-            endpoint.set_refusing(refusing, now);
-            self.pool.review(address, now, &mut self.effects);
-        }
+        self.update_ranks(address, now, |_, endpoint, _| endpoint.set_refusing(refusing, now));
     }
 
     /// It needs no timer, since what it finds matters only to the next event, and scrapes keep those coming.
@@ -75,10 +74,25 @@ impl Picker {
         }
     }
 
+    /// Updates each rank at an address, and only then reviews the health that they share.
+    pub(super) fn update_ranks(
+        &mut self,
+        address: SocketAddr,
+        now: Moment,
+        mut update: impl FnMut(usize, &mut EndpointState, &mut PoolEstimates),
+    ) {
+        let mut first = None;
+        for (rank, position) in self.pool.positions(address).enumerate() {
+            let Some((endpoint, estimates)) = self.pool.with_estimates(position) else { continue };
+            update(rank, endpoint, estimates);
+            first.get_or_insert(endpoint.id());
+        }
+        first.into_iter().for_each(|id| self.pool.review(id, now, &mut self.effects));
+    }
+
     fn update_health(&mut self, id: EndpointId, now: Moment, update: impl FnOnce(&mut Health, &mut PoolEstimates)) {
         let Some((endpoint, estimates)) = self.pool.by_id(id) else { return };
         update(endpoint.health_mut(), estimates);
-        let address = endpoint.address();
-        self.pool.review(address, now, &mut self.effects);
+        self.pool.review(id, now, &mut self.effects);
     }
 }

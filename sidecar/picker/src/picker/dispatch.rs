@@ -35,22 +35,30 @@ impl Picker {
         }
         request.model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref()).or(request.model);
         let is_auxiliary = details.auxiliary;
-        if details.background || details.fallback.is_some() {
+        let rank = details.rank;
+        if details.background || details.fallback.is_some() || rank.is_some() || details.session.is_some() {
             self.details.insert(id, details);
             self.fall_back(id, &mut request, now, now);
         }
         let kind = if is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
         if kind != Kind::Inference {
             // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
-            let pending = Pending { request: &request, kind, arrived: now, may_linger: false };
-            if let Verdict::Route(pick) = self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
-                return self.route(id, request, kind, pick, now);
+            let pending = Pending { request: &request, rank, kind, arrived: now, may_linger: false };
+            if let Verdict::Route(pick, chosen) =
+                self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now))
+            {
+                return self.route(id, request, kind, pick, chosen, now);
             }
         }
         self.note_priority(&request, now);
         if let Some(request) = self.look_up(id, request, now) {
             self.admit(id, request, now, now);
         }
+    }
+
+    /// The rank that the request's client has chosen.
+    fn rank_of(&self, id: RequestId) -> Option<u16> {
+        self.details.get(&id)?.rank
     }
 
     fn kind_of(&self, request: &Request) -> Kind {
@@ -62,15 +70,19 @@ impl Picker {
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let pending = Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true };
+        let pending =
+            Pending { request: &request, rank: self.rank_of(id), kind: Kind::Inference, arrived, may_linger: true };
         let family = self.pool.family_of(request.model.as_deref());
         let slowness = self.pool.estimates(family).speed.speed().prefill;
         let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
             Verdict::Refuse(reason) => return self.refuse(id, reason, now),
-            Verdict::Route(pick) if self.queue.is_empty() => {
-                return self.route(id, request, Kind::Inference, pick, now);
+            Verdict::Route(pick, chosen) if self.queue.is_empty() => {
+                return self.route(id, request, Kind::Inference, pick, chosen, now);
             }
-            Verdict::Route(pick) => engine::prefill(pick.prompt_tokens.into(), pick.candidates[0].cached_tokens.into()),
+            Verdict::Route(pick, _) => engine::prefill(
+                pick.prompt_tokens.into(),
+                pick.candidates[0].cached_tokens.min(pick.prompt_tokens).into(),
+            ),
             Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
             Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
@@ -101,10 +113,11 @@ impl Picker {
 
     /// Something has changed on an endpoint that may let a waiter go.
     pub(super) fn mark_dirty(&mut self, address: SocketAddr, now: Moment) {
-        if !self.queue.is_empty()
-            && let Some((endpoint, _)) = self.pool.at(address)
-        {
-            endpoint.set_dirty(true);
+        if self.queue.is_empty() {
+            return;
+        }
+        for position in self.pool.positions(address) {
+            self.pool.with_estimates(position).map(|(endpoint, _)| endpoint.set_dirty(true));
             self.next_pass = Some(now);
         }
     }
@@ -181,13 +194,17 @@ impl Picker {
         self.fall_back_in_queue(id, now);
         let verdict = self.with_ranking(|picker, ranking| {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
-            Some(picker.decide(ranking, Pending { request, kind: Kind::Inference, arrived: *arrived, may_linger }, now))
+            Some(picker.decide(
+                ranking,
+                Pending { request, rank: picker.rank_of(id), kind: Kind::Inference, arrived: *arrived, may_linger },
+                now,
+            ))
         });
         match verdict {
             None => {}
-            Some(Verdict::Route(pick)) => {
+            Some(Verdict::Route(pick, chosen)) => {
                 if let Some(waiter) = self.queue.remove(id) {
-                    self.route(id, waiter.request, Kind::Inference, pick, now);
+                    self.route(id, waiter.request, Kind::Inference, pick, chosen, now);
                 }
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),

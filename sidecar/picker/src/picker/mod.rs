@@ -26,6 +26,8 @@ use crate::{
     retries::Retries,
 };
 
+const MAX_RANKS: usize = 256;
+
 /// Decides where requests go, and when.
 ///
 /// The picker does no IO and reads no clock. Its caller passes each [`Event`] to [`handle`](Self::handle), carries out
@@ -43,6 +45,8 @@ use crate::{
 /// - **Endpoints.** Name an endpoint in [`Event::Pool`] before sending events about it: those about an unknown address
 ///   are dropped. Change its `incarnation` when another server takes the address, and send nothing more about the old
 ///   server. Report only successful scrapes: the picker notices by itself that metrics have gone stale.
+/// - **Ranks and events.** A caller that sends [`Input::ScrapedRanks`] or [`Input::Cache`] must also follow
+///   [`Output::Directions`].
 /// - **Requests.** Give each request an id that no other has had, and end each request exactly once.
 ///
 /// # A request's events
@@ -129,7 +133,10 @@ impl Picker {
         match input {
             Input::Event(event) => self.apply(event, now),
             Input::Arrive { id, request, details } => self.arrive(id, request, details, now),
-            Input::Scraped { address, metrics, vitals } => self.scraped(address, metrics, vitals, now),
+            Input::Scraped { address, metrics, vitals } => self.scraped(address, vec![(metrics, vitals)], now),
+            Input::ScrapedRanks { address, pages } => self.scraped(address, pages, now),
+            Input::Cache { address, rank, news } => self.pool.hear(address, rank, news, now),
+            Input::Adopt { id, address, load, rank } => self.adopt(id, address, load, rank, now),
             Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
             Input::Retried { id, address } => self.served(id, address, Failure::Broken, now),
             Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
@@ -142,12 +149,12 @@ impl Picker {
     fn apply(&mut self, event: Event, now: Moment) {
         match event {
             Event::Pool(endpoints) => self.set_pool(endpoints, now),
-            Event::Scraped { address, metrics } => self.scraped(address, metrics, Vitals::default(), now),
+            Event::Scraped { address, metrics } => self.scraped(address, vec![(metrics, Vitals::default())], now),
             Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
             Event::Avoid(addresses) => self.pool.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, RequestDetails::default(), now),
-            Event::Adopt { id, address, load } => self.adopt(id, address, load, now),
+            Event::Adopt { id, address, load } => self.adopt(id, address, load, None, now),
             Event::Served { id, address } => self.served(id, address, Failure::NoConnection, now),
             Event::FirstByte { id, after } => self.first_byte(id, after, now),
             Event::End { id, outcome } => self.end(id, &outcome, None, now),
@@ -185,7 +192,7 @@ impl Picker {
 
     /// The endpoints that can be picked, in order.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.pool.members().iter().map(|endpoint| endpoint.address())
+        self.pool.members().iter().filter(|endpoint| endpoint.rank() == 0).map(|endpoint| endpoint.address())
     }
 
     pub fn has_endpoint(&self, address: SocketAddr) -> bool {
@@ -212,15 +219,23 @@ impl Picker {
         self.reconsider_stranded(now);
     }
 
-    fn scraped(&mut self, address: SocketAddr, metrics: Metrics, vitals: Vitals, now: Moment) {
+    /// There is a page for each rank.
+    fn scraped(&mut self, address: SocketAddr, mut pages: Vec<(Metrics, Vitals)>, now: Moment) {
+        pages.truncate(MAX_RANKS);
+        let Some((metrics, _)) = pages.first() else { return };
         let has_new_models = self.pool.update_models(address, &mut self.effects, |models| {
             models.set_labels(&metrics.models) | models.expire_denials(now)
         });
-        let Some((endpoint, estimates)) = self.pool.at(address) else { return };
-        let was_asleep = endpoint.health().is_asleep();
-        endpoint.scraped(metrics, vitals, estimates, now, self.config.metrics_staleness);
-        self.pool.review(address, now, &mut self.effects);
-        if has_new_models || (was_asleep && !vitals.asleep) {
+        let has_new_ranks = self.pool.positions(address).len() != pages.len();
+        self.pool.set_ranks(address, pages.len() as u16, now, &mut self.effects);
+        let (asleep, staleness) = (pages.iter().any(|(_, vitals)| vitals.asleep), self.config.metrics_staleness);
+        let mut has_woken = false;
+        self.update_ranks(address, now, |rank, endpoint, estimates| {
+            let Some((metrics, vitals)) = pages.get_mut(rank).map(std::mem::take) else { return };
+            has_woken |= endpoint.health().is_asleep() && !asleep;
+            endpoint.scraped(metrics, Vitals { asleep, ..vitals }, estimates, now, staleness);
+        });
+        if has_new_models || has_new_ranks || has_woken {
             self.reconsider_stranded(now);
         }
         self.mark_dirty(address, now);

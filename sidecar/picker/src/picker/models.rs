@@ -13,7 +13,7 @@ use crate::{
 impl Picker {
     pub(super) fn listed(&mut self, address: SocketAddr, list: Option<Vec<Model>>, now: Moment) {
         let changed = self.pool.update_models(address, &mut self.effects, |models| {
-            models.set_list(list, now) | models.expire_denials(now)
+            models.set_list(list.clone(), now) | models.expire_denials(now)
         });
         self.lookup.note_news();
         if changed {

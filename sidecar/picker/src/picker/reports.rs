@@ -12,7 +12,7 @@ use crate::{
 };
 
 impl Picker {
-    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, load: Adopted, now: Moment) {
+    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, load: Adopted, rank: Option<u16>, now: Moment) {
         if self.requests.contains_key(&id) {
             return self.reassign(id, address, now);
         }
@@ -21,10 +21,13 @@ impl Picker {
             Some(request) if load.prompt.blocks().is_empty() => request.prompt,
             _ => load.prompt,
         };
-        let family = self.pool.at(address).map(|(endpoint, _)| endpoint.family()).unwrap_or_default();
+        let first_rank =
+            self.pool.position_of(address, Some(0)).and_then(|position| self.pool.with_estimates(position));
+        let family = first_rank.map(|(endpoint, _)| endpoint.family()).unwrap_or_default();
         let size = Size::new(&prompt, load.body_bytes, None, self.pool.estimates(family));
         let source = if load.remote { Source::Remote } else { Source::Adopted };
         let mut in_flight = InFlight::new(address, source, prompt, size, now);
+        in_flight.rank = rank;
         in_flight.place(&mut self.pool, now);
         self.requests.insert(id, in_flight);
     }
@@ -57,7 +60,9 @@ impl Picker {
         let Some(in_flight) = self.requests.get_mut(&id) else { return };
         in_flight.answer(&mut self.pool, after, now);
         let address = in_flight.address;
-        self.pool.review(address, now, &mut self.effects);
+        if let Some(id) = in_flight.endpoint(&mut self.pool).map(|(endpoint, _)| endpoint.id()) {
+            self.pool.review(id, now, &mut self.effects);
+        }
         self.mark_dirty(address, now);
     }
 

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::Picker;
 use crate::{
-    CANDIDATES_KEPT, Effect, Explanation, Pick, Refusal, RefusalReason, Request, RequestDetails, RequestId,
+    CANDIDATES_KEPT, Directions, Effect, Explanation, Output, Pick, Refusal, RefusalReason, Request, RequestDetails,
+    RequestId,
     clock::Moment,
     endpoint::Reservation,
     estimates::PoolEstimates,
@@ -21,7 +22,8 @@ const PRIORITY_MEMORY: Duration = Duration::from_secs(60);
 const SHED_SOONER: u32 = 10;
 
 pub(super) enum Verdict {
-    Route(Pick),
+    /// With the position of the first candidate.
+    Route(Pick, usize),
     Refuse(RefusalReason),
     /// For the endpoint at a position, or for there to be one.
     Wait {
@@ -34,6 +36,7 @@ pub(super) enum Verdict {
 #[derive(Clone, Copy)]
 pub(super) struct Pending<'a> {
     pub request: &'a Request,
+    pub rank: Option<u16>,
     pub kind: Kind,
     pub arrived: Moment,
     /// False if the queue needs its place, so that it must not wait merely for a better endpoint.
@@ -51,8 +54,10 @@ impl Picker {
         let now = self.clock.read(now);
         let model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref());
         let request = &Request { model: model.or_else(|| request.model.clone()), ..request.clone() };
-        let (pending, mut ranking) =
-            (Pending { request, kind: Kind::Inference, arrived: now, may_linger: true }, Ranking::default());
+        let (pending, mut ranking) = (
+            Pending { request, rank: details.rank, kind: Kind::Inference, arrived: now, may_linger: true },
+            Ranking::default(),
+        );
         let verdict = self.decide(&mut ranking, pending, now);
         let context = self.context(pending, now);
         ranking.choose(self.config.policy, &context);
@@ -86,12 +91,10 @@ impl Picker {
     pub(super) fn decide(&self, ranking: &mut Ranking, pending: Pending, now: Moment) -> Verdict {
         let context = self.context(pending, now);
         let (reservation, until, reason) = match ranking.choose(self.config.policy, &context) {
-            Choice::Go => {
-                return Verdict::Route(Pick {
-                    candidates: ranking.candidates(&context, CANDIDATES_KEPT),
-                    waited: now.since(pending.arrived),
-                    prompt_tokens: context.size.tokens.whole(),
-                });
+            Choice::Go(best) => {
+                let (candidates, waited) = (ranking.candidates(&context, CANDIDATES_KEPT), now.since(pending.arrived));
+                let (_, prompt_tokens) = ranking.tokens(&context, &best);
+                return Verdict::Route(Pick { candidates, waited, prompt_tokens }, best.position);
             }
             Choice::Wait(prospect) => {
                 let until = if context.patient { self.patient_until(pending) } else { self.give_up_at(pending) };
@@ -119,6 +122,7 @@ impl Picker {
             pool: &self.pool,
             estimates,
             request: pending.request,
+            rank: pending.rank,
             kind: pending.kind,
             failed: self.retries.failures_of(&pending.request.prompt),
             queued: self.queue.len(),
@@ -143,21 +147,38 @@ impl Picker {
         pending.arrived + if pending.request.priority < 0 { max_wait / SHED_SOONER } else { max_wait }
     }
 
-    pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, pick: Pick, now: Moment) {
+    pub(super) fn route(
+        &mut self,
+        id: RequestId,
+        request: Request,
+        kind: Kind,
+        pick: Pick,
+        position: usize,
+        now: Moment,
+    ) {
         let outranks = self.queue.has_lower_than(request.priority);
         let family = self.pool.family_of(request.model.as_deref());
         let (flow, size) = (FlowId::new(&request, family), Size::of(&request, self.pool.estimates(family)));
         let source =
             Source::Picked { flow, model: request.model, streamed: request.streamed, kind, waited: pick.waited.into() };
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
+        let (details, endpoint) = (self.details.remove(&id).unwrap_or_default(), &self.pool.members()[position]);
+        let (endpoint_id, is_inference) = (endpoint.id(), kind != Kind::Auxiliary);
+        let directions = Directions {
+            rank: (endpoint.ranks() > 1 && is_inference && details.rank.is_none()).then(|| endpoint.rank()),
+            tagging: endpoint.cache().feed.tagging().filter(|_| is_inference && details.session.is_none()),
+        };
+        (in_flight.rank, in_flight.session, in_flight.background) =
+            (Some(endpoint.rank()), details.session, details.background);
         in_flight.place(&mut self.pool, now);
-        in_flight.background = self.details.remove(&id).is_some_and(|details| details.background);
-        if let Some((endpoint, estimates)) = in_flight.endpoint(&mut self.pool).filter(|_| kind == Kind::Inference) {
-            estimates.rounds += (estimates.members.max(1) as f64).recip();
-            endpoint.health_mut().note_request(estimates, now);
+        if kind == Kind::Inference {
+            self.pool.note_request(endpoint_id, now);
             if outranks {
-                endpoint.shield_latest(request.priority, request.streamed);
+                self.pool.members_mut()[position].shield_latest(request.priority, request.streamed);
             }
+        }
+        if directions != Directions::default() {
+            self.effects.push(Output::Directions { id, directions });
         }
         self.requests.insert(id, in_flight);
         self.queue.charge(flow, size.total_tokens().0 as i64);

@@ -19,6 +19,8 @@ pub(crate) struct ScoringContext<'a> {
     /// Those of the request's family.
     pub estimates: &'a PoolEstimates,
     pub request: &'a Request,
+    /// The rank that its client has chosen.
+    pub rank: Option<u16>,
     pub kind: Kind,
     /// Where the same prompt has just failed.
     pub failed: &'a [Attempt],

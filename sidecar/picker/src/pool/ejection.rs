@@ -3,21 +3,31 @@
 //! One that is down is always ejected. Outliers are ejected up to half of their family, since a finding can be wrong. An
 //! endpoint that fails and stays in is marked as failing.
 
-use std::net::SocketAddr;
-
 use super::Pool;
 use crate::{
     Effect, Output,
     clock::Moment,
-    endpoint::{EndpointState, Finding},
+    endpoint::{EndpointId, EndpointState, Finding},
 };
 
 impl Pool {
-    /// Call this when the health of the endpoint at `address` may have changed.
-    pub fn review(&mut self, address: SocketAddr, now: Moment, effects: &mut Vec<Output>) {
-        if let Some(&position) = self.by_address.get(&address).filter(|&&position| position < self.members) {
-            self.review_at(position, now, effects);
+    /// Call this when the health of an endpoint may have changed.
+    pub fn review(&mut self, id: EndpointId, now: Moment, effects: &mut Vec<Output>) {
+        match self.by_id.get(&id) {
+            Some(&position) if position < self.members => self.review_at(position, now, effects),
+            Some(&position) => self.share_health(position),
+            None => {}
         }
+    }
+
+    /// The endpoint is being sent a request.
+    pub fn note_request(&mut self, id: EndpointId, now: Moment) {
+        let Some(&position) = self.by_id.get(&id) else { return };
+        let (endpoint, families) = (&mut self.endpoints[position], &mut self.families);
+        let estimates = families.get_mut(endpoint.family());
+        estimates.rounds += (estimates.members.max(1) as f64).recip();
+        endpoint.health_mut().note_request(estimates, now);
+        self.share_health(position);
     }
 
     /// Call this when the members have changed.
@@ -27,17 +37,25 @@ impl Pool {
 
     /// Finds what only time shows: requests without an answer, and failures that peers turn out not to share.
     pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Output>) {
+        self.prune_marks(now);
         for position in 0..self.members {
             let endpoint = &mut self.endpoints[position];
             endpoint.count_lost_requests(self.families.get_mut(endpoint.family()), now);
             if endpoint.forget_stale_sleep(now) || (endpoint.health().is_in_doubt() && !endpoint.health().is_ejected())
             {
                 self.review_at(position, now, effects);
+            } else if self.endpoints[position].health().is_in_doubt() {
+                self.share_health(position);
             }
         }
     }
 
     fn review_at(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
+        self.act_on_finding(position, now, effects);
+        self.share_health(position);
+    }
+
+    fn act_on_finding(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
         let finding = self.endpoints[position].health().finding(self.estimates(self.endpoints[position].family()), now);
         let eject = finding == Some(Finding::Down) || (finding == Some(Finding::Outlier) && self.can_spare(position));
         let endpoint = &mut self.endpoints[position];
@@ -59,7 +77,9 @@ impl Pool {
         let family = self.endpoints[position].family();
         let is_outlier =
             |peer: &EndpointState| peer.family() == family && peer.health().is_ejected() && !peer.health().is_down();
-        let others = self.members().iter().enumerate().filter(|&(at, endpoint)| at != position && is_outlier(endpoint));
-        others.count() < self.estimates(family).members / 2
+        let own = self.positions(self.endpoints[position].address());
+        let others =
+            self.members().iter().enumerate().filter(|(at, endpoint)| !own.contains(at) && is_outlier(endpoint));
+        others.count() + own.len() <= self.estimates(family).members / 2
     }
 }

@@ -7,7 +7,7 @@ use crate::{Request, clock::Moment, retries::Attempt};
 
 impl Pool {
     /// Fills `eligible` with the positions of the endpoints that may serve a request, in order. Those where its prompt
-    /// has `failed` are left out, and ejected ones unless the request `may_probe` them.
+    /// has `failed` are left out, and ejected ones unless the request `may_probe` them. A client may have chosen the `rank`.
     ///
     /// Only the subset, and a model that has no pod, are binding. Every other condition gives way rather than leave
     /// the request with no endpoint.
@@ -16,6 +16,7 @@ impl Pool {
         request: &Request,
         failed: &[Attempt],
         may_probe: bool,
+        rank: Option<u16>,
         now: Moment,
         eligible: &mut Vec<usize>,
     ) {
@@ -41,6 +42,9 @@ impl Pool {
                 prefer(eligible, |position| !endpoints[position].models().denies(model));
             }
         }
+        if let Some(rank) = rank {
+            prefer(eligible, |at| endpoints[at].rank() == rank);
+        }
         if eligible.iter().any(|&at| endpoints[at].health().is_ejected()) {
             let is_probe =
                 |at: usize| may_probe && endpoints[at].wants_probe(self.estimates(endpoints[at].family()), now);
@@ -50,7 +54,7 @@ impl Pool {
             }
         }
         if !failed.is_empty() {
-            prefer(eligible, |at| failed.iter().all(|&(id, _)| id != endpoints[at].id()));
+            prefer(eligible, |at| failed.iter().all(|&(id, _)| id != self.server_of(endpoints[at].id())));
         }
         if !self.avoided.is_empty() {
             prefer(eligible, |at| !endpoints[at].is_avoided());

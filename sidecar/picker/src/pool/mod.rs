@@ -1,12 +1,14 @@
 //! The endpoints.
 
 mod absent;
+mod caches;
 mod ejection;
 mod eligibility;
 mod families;
 mod models;
+mod ranks;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, ops::Range, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
@@ -18,6 +20,7 @@ use crate::{
     clock::Moment,
     endpoint::{EndpointId, EndpointState, FamilyId},
     estimates::PoolEstimates,
+    kv::Marks,
 };
 
 /// An endpoint that fails a readiness probe is often back soon, with its requests and its cache. So many are kept.
@@ -25,9 +28,10 @@ const MAX_DEPARTED: usize = 32;
 
 #[derive(Debug, Default)]
 pub(crate) struct Pool {
-    /// The members in order of address, then the departed, latest first.
+    /// The members in order of address and rank, then the departed, latest first.
     endpoints: Vec<EndpointState>,
     members: usize,
+    /// The position of the first rank.
     by_address: HashMap<SocketAddr, usize>,
     by_id: HashMap<EndpointId, usize>,
     next_id: u64,
@@ -41,6 +45,8 @@ pub(crate) struct Pool {
     pub any_name_will_do: bool,
     families: Families,
     absent: Arc<Absent>,
+    marks: Marks<EndpointId>,
+    marks_pruned: Moment,
 }
 
 impl Pool {
@@ -52,9 +58,9 @@ impl Pool {
         &mut self.endpoints[..self.members]
     }
 
-    /// The endpoint at an address, even if it has departed.
-    pub fn at(&mut self, address: SocketAddr) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
-        self.with_estimates(*self.by_address.get(&address)?)
+    /// The positions of the ranks at an address, even if they have departed.
+    pub fn positions(&self, address: SocketAddr) -> Range<usize> {
+        self.by_address.get(&address).map_or(0..0, |&first| first..first + usize::from(self.endpoints[first].ranks()))
     }
 
     /// An endpoint, even if it has departed, unless another has taken its address.
@@ -62,7 +68,7 @@ impl Pool {
         self.with_estimates(*self.by_id.get(&id)?)
     }
 
-    fn with_estimates(&mut self, position: usize) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
+    pub fn with_estimates(&mut self, position: usize) -> Option<(&mut EndpointState, &mut PoolEstimates)> {
         let endpoint = self.endpoints.get_mut(position)?;
         let estimates = self.families.get_mut(endpoint.family());
         Some((endpoint, estimates))
@@ -88,25 +94,27 @@ impl Pool {
         identities.sort_by_key(|identity| identity.address);
         identities.dedup_by_key(|identity| identity.address);
         let ease_in_from = self.members().iter().any(|endpoint| endpoint.load().requests > 0).then_some(now);
+        let known: Vec<_> = identities.iter().map(|identity| self.positions(identity.address)).collect();
         let mut old: Vec<_> = self.endpoints.drain(..).map(Some).collect();
         let mut changed = false;
-        for identity in identities {
-            let position = self.by_address.get(&identity.address).copied();
+        for (identity, positions) in identities.into_iter().zip(known) {
             let same_server = |endpoint: &mut EndpointState| endpoint.identity().incarnation == identity.incarnation;
-            let known = position.and_then(|position| old[position].take_if(same_server));
-            let stays = known.is_some() && position < Some(self.members);
-            let mut endpoint = known.unwrap_or_else(|| {
+            let (was_member, first) = (positions.start < self.members, self.endpoints.len());
+            self.endpoints.extend(positions.filter_map(|position| old[position].take_if(same_server)));
+            let stays = was_member && self.endpoints.len() > first;
+            if self.endpoints.len() == first {
                 self.next_id += 1;
-                EndpointState::new(EndpointId(self.next_id), identity.clone(), ease_in_from)
-            });
-            endpoint.rename(identity.name);
-            endpoint.set_avoided(self.avoided.contains(&identity.address));
-            if !stays {
-                self.catalog.add(endpoint.id(), endpoint.models());
-                Arc::make_mut(&mut self.absent).note_arrival(endpoint.models());
-                changed = true;
+                self.endpoints.push(EndpointState::new(EndpointId(self.next_id), identity.clone(), ease_in_from));
             }
-            self.endpoints.push(endpoint);
+            for endpoint in &mut self.endpoints[first..] {
+                endpoint.rename(identity.name.clone());
+                endpoint.set_avoided(self.avoided.contains(&identity.address));
+                if !stays {
+                    self.catalog.add(endpoint.id(), endpoint.models());
+                    Arc::make_mut(&mut self.absent).note_arrival(endpoint.models());
+                    changed = true;
+                }
+            }
         }
         for leaver in old[..self.members].iter().flatten() {
             self.catalog.remove(leaver.id(), leaver.models());
@@ -115,14 +123,23 @@ impl Pool {
         }
 
         self.members = self.endpoints.len();
-        self.by_address = self.endpoints.iter().map(EndpointState::address).zip(0..).collect();
-        let departed = old.into_iter().flatten().filter(|endpoint| !self.by_address.contains_key(&endpoint.address()));
-        self.endpoints.extend(departed.take(MAX_DEPARTED));
-        self.by_address.extend(self.endpoints.iter().map(EndpointState::address).zip(0..).skip(self.members));
+        let taken: HashSet<_> = self.endpoints.iter().map(EndpointState::address).collect();
+        let departed = old.into_iter().flatten().filter(|endpoint| !taken.contains(&endpoint.address()));
+        let mut pods = 0;
+        self.endpoints.extend(departed.take_while(|endpoint| {
+            pods += usize::from(endpoint.rank() == 0);
+            pods <= MAX_DEPARTED
+        }));
+        self.reindex(changed, effects);
+    }
+
+    fn reindex(&mut self, has_other_members: bool, effects: &mut Vec<Output>) {
+        let first_ranks = self.endpoints.iter().zip(0..).filter(|(endpoint, _)| endpoint.rank() == 0);
+        self.by_address = first_ranks.map(|(endpoint, position)| (endpoint.address(), position)).collect();
         self.by_id = self.endpoints.iter().map(EndpointState::id).zip(0..).collect();
         let denying = self.members().iter().filter(|endpoint| endpoint.models().denied().len() > 0);
         self.denying = denying.map(EndpointState::id).collect();
-        if changed {
+        if has_other_members {
             self.families.count(&self.endpoints[..self.members]);
             self.models_changed(effects);
         }

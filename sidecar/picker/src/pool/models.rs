@@ -72,9 +72,18 @@ impl Pool {
         &mut self,
         address: SocketAddr,
         effects: &mut Vec<Output>,
+        mut edit: impl FnMut(&mut ServedModels) -> bool,
+    ) -> bool {
+        self.positions(address)
+            .fold(false, |changed, position| self.update_models_at(position, effects, &mut edit) | changed)
+    }
+
+    fn update_models_at(
+        &mut self,
+        position: usize,
+        effects: &mut Vec<Output>,
         edit: impl FnOnce(&mut ServedModels) -> bool,
     ) -> bool {
-        let Some(&position) = self.by_address.get(&address) else { return false };
         let endpoint = &mut self.endpoints[position];
         let before = endpoint.models().clone();
         let changed = edit(endpoint.models_mut());

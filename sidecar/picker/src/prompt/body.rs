@@ -87,6 +87,18 @@ impl<'a> Body<'a> {
         self.name("lora_path")
     }
 
+    /// The data-parallel rank that SGLang's fields choose.
+    pub(crate) fn rank(&self) -> Option<&str> {
+        let fields = ["routed_dp_rank", "data_parallel_rank"].into_iter().filter_map(|name| self.0.root().get(name));
+        fields.map(Value::source).find(|&rank| rank != b"null").and_then(|rank| str::from_utf8(rank).ok())
+    }
+
+    /// Empty if the body has the field with no use for it, or has SGLang's older kind of session.
+    pub(crate) fn session(&self) -> Option<String> {
+        let is_taken = ["session_id", "session_params"].into_iter().any(|name| self.0.root().get(name).is_some());
+        is_taken.then(|| self.name("session_id").unwrap_or_default())
+    }
+
     pub(crate) fn previous_response(&self) -> Option<String> {
         self.name("previous_response_id")
     }

@@ -4,12 +4,14 @@
 mod accounting;
 mod baselines;
 mod blame;
+mod events;
 mod evidence;
 mod flow_control;
 mod health;
 mod learning;
 mod models;
 mod properties;
+mod ranks;
 mod released;
 mod rig;
 mod scheduling;

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod caches;
 mod comparison;
 mod overload;
 
@@ -16,7 +17,7 @@ const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
-ROW          runs only the rows whose name or group (main, other, robust, flow, replicas) starts with this
+ROW          runs only the rows whose name or group (main, other, robust, flow, replicas, events) starts with this
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
 --verbose    shows every policy's figures, and time to first token by prompt size";
@@ -81,5 +82,6 @@ fn main() -> ExitCode {
     overload::priority_in_prefill(&options);
     overload::flood(&options);
     comparison::replicas(&options);
+    caches::events(&options);
     ExitCode::SUCCESS
 }

@@ -33,11 +33,21 @@ pub struct Cache {
     by_hash: HashMap<u64, u32>,
     slots: Vec<Slot>,
     vacant: Vec<u32>,
+    /// The blocks that have gone, if anybody asks.
+    pub removed: Option<Vec<u64>>,
 }
 
 impl Cache {
     pub fn new(capacity: u64) -> Self {
-        Self { capacity, held: 0, idle: 0, by_hash: HashMap::default(), slots: vec![Slot::default()], vacant: vec![] }
+        Self {
+            capacity,
+            held: 0,
+            idle: 0,
+            by_hash: HashMap::default(),
+            slots: vec![Slot::default()],
+            vacant: vec![],
+            removed: None,
+        }
     }
 
     pub fn usage(&self) -> f64 {
@@ -99,7 +109,9 @@ impl Cache {
     }
 
     fn forget(&mut self, index: u32) {
-        self.by_hash.remove(&self.slots[index as usize].hash);
+        let hash = self.slots[index as usize].hash;
+        self.by_hash.remove(&hash);
+        self.removed.iter_mut().for_each(|removed| removed.push(hash));
         self.vacant.push(index);
     }
 

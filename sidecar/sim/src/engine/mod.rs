@@ -2,6 +2,7 @@
 //! how long the next step takes, lets that time pass, and collects what the step produced.
 
 mod cache;
+mod events;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -11,14 +12,21 @@ use std::{
     time::Duration,
 };
 
-use self::cache::{Cache, Lease};
+use usher_picker::kv::{CacheEvent, Tier};
+
 pub use self::spec::{Hardware, Limits};
+use self::{
+    cache::{Cache, Lease},
+    events::Events,
+};
 use crate::Content;
 
 // An 8B model on one H100, in milliseconds.
 const STEP_MS: f64 = 7.0;
 const PREFILL_MS_PER_TOKEN: f64 = 0.025;
 const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
+/// 128 KiB at 25 GB a second.
+const RESTORE_MS_PER_TOKEN: f64 = 0.005;
 const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
 const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
@@ -57,6 +65,8 @@ pub enum Progress {
 struct Sequence {
     id: u64,
     lease: Lease,
+    /// What the CPU tier had, beyond what the GPU had.
+    restored_tokens: u32,
     prompt_tokens: u32,
     output_tokens: u32,
     /// How much of the prompt is computed once the step under way ends.
@@ -67,7 +77,7 @@ struct Sequence {
 impl Sequence {
     /// The last token of a prompt is always computed, since that yields the first of the response.
     fn cached_tokens(&self) -> u32 {
-        self.lease.found_tokens.min(self.prompt_tokens - 1)
+        (self.lease.found_tokens + self.restored_tokens).min(self.prompt_tokens - 1)
     }
 
     fn final_context(&self) -> u64 {
@@ -81,6 +91,10 @@ pub struct Engine {
     limits: Limits,
     totals: Totals,
     cache: Cache,
+    offload: Option<Cache>,
+    events: Events,
+    /// The tokens that the next step loads from the CPU.
+    restoring: u32,
     waiting: VecDeque<Job>,
     /// The first waiting request did not fit, and no request has left since.
     full: bool,
@@ -97,11 +111,19 @@ impl Engine {
     }
 
     pub fn with_limits(hardware: Hardware, limits: Limits) -> Self {
+        let cache = |tokens| {
+            let mut cache = Cache::new(tokens);
+            cache.removed = limits.publishes_events.then(Vec::new);
+            cache
+        };
         Self {
             hardware,
             limits,
             totals: Totals::default(),
-            cache: Cache::new(hardware.kv_tokens),
+            cache: cache(hardware.kv_tokens),
+            offload: (limits.offload_tokens > 0).then(|| cache(limits.offload_tokens)),
+            events: Events::default(),
+            restoring: 0,
             waiting: VecDeque::new(),
             full: false,
             prefilling: VecDeque::new(),
@@ -117,6 +139,12 @@ impl Engine {
 
     pub fn totals(&self) -> Totals {
         self.totals
+    }
+
+    /// Its KV events since the last call, each store with the id of its job.
+    pub fn take_events(&mut self) -> Vec<(Option<u64>, CacheEvent)> {
+        self.events.note_removals(&mut self.cache, Tier::Gpu);
+        std::mem::take(&mut self.events.0)
     }
 
     /// From the next step on, the engine is `factor` times as fast as it was.
@@ -183,6 +211,7 @@ impl Engine {
             budget -= chunk;
             next += 1;
         }
+        prefill_ms += f64::from(std::mem::take(&mut self.restoring)) * RESTORE_MS_PER_TOKEN;
         let decode_ms = STEP_MS
             + DECODE_MS_PER_SEQUENCE * self.decoding.len() as f64
             + DECODE_MS_PER_CONTEXT_TOKEN * self.decoding_context as f64;
@@ -222,9 +251,32 @@ impl Engine {
             self.full = true;
             return false;
         };
+        let offloaded = self.offload.as_mut().and_then(|offload| {
+            let copy = offload.lease(&job.prompt, 0)?;
+            let found = copy.found_tokens;
+            offload.release(copy, 0);
+            Some(found)
+        });
+        if self.limits.publishes_events {
+            self.events.note_removals(&mut self.cache, Tier::Gpu);
+            self.events.note_store(job.id, &job.prompt, lease.found_tokens, Tier::Gpu);
+            if let Some((offload, found)) = self.offload.as_mut().zip(offloaded) {
+                self.events.note_removals(offload, Tier::Cpu);
+                self.events.note_store(job.id, &job.prompt, found, Tier::Cpu);
+            }
+        }
+        let restored_tokens = offloaded.unwrap_or(0).saturating_sub(lease.found_tokens);
+        self.restoring += restored_tokens;
         let (prompt_tokens, output_tokens) = (job.prompt.tokens(), job.output_tokens);
-        let mut sequence =
-            Sequence { id: job.id, lease, prompt_tokens, output_tokens, computed: 0, prefill_time: Duration::ZERO };
+        let mut sequence = Sequence {
+            id: job.id,
+            lease,
+            restored_tokens,
+            prompt_tokens,
+            output_tokens,
+            computed: 0,
+            prefill_time: Duration::ZERO,
+        };
         sequence.computed = sequence.cached_tokens();
         self.prefilling.push_back(sequence);
         self.waiting.pop_front();

@@ -27,10 +27,20 @@ pub struct Limits {
     /// The longest prompt and response together.
     pub context_tokens: u32,
     pub prefix_caching: bool,
+    /// The size of a second cache in CPU memory, which gets a copy of every prompt.
+    pub offload_tokens: u64,
+    pub publishes_events: bool,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { slots: 256, batch_tokens: 8192, context_tokens: u32::MAX, prefix_caching: true }
+        Self {
+            slots: 256,
+            batch_tokens: 8192,
+            context_tokens: u32::MAX,
+            prefix_caching: true,
+            offload_tokens: 0,
+            publishes_events: false,
+        }
     }
 }

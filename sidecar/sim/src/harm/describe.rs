@@ -44,6 +44,8 @@ fn server(server: &Server) -> String {
         (!limits.prefix_caching, "no prefix caching".into()),
         (limits.slots != usual.limits.slots, format!("{} slots", limits.slots)),
         (limits.batch_tokens != usual.limits.batch_tokens, format!("batches of {} tokens", limits.batch_tokens)),
+        (limits.publishes_events, "KV events".into()),
+        (limits.offload_tokens > 0, "a CPU tier".into()),
         (server.ranks > 1, format!("{} ranks", server.ranks)),
         (!server.delay.is_zero(), format!("a delay of {:.0?}", server.delay)),
         (server.opens_early, "streams that open early".into()),

@@ -123,6 +123,10 @@ impl Dice {
         server.limits.context_tokens = longest.next_power_of_two();
         server.limits.prefix_caching = self.chance(0.85);
         server.opens_early = self.chance(0.1);
+        server.limits.publishes_events = self.chance(0.3);
+        if self.chance(0.1) {
+            server.limits.offload_tokens = 4 * server.hardware.kv_tokens;
+        }
         server
     }
 

@@ -8,7 +8,9 @@ use crate::Server;
 /// A simpler scenario is kept if it does this share of the original's harm.
 const HARM_KEPT: f64 = 0.8;
 
-const PLAINER_SERVERS: [fn(&mut Server, Server); 9] = [
+const PLAINER_SERVERS: [fn(&mut Server, Server); 11] = [
+    |server, usual| server.limits.publishes_events = usual.limits.publishes_events,
+    |server, usual| server.limits.offload_tokens = usual.limits.offload_tokens,
     |server, usual| server.page = usual.page,
     |server, usual| server.opens_early = usual.opens_early,
     |server, usual| server.delay = usual.delay,

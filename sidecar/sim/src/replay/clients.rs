@@ -46,9 +46,10 @@ impl Run<'_> {
             self.agenda.plan(timeout, Happening::Timeout { flight });
         }
         if self.world.plain {
-            return self
-                .agenda
-                .plan(Duration::ZERO, Happening::Verdict { flight, verdict: Verdict::Route { pods: vec![] } });
+            return self.agenda.plan(
+                Duration::ZERO,
+                Happening::Verdict { flight, verdict: Verdict::Route { pods: vec![], pin: None, tag: None } },
+            );
         }
         let Call { client, turn, replica, streamed, sample: Sample { priority, tenant, .. }, .. } = self.calls[call];
         let prompt = Arc::new(self.workload.clients[client].turns[turn].prompt.fingerprint(self.setup.seed));

@@ -26,7 +26,8 @@ impl Run<'_> {
                 flight.is_over = true;
                 self.retry_or_give_up(self.flights[index].call, Some(status));
             }
-            Verdict::Route { pods } => {
+            Verdict::Route { pods, pin, tag } => {
+                (flight.pin, flight.tag) = (pin, tag);
                 (flight.ranked, flight.left_gateway) = (pods, self.agenda.now() + ROUND_TRIP / 2);
                 self.try_next_pod(index);
             }

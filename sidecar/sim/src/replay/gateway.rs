@@ -7,7 +7,9 @@ use std::{
 
 use fastrand::Rng;
 use foldhash::HashMap;
-use usher_picker::{Adopted, Effect, Endpoint, Event, Input, Output, Picker, RANKED, Request, RequestId};
+use usher_picker::{
+    Adopted, Directions, Effect, Endpoint, Event, Input, Output, Picker, RANKED, Request, RequestId, kv::Tag,
+};
 
 use super::{
     agenda::Agenda,
@@ -47,8 +49,9 @@ struct Replica {
 
 pub struct Gateways {
     replicas: Vec<Replica>,
-    /// What the other replicas will be told of each request that awaits its verdict. `None` if nothing is shared.
-    to_share: Option<HashMap<RequestId, Adopted>>,
+    /// The requests that await their verdicts, as other replicas would be told of them.
+    undecided: HashMap<RequestId, (Adopted, Directions)>,
+    has_store: bool,
     epoch: Instant,
     rng: Rng,
 }
@@ -62,8 +65,7 @@ impl Gateways {
             alarm: None,
         };
         let replicas = (0..setup.replicas).map(replica).collect();
-        let to_share = (setup.shared_store && setup.replicas > 1).then(HashMap::default);
-        Self { replicas, to_share, epoch: Instant::now(), rng }
+        Self { replicas, undecided: HashMap::default(), has_store: setup.shared_store, epoch: Instant::now(), rng }
     }
 
     pub fn set_pool(&mut self, pods: &[usize], agenda: &mut Agenda<Happening>) {
@@ -76,10 +78,8 @@ impl Gateways {
     /// Asks for a verdict, which comes as a [`Happening::Verdict`].
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
         let id = id_of(replica, flight);
-        if let Some(to_share) = &mut self.to_share {
-            to_share
-                .insert(id, Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true });
-        }
+        let load = Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true };
+        self.undecided.insert(id, (load, Directions::default()));
         self.tell(replica, Event::Arrive { id, request }, agenda);
     }
 
@@ -92,9 +92,9 @@ impl Gateways {
         let (delay, input) = (*leaves - agenda.now(), input.into());
         match input {
             Input::Event(Event::FirstByte { id, .. }) => {
-                self.share(replica, delay, &Event::FirstByte { id, after: None }, agenda)
+                self.share(replica, delay, Event::FirstByte { id, after: None }.into(), agenda)
             }
-            Input::End { id, outcome, .. } => self.share(replica, delay, &Event::End { id, outcome }, agenda),
+            Input::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }.into(), agenda),
             _ => {}
         }
         agenda.plan(delay, Happening::Gateway(Message::Input { replica, input }));
@@ -117,19 +117,23 @@ impl Gateways {
         let outputs: Vec<_> = self.replicas[replica].picker.process(input.into(), now).collect();
         for output in outputs {
             let (id, verdict) = match output {
+                Output::Directions { id, directions } => {
+                    self.undecided.entry(id).and_modify(|undecided| undecided.1 = directions);
+                    continue;
+                }
                 Output::Effect(Effect::Route { id, pick }) => {
+                    let Some((load, Directions { rank, tagging, .. })) = self.undecided.remove(&id) else { continue };
+                    let (address, tag) = (pick.candidates[0].address, tagging.and_then(|_| Tag::of(&load.prompt)));
+                    self.share(replica, Duration::ZERO, Input::Adopt { id, address, load, rank }, agenda);
                     let pods = pick.candidates.iter().take(RANKED).map(|candidate| pod_at(candidate.address));
-                    (id, Verdict::Route { pods: pods.collect() })
+                    (id, Verdict::Route { pods: pods.collect(), pin: rank, tag })
                 }
                 Output::Effect(Effect::Refuse { id, refusal }) => {
+                    self.undecided.remove(&id);
                     (id, Verdict::Refuse { status: refusal.reason.status() })
                 }
                 _ => continue,
             };
-            let load = self.to_share.as_mut().and_then(|to_share| to_share.remove(&id));
-            if let (Verdict::Route { pods }, Some(load)) = (&verdict, load) {
-                self.share(replica, Duration::ZERO, &Event::Adopt { id, address: address_of(pods[0]), load }, agenda);
-            }
             agenda.plan(Duration::ZERO, Happening::Verdict { flight: id.serial as usize, verdict });
         }
 
@@ -142,9 +146,9 @@ impl Gateways {
         }
     }
 
-    fn share(&self, from: usize, delay: Duration, event: &Event, agenda: &mut Agenda<Happening>) {
-        for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.to_share.is_some()) {
-            agenda.plan(delay + STORE, Happening::Gateway(Message::Input { replica, input: event.clone().into() }));
+    fn share(&self, from: usize, delay: Duration, input: Input, agenda: &mut Agenda<Happening>) {
+        for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.has_store) {
+            agenda.plan(delay + STORE, Happening::Gateway(Message::Input { replica, input: input.clone() }));
         }
     }
 }

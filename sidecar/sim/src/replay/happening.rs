@@ -1,6 +1,6 @@
 //! What can be on a run's agenda.
 
-use usher_picker::Input;
+use usher_picker::{Input, kv::Tag};
 
 use super::world::Change;
 
@@ -22,6 +22,8 @@ pub enum Verdict {
     /// Best first. With none, Envoy chooses.
     Route {
         pods: Vec<usize>,
+        pin: Option<u16>,
+        tag: Option<Tag>,
     },
     Refuse {
         status: u16,

@@ -20,11 +20,17 @@ pub(crate) use self::{
     run::Call,
     world::{Change, ChangeKind, Habits, World},
 };
-use crate::{Sample, Workload};
+use crate::{Sample, Server, Workload};
 
 /// Gives a sample for each request, in order of arrival. `ended` is called whenever a request ends.
 pub fn replay(workload: &Workload, setup: &Setup, ended: impl FnMut()) -> Vec<Sample> {
     replay_in(&World::calm(setup), workload, setup, ended).into_iter().map(|call| call.sample).collect()
+}
+
+/// The same on servers that differ from the reference in more than their hardware. They take the place of the setup's pods.
+pub fn replay_on(servers: &[Server], workload: &Workload, setup: &Setup, ended: impl FnMut()) -> Vec<Sample> {
+    let world = World { servers: servers.into(), ..World::default() };
+    replay_in(&world, workload, setup, ended).into_iter().map(|call| call.sample).collect()
 }
 
 /// The world's servers take the place of the setup's pods.

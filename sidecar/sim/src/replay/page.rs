@@ -9,21 +9,18 @@ use crate::{Page, engine::Engine};
 /// No page is staler than this.
 const MEMORY: Duration = Duration::from_secs(60);
 
-/// The true page of a server with these ranks, as the sidecar's parser would combine them.
-pub fn read<'a>(engines: impl ExactSizeIterator<Item = &'a Engine> + Clone) -> (Metrics, Vitals) {
-    let totals = || engines.clone().map(Engine::totals);
+/// The true page of one engine.
+pub fn read(engine: &Engine) -> (Metrics, Vitals) {
     let metrics = Metrics {
-        waiting: Some(engines.clone().map(Engine::waiting).sum()),
-        running: Some(engines.clone().map(Engine::running).sum()),
-        kv_usage: Some(engines.clone().map(Engine::kv_usage).sum::<f64>() / engines.len() as f64),
-        kv_tokens: Some(engines.clone().map(|engine| engine.hardware().kv_tokens).sum()),
+        waiting: Some(engine.waiting()),
+        running: Some(engine.running()),
+        kv_usage: Some(engine.kv_usage()),
+        kv_tokens: Some(engine.hardware().kv_tokens),
         ..Metrics::default()
     };
-    let mut vitals = Vitals::default();
-    vitals.engines = engines.len() as u32;
-    vitals.generated_tokens = Some(totals().map(|totals| totals.generated_tokens as f64).sum());
-    let prefilled = totals().map(|totals| totals.prefilled_tokens as f64).sum();
-    vitals.prefilled = Some((prefilled, totals().map(|totals| totals.prefill_time).sum()));
+    let (totals, mut vitals) = (engine.totals(), Vitals::default());
+    (vitals.engines, vitals.generated_tokens) = (1, Some(totals.generated_tokens as f64));
+    vitals.prefilled = Some((totals.prefilled_tokens as f64, totals.prefill_time));
     (metrics, vitals)
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use usher_picker::{Metrics, Vitals};
+use usher_picker::{Metrics, Vitals, kv::CacheEvent};
 
 use super::page::{History, read};
 use crate::{
@@ -19,7 +19,9 @@ pub struct Pod {
     pub active: u32,
     pub accepted: BTreeSet<usize>,
     ranks: Vec<Rank>,
-    history: History,
+    histories: Vec<History>,
+    /// For each replica, the boot whose events it follows.
+    pub followed: Vec<Option<u32>>,
     /// For each replica, whether it last found the port refusing connections.
     seen_refusing: Vec<bool>,
 }
@@ -33,9 +35,11 @@ struct Rank {
 
 impl Pod {
     pub fn new(server: Server, replicas: usize) -> Self {
-        let (accepted, ranks, history) = Default::default();
+        let (accepted, ranks) = Default::default();
+        let (histories, followed) = (server.engines().map(|_| History::default()).collect(), vec![None; replicas]);
         let seen_refusing = vec![false; replicas];
-        let mut pod = Self { server, fault: None, boots: 0, active: 0, accepted, ranks, history, seen_refusing };
+        let mut pod =
+            Self { server, fault: None, boots: 0, active: 0, accepted, ranks, histories, followed, seen_refusing };
         pod.boot();
         pod
     }
@@ -50,11 +54,16 @@ impl Pod {
         self.server.hardware = self.ranks[0].engine.hardware();
     }
 
-    /// Gives the rank that took the job, or none if it is too long.
-    pub fn submit(&mut self, job: Job) -> Option<usize> {
+    /// Gives the rank that took the job, or none if it is too long or is pinned to a rank that does not exist.
+    pub fn submit(&mut self, job: Job, pin: Option<u16>) -> Option<usize> {
         let rank =
             Server::least_loaded_rank(self.ranks.iter().map(|rank| (rank.engine.waiting(), rank.engine.running())));
-        self.ranks[rank].engine.submit(job).then_some(rank)
+        let rank = pin.map_or(rank, usize::from);
+        self.ranks.get_mut(rank)?.engine.submit(job).then_some(rank)
+    }
+
+    pub fn take_events(&mut self, rank: usize) -> Vec<(Option<u64>, CacheEvent)> {
+        self.ranks[rank].engine.take_events()
     }
 
     /// Envoy is done with a request, which is still on `rank` if it has not finished.
@@ -88,16 +97,19 @@ impl Pod {
         (!is_silent && std::mem::replace(&mut self.seen_refusing[replica], refusing) != refusing).then_some(refusing)
     }
 
-    pub fn page(&mut self, now: Duration) -> Option<(Metrics, Vitals)> {
+    /// For each rank.
+    pub fn pages(&mut self, now: Duration) -> Option<Vec<(Metrics, Vitals)>> {
         match self.fault {
             Some(Fault::Freeze | Fault::Crash | Fault::Vanish) => return None,
             Some(Fault::Hang) => {}
             fault => {
-                let (metrics, mut vitals) = read(self.ranks.iter().map(|rank| &rank.engine));
-                (vitals.asleep, vitals.started) = (fault == Some(Fault::Sleep), Some(60.0 * f64::from(self.boots)));
-                self.history.record(now, metrics, vitals);
+                for (rank, history) in self.ranks.iter().zip(&mut self.histories) {
+                    let (metrics, mut vitals) = read(&rank.engine);
+                    (vitals.asleep, vitals.started) = (fault == Some(Fault::Sleep), Some(60.0 * f64::from(self.boots)));
+                    history.record(now, metrics, vitals);
+                }
             }
         }
-        self.history.show(self.server.page, now)
+        self.histories.iter().map(|history| history.show(self.server.page, now)).collect()
     }
 }

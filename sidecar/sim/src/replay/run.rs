@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use fastrand::Rng;
-use usher_picker::Input;
+use usher_picker::{Input, kv::Tag};
 
 use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup, world::World};
 use crate::{Sample, Workload};
@@ -31,6 +31,9 @@ pub struct Flight {
     /// Where the flight counts as an active request.
     pub pod: Option<usize>,
     pub rank: Option<usize>,
+    /// The rank and the tag that the filter has given it.
+    pub pin: Option<u16>,
+    pub tag: Option<Tag>,
     pub left_gateway: Duration,
     pub has_begun: bool,
     pub first_token: Duration,

@@ -2,12 +2,16 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use usher_picker::{Event, Input};
+use usher_picker::{
+    Event, Input,
+    kv::{CacheEvent, News, Session, Tagging},
+};
 
 use super::{
     envoy::CONNECT_TIMEOUT,
     gateway::address_of,
-    happening::Happening,
+    happening::{Happening, Message},
+    pod::Pod,
     run::Run,
     world::{Change, ChangeKind},
 };
@@ -15,6 +19,9 @@ use crate::{
     Fault,
     engine::{Job, Progress},
 };
+
+/// The sidecar reads events in batches, up to this late.
+const EVENT_DELAY: Duration = Duration::from_millis(40);
 
 impl Run<'_> {
     pub(super) fn connect(&mut self, flight: usize) {
@@ -43,7 +50,9 @@ impl Run<'_> {
         let prompt = self.workload.clients[call.client].turns[call.turn].prompt.clone();
         let (job, streamed) =
             (Job { id: flight as u64, prompt, output_tokens: call.sample.output_tokens }, call.streamed);
-        let Some(rank) = self.pods[pod].submit(job) else { return self.answer_error(flight, 400) };
+        let Some(rank) = self.pods[pod].submit(job, self.flights[flight].pin) else {
+            return self.answer_error(flight, 400);
+        };
         self.flights[flight].rank = Some(rank);
         // The worst case: the early event is of a kind that the filter takes for a token.
         if streamed && self.pods[pod].server.opens_early && self.pods[pod].fault != Some(Fault::Freeze) {
@@ -82,7 +91,35 @@ impl Run<'_> {
                 }
             }
         }
+        self.publish(pod, rank);
         self.begin_step(pod, rank);
+    }
+
+    /// The events from before a subscription are lost, as they are where the engine keeps none for replay.
+    fn subscribe(&mut self, replica: usize, pod: usize) {
+        let Pod { server, boots, followed, .. } = &mut self.pods[pod];
+        let before = followed[replica].replace(*boots);
+        for rank in (0..server.ranks as u16).filter(|_| server.limits.publishes_events && before != Some(*boots)) {
+            for news in before.map(|_| News::Restarted).into_iter().chain([News::Following(Tagging::Header)]) {
+                self.gateways.tell(replica, Input::Cache { address: address_of(pod), rank, news }, &mut self.agenda);
+            }
+        }
+    }
+
+    fn publish(&mut self, pod: usize, rank: usize) {
+        let mut events = Vec::new();
+        for (job, mut event) in self.pods[pod].take_events(rank) {
+            if let (Some(job), CacheEvent::Stored(store)) = (job, &mut event) {
+                store.session = self.flights[job as usize].tag.clone().map(Session::Tag);
+            }
+            events.push(event);
+        }
+        let Pod { boots, followed, .. } = &self.pods[pod];
+        for replica in (0..followed.len()).filter(|&replica| !events.is_empty() && followed[replica] == Some(*boots)) {
+            let input =
+                Input::Cache { address: address_of(pod), rank: rank as u16, news: News::Events(events.clone()) };
+            self.agenda.plan(EVENT_DELAY, Happening::Gateway(Message::Input { replica, input }));
+        }
     }
 
     pub(super) fn scrape(&mut self, replica: usize, pod: usize) {
@@ -91,8 +128,9 @@ impl Run<'_> {
             if let Some(refusing) = self.pods[pod].port_news(replica) {
                 self.gateways.tell(replica, Event::Refusing { address, refusing }, &mut self.agenda);
             }
-            if let Some((metrics, vitals)) = self.pods[pod].page(self.agenda.now()) {
-                self.gateways.tell(replica, Input::Scraped { address, metrics, vitals }, &mut self.agenda);
+            if let Some(pages) = self.pods[pod].pages(self.agenda.now()) {
+                self.gateways.tell(replica, Input::ScrapedRanks { address, pages }, &mut self.agenda);
+                self.subscribe(replica, pod);
             }
         }
 

@@ -12,9 +12,10 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use usher_sim::engine::{Engine, Job, Progress};
+use usher_picker::kv::{CacheEvent, Session};
+use usher_sim::engine::{Engine, Job, Progress, Totals};
 
-use super::{Options, faults::Fault, metrics::Readings};
+use super::{Options, faults::Fault, metrics::Readings, publisher::Publisher};
 
 const MAX_REQUESTS: usize = 20_000;
 /// How often a stopped engine looks whether it may go on.
@@ -41,6 +42,7 @@ struct Order {
     streamed: bool,
     prompt_tokens: u32,
     adapter: Option<String>,
+    session: Option<Session>,
 }
 
 #[derive(Debug)]
@@ -59,10 +61,12 @@ pub struct Machine {
     state: Mutex<State>,
     options: Options,
     work: Notify,
+    rank: u16,
+    pub publisher: Option<Publisher>,
 }
 
 impl Machine {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(options: &Options, rank: u16, publisher: Option<Publisher>) -> Self {
         let state = State {
             engine: options.engine(),
             orders: HashMap::default(),
@@ -70,7 +74,7 @@ impl Machine {
             slots: BTreeMap::new(),
             readings: Readings::default(),
         };
-        Self { state: Mutex::new(state), options: options.clone(), work: Notify::new() }
+        Self { state: Mutex::new(state), options: options.clone(), work: Notify::new(), rank, publisher }
     }
 
     /// The channel closes after the last token, and wakes its reader before that only if the response is streamed.
@@ -79,6 +83,7 @@ impl Machine {
         &self,
         job: Job,
         adapter: Option<String>,
+        session: Option<Session>,
         streamed: bool,
     ) -> Result<watch::Receiver<Output>, Refusal> {
         let mut state = self.state.lock();
@@ -91,7 +96,7 @@ impl Machine {
             return Err(Refusal::Full);
         }
         let (output, receiver) = watch::channel(Output::default());
-        state.orders.insert(job.id, Order { output, streamed, prompt_tokens: job.prompt.tokens(), adapter });
+        state.orders.insert(job.id, Order { output, streamed, prompt_tokens: job.prompt.tokens(), adapter, session });
         state.held.push_back(job);
         self.work.notify_one();
         Ok(receiver)
@@ -110,6 +115,14 @@ impl Machine {
     }
 
     pub async fn run(&self) -> Infallible {
+        let Some(publisher) = &self.publisher else { return self.step().await };
+        tokio::select! {
+            never = self.step() => never,
+            never = publisher.serve() => never,
+        }
+    }
+
+    async fn step(&self) -> Infallible {
         // Each step is timed from the planned end of the last, so that late timers do not add up to a slower engine.
         let mut clock = Instant::now();
         loop {
@@ -118,13 +131,22 @@ impl Machine {
                 clock = Instant::now();
                 let engine = &mut self.state.lock().engine;
                 if fault == Fault::Sleep && engine.running() + engine.waiting() == 0 {
-                    *engine = self.options.engine();
+                    let used = std::mem::replace(engine, self.options.engine()).totals() != Totals::default();
+                    let clear = usher_kv_events::encode(&[CacheEvent::Cleared { all_tiers: true }], self.rank);
+                    self.publisher
+                        .iter()
+                        .filter(|_| used)
+                        .for_each(|publisher| publisher.publish(clear.clone().into()));
                 }
             }
             let step = self.state.lock().begin_step(self.options.adapter_slots.into());
             if let Some(duration) = step {
                 clock += duration;
                 tokio::time::sleep_until(clock).await;
+                let events = self.state.lock().take_events();
+                if let Some(publisher) = self.publisher.as_ref().filter(|_| !events.is_empty()) {
+                    publisher.publish(usher_kv_events::encode(&events, self.rank).into());
+                }
                 self.state.lock().end_step();
             } else {
                 self.work.notified().await;
@@ -162,6 +184,16 @@ impl State {
             }
         }
         self.engine.begin_step()
+    }
+
+    fn take_events(&mut self) -> Vec<CacheEvent> {
+        let named = |(job, mut event): (Option<u64>, CacheEvent)| {
+            if let CacheEvent::Stored(store) = &mut event {
+                store.session = job.and_then(|job| self.orders.get(&job)?.session.clone());
+            }
+            event
+        };
+        self.engine.take_events().into_iter().map(named).collect()
     }
 
     fn end_step(&mut self) {

@@ -4,6 +4,7 @@ mod faults;
 mod machine;
 mod metrics;
 mod options;
+mod publisher;
 mod request;
 mod response;
 mod routes;
@@ -13,7 +14,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc};
 use tokio::net::TcpListener;
 
 pub use self::options::Options;
-use self::{machine::Machine, routes::Server};
+use self::{machine::Machine, publisher::Publisher, routes::Server};
 use crate::base::{flags, listener};
 
 #[derive(Debug, clap::Args)]
@@ -32,7 +33,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn serve(listener: TcpListener, options: Options) -> Infallible {
-    let ranks: Arc<[_]> = (0..options.quirks.ranks.unwrap_or(1)).map(|_| Machine::new(&options)).collect();
+    let (ip, mut ranks) =
+        (listener.local_addr().ok().filter(|_| options.quirks.kv_events).map(|address| address.ip()), Vec::new());
+    for rank in 0..options.quirks.ranks.unwrap_or(1) {
+        let publisher = futures::future::OptionFuture::from(ip.map(Publisher::bind)).await.transpose();
+        let publisher = publisher.inspect_err(|error| tracing::warn!(%error, "cannot publish KV events"));
+        ranks.push(Machine::new(&options, rank, publisher.unwrap_or_default()));
+    }
+    let ranks: Arc<[_]> = ranks.into();
     let routes = Server::new(options, ranks.clone()).routes();
     tokio::select! {
         (never, ..) = futures::future::select_all(ranks.iter().map(|rank| Box::pin(rank.run()))) => never,

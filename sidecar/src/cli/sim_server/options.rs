@@ -59,6 +59,12 @@ pub struct Quirks {
     /// The longest prompt and response together [default: the size of the KV cache]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     context_tokens: Option<u32>,
+    /// The size of a second cache, in CPU memory
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    offload_tokens: u64,
+    /// Publish KV events as vLLM does, on free ports that /kv_event_sources names
+    #[arg(long)]
+    pub kv_events: bool,
     /// Compute every prompt afresh
     #[arg(long)]
     no_prefix_caching: bool,
@@ -96,6 +102,7 @@ impl Options {
         limits.slots = quirks.slots.unwrap_or(limits.slots);
         limits.batch_tokens = quirks.batch_tokens.unwrap_or(limits.batch_tokens);
         limits.prefix_caching = !quirks.no_prefix_caching;
+        (limits.offload_tokens, limits.publishes_events) = (quirks.offload_tokens, quirks.kv_events);
         Engine::with_limits(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
     }
 

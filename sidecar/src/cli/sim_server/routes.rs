@@ -1,6 +1,10 @@
 //! The server's HTTP interface: the part of vLLM's that clients and routers use.
 
-use std::{collections::BTreeSet, pin::pin, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    sync::Arc,
+};
 
 use bytes::{Buf, BufMut as _};
 use futures::{Stream, StreamExt as _};
@@ -8,6 +12,10 @@ use http::{HeaderMap, Method, StatusCode, header};
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
+use usher_picker::{
+    intake::{RANK_HEADER, SESSION_HEADER},
+    kv::Session,
+};
 use usher_sim::engine::Job;
 use warp::{
     Filter as _,
@@ -71,9 +79,17 @@ impl Server {
         match (method, path) {
             (Method::GET, "/health") => Ok(Response::default()),
             (Method::GET, "/metrics") if self.options.quirks.page != PageMode::Absent => self.metrics(),
+            (Method::GET, "/kv_event_sources") => {
+                let sources = self
+                    .ranks
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(rank, it)| Some((rank, it.publisher.as_ref()?.source())));
+                Ok(warp::reply::json(&sources.collect::<BTreeMap<_, _>>()).into_response())
+            }
             (Method::GET, "/v1/models") => Ok(self.models()),
-            (Method::POST, "/v1/chat/completions") => self.generate(Api::Chat, read(body).await?).await,
-            (Method::POST, "/v1/completions") => self.generate(Api::Completions, read(body).await?).await,
+            (Method::POST, "/v1/chat/completions") => self.generate(Api::Chat, &headers, read(body).await?).await,
+            (Method::POST, "/v1/completions") => self.generate(Api::Completions, &headers, read(body).await?).await,
             (Method::POST, "/v1/load_lora_adapter") => self.load(read(body).await?),
             (Method::POST, "/v1/unload_lora_adapter") => self.unload(&read(body).await?),
             _ => Err(Failure(StatusCode::NOT_FOUND, "There is no such route.".into())),
@@ -101,7 +117,7 @@ impl Server {
         warp::reply::json(&json!({"object": "list", "data": data})).into_response()
     }
 
-    async fn generate(&self, api: Api, request: Request) -> Result<Response, Failure> {
+    async fn generate(&self, api: Api, headers: &HeaderMap, request: Request) -> Result<Response, Failure> {
         let model = request.model.clone().unwrap_or_else(|| self.options.model.clone());
         let adapter = (model != self.options.model).then(|| model.clone());
         if adapter.is_some() && !self.adapters.lock().contains(&model) {
@@ -125,10 +141,20 @@ impl Server {
         if let Some(delay) = self.options.quirks.delay {
             tokio::time::sleep(delay).await;
         }
-        let output = self.least_loaded_rank().submit(job, adapter, streamed).map_err(|refusal| match refusal {
-            Refusal::TooLong { .. } => Failure::bad_request(refusal),
-            Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
-        })?;
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let rank = match header(RANK_HEADER).and_then(|rank| rank.parse::<usize>().ok()) {
+            Some(rank) => {
+                self.ranks.get(rank).ok_or_else(|| Failure::bad_request(format!("There is no rank {rank}.")))?
+            }
+            None => self.least_loaded_rank(),
+        };
+        let output =
+            rank.submit(job, adapter, header(SESSION_HEADER).map(Session::of), streamed).map_err(|refusal| {
+                match refusal {
+                    Refusal::TooLong { .. } => Failure::bad_request(refusal),
+                    Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
+                }
+            })?;
         Ok(match fault {
             Some(Fault::Reset) => response.broken(output),
             _ if streamed => response.stream(output, with_usage, self.options.quirks.opens_early),

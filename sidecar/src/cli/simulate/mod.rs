@@ -20,7 +20,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use serde::Serialize;
 use usher_picker::Policy;
-use usher_sim::{Setup, Summary, Trace, Workload, engine::Hardware, replay};
+use usher_sim::{Server, Setup, Summary, Trace, Workload, engine::Hardware, replay_on};
 
 use self::row::Row;
 use crate::base::text;
@@ -62,6 +62,15 @@ pub struct Args {
     #[arg(long, value_name = "N,...", default_values_t = [Hardware::default().kv_tokens], value_delimiter = ',')]
     #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
     kv_tokens: Vec<u64>,
+    /// How many data-parallel engines each pod has, each with those speeds and that cache
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+    ranks: u32,
+    /// The size of each engine's second cache, in CPU memory
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    offload_tokens: u64,
+    /// Have the engines publish KV events, which every policy then uses
+    #[arg(long)]
+    kv_events: bool,
     /// The share of requests, from 0 to 1, whose response is not streamed
     #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
     #[arg(value_parser = parse_share)]
@@ -129,6 +138,13 @@ impl Args {
         }
     }
 
+    fn server(&self, hardware: Hardware) -> Server {
+        let mut server = Server::from(hardware);
+        (server.ranks, server.limits.offload_tokens, server.limits.publishes_events) =
+            (self.ranks, self.offload_tokens, self.kv_events);
+        server
+    }
+
     /// Runs on every core, and gives the rows by load and then policy.
     fn replay_all(&self, trace: &Trace) -> anyhow::Result<Vec<Row>> {
         let policies = if self.policies.is_empty() { &Policy::ALL[..] } else { &self.policies };
@@ -145,7 +161,9 @@ impl Args {
         let work = || {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             for (index, &((load, workload), policy)) in indices.map_while(|index| Some((index, runs.get(index)?))) {
-                let summary = Summary::of(&replay(workload, &self.setup(policy), || bar.inc(1)));
+                let setup = self.setup(policy);
+                let servers: Vec<_> = setup.pods.iter().map(|&hardware| self.server(hardware)).collect();
+                let summary = Summary::of(&replay_on(&servers, workload, &setup, || bar.inc(1)));
                 let mut rows = rows.lock();
                 rows.push((index, Row { policy: policy.to_string(), load: *load, summary }));
                 if bar.is_hidden() {

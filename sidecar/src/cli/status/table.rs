@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::observe::telemetry::{Endpoint, Model, Pool};
+use crate::observe::telemetry::{Cache, Endpoint, Model, Pool, Rank};
 
 const UNKNOWN: &str = "-";
 const COLUMNS: [&str; 9] =
@@ -39,8 +39,31 @@ fn models(models: &[Model]) -> String {
 fn table(endpoints: &[Endpoint]) -> String {
     let custom: BTreeSet<_> = endpoints.iter().flat_map(|endpoint| endpoint.custom.keys()).collect();
     let mut heading = Vec::from(COLUMNS.map(String::from));
-    heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["REASON".into()]));
-    columns([heading].into_iter().chain(endpoints.iter().map(|endpoint| row(endpoint, &custom))))
+    heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["CACHE".into(), "REASON".into()]));
+    let with_ranks = |endpoint: &Endpoint| {
+        let ranks: Vec<_> = endpoint.ranks.iter().map(|rank| rank_row(rank, custom.len())).collect();
+        [row(endpoint, &custom)].into_iter().chain(ranks)
+    };
+    let mut rows: Vec<_> = [heading].into_iter().chain(endpoints.iter().flat_map(with_ranks)).collect();
+    if !endpoints.iter().any(|endpoint| endpoint.cache.as_ref().is_some_and(|cache| cache.known)) {
+        rows.iter_mut().for_each(|row| _ = row.remove(row.len() - 2));
+    }
+    columns(rows.into_iter())
+}
+
+fn rank_row(rank: &Rank, custom_columns: usize) -> Vec<String> {
+    let counts = [Some(rank.in_flight), rank.waiting, rank.running].map(|count| count.map(|n| n.to_string()));
+    let figures = counts.into_iter().chain([rank.kv_usage, rank.cache_hit_ratio].map(|share| share.map(percent)));
+    let blanks = |count| std::iter::repeat_n(String::new(), count);
+    let row = [format!("  rank {}", rank.rank)]
+        .into_iter()
+        .chain(blanks(2))
+        .chain(figures.map(|cell| cell.unwrap_or(UNKNOWN.into())));
+    row.chain(blanks(1 + custom_columns)).chain([source(&rank.cache), String::new()]).collect()
+}
+
+fn source(cache: &Cache) -> String {
+    if cache.known { "known" } else { "inferred" }.into()
 }
 
 fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
@@ -64,6 +87,7 @@ fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
     (identity.into_iter().chain([Some(endpoint.state.code().into())]).chain(counts).chain(shares))
         .chain([endpoint.metrics_age_ms.map(seconds)])
         .chain(custom.map(|value| value.map(|value| ((value * 1e3).round() / 1e3).to_string())))
+        .chain([endpoint.cache.as_ref().map(source)])
         .map(|cell| cell.unwrap_or_else(|| UNKNOWN.into()))
         .chain(endpoint.reason.clone().or(no_metrics).or(Some(String::new())))
         .collect()

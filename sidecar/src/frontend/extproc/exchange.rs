@@ -160,7 +160,7 @@ impl Exchange {
 
     async fn request_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         let upload = self.upload.insert(Upload {
-            head: messages::head(headers, self.frontend.scheduler.rules().intake.classifier.headers()),
+            head: messages::head(headers, self.frontend.scheduler.rules().headers()),
             subset: messages::subset(metadata).filter(|_| !self.frontend.args.disable_endpoint_subset_filter),
             declared: messages::header(headers, "content-length").and_then(|length| length.parse().ok()),
             body: Vec::new(),

@@ -48,7 +48,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
         return Err(Problem::invalid("send the body of the request that is to be explained"));
     }
     let header = |name: &str| Some((name.into(), call.headers.get(name)?.to_str().ok()?.into()));
-    let headers = state.scheduler.rules().intake.classifier.headers().filter_map(header).collect();
+    let headers = state.scheduler.rules().headers().filter_map(header).collect();
     let (head, size) = (Head { method: "POST".into(), path, request_id: String::new(), headers }, body.len() as u64);
     let Some(mut arrival) = state.scheduler.read(head, body, size, false).await else {
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sidecar is stopping"));
@@ -103,6 +103,7 @@ fn pick(record: &Record) -> Value {
         "unpicked": record.fallback.map(|reason| reason.code()),
         "pod": record.server().map(|server| &server.name),
         "endpoint": record.endpoint,
+        "rank": record.rank,
         "wait_ms": milliseconds(record.waited),
         "ttft_ms": record.first_token.map(milliseconds),
         "duration_ms": milliseconds(record.duration),

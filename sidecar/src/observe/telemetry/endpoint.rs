@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{EndpointDetails, EndpointView};
+use usher_picker::{CacheView, EndpointDetails, EndpointView, Metrics};
 
 use crate::sources::discovery::Member;
 
@@ -27,7 +27,54 @@ pub struct Endpoint {
     #[serde(skip)]
     pub base_models: Vec<Arc<str>>,
     pub saturation: Option<f64>,
+    pub cache: Option<Cache>,
+    /// Its data-parallel engines, if it has several.
+    #[serde(default)]
+    pub ranks: Vec<Rank>,
     pub custom: BTreeMap<String, Option<f64>>,
+}
+
+/// How the contents of a cache are known.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cache {
+    /// From its engine's events, and not by inference.
+    pub known: bool,
+    /// Why it is not.
+    pub reason: Option<String>,
+    pub prediction_error: Option<f64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rank {
+    pub rank: usize,
+    pub in_flight: u32,
+    pub waiting: Option<u32>,
+    pub running: Option<u32>,
+    pub kv_usage: Option<f64>,
+    pub cache_hit_ratio: Option<f64>,
+    pub cache: Cache,
+}
+
+impl From<&CacheView> for Cache {
+    fn from(view: &CacheView) -> Self {
+        let reason = view.doubt.as_deref().or((!view.is_known).then_some("no KV events are read from it"));
+        Self { known: view.is_known, reason: reason.map(Into::into), prediction_error: view.prediction_error }
+    }
+}
+
+impl Rank {
+    fn new((rank, (view, cache)): (usize, &(EndpointView, CacheView))) -> Self {
+        let Metrics { waiting, running, kv_usage, .. } = view.metrics.clone().unwrap_or_default();
+        Self {
+            rank,
+            in_flight: view.in_flight,
+            waiting,
+            running,
+            kv_usage,
+            cache_hit_ratio: view.cache_hit_ratio,
+            cache: cache.into(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,6 +128,8 @@ impl Endpoint {
             models: view.and_then(|view| view.models.clone()),
             base_models: details.map(|details| details.base_models.clone()).unwrap_or_default(),
             saturation: details.and_then(|details| details.saturation),
+            cache: details.map(|details| (&details.cache).into()),
+            ranks: details.iter().flat_map(|details| &details.ranks).enumerate().map(Rank::new).collect(),
             custom: BTreeMap::new(),
         }
     }

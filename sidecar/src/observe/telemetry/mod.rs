@@ -42,7 +42,7 @@ use self::{
     native::Native,
 };
 pub use self::{
-    endpoint::Endpoint,
+    endpoint::{Cache, Endpoint, Rank},
     history::Search,
     models::Model,
     native::Totals,

@@ -227,6 +227,16 @@ fn write_endpoint(out: &mut Exposition, pod: &Endpoint) {
         ("usher_endpoint_running_requests", pod.running.map(f64::from), "Requests that it is running."),
         ("usher_endpoint_kv_usage_ratio", pod.kv_usage, "The share of its KV cache that is in use."),
         ("usher_endpoint_cache_hit_ratio", pod.cache_hit_ratio, "The share of recent prompts expected in its cache."),
+        (
+            "usher_endpoint_cache_known",
+            pod.cache.as_ref().map(|cache| cache.known.into()),
+            "1 if KV events tell its cache.",
+        ),
+        (
+            "usher_endpoint_cache_prediction_error_ratio",
+            pod.cache.as_ref().and_then(|cache| cache.prediction_error),
+            "The gap between predicted and reported cached tokens, as a share of its recent prompts.",
+        ),
         ("usher_endpoint_metrics_age_seconds", age, "The age of its last good page of metrics."),
     ] {
         out.gauge(name, &[("address", &address), ("endpoint", &pod.name)], value, help);

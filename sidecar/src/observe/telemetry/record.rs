@@ -83,6 +83,7 @@ pub struct Record {
     pub fallback: Option<Fallback>,
     pub refusal: Option<RefusalReason>,
     pub endpoint: Option<SocketAddr>,
+    pub rank: Option<u16>,
     pub waited: Duration,
     /// From the request's arrival to the first byte of a streamed response that is not an error.
     pub first_token: Option<Duration>,
@@ -130,6 +131,7 @@ impl Record {
             fallback: tracked.fallback,
             refusal,
             endpoint: tracked.endpoint,
+            rank: tracked.rank,
             waited,
             first_token: first_byte.map(|after| waited.saturating_add(after)),
             duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),

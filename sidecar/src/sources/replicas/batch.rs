@@ -26,6 +26,8 @@ pub struct Batch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extras {
     pub stored: Vec<StoredResponse>,
+    /// The ranks that requests are pinned to, by id.
+    pub ranks: Vec<(u64, u16)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -149,7 +151,10 @@ mod tests {
     #[test]
     fn extras_follow_a_batch_that_the_first_release_still_reads() {
         let (key, address) = (usher_picker::intake::ResponseKey::of("resp_1"), "10.0.0.7:80".parse().unwrap());
-        let extras = Extras { stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9 }] };
+        let extras = Extras {
+            stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9 }],
+            ranks: vec![(7, 1)],
+        };
         let entry = batch(&[100]).encode(&extras);
         assert_eq!(postcard::from_bytes(&entry[1..]), Ok(batch(&[100])));
         assert_eq!(Batch::decode(&entry), Ok((batch(&[100]), extras)));

@@ -70,6 +70,7 @@ impl Outbox {
     /// These could not be sent. They are older than what is pending, and so are the first to go if there is no room.
     pub fn put_back(&self, changes: Vec<Change>, extras: Extras) {
         extras.stored.iter().for_each(|response| self.stored(response));
+        self.add_ranks(&extras.ranks);
         let mut pending = self.pending.lock();
         for change in changes.into_iter().rev() {
             if pending.weight + change.weight() > MAX_WEIGHT {
@@ -77,6 +78,14 @@ impl Outbox {
             }
             pending.weight += change.weight();
             pending.changes.push_front(change);
+        }
+    }
+
+    fn add_ranks(&self, ranks: &[(u64, u16)]) {
+        let mut pending = self.pending.lock();
+        if pending.extras_weight + size_of_val(ranks) <= MAX_EXTRAS_WEIGHT {
+            pending.extras_weight += size_of_val(ranks);
+            pending.extras.ranks.extend(ranks);
         }
     }
 
@@ -99,6 +108,7 @@ impl Outbox {
 impl Observer for Outbox {
     fn assigned(&self, id: RequestId, tracked: &RequestState) {
         let Some(load) = load(id, tracked) else { return };
+        tracked.rank.into_iter().for_each(|rank| self.add_ranks(&[(load.id, rank)]));
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
         self.push(Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None });
     }

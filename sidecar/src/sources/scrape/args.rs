@@ -33,6 +33,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub model_server_api_key_file: Option<PathBuf>,
 
+    /// Infer the servers' caches, even where they publish KV events
+    #[arg(long)]
+    pub no_kv_events: bool,
+
+    /// The port of the KV events of a server that is too old to name it. Further ranks have the next ports
+    #[arg(long, value_name = "PORT", conflicts_with = "no_kv_events")]
+    pub kv_events_port: Option<u16>,
+
     /// How Envoy verifies the servers, if it speaks TLS to them.
     #[arg(skip)]
     #[serde(skip)]
@@ -142,7 +150,7 @@ impl Overrides {
             location,
             model_server_metrics_token_file: own.token_file.or(args.model_server_metrics_token_file),
             model_server_api_key_file: own.api_key_file.or(args.model_server_api_key_file),
-            serving_tls: args.serving_tls,
+            ..args
         })
     }
 }
@@ -169,13 +177,13 @@ impl Location {
         url(self.metrics_scheme, self.metrics_address(endpoint), &self.metrics_path)
     }
 
-    pub(super) fn models_url(&self, endpoint: SocketAddr, serves_tls: bool) -> http::Result<Uri> {
+    pub(super) fn serving_url(&self, endpoint: SocketAddr, serves_tls: bool, path: &str) -> http::Result<Uri> {
         let scheme = match (serves_tls, self.is_on_serving_port(endpoint)) {
             (true, _) => Scheme::Https,
             (false, true) => self.metrics_scheme,
             (false, false) => Scheme::Http,
         };
-        url(scheme, endpoint, "/v1/models")
+        url(scheme, endpoint, path)
     }
 
     pub(super) fn is_on_serving_port(&self, endpoint: SocketAddr) -> bool {

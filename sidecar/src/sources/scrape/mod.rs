@@ -2,6 +2,7 @@
 
 mod args;
 mod engines;
+mod kv_events;
 mod models;
 pub mod parser;
 mod scrapers;

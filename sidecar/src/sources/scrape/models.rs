@@ -6,14 +6,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use usher_picker::Model;
 
+use super::kv_events::Engine;
+
 /// One server's list.
 #[derive(Debug)]
 pub struct ModelList {
     models: Vec<Model>,
     /// Each entry as the server wrote it, by id.
     entries: Vec<(Arc<str>, Box<RawValue>)>,
-    /// Whether the server is known to keep Claude Code's billing line in its prompts.
-    pub keeps_billing_line: bool,
+    pub engine: Option<Engine>,
 }
 
 #[derive(Deserialize)]
@@ -40,10 +41,10 @@ struct Union<'a> {
 impl ModelList {
     /// `None` unless the body lists a model. An entry that cannot be read is left out.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let mut list = Self { models: Vec::new(), entries: Vec::new(), keeps_billing_line: false };
+        let mut list = Self { models: Vec::new(), entries: Vec::new(), engine: None };
         for raw in serde_json::from_slice::<List>(body).ok()?.data {
             let Ok(Entry { id, parent, owned_by, aliases }) = serde_json::from_str(raw.get()) else { continue };
-            list.keeps_billing_line |= owned_by == "sglang";
+            list.engine = list.engine.or(owned_by.as_str().and_then(Engine::named));
             let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
             list.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
             list.entries.push((id, raw));

@@ -11,6 +11,7 @@ use tokio::{
 use usher_picker::Endpoint;
 
 use super::{
+    kv_events::Engine,
     models, parser,
     server::Server,
     shared::{Access, Shared, Sink},
@@ -50,6 +51,7 @@ impl Scrapers {
             refresh,
             lists_changed: Notify::new(),
             scrapes: Mutex::new(Outages::new("metrics scrape", 3, "more pods: see /debug/endpoints")),
+            feeds: Mutex::new(Outages::new("following KV events", 3, "more pods: see /debug/endpoints")),
             keys: Mutex::new(Outages::new("listing models", 0, "the pool")),
         };
         Ok(Self {
@@ -95,7 +97,7 @@ impl Scrapers {
         loop {
             let _ = tokio::time::timeout(MODEL_DETAILS_PERIOD, self.shared.lists_changed.notified()).await;
             let lists: Vec<_> = self.tasks.lock().values().filter_map(|task| task.server.model_list()).collect();
-            let keep_billing_line = !lists.is_empty() && lists.iter().all(|list| list.keeps_billing_line);
+            let keep_billing_line = !lists.is_empty() && lists.iter().all(|list| list.engine == Some(Engine::Sglang));
             offload::paced(|| publish(models::union(&lists), keep_billing_line)).await;
         }
     }

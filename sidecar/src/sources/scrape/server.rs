@@ -1,7 +1,8 @@
-//! The two loops that watch one model server. Each has one request outstanding at most.
+//! The loops that watch one model server. Each has one request outstanding at most.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::{StatusCode, Uri};
 use parking_lot::Mutex;
 use tokio::{
@@ -9,9 +10,10 @@ use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use usher_picker::{Endpoint, Event, Input, MODEL_REFRESH_GAP};
+use usher_picker::{Endpoint, Event, Input, MODEL_REFRESH_GAP, kv::News};
 
 use super::{
+    kv_events::{self, Engine},
     models::ModelList,
     shared::{Access, Observation, Shared},
 };
@@ -20,6 +22,8 @@ use crate::base::{client::Error, token::Token};
 const MODELS_PERIOD: Duration = Duration::from_secs(5);
 /// How often a serving port that refuses connections is tried, if no scrape does that.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
+/// How often a server that publishes no events is asked again, if nothing shows a restart.
+const SETTINGS_PERIOD: Duration = Duration::from_secs(600);
 const PAGE_MIB: usize = 4;
 const MODELS_MIB: usize = 2;
 const UNRECOGNISED: &str =
@@ -32,6 +36,17 @@ pub struct Server {
     state: Mutex<State>,
     /// The port has opened again, perhaps for another model.
     reopened: Notify,
+    profile: watch::Sender<Profile>,
+}
+
+/// A change in this is a reason to look for KV events again.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Profile {
+    engine: Option<Engine>,
+    /// 0 until a scrape has been tried.
+    ranks: u16,
+    started: Option<f64>,
+    refusing: bool,
 }
 
 #[derive(Default)]
@@ -44,7 +59,14 @@ struct State {
 
 impl Server {
     pub fn new(endpoint: Endpoint, access: Arc<Access>, shared: Arc<Shared>) -> Self {
-        Self { endpoint, access, shared, state: Mutex::default(), reopened: Notify::new() }
+        Self {
+            endpoint,
+            access,
+            shared,
+            state: Mutex::default(),
+            reopened: Notify::new(),
+            profile: watch::Sender::default(),
+        }
     }
 
     pub fn model_list(&self) -> Option<Arc<ModelList>> {
@@ -55,14 +77,27 @@ impl Server {
         self.state.lock().retired = true;
         self.shared.lists_changed.notify_one();
         self.shared.scrapes.lock().forget(&self.endpoint.address);
+        self.shared.feeds.lock().forget(&self.endpoint.address);
         self.shared.keys.lock().forget(&self.endpoint.address);
     }
 
     pub async fn run(self: Arc<Self>) {
         let (location, address) = (&self.access.location, self.endpoint.address);
-        match (location.metrics_url(address), location.models_url(address, self.access.serving_client.is_some())) {
-            (Ok(metrics), Ok(models)) => drop(tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models))),
+        match (location.metrics_url(address), self.serving_url("/v1/models")) {
+            (Ok(metrics), Ok(models)) => {
+                tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models), self.follow_events());
+            }
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
+        }
+    }
+
+    fn serving_url(&self, path: &str) -> http::Result<Uri> {
+        self.access.location.serving_url(self.endpoint.address, self.access.serving_client.is_some(), path)
+    }
+
+    async fn follow_events(&self) {
+        if self.access.follows_events {
+            kv_events::follow(self).await;
         }
     }
 
@@ -82,12 +117,13 @@ impl Server {
                 self.reopened.notify_one();
             }
             let parser = shared.parser.read().clone();
-            let metrics = page.map_err(explain).and_then(|page| parser.parse(&page).ok_or(UNRECOGNISED.into()));
+            let metrics = page.map_err(explain).and_then(|page| parser.parse_ranks(&page).ok_or(UNRECOGNISED.into()));
+            let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].1.started));
             let observation = self.unless_retired(|_| match metrics {
-                Ok((metrics, vitals)) => {
-                    tracing::trace!(pod = &*self.endpoint.name, ?metrics, ?vitals, "scraped");
+                Ok(pages) => {
+                    tracing::trace!(pod = &*self.endpoint.name, ?pages, "scraped");
                     shared.scrapes.lock().clear(&address);
-                    Observation::Input(Input::Scraped { address, metrics, vitals })
+                    Observation::Input(Input::ScrapedRanks { address, pages })
                 }
                 Err(cause) => {
                     shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
@@ -95,6 +131,7 @@ impl Server {
                 }
             });
             observation.into_iter().for_each(&*shared.sink);
+            self.note_profile(|it| (it.ranks, it.started) = seen.unwrap_or((it.ranks.max(1), it.started)));
             sleep(jittered(access.interval)).await;
         }
     }
@@ -144,6 +181,16 @@ impl Server {
             Event::Models { address, models: models.map(Vec::from) }.into()
         });
         event.map(Observation::Input).into_iter().for_each(&*self.shared.sink);
+        let engine = self.model_list().and_then(|list| list.engine);
+        self.note_profile(|profile| profile.engine = engine.or(self.access.events_port.map(|_| Engine::Vllm)));
+    }
+
+    fn note_profile(&self, update: impl FnOnce(&mut Profile)) {
+        self.profile.send_if_modified(|profile| {
+            let before = *profile;
+            update(profile);
+            *profile != before
+        });
     }
 
     /// Reports a change in whether the serving port refuses connections, and says if it has just ceased to. Only a
@@ -160,6 +207,7 @@ impl Server {
         if changed {
             (self.shared.sink)(Observation::Input(Event::Refusing { address: self.endpoint.address, refusing }.into()));
         }
+        self.note_profile(|profile| profile.refusing = refusing);
         changed && !refusing
     }
 
@@ -167,6 +215,51 @@ impl Server {
     fn unless_retired<T>(&self, update: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         (!state.retired).then(|| update(&mut state))
+    }
+}
+
+impl kv_events::Server for Server {
+    fn address(&self) -> SocketAddr {
+        self.endpoint.address
+    }
+
+    fn usual_port(&self) -> Option<u16> {
+        self.access.events_port
+    }
+
+    async fn engine(&self) -> (Engine, u16) {
+        let mut profile = self.profile.subscribe();
+        loop {
+            if let Profile { engine: Some(engine), ranks: ranks @ 1.., refusing: false, .. } =
+                *profile.borrow_and_update()
+            {
+                return (engine, ranks);
+            }
+            let _ = profile.changed().await;
+        }
+    }
+
+    async fn restart(&self) {
+        let _ = timeout(SETTINGS_PERIOD, self.profile.subscribe().changed()).await;
+    }
+
+    async fn get(&self, path: &str) -> Result<Bytes, Error> {
+        let url = self.serving_url(path).map_err(|error| Error::Transport(error.to_string()))?;
+        let client = self.access.serving_client.as_ref().unwrap_or(&self.access.client).clone();
+        client.with_limit_mib(MODELS_MIB).fetch(&url, self.access.api_key.as_ref().map(Token::header)).await
+    }
+
+    fn tell(&self, rank: u16, news: News) {
+        let input = self.unless_retired(|_| Input::Cache { address: self.endpoint.address, rank, news });
+        input.map(Observation::Input).into_iter().for_each(&*self.shared.sink);
+    }
+
+    fn report(&self, fault: Option<&str>) {
+        let Endpoint { address, name, .. } = &self.endpoint;
+        self.unless_retired(|_| match fault {
+            Some(cause) => self.shared.feeds.lock().fail(address, name, cause),
+            None => self.shared.feeds.lock().clear(address),
+        });
     }
 }
 

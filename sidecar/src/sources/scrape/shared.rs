@@ -27,6 +27,8 @@ pub type Sink = Arc<dyn Fn(Observation) + Send + Sync>;
 #[derive(Debug)]
 pub struct Access {
     pub interval: Duration,
+    pub follows_events: bool,
+    pub events_port: Option<u16>,
     pub location: Location,
     pub client: Client,
     /// For the serving port, if Envoy speaks TLS to it.
@@ -41,6 +43,8 @@ impl Access {
             |path: &Option<PathBuf>, flag: &'static str| path.as_deref().map(Token::open).transpose().context(flag);
         Ok(Self {
             interval: args.refresh_metrics_interval,
+            follows_events: !args.no_kv_events,
+            events_port: args.kv_events_port,
             location: args.location.clone(),
             client: args.location.client()?,
             serving_client: args.serving_tls.as_ref().map(Client::secure).transpose()?,
@@ -58,6 +62,7 @@ pub struct Shared {
     /// A server lists other models than it did, or has left.
     pub lists_changed: Notify,
     pub scrapes: Mutex<Outages<SocketAddr>>,
+    pub feeds: Mutex<Outages<SocketAddr>>,
     /// Servers that will not list their models without the right key.
     pub keys: Mutex<Outages<SocketAddr>>,
 }

@@ -65,6 +65,7 @@ function podColumns() {
     number("Running", (pod) => pod.running, count),
     charted("KV usage", "kv_usage", percent, 1),
     charted("Cache hits", "cache_hit_ratio", percent, 1),
+    { title: "Cache", isText: true, value: cacheSource, cell: cacheCell },
     number("Prefill tokens/s", (pod) => pod.prefill_tokens_per_second, count),
     ...[...customNames].map((name) => number(name, (pod) => pod.custom[name], decimal)),
     number("Metrics age", (pod) => pod.metrics_age_ms, time),
@@ -82,6 +83,25 @@ function stateCell(pod) {
   const reason = pod.reason ?? (pod.metrics_error && `no metrics: ${pod.metrics_error}`) ?? "";
   const state = element("span", `state ${STATE_STYLES[pod.state]}`, pod.state);
   return Object.assign(element("td", "words", state, " ", element("span", "quiet", reason)), { title: reason });
+}
+
+const cacheSource = ({ cache }) => (cache ? (cache.known ? "known" : "inferred") : UNKNOWN);
+
+function cacheCell(pod) {
+  const error = Number.isFinite(pod.cache?.prediction_error) ? ` ±${percent(pod.cache.prediction_error)}` : "";
+  return Object.assign(element("td", "", cacheSource(pod), element("span", "quiet", error)), { title: pod.cache?.reason ?? "" });
+}
+
+function rankRow(rank, columns) {
+  const figures = {
+    "In flight": count(rank.in_flight),
+    Waiting: count(rank.waiting),
+    Running: count(rank.running),
+    "KV usage": percent(rank.kv_usage),
+    "Cache hits": percent(rank.cache_hit_ratio),
+  };
+  const cell = ({ title }) => (title === "Cache" ? cacheCell(rank) : numberCell(figures[title] ?? ""));
+  return element("tr", "rank quiet", element("td", "", `↳ rank ${rank.rank}`), ...columns.slice(1).map(cell));
 }
 
 function drawPodHeadings(columns) {
@@ -115,7 +135,10 @@ function drawPods() {
   const pods = pool.endpoints
     .filter((pod) => words(pod).includes(wanted))
     .sort((a, b) => (order.descending ? -1 : 1) * compare(a, b) || collator.compare(podKey(a), podKey(b)));
-  const rows = pods.map((pod) => element("tr", "pod", ...columns.map((column) => column.cell(pod))));
+  const rows = pods.flatMap((pod) => [
+    element("tr", "pod", ...columns.map((column) => column.cell(pod))),
+    ...pod.ranks.map((rank) => rankRow(rank, columns)),
+  ]);
   byId("pods").tBodies[0].replaceChildren(...(rows.length ? rows : [emptyRow(wanted ? "No pod matches." : "No pods.")]));
   byId("pod-count").textContent = wanted ? `${pods.length} of ${pool.endpoints.length}` : "Charts show the last minute.";
 }

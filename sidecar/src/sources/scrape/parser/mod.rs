@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::{hash::BuildHasher as _, sync::Arc, time::Duration};
+use std::{hash::BuildHasher as _, ops::Range, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, fast::FixedState};
 use usher_picker::{Adapters, Metrics, Vitals};
@@ -17,6 +17,7 @@ use super::{
 /// How many engines, models or adapters of one page are kept.
 const MOST: usize = 256;
 const LONGEST_NAME: usize = 1024;
+const RANK_LABELS: [(&str, &str); 2] = [("vllm", "engine"), ("sglang", "dp_rank")];
 
 #[derive(Debug)]
 pub struct Parser {
@@ -48,8 +49,38 @@ impl Parser {
         Self { sources, by_name, heads, mask }
     }
 
-    /// `None` if nothing on the page is known.
+    /// The page of each data-parallel rank, or one for the whole server. `None` if nothing on it is known.
+    pub fn parse_ranks(&self, page: &[u8]) -> Option<Vec<(Metrics, Vitals)>> {
+        let (tallies, models) = self.tally(page);
+        let Some((label, ranks)) = self.ranks(&tallies) else { return Some(vec![self.combine(&tallies, models)?]) };
+        let of_rank = |rank| {
+            self.combine(&tallies.iter().map(|tally| tally.of_rank(label, rank)).collect::<Vec<_>>(), models.clone())
+        };
+        ranks.map(of_rank).collect()
+    }
+
+    /// The whole server as one.
+    #[cfg(test)]
     pub fn parse(&self, page: &[u8]) -> Option<(Metrics, Vitals)> {
+        let (tallies, models) = self.tally(page);
+        self.combine(&tallies, models)
+    }
+
+    /// The label that numbers the ranks, and its values, if the server is one that can be told which rank to use.
+    fn ranks(&self, tallies: &[Tally<'_>]) -> Option<(&'static str, Range<u32>)> {
+        let mut running = self.sources.iter().zip(tallies).filter(|(source, _)| source.field == Field::Running);
+        let (source, tally) =
+            running.find(|(_, tally)| !tally.engines.is_empty()).filter(|(_, tally)| tally.engines.len() > 1)?;
+        let &(engine, label) = RANK_LABELS.iter().find(|(engine, _)| source.spec.name.starts_with(engine))?;
+        let mut ranks: Vec<_> = tally.engines.iter().map(|reading| reading.rank(label)).collect::<Option<_>>()?;
+        ranks.sort_unstable();
+        // The ranks of a vLLM may be some of a larger group's, and its header then counts from the first of them.
+        let first = if engine == "vllm" { ranks[0] } else { 0 };
+        let all = first..first.checked_add(ranks.len() as u32)?;
+        all.clone().eq(ranks).then_some((label, all))
+    }
+
+    fn tally<'a>(&self, page: &'a [u8]) -> (Vec<Tally<'a>>, Vec<Arc<str>>) {
         let mut tallies = vec![Tally::default(); self.sources.len()];
         let mut models = Vec::new();
         for line in usher_promtext::lines(page).filter(|line| self.heads.contains(&(head(line) & self.mask))) {
@@ -63,9 +94,12 @@ impl Parser {
                 }
             }
         }
+        (tallies, models)
+    }
 
+    fn combine(&self, tallies: &[Tally<'_>], models: Vec<Arc<str>>) -> Option<(Metrics, Vitals)> {
         let found = |field| {
-            let mut found = self.sources.iter().zip(&tallies);
+            let mut found = self.sources.iter().zip(tallies);
             found.find(|(source, tally)| source.field == field && !tally.engines.is_empty())
         };
         let value = |field| found(field).map(|(source, tally)| tally.total(source.combine));
@@ -104,7 +138,20 @@ struct Reading<'a> {
     labels: Labels<'a>,
 }
 
+impl Reading<'_> {
+    fn rank(&self, label: &str) -> Option<u32> {
+        self.labels.get(label)?.parse().ok()
+    }
+}
+
 impl<'a> Tally<'a> {
+    /// A value that only one series gives, such as the process's start, holds for every rank.
+    fn of_rank(&self, label: &str, rank: u32) -> Self {
+        let is_own =
+            |reading: &&Reading<'_>| self.engines.len() == 1 || reading.rank(label).is_none_or(|own| own == rank);
+        Self { engines: self.engines.iter().filter(is_own).cloned().collect() }
+    }
+
     fn add(&mut self, source: &Source, sample: Sample<'a>) {
         let value = source.label.map_or(Some(sample.value), |label| sample.labels.get(label)?.parse().ok());
         let Some(value) = value.filter(|&value| source.field.is_plausible(value)) else { return };

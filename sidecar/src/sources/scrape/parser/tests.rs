@@ -52,6 +52,19 @@ fn lmdeploy_an_old_triton_and_a_hybrid_model_are_read() {
 }
 
 #[test]
+fn only_the_ranks_of_vllm_and_sglang_are_told_apart() {
+    let running = |name: &str, label: &str, ranks: [u32; 2]| {
+        let page = ranks.map(|rank| format!("{name}{{{label}=\"{rank}\"}} {rank}\n")).concat();
+        let pages = Parser::default().parse_ranks(page.as_bytes()).unwrap();
+        pages.into_iter().map(|(metrics, _)| metrics.running.unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(running("vllm:num_requests_running", "engine", [5, 4]), [4, 5]);
+    assert_eq!(running("sglang:num_running_reqs", "dp_rank", [0, 1]), [0, 1]);
+    assert_eq!(running("sglang:num_running_reqs", "dp_rank", [1, 2]), [3]);
+    assert_eq!(running("lmdeploy:num_requests_running", "engine", [0, 1]), [1]);
+}
+
+#[test]
 fn llama_cpp_has_no_kv_usage() {
     assert_eq!(load(&parse(include_str!("fixtures/llamacpp.txt"))), (Some(3), Some(2), None, None));
 }

@@ -1,0 +1,123 @@
+//! Corrects what the index infers of a cache by what the engine's events say.
+
+use super::cache::Cache;
+use crate::{
+    Prompt,
+    clock::Moment,
+    estimates::PoolEstimates,
+    index::Overlap,
+    kv::{Anchor, Binding, CacheEvent, News, Reach},
+    units::{Bytes, Millis},
+};
+
+/// An event may be this old when it arrives.
+const CLEAR_LAG: Millis = Millis(250.0);
+
+/// How much of a prompt an endpoint has.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Match {
+    /// A part that is in a lower tier counts as cached only as far as it saves prefill.
+    pub overlap: Overlap,
+    /// The bytes that would be restored from the CPU, and from disk.
+    pub restored: [u32; 2],
+    /// The bytes that events vouch for in any tier, and the engine's own count of their tokens.
+    pub known: Option<(u32, u32)>,
+}
+
+impl Cache {
+    /// `marks` are those of the prompt on this endpoint.
+    #[inline]
+    pub fn find<'a>(
+        &self,
+        prompt: &Prompt,
+        marks: impl Iterator<Item = &'a Anchor>,
+        estimates: &PoolEstimates,
+    ) -> Match {
+        if !self.feed.is_believed() {
+            return Match { overlap: self.index.overlap(prompt), ..Match::default() };
+        }
+        let mut deepest = None;
+        let inferred = self.index.walk(prompt, |anchor, bytes| deepest = Some((anchor, bytes)));
+        let mut best = Match { overlap: inferred, ..Match::default() };
+        if let Some((anchor, bytes, reach)) =
+            deepest.and_then(|(anchor, bytes)| Some((anchor, bytes, self.feed.reach(anchor, bytes)?)))
+        {
+            best = Match::of(anchor, bytes, reach, estimates);
+            if reach[0] >= anchor.tokens_at(bytes) {
+                // Events say nothing of what follows: it was too short to store, or had no tag.
+                best.overlap.cached = inferred.cached;
+            } else if !self.feed.holds(anchor) {
+                self.index.walk(prompt, |anchor, bytes| best = best.or_better(self.at(anchor, bytes, estimates)));
+            }
+        }
+        best = marks.fold(best, |best, anchor| best.or_better(self.at(anchor, anchor.bytes, estimates)));
+        if inferred.pinned > best.overlap.cached {
+            best = Match { overlap: Overlap { cached: inferred.pinned, ..inferred }, restored: [0; 2], known: None };
+        }
+        Match { overlap: Overlap { pinned: inferred.pinned, ..best.overlap }, ..best }
+    }
+
+    fn at(&self, anchor: &Anchor, bytes: u32, estimates: &PoolEstimates) -> Match {
+        Match::of(anchor, bytes, self.feed.reach(anchor, bytes).unwrap_or_default(), estimates)
+    }
+
+    /// Returns the marks of the prompts that only their tags have shown.
+    pub fn hear(&mut self, news: News, estimates: &PoolEstimates, now: Moment) -> Vec<(u64, Anchor)> {
+        let mut bindings = Vec::new();
+        match news {
+            News::Following(tagging) => self.feed.follow(tagging),
+            News::Paused(reason) => self.feed.pause(reason),
+            News::Gap => self.feed.forget(),
+            News::Restarted => {
+                self.feed.forget();
+                self.forget(now);
+            }
+            News::Events(events) => {
+                if !self.feed.has_lower_tier() && events.iter().any(|event| matches!(event, CacheEvent::Cleared { .. }))
+                {
+                    // Those without an anchor would still be believed. A request that has just ended came after the clear.
+                    self.forget(now - CLEAR_LAG);
+                }
+                self.feed.apply(&events, estimates.tokens_per_byte.get(), now, &mut bindings);
+            }
+        }
+        let mut marks = Vec::new();
+        for binding in bindings {
+            match binding {
+                Binding::Prompt(prompt, anchor) => self.index.anchor(&prompt, |bytes| self.feed.earlier(anchor, bytes)),
+                Binding::Marks(tag, anchor) => {
+                    marks.extend(tag.marks().iter().map(|mark| (mark.hash, self.feed.earlier(anchor, mark.end))));
+                }
+            }
+        }
+        marks
+    }
+}
+
+impl Match {
+    #[inline]
+    fn of(anchor: &Anchor, bytes: u32, reach: Reach, estimates: &PoolEstimates) -> Self {
+        let (bytes, all) = (bytes.min(anchor.bytes), anchor.tokens_at(bytes));
+        let [gpu, cpu, disk] =
+            reach.map(|tokens| if tokens >= all { bytes } else { anchor.bytes_at(tokens).min(bytes) });
+        let restored = [cpu.saturating_sub(gpu), disk.saturating_sub(cpu)];
+        let saved: f64 = restored
+            .iter()
+            .zip(&estimates.restore_prices)
+            .map(|(&bytes, price)| f64::from(bytes) * (1.0 - price.get()))
+            .sum();
+        let overlap = Overlap { cached: (gpu + saved as u32).into(), pinned: Bytes::ZERO };
+        Self { overlap, restored, known: Some((disk, reach[2])) }
+    }
+
+    fn or_better(self, other: Self) -> Self {
+        if other.overlap.cached > self.overlap.cached { other } else { self }
+    }
+
+    /// The tokens of the prompt that the engine will report as cached, and all of its tokens.
+    pub fn tokens(&self, prompt: Bytes, estimates: &PoolEstimates) -> (u32, u32) {
+        let (bytes, tokens) = self.known.unwrap_or_default();
+        let up_to = |end: Bytes| tokens.saturating_add(estimates.tokens(end.saturating_sub(bytes.into())).whole());
+        (up_to(self.overlap.cached), up_to(prompt))
+    }
+}

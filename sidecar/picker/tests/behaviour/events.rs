@@ -1,0 +1,167 @@
+//! Caches that are known from their engines' events, and what happens when those mislead or stop.
+
+use usher_picker::{kv::*, *};
+
+use crate::rig::*;
+
+/// The engine here makes a block of 128 tokens from each block of text, and gives it the same hash.
+fn stored(request: &Request, session: Option<Session>) -> CacheEvent {
+    CacheEvent::Stored(Store { hashes: hashes(request), block_tokens: 128, session, ..Store::default() })
+}
+
+fn tagged(request: &Request) -> CacheEvent {
+    stored(request, Tag::of(&request.prompt).map(Session::Tag))
+}
+
+fn hashes(request: &Request) -> Vec<u64> {
+    request.prompt.blocks().iter().map(|block| block.hash).collect()
+}
+
+fn removed(hashes: &[u64]) -> CacheEvent {
+    CacheEvent::Removed { hashes: hashes.into(), tier: Tier::Gpu, group: 0 }
+}
+
+/// 2,048 tokens.
+fn document(text: u64) -> Request {
+    chat(&[(text, 8192)])
+}
+
+impl Rig {
+    fn following(pods: usize) -> Self {
+        let mut rig = Self::new(pods);
+        (0..pods).for_each(|pod| rig.hear(pod, News::Following(Tagging::Header)));
+        rig
+    }
+
+    fn hear(&mut self, pod: usize, news: News) {
+        self.tell(Input::Cache { address: address(pod), rank: 0, news });
+    }
+
+    fn publish(&mut self, pod: usize, event: CacheEvent) {
+        self.hear(pod, News::Events(vec![event]));
+    }
+
+    fn serve_and_store(&mut self, pod: usize, request: &Request) {
+        let id = self.send(only_on(pod, request.clone()));
+        self.publish(pod, tagged(request));
+        self.end(id, Ending::Served);
+    }
+
+    fn cache(&self) -> CacheView {
+        self.picker.snapshot(self.now).detailed_endpoints().next().unwrap().1.cache
+    }
+}
+
+#[test]
+fn what_other_traffic_evicts_is_gone_and_a_clear_takes_the_rest() {
+    let (mut rig, request) = (Rig::following(1), document(1));
+    rig.serve_and_store(0, &request);
+    assert_eq!((rig.cached_on(0, &request), rig.cache().is_known), (2048, true));
+    rig.publish(0, removed(&hashes(&request)[4..]));
+    assert_eq!(rig.cached_on(0, &request), 512);
+    rig.publish(0, CacheEvent::Cleared { all_tiers: false });
+    assert_eq!(rig.cached_on(0, &request), 0);
+}
+
+#[test]
+fn a_prompt_from_before_the_start_is_found_by_its_tag() {
+    let mut rig = Rig::following(4);
+    rig.publish(2, tagged(&chat(&[(1, 8000), (2, 1000)])));
+    assert_eq!(rig.serve(chat(&[(1, 8000), (2, 1000), (3, 500)])), 2);
+    assert!(rig.cached_on(2, &chat(&[(1, 8000), (4, 1000)])) > 1900, "its first message is marked too");
+}
+
+#[test]
+fn a_tag_that_claims_much_text_for_few_tokens_is_ignored() {
+    let (mut rig, long) = (Rig::following(1), chat(&[(1, 400_000)]));
+    rig.serve_and_store(0, &document(2));
+    rig.publish(0, stored(&chat(&[(3, 512)]), Tag::of(&long.prompt).map(Session::Tag)));
+    assert_eq!(rig.cached_on(0, &long), 0);
+}
+
+#[test]
+fn an_engine_that_repeats_no_tag_is_inferred_as_before() {
+    let mut rig = Rig::following(1);
+    for text in 0..10 {
+        let id = rig.send(document(text));
+        rig.publish(0, stored(&document(text), None));
+        rig.end(id, Ending::Served);
+    }
+    assert_eq!(rig.cache().doubt.unwrap(), "its events do not name usher's requests");
+    assert_eq!(rig.cached_on(0, &document(3)), 2048);
+}
+
+#[test]
+fn a_feed_that_breaks_or_falls_silent_leaves_inference_and_a_restart_nothing() {
+    for (news, cached) in
+        [(Some(News::Gap), 2048), (Some(News::Paused("a".into())), 2048), (None, 2048), (Some(News::Restarted), 0)]
+    {
+        let mut rig = Rig::following(1);
+        rig.serve_and_store(0, &document(1));
+        rig.wait(ms(1));
+        match news.clone() {
+            Some(news) => rig.hear(0, news),
+            None => (2..12).for_each(|text| _ = rig.serve(document(text))),
+        }
+        assert_eq!((rig.cached_on(0, &document(1)), rig.cache().is_known), (cached, false), "{news:?}");
+    }
+}
+
+#[test]
+fn a_clients_session_id_is_left_alone_and_binds_only_while_one_request_has_it() {
+    let mut rig = Rig::following(1);
+    let send = |rig: &mut Rig, text| {
+        let (id, mut details) = (rig.new_id(), RequestDetails::default());
+        details.session = Some(7);
+        rig.tell(Input::Arrive { id, request: document(text), details });
+        id
+    };
+    let alone = send(&mut rig, 1);
+    rig.publish(0, stored(&document(1), Some(Session::Other(7))));
+    rig.end(alone, Ending::Served);
+    let both = [2, 3].map(|text| send(&mut rig, text));
+    rig.publish(0, stored(&document(2), Some(Session::Other(7))));
+    both.into_iter().for_each(|id| rig.end(id, Ending::Served));
+    assert!(!rig.changes.iter().any(|change| matches!(change, Output::Directions { .. })));
+
+    [1, 2].into_iter().for_each(|text| rig.publish(0, removed(&hashes(&document(text)))));
+    assert_eq!([1, 3].map(|text| rig.cached_on(0, &document(text))), [0, 2048], "the third took the second's blocks");
+}
+
+#[test]
+fn stores_follow_a_request_that_was_retried_or_abandoned() {
+    let (mut rig, request) = (Rig::following(2), document(1));
+    let id = rig.send(only_on(0, request.clone()));
+    rig.tell(Event::Served { id, address: address(1) });
+    rig.tell(Event::FirstByte { id, after: None });
+    rig.end(id, Ending::Abandoned);
+    rig.wait(ms(40));
+    rig.publish(1, tagged(&request));
+    rig.publish(1, removed(&hashes(&request)[8..]));
+    assert_eq!([0, 1].map(|pod| rig.cached_on(pod, &request)), [0, 1024]);
+}
+
+#[test]
+fn a_lower_tier_is_better_than_nothing_and_worse_than_the_gpu() {
+    let (mut rig, request) = (Rig::following(4), chat(&[(1, 65_536)]));
+    for (pod, tier) in [(1, Tier::Disk), (2, Tier::Cpu), (3, Tier::Gpu)] {
+        rig.serve_and_store(pod, &request);
+        if tier != Tier::Gpu {
+            rig.publish(pod, CacheEvent::Stored(Store { hashes: hashes(&request), tier, ..Store::default() }));
+            rig.publish(pod, removed(&hashes(&request)));
+        }
+    }
+    rig.wait(600 * SECOND);
+    let candidates = rig.picker.explain(&request, rig.now).candidates;
+    assert_eq!(Vec::from_iter(candidates.iter().map(|it| number(it.address))), [3, 2, 1, 0]);
+}
+
+#[test]
+fn the_error_of_the_predictions_is_measured() {
+    let (mut rig, request) = (Rig::following(1), document(1));
+    rig.serve_and_store(0, &request);
+    let (id, usage) =
+        (rig.send(request), Usage { prompt_tokens: Some(2048), cached_tokens: Some(1536), output_tokens: Some(1) });
+    rig.tell(Event::End { id, outcome: Outcome { ending: Ending::Served, usage, ..Outcome::default() } });
+    assert_eq!(rig.cache().prediction_error, Some(0.25));
+}

@@ -1,0 +1,100 @@
+//! Follows the events of one rank, and makes sure that none is missed or told twice.
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use tokio::time::timeout;
+use usher_kv_events::{decode, zmtp};
+use usher_picker::kv::{News, Tagging};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::sources::{Engine, Source};
+use crate::base::zeromq::Socket;
+
+/// A busy engine publishes at each step. To wake for each would cost more than to read them.
+const READ_PAUSE: Duration = Duration::from_millis(40);
+const REPLAY_SILENCE: Duration = Duration::from_secs(5);
+
+/// It outlasts its connections.
+#[derive(Debug, Default)]
+pub struct Subscriber {
+    /// The number of the last batch, and a hash of it.
+    last: Option<(u64, u64)>,
+}
+
+impl Subscriber {
+    pub async fn follow(
+        &mut self,
+        ip: IpAddr,
+        source: Source,
+        tagging: Tagging,
+        tell: &impl Fn(News),
+    ) -> anyhow::Result<Infallible> {
+        let mut socket = Socket::connect(SocketAddr::new(ip, source.port), "SUB").await?;
+        socket.send(&zmtp::subscription()).await?;
+        socket.pause = READ_PAUSE;
+        let replays = source.replay_port.map(|port| SocketAddr::new(ip, port));
+        if !self.catch_up(replays, source.engine, tell).await && self.last.take().is_some() {
+            tell(News::Gap);
+        }
+        tell(News::Following(tagging));
+        loop {
+            let message = socket.receive().await?;
+            let Some((number, payload)) = message.batch() else { continue };
+            if self.last.is_some_and(|(last, _)| number > last.saturating_add(1)) {
+                self.catch_up(replays, source.engine, tell).await;
+            }
+            self.take(number, payload, source.engine, tell);
+        }
+    }
+
+    /// Returns whether the engine answered. One that has restarted is replayed from its start.
+    async fn catch_up(&mut self, replays: Option<SocketAddr>, engine: Engine, tell: &impl Fn(News)) -> bool {
+        let Some(address) = replays else { return false };
+        loop {
+            match self.replay(address, engine, tell).await {
+                Ok(true) => return true,
+                Ok(false) => {
+                    self.last = None;
+                    tell(News::Restarted);
+                }
+                Err(error) => {
+                    tracing::debug!(%address, cause = format!("{error:#}"), "KV events were not replayed");
+                    return false;
+                }
+            }
+        }
+    }
+
+    /// Asks for the last batch again, and all after it. Returns false if that batch is not what it was.
+    async fn replay(&mut self, address: SocketAddr, engine: Engine, tell: &impl Fn(News)) -> anyhow::Result<bool> {
+        let (mut socket, mut expected) = (Socket::connect(address, "DEALER").await?, self.last);
+        socket.send(&zmtp::message(&[&[], &expected.map_or(0, |(number, _)| number).to_be_bytes()])).await?;
+        loop {
+            let message = timeout(REPLAY_SILENCE, socket.receive()).await.context("the replay fell silent")??;
+            let Some((number, payload)) = message.batch() else { continue };
+            match expected.take() {
+                Some((last, hash)) if payload.is_empty() || (number == last && xxh3_64(payload) != hash) => {
+                    return Ok(false);
+                }
+                _ if payload.is_empty() => return Ok(true),
+                _ => self.take(number, payload, engine, tell),
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn take(&mut self, number: u64, payload: &[u8], engine: Engine, tell: &impl Fn(News)) {
+        match self.last {
+            Some((last, _)) if number <= last => return,
+            Some((last, _)) if number > last + 1 => tell(News::Gap),
+            _ => {}
+        }
+        self.last = Some((number, xxh3_64(payload)));
+        tell(decode(payload, engine == Engine::Sglang).map_or(News::Gap, News::Events));
+    }
+}

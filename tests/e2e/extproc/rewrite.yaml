@@ -1,0 +1,2 @@
+# Rewrites `old-name` to a longer one.
+modelRewrites: [{rules: [{matches: [{model: {value: old-name}}], targets: [{modelRewrite: the-new-name}]}]}]
