@@ -11,6 +11,8 @@ const MAX_SLOTS: usize = 4 << 20;
 const MAX_BLOCK_TOKENS: u32 = 1 << 16;
 /// The most blocks that a lower tier keeps under one hash.
 const MAX_CHUNK: u32 = 64;
+/// A prompt whose last segment has gone is still found in the earlier ones, until so many more have gone.
+const KEPT_VACANT: usize = 256;
 
 impl Mirror {
     pub fn forget(&mut self) {
@@ -119,7 +121,8 @@ impl Mirror {
     fn open_segment(&mut self, parent: Option<SegmentId>, depth: u32, has_root: bool) -> usize {
         self.last_serial = self.last_serial.wrapping_add(1);
         let segment = Segment::new(self.last_serial, parent, depth, has_root);
-        let number = self.vacant.pop().map_or(self.segments.len(), |number| number as usize);
+        let has_spare = self.vacant.len() > KEPT_VACANT;
+        let number = self.vacant.pop_front_if(|_| has_spare).map_or(self.segments.len(), |number| number as usize);
         self.segments.resize_with(self.segments.len().max(number + 1), Segment::default);
         self.segments[number] = segment;
         number
@@ -185,7 +188,7 @@ impl Mirror {
         }
         if segment.slots.is_empty() {
             segment.slots = Vec::new();
-            self.vacant.push(at.segment() as u32);
+            self.vacant.push_back(at.segment() as u32);
         } else if segment.slots.len() < segment.slots.capacity() / 4 {
             segment.slots.shrink_to_fit();
         }

@@ -5,6 +5,8 @@
 
 mod changes;
 
+use std::collections::VecDeque;
+
 use hashbrown::HashTable;
 
 use super::{
@@ -29,7 +31,8 @@ pub(crate) type Reach = [u32; 3];
 #[derive(Debug, Default)]
 pub(super) struct Mirror {
     segments: Vec<Segment>,
-    vacant: Vec<u32>,
+    /// The segments without blocks, oldest first. Each still leads to its parent until its number is taken again.
+    vacant: VecDeque<u32>,
     by_hash: HashTable<Position>,
     /// The serials from `first_serial` on are of segments that were made since the mirror was last forgotten.
     last_serial: u32,
@@ -91,7 +94,7 @@ impl Mirror {
         let (mut reach, mut wanted, mut next) = ([tokens; 3], tokens, Some(anchor.segment));
         for _ in 0..MAX_BRANCHES {
             let Some(id) = next else { break };
-            let Some(segment) = self.get(id) else { return [0; 3] };
+            let Some(segment) = self.get_even_vacant(id) else { return [0; 3] };
             for (reach, tier) in reach.iter_mut().zip([Tier::Gpu, Tier::Cpu, Tier::Disk]) {
                 // What comes before a chain with no known root is there only while its first known block is.
                 let is_gone = segment.parent.is_none() && segment.head(tier) == 0;
@@ -130,7 +133,11 @@ impl Mirror {
     }
 
     fn get(&self, id: SegmentId) -> Option<&Segment> {
-        self.segments.get(id.number as usize).filter(|segment| segment.serial == id.serial && !segment.slots.is_empty())
+        self.get_even_vacant(id).filter(|segment| !segment.slots.is_empty())
+    }
+
+    fn get_even_vacant(&self, id: SegmentId) -> Option<&Segment> {
+        self.segments.get(id.number as usize).filter(|segment| segment.serial == id.serial)
     }
 
     /// The segment and its ancestors, as far as they exist.
