@@ -26,6 +26,21 @@ pool:
   group: inference.networking.k8s.io
   # Defaults to the release's namespace.
   namespace: ""
+  # A further label selector. Pods that do not match it get no requests.
+  labelFilter: ""
+
+# Separate pods for prefill and decode.
+disaggregation:
+  # llm-d, vllm or sglang. Empty is off.
+  protocol: ""
+  # auto, always or never.
+  remotePrefill: auto
+  # For vllm: nixl, mooncake or shared-storage.
+  kvConnector: nixl
+  bootstrapPort: 8998
+  # Label selectors. By default the label llm-d.ai/role gives the roles.
+  prefillSelector: ""
+  decodeSelector: ""
 
 replicas: 2
 

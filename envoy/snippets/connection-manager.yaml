@@ -9,6 +9,10 @@ early_header_mutation_extensions:
       mutations:
         - remove: x-gateway-destination-endpoint
         - remove: x-usher-unbuffered
+        - remove: x-prefiller-host-port
+        - remove: x-encoder-hosts-ports
+        - remove: x-kv-cache-source-host-port
+        - remove: x-data-parallel-host-port
 
 # The default is five minutes, and a reply that is not streamed may be silent for longer.
 stream_idle_timeout: 3600s

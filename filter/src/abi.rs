@@ -41,7 +41,7 @@ struct Attempt(Gate, Envoy);
 impl Callbacks {
     fn with<T>(&self, step: impl FnOnce(&mut Worker, &mut Envoy) -> T) -> Option<T> {
         let mut vm = self.vm.as_ref()?.try_borrow_mut().ok()?;
-        let mut host = Envoy { effective: self.id, counters: vm.counters };
+        let mut host = Envoy::new(self.id, vm.counters);
         Some(step(&mut vm.worker, &mut host))
     }
 
@@ -55,9 +55,12 @@ fn action(flow: Flow) -> Action {
 }
 
 impl Context for Callbacks {
-    fn on_http_call_response(&mut self, token: u32, _: usize, size: usize, _: usize) {
+    fn on_http_call_response(&mut self, token: u32, headers: usize, size: usize, _: usize) {
         let frame = if size == 0 { Vec::new() } else { buffer(BufferType::HttpCallResponseBody, 0..size) };
-        self.with(|worker, host| worker.answered(host, token, &frame));
+        self.with(|worker, host| {
+            host.has_call_headers = headers > 0;
+            worker.answered(host, token, &frame)
+        });
     }
 
     fn on_grpc_stream_message(&mut self, _: u32, size: usize) {
@@ -74,7 +77,7 @@ impl RootContext for Callbacks {
     fn on_configure(&mut self, _: usize) -> bool {
         let names = ["usher_fail_open_total", "usher_fail_closed_total", "usher_uninspected_total"];
         let counters = names.map(|name| envoy::define_metric(MetricType::Counter, name).unwrap_or(0));
-        let mut host = Envoy { effective: self.id, counters };
+        let mut host = Envoy::new(self.id, counters);
         match Config::parse(&self.get_plugin_configuration().unwrap_or_default()) {
             Ok(config) if config.gate => self.is_gate = true,
             Ok(config) => {
@@ -91,7 +94,7 @@ impl RootContext for Callbacks {
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
         if self.is_gate {
-            return Some(Box::new(Attempt(Gate::default(), Envoy { effective: id, counters: [0; 3] })));
+            return Some(Box::new(Attempt(Gate::default(), Envoy::new(id, [0; 3]))));
         }
         Some(Box::new(Self { id, vm: self.vm.clone(), is_gate: false }))
     }
@@ -154,9 +157,14 @@ struct Envoy {
     /// The context that host calls act on.
     effective: u32,
     counters: [u32; 3],
+    has_call_headers: bool,
 }
 
 impl Envoy {
+    fn new(effective: u32, counters: [u32; 3]) -> Self {
+        Self { effective, counters, has_call_headers: false }
+    }
+
     /// Makes a host call on behalf of `context`, if Envoy still has it.
     fn on<T, E>(&mut self, context: ContextId, call: impl FnOnce() -> Result<T, E>) -> Option<T> {
         if self.effective != context {
@@ -220,6 +228,22 @@ impl Host for Envoy {
     fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32> {
         let headers = vec![(":method", "POST"), (":path", "/"), (":authority", "usher")];
         envoy::dispatch_http_call(cluster, headers, Some(frame), Vec::new(), timeout).ok()
+    }
+
+    fn call_with(
+        &mut self,
+        cluster: &str,
+        headers: &[(String, String)],
+        body: &[u8],
+        timeout: Duration,
+    ) -> Option<u32> {
+        let headers = headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+        envoy::dispatch_http_call(cluster, headers, Some(body), Vec::new(), timeout).ok()
+    }
+
+    fn call_status(&mut self) -> u16 {
+        let status = || envoy::get_map_value_bytes(MapType::HttpCallResponseHeaders, ":status").ok()?;
+        self.has_call_headers.then(status).flatten().and_then(|status| text(status).parse().ok()).unwrap_or(0)
     }
 
     /// A gRPC stream is the only kind that a filter can keep open. Envoy runs it over HTTP/1.1 if the cluster says so.

@@ -12,6 +12,8 @@ use serde::Deserialize;
 pub struct Config {
     /// The Envoy cluster that leads to the sidecar.
     pub cluster: String,
+    /// The one that has the prefillers.
+    pub pool_cluster: String,
     /// Answer 503 when the sidecar gives no verdict, rather than let Envoy choose.
     pub fail_closed: bool,
     /// Ask without the body, for hosts that cannot show a filter the body while it holds the headers.
@@ -42,6 +44,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             cluster: "usher_sidecar".into(),
+            pool_cluster: "usher_pool".into(),
             fail_closed: false,
             headers_only: false,
             timeout_ms: NonZeroU32::new(1000).unwrap_or(NonZeroU32::MAX),

@@ -45,6 +45,21 @@ pub trait Host {
     /// made from the callback of a request that ends first.
     fn call(&mut self, cluster: &str, frame: &[u8], timeout: Duration) -> Option<u32>;
 
+    /// Makes a call with these headers. Its response is given to the worker in the same way.
+    fn call_with(
+        &mut self,
+        _cluster: &str,
+        _headers: &[(String, String)],
+        _body: &[u8],
+        _timeout: Duration,
+    ) -> Option<u32> {
+        None
+    }
+    /// The status of the response that the worker is being given, or 0 if there was none.
+    fn call_status(&mut self) -> u16 {
+        0
+    }
+
     /// Opens a stream to the sidecar, whose messages and end are given to the worker.
     fn open_stream(&mut self, cluster: &str) -> Option<u32>;
     fn send(&mut self, stream: u32, frame: &[u8]) -> bool;

@@ -15,6 +15,7 @@ mod gate;
 mod host;
 mod link;
 mod models;
+mod prefill;
 mod request;
 mod stream;
 #[cfg(test)]

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use usher_wire::{
-    Answer, ById, Call, CallKind, Fallback, FilterSettings, Finding, FrameError, POLL_PERIOD, Report, Steps, Verdict,
+    Answer, ById, Call, CallKind, Extras, Fallback, FilterSettings, Finding, FrameError, POLL_PERIOD, Report, Steps,
+    Verdict, pairing::Standby,
 };
 
 use crate::{Config, ContextId, Host, Level, stream::Stream};
@@ -13,7 +14,7 @@ const FAILURES_BEFORE_BYPASS: u32 = 3;
 /// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line of log.
 const MENDED_US: u64 = 1_000_000;
 
-pub type Incoming = Result<(Answer, ById<Steps>), FrameError>;
+pub type Incoming = Result<(Answer, Extras), FrameError>;
 
 /// Why a call was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +36,7 @@ pub enum Token {
 
 #[derive(Debug, Default)]
 pub struct Link {
-    vm: u64,
+    pub vm: u64,
     seq: u64,
     /// Each call's purpose, and the time when the call was made unless Envoy times it out.
     calls: BTreeMap<Token, (Purpose, Option<u64>)>,
@@ -43,6 +44,7 @@ pub struct Link {
     outage: Option<Outage>,
     pub stream: Stream,
     pub settings: FilterSettings,
+    pub standby: Option<Standby>,
     /// These leave with the next call.
     pub findings: ById<Finding>,
 }
@@ -110,10 +112,10 @@ impl Link {
     /// Records how a call ended. A failed call brings nothing or an error page of Envoy's, and both count as malformed.
     pub fn read(&mut self, purpose: Purpose, answer: Incoming) -> Result<(ById<Verdict>, ById<Steps>), Fallback> {
         match answer {
-            Ok((Answer { verdicts, directions, .. }, steps)) => {
+            Ok((Answer { verdicts, directions, .. }, Extras { steps, standby, .. })) => {
                 self.failures = 0;
                 if let Some(settings) = directions {
-                    self.settings = settings;
+                    (self.settings, self.standby) = (settings, standby);
                 }
                 Ok((verdicts, steps))
             }

@@ -18,7 +18,7 @@ pub fn destinations(models: &[(String, Vec<String>)], body: &[u8], turn: u64) ->
 }
 
 /// The top-level `model` of a JSON body, of which the start is enough.
-fn model_of(body: &[u8]) -> Option<String> {
+pub fn model_of(body: &[u8]) -> Option<String> {
     let mut model = None;
     // The search stops at the model, and the parser takes the unread rest for an error.
     let _ = serde_json::Deserializer::from_slice(body).deserialize_map(Search(&mut model));

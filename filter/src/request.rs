@@ -2,13 +2,14 @@
 
 use std::{ops::Range, time::Duration};
 
-use usher_wire::{DESTINATION_HEADER, Edit, Head, Phase, Report, ResponseTracker, Route, Steps};
+use usher_wire::{DESTINATION_HEADER, Edit, Head, HostFields, Phase, Report, ResponseTracker, Route, Steps, pairing};
 
 use crate::{
     Config, ContextId, Host,
     annotations::Annotator,
     deadline::{Deadline, TIMEOUT_STATUS},
     link::Token,
+    prefill::PrefillCall,
 };
 
 const STALL_US: u64 = 3_000_000;
@@ -34,11 +35,15 @@ pub struct Request {
     pub deadline: Deadline,
     response: ResponseTracker,
     reports_id: bool,
+    pub prefill: Option<Box<PrefillCall>>,
+    /// Watches the rest of a body that has gone on unread.
+    pub host_fields: Option<Box<HostFields>>,
 }
 
 impl Request {
     pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String], config: &Config) -> Self {
         let head = Head::read(|name| host.request_header(context, name), wanted_headers.iter().map(String::as_str));
+        pairing::HOST_HEADERS.into_iter().for_each(|name| host.set_request_header(context, name, None));
         let annotator = config.annotate.then(|| Annotator::new(host, context, &head).into());
         let deadline =
             Deadline { arrived_us: if config.has_deadlines() { host.now_us() } else { 0 }, ..Deadline::default() };
@@ -46,7 +51,15 @@ impl Request {
     }
 
     pub fn is_held(&self) -> bool {
-        matches!(self.report.phase, Phase::Receiving | Phase::Asking | Phase::Waiting)
+        matches!(self.report.phase, Phase::Receiving | Phase::Asking | Phase::Waiting) || self.awaits_prefill()
+    }
+
+    pub fn awaits_prefill(&self) -> bool {
+        self.report.phase == Phase::Routed && self.prefill.as_ref().is_some_and(|call| call.holds())
+    }
+
+    pub fn response_has_begun(&self) -> bool {
+        self.response.has_begun()
     }
 
     /// Whether the request still needs an answer from this call.
@@ -72,14 +85,15 @@ impl Request {
         if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, self.buffered) }
     }
 
-    pub fn follow(&mut self, host: &mut impl Host, route: Route, steps: Steps) {
+    pub fn follow(&mut self, host: &mut impl Host, route: Route, steps: &Steps) {
         if let Some(edit) = &route.edit {
             self.edit(host, edit);
         }
+        self.append(host, &steps.members);
         steps.headers.iter().for_each(|(name, value)| host.set_request_header(self.context, name, value.as_deref()));
         self.reports_id = steps.reports_id;
         if let Some((annotator, pick)) = self.annotator.as_mut().zip(route.note) {
-            annotator.picked(host, pick, route.destinations.clone(), &steps);
+            annotator.picked(host, pick, route.destinations.clone(), steps);
         }
         self.address(host, Some(&route.destinations));
         self.response = ResponseTracker::new(route.read_usage);
@@ -100,11 +114,24 @@ impl Request {
         }
         let mut prefix = if *start == 0 { Vec::new() } else { host.request_body(self.context, *start) };
         prefix.extend_from_slice(text.as_bytes());
-        host.replace_request_start(self.context, *end, &prefix);
+        self.replace_start(host, *end, &prefix);
+    }
+
+    /// Says whether the body, which must be whole, took these members.
+    pub fn append(&mut self, host: &mut impl Host, members: &str) -> bool {
+        if members.is_empty() {
+            return true;
+        }
+        let mut body = self.body(host);
+        pairing::append(&mut body, members).then(|| self.replace_start(host, self.buffered, &body)).is_some()
+    }
+
+    fn replace_start(&mut self, host: &mut impl Host, length: usize, with: &[u8]) {
+        host.replace_request_start(self.context, length, with);
+        self.buffered = self.buffered - length + with.len();
         // With a stale length the endpoint would silently get a cut body.
         if host.request_header(self.context, "content-length").is_some() {
-            let length = self.buffered - end + prefix.len();
-            host.set_request_header(self.context, "content-length", Some(&length.to_string()));
+            host.set_request_header(self.context, "content-length", Some(&self.buffered.to_string()));
         }
     }
 

@@ -117,6 +117,19 @@ args:
   - {{ printf "--endpoint-selector=%s" .Values.pool.selector | quote }}
   - --endpoint-target-ports={{ join "," .Values.pool.ports }}
   {{- end }}
+  {{- $pairs := .Values.disaggregation | default dict }}
+  {{- $selectors := dict "label-filter" .Values.pool.labelFilter "prefill-selector" $pairs.prefillSelector "decode-selector" $pairs.decodeSelector }}
+  {{- range $flag, $selector := $selectors }}
+  {{- if $selector }}
+  - {{ printf "--%s=%s" $flag $selector | quote }}
+  {{- end }}
+  {{- end }}
+  {{- if $pairs.protocol }}
+  - --disaggregation={{ $pairs.protocol }}
+  - --remote-prefill={{ $pairs.remotePrefill | default "auto" }}
+  - --kv-connector={{ $pairs.kvConnector | default "nixl" }}
+  - --bootstrap-port={{ $pairs.bootstrapPort | default 8998 }}
+  {{- end }}
   {{- if not (regexMatch "\"--config[=\"]|\"USHER_CONFIG\"" (list .Values.usher.extraArgs .Values.usher.extraEnv | toJson)) }}
   - --config=/etc/usher/config/usher.yaml
   {{- end }}

@@ -15,7 +15,10 @@ use crate::{
 impl Worker {
     /// An HTTP call has ended, with this body or none.
     pub fn answered(&mut self, host: &mut impl Host, token: u32, frame: &[u8]) {
-        self.conclude(host, Token::Http(token), Answer::decode_in_full(frame));
+        match self.prefills.remove(&token) {
+            Some(context) => self.prefilled(host, context, frame),
+            None => self.conclude(host, Token::Http(token), Answer::decode_in_full(frame)),
+        }
     }
 
     pub fn stream_message(&mut self, host: &mut impl Host, frame: &[u8]) {
@@ -98,9 +101,10 @@ impl Worker {
                     self.await_first_token(host, context);
                 }
                 if let Some(request) = self.requests.get_mut(&context) {
-                    request.follow(host, route, steps);
+                    request.follow(host, route, &steps);
                     self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
                 }
+                steps.prefill.into_iter().for_each(|prefill| self.call_prefiller(host, context, prefill));
             }
             Verdict::Refuse(refusal) => self.refuse(host, context, &refusal),
             Verdict::Wait => {

@@ -3,6 +3,7 @@
 mod answers;
 mod clock;
 mod deadlines;
+mod pairs;
 mod ticks;
 
 use std::collections::BTreeMap;
@@ -27,6 +28,8 @@ pub struct Worker {
     requests: BTreeMap<ContextId, Request>,
     /// The requests that the sidecar has been asked about and has not decided, by id.
     undecided: BTreeMap<u64, ContextId>,
+    /// The requests whose prefiller has been called, by the token of that call.
+    prefills: BTreeMap<u32, ContextId>,
     /// How many requests were told to wait.
     waiting: usize,
     /// The sum of all requests' [`Request::budget_bytes`].
@@ -60,6 +63,7 @@ impl Worker {
             link: Link::default(),
             requests: BTreeMap::new(),
             undecided: BTreeMap::new(),
+            prefills: BTreeMap::new(),
             waiting: 0,
             budget_used: 0,
             last_id: 0,
@@ -91,7 +95,7 @@ impl Worker {
     pub fn request_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) -> Flow {
         let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
         if !request.is_held() {
-            return self.flow(context);
+            return self.watch_upload(host, context, size);
         }
         self.budget_used -= request.budget_bytes();
         request.buffered = size;
@@ -170,6 +174,7 @@ impl Worker {
         if let Some(token @ Token::Http(_)) = request.call {
             self.link.close(token);
         }
+        request.prefill.iter().for_each(|call| _ = self.prefills.remove(&call.token));
         if phase != Phase::Receiving {
             self.outbox.finished.push(request.finish(host));
             self.clock.report_soon(host);
@@ -218,6 +223,8 @@ impl Worker {
         if unread {
             host.set_request_header(context, UNBUFFERED_HEADER, Some("1"));
         }
+        let is_whole = !unread && !self.config.headers_only && request.head.method == "POST";
+        self.pair_without_verdict(host, context, is_whole);
         self.changed(host, context);
     }
 
@@ -246,10 +253,8 @@ impl Worker {
     }
 
     fn flow(&self, context: ContextId) -> Flow {
-        match self.phase(context) {
-            None | Some(Phase::Routed | Phase::Unrouted(_)) => Flow::Continue,
-            Some(_) => Flow::Hold,
-        }
+        let stays = |request: &Request| request.is_held() || request.report.phase == Phase::Refused;
+        if self.requests.get(&context).is_some_and(stays) { Flow::Hold } else { Flow::Continue }
     }
 
     fn changed(&mut self, host: &mut impl Host, context: ContextId) {

@@ -70,7 +70,11 @@ impl Refusal {
 
     /// The error in OpenAI's shape, which client libraries know how to show.
     pub fn body(&self) -> String {
-        let kind = if self.status == 429 { "rate_limit_error" } else { "server_error" };
+        let kind = match self.status {
+            429 => "rate_limit_error",
+            ..500 => "invalid_request_error",
+            _ => "server_error",
+        };
         serde_json::json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
             .to_string()
     }

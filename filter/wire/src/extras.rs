@@ -3,6 +3,21 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{
+    End,
+    pairing::{Prefill, Standby},
+};
+
+/// What follows an [`Answer`](crate::Answer).
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[non_exhaustive]
+pub struct Extras {
+    /// By the id of their request.
+    pub steps: Vec<(u64, Steps)>,
+    /// It comes with the settings, if the sidecar disaggregates.
+    pub standby: Option<Standby>,
+}
+
 /// What a front end is to do for a routed request, beyond its [`Route`](crate::Route).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -17,6 +32,9 @@ pub struct Steps {
     pub annotations: Vec<(String, String)>,
     /// The picker's estimate, in the same case.
     pub prompt_tokens: u32,
+    /// JSON members to [append](crate::pairing::append) to the body.
+    pub members: String,
+    pub prefill: Option<Prefill>,
 }
 
 /// What the filter has found out about a request, beyond its [`Report`](crate::Report). Each is sent once.
@@ -24,6 +42,8 @@ pub struct Steps {
 #[non_exhaustive]
 pub enum Finding {
     ResponseId(String),
+    /// The call to its prefiller has ended.
+    Prefilled(End),
 }
 
 impl Steps {

@@ -6,7 +6,7 @@
 use postcard::ser_flavors::Size;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Answer, Call, FilterSettings, Finding, Steps};
+use crate::{Answer, Call, Extras, FilterSettings, Finding, Steps, pairing::Standby};
 
 /// Changes with any change to the messages.
 pub const VERSION: u8 = 1;
@@ -27,11 +27,20 @@ pub enum FrameError {
 pub struct EncodedSettings {
     version: u64,
     bytes: Vec<u8>,
+    standby: Option<Standby>,
 }
 
 impl EncodedSettings {
     pub fn new(settings: &FilterSettings) -> Self {
-        Self { version: settings.version, bytes: postcard::to_extend(settings, Vec::new()).unwrap_or_default() }
+        Self {
+            version: settings.version,
+            bytes: postcard::to_extend(settings, Vec::new()).unwrap_or_default(),
+            standby: None,
+        }
+    }
+
+    pub fn with_standby(self, standby: Option<Standby>) -> Self {
+        Self { standby, ..self }
     }
 
     pub fn version(&self) -> u64 {
@@ -83,8 +92,9 @@ impl Answer {
         }
         .unwrap_or_default();
         frame.extend_from_slice(settings.map_or(&[], EncodedSettings::as_bytes));
-        if !steps.is_empty() {
-            frame = postcard::to_extend(steps, frame).unwrap_or_default();
+        let standby = settings.and_then(|settings| settings.standby.as_ref());
+        if !steps.is_empty() || standby.is_some() {
+            frame = postcard::to_extend(&(steps, standby), frame).unwrap_or_default();
         }
         let length = frame.len();
         seal(frame, length)
@@ -94,8 +104,8 @@ impl Answer {
         Self::decode_in_full(frame).map(|(answer, _)| answer)
     }
 
-    pub fn decode_in_full(frame: &[u8]) -> Result<(Self, ById<Steps>), FrameError> {
-        decode(frame).map(|(answer, steps, _)| (answer, steps))
+    pub fn decode_in_full(frame: &[u8]) -> Result<(Self, Extras), FrameError> {
+        decode(frame).map(|(answer, extras, _)| (answer, extras))
     }
 }
 
@@ -114,7 +124,7 @@ fn seal(mut frame: Vec<u8>, length: usize) -> Vec<u8> {
     frame
 }
 
-fn decode<T: DeserializeOwned, E: DeserializeOwned>(frame: &[u8]) -> Result<(T, ById<E>, &[u8]), FrameError> {
+fn decode<T: DeserializeOwned, E: DeserializeOwned + Default>(frame: &[u8]) -> Result<(T, E, &[u8]), FrameError> {
     let rest = match frame {
         [rest @ .., MAGIC, VERSION] => rest,
         [.., MAGIC, other] => return Err(FrameError::Version(*other)),
@@ -165,7 +175,7 @@ mod tests {
 
         let steps = vec![(7, Steps { reports_id: true, ..Steps::default() })];
         let frame = Answer::default().encode_in_full(Some(&EncodedSettings::new(&FilterSettings::default())), &steps);
-        assert_eq!(Answer::decode_in_full(&frame).map(|(_, steps)| steps), Ok(steps));
+        assert_eq!(Answer::decode_in_full(&frame).map(|(_, extras)| extras.steps), Ok(steps));
     }
 
     proptest! {

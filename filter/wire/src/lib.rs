@@ -47,7 +47,7 @@
 //!
 //! postcard writes no field names, so any change to a message needs a new version. `tests/golden.rs` has the bytes of
 //! every message, and fails until the version is raised. What is new goes after the message instead, as [`Finding`]s
-//! and [`Steps`], and counts towards its length.
+//! and [`Extras`], and counts towards its length.
 
 mod answer;
 pub mod bill;
@@ -56,16 +56,19 @@ mod errors;
 mod events;
 mod extras;
 mod frame;
+mod host_fields;
 mod limits;
 pub mod multipart;
 mod opening;
+pub mod pairing;
 mod response;
 mod tail;
 
 pub use answer::{Annotations, Answer, Edit, FilterSettings, Refusal, Route, Verdict};
 pub use call::{Ask, Call, CallKind, End, Fallback, Head, Heartbeat, Phase, Report};
-pub use extras::{Finding, Steps};
+pub use extras::{Extras, Finding, Steps};
 pub use frame::{ById, EncodedSettings, FrameError, VERSION};
+pub use host_fields::HostFields;
 pub use limits::*;
 pub use response::ResponseTracker;
 pub use tail::{Tail, Usage};

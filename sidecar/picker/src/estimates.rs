@@ -6,6 +6,7 @@ use crate::{
     clock::Moment,
     speed::SpeedFit,
     stats::{Mean, Ratio},
+    transfer::TransferCost,
     units::{Bytes, Millis, Tokens},
 };
 
@@ -24,8 +25,11 @@ pub(crate) struct PoolEstimates {
     pub hit_ratio: Ratio<256>,
     /// How long a prefix lies idle before it is used again.
     pub reuse_gap: Ratio<256>,
+    /// The share of a stored response that the next turn finds cached. Templates may drop or reword a response.
+    pub response_reuse: Ratio<32>,
     /// What it takes to restore a prefix from the CPU, and from disk, as a share of computing it.
     pub restore_prices: [Mean<16>; 2],
+    pub transfer: TransferCost,
     pub prompt_limit: PromptLimit,
     /// Of all requests so far.
     pub outcomes: Outcomes,
@@ -47,7 +51,9 @@ impl Default for PoolEstimates {
             output_tokens: Mean::assuming(256.0),
             hit_ratio: Ratio::default(),
             reuse_gap: Ratio::default(),
+            response_reuse: Ratio::default(),
             restore_prices: [0.25, 0.75].map(Mean::assuming),
+            transfer: TransferCost::default(),
             prompt_limit: PromptLimit::default(),
             outcomes: Outcomes::default(),
             rounds: 0.0,

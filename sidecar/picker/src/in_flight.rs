@@ -3,9 +3,10 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    Ending, Outcome, Prompt,
+    Ending, Outcome, Prompt, Usage,
     clock::Moment,
-    endpoint::{Admission, EndpointState, Failure, FirstToken, Placement, Stage, Timing},
+    disaggregation::Part,
+    endpoint::{Admission, EndpointId, EndpointState, Failure, FirstToken, Placement, Stage, Timing},
     estimates::PoolEstimates,
     pool::Pool,
     queue::FlowId,
@@ -48,11 +49,16 @@ pub(crate) struct InFlight {
     pub sent: Moment,
     /// See [`RequestDetails::background`](crate::RequestDetails::background).
     pub background: bool,
+    pub part: Part,
+    /// How much of its time went by before it was the turn of this endpoint.
+    pub handed_over: Millis,
     answered: bool,
     /// How long the first token took, if the response is streamed.
     first_token: Option<Millis>,
     /// None while the address is not one of the pool's.
     placement: Option<Placement>,
+    /// Where a prefill was placed. It may be judged after it was released.
+    prefiller: Option<EndpointId>,
 }
 
 impl InFlight {
@@ -67,9 +73,12 @@ impl InFlight {
             size,
             sent: now,
             background: false,
+            part: Part::Whole,
+            handed_over: Millis::ZERO,
             answered: false,
             first_token: None,
             placement: None,
+            prefiller: None,
         }
     }
 
@@ -91,14 +100,18 @@ impl InFlight {
 
     /// The request's endpoint, unless that has been replaced or forgotten.
     pub fn endpoint<'a>(&self, pool: &'a mut Pool) -> Option<(&'a mut EndpointState, &'a mut PoolEstimates)> {
-        pool.by_id(self.placement.as_ref()?.endpoint())
+        pool.by_id(self.placement.as_ref().map(Placement::endpoint).or(self.prefiller)?)
     }
 
     /// Adds the request to the endpoint at its address, if it is on none yet.
     pub fn place(&mut self, pool: &mut Pool, now: Moment) {
         let is_oversized = matches!(self.source, Source::Picked { kind: Kind::Oversized, .. });
         let needs_prefill = self.is_inference() && !is_oversized && !self.answered;
-        let stage = if needs_prefill { Stage::Prefill { streamed: self.is_streamed() } } else { Stage::NoPrefill };
+        let stage = match self.part {
+            _ if !needs_prefill => Stage::NoPrefill,
+            Part::Decode => Stage::Transfer,
+            Part::Whole | Part::Prefill => Stage::Prefill { streamed: self.is_streamed() },
+        };
         let Some(position) = pool.position_of(self.address, self.rank).filter(|_| self.placement.is_none()) else {
             return;
         };
@@ -106,6 +119,7 @@ impl InFlight {
         let admission = Admission { prompt: self.prompt.clone(), size: self.size, stage, found, session: self.session };
         self.placement =
             pool.with_estimates(position).map(|(endpoint, estimates)| endpoint.admit(admission, estimates, now));
+        self.prefiller = self.placement.as_ref().filter(|_| self.part == Part::Prefill).map(Placement::endpoint);
     }
 
     /// Takes the request off its endpoint. Its prompt stays in the index only if it was `computed`.
@@ -115,16 +129,47 @@ impl InFlight {
         }
     }
 
+    pub fn expected_time_to_first_token(&self) -> Millis {
+        self.placement.as_ref().map_or(Millis::ZERO, Placement::time_to_first_token)
+    }
+
+    /// Puts the request's transfer in line on the links of its own endpoint and of that of its `prefill`.
+    pub fn queue_transfer(&mut self, prefill: &Self, pool: &mut Pool, now: Moment) {
+        let start = now + self.handed_over;
+        let wait = prefill.endpoint(pool).map_or(Millis::ZERO, |(prefiller, _)| prefiller.link_wait(start));
+        let (Some((decoder, estimates)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
+        let wait = wait.max(decoder.link_wait(start));
+        let end = start + wait + placement.queue_transfer(wait, estimates.transfer.per_token(now));
+        estimates.transfer.note_try(now);
+        decoder.occupy_link(end);
+        prefill.endpoint(pool).into_iter().for_each(|(prefiller, _)| prefiller.occupy_link(end));
+    }
+
+    /// The request's prefiller has done its part.
+    pub fn expect_transfer(&mut self, pool: &mut Pool, now: Moment) {
+        let streamed = self.is_streamed();
+        if let (Some((endpoint, estimates)), Some(placement), false) =
+            (self.endpoint(pool), &mut self.placement, self.answered)
+        {
+            endpoint.expect_transfer(placement, streamed, estimates, now);
+        }
+    }
+
     /// The response has brought its first token.
     pub fn answer(&mut self, pool: &mut Pool, after: Option<Duration>, now: Moment) {
         if std::mem::replace(&mut self.answered, true) {
             return;
         }
-        self.first_token = after.filter(|_| self.is_streamed()).map(Millis::from);
+        self.first_token = after.filter(|_| self.is_streamed()).map(|after| self.own_time(after));
         let (Some((endpoint, estimates)), Some(placement)) = (self.endpoint(pool), &mut self.placement) else { return };
-        let when =
-            self.first_token.map_or(FirstToken::By(now), |after| FirstToken::At(now.min(self.sent + after), after));
+        let when = self
+            .first_token
+            .map_or(FirstToken::By(now), |after| FirstToken::At(now.min(self.sent + self.handed_over + after), after));
         endpoint.first_token(placement, when, estimates);
+    }
+
+    fn own_time(&self, since_sent: Duration) -> Millis {
+        (Millis::from(since_sent) - self.handed_over).max(Millis::ZERO)
     }
 
     /// Whether the request already counts as a failure, for lack of an answer.
@@ -157,7 +202,7 @@ impl InFlight {
                     }
                     _ => Millis(2.0 * estimates.duration.known()?),
                 };
-                (now.ms_since(self.sent) > usual.max(MIN_PATIENCE)).then_some(Failure::Silence)
+                (now.ms_since(self.sent + self.handed_over) > usual.max(MIN_PATIENCE)).then_some(Failure::Silence)
             }
             Ending::Served | Ending::ModelNotFound => None,
         }
@@ -186,17 +231,23 @@ impl InFlight {
             return;
         }
         estimates.prompt_limit.note_served(self.prompt.bytes().into());
-        let hit_was_foreseen = endpoint.learn_usage(placement, outcome.usage, estimates);
+        // A decoder reports its prefiller's hit.
+        let cached_tokens = outcome.usage.cached_tokens.filter(|_| self.part != Part::Decode);
+        let hit_was_foreseen = endpoint.learn_usage(placement, Usage { cached_tokens, ..outcome.usage }, estimates);
+        // A prefill alone is not like the other requests of a family that decodes.
+        let is_typical = self.part != Part::Prefill || !endpoint.role().decodes();
         let output = self.output_tokens(outcome).map(|tokens| tokens.min(MAX_OUTPUT_TOKENS));
         if let (Source::Picked { kind: Kind::Inference, .. }, Some(whole)) =
-            (&self.source, outcome.duration.map(Millis::from))
+            (&self.source, outcome.duration.map(|duration| self.own_time(duration)))
         {
             let timing = Timing { first_token: self.first_token, whole, output: output.map(Into::into) };
             endpoint.learn_timing(placement, timing, hit_was_foreseen, estimates, now);
-            estimates.duration.add(whole.0, 1.0);
-            estimates.time_to_answer[usize::from(self.is_streamed())].add(self.first_token.unwrap_or(whole).0, 1.0);
+            if is_typical {
+                estimates.duration.add(whole.0, 1.0);
+                estimates.time_to_answer[usize::from(self.is_streamed())].add(self.first_token.unwrap_or(whole).0, 1.0);
+            }
         }
-        if let Some(tokens) = output {
+        if let Some(tokens) = output.filter(|_| is_typical) {
             estimates.output_tokens.add(tokens.into(), 1.0);
         }
     }

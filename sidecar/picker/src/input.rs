@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Adopted, Event, Metrics, Outcome, Prompt, Request, RequestId, kv::News};
+use crate::{Adopted, Disaggregation, Event, Generation, Metrics, Outcome, Prompt, Request, RequestId, Role, kv::News};
 
 /// The last parts of the paths on which a `POST` runs no prompt.
 const AUXILIARY_ROUTES: [&str; 16] = [
@@ -71,6 +71,16 @@ pub enum Input {
     },
     /// The models that exist even while no endpoint lists them.
     NamedModels(Vec<Arc<str>>),
+    /// From now on requests may get a prefiller.
+    Disaggregate(Disaggregation),
+    /// Every address that is not of the default role. Send this before the pool that has them.
+    Roles(Vec<(SocketAddr, Role)>),
+    /// The call to the request's prefiller has ended.
+    Prefilled {
+        id: RequestId,
+        outcome: Outcome,
+        status: Option<u16>,
+    },
 }
 
 impl From<Event> for Input {
@@ -94,6 +104,7 @@ pub struct RequestDetails {
     pub rank: Option<u16>,
     /// A hash of the client's own session id, which leaves no place for a tag.
     pub session: Option<u64>,
+    pub generation: Generation,
 }
 
 /// The model that takes a request if its own has no sound endpoint, or once it has waited `after` so long.

@@ -7,6 +7,7 @@
 mod catalog;
 mod clock;
 mod config;
+mod disaggregation;
 mod effect;
 mod endpoint;
 mod engine;
@@ -31,15 +32,17 @@ mod size;
 mod snapshot;
 mod speed;
 mod stats;
+mod transfer;
 mod units;
 mod view;
 
 pub use config::*;
+pub use disaggregation::{Disaggregation, Generation, Handover, RemotePrefill, Role};
 pub use effect::*;
 pub use event::*;
 pub use input::{Fallback, Input, RequestDetails, Vitals};
 pub use lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
-pub use output::{Directions, Output};
+pub use output::{Directions, Output, Prefiller};
 pub use picker::Picker;
 pub use policy::{Policy, Term, UnknownPolicy};
 pub use prompt::Prompt;

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Effect, Fallback, RequestId, kv::Tagging};
+use crate::{Candidate, Effect, Fallback, RequestId, kv::Tagging};
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -31,6 +31,11 @@ pub enum Output {
         id: RequestId,
         directions: Directions,
     },
+    /// Another endpoint is to compute the request's prompt. This comes before its route.
+    Prefiller {
+        id: RequestId,
+        prefiller: Prefiller,
+    },
     /// The request is for its fallback from now on. This comes before its verdict.
     FellBack {
         id: RequestId,
@@ -52,4 +57,15 @@ pub struct Directions {
     pub rank: Option<u16>,
     /// Where to put its [`Tag`](crate::kv::Tag).
     pub tagging: Option<Tagging>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Prefiller {
+    pub candidate: Candidate,
+    /// What the call to it must carry, and how many ranks it has.
+    pub directions: Directions,
+    pub ranks: u16,
+    /// How long that call should take.
+    pub expected: Duration,
 }

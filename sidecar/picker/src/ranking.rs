@@ -6,7 +6,7 @@ use crate::{
     Candidate, Policy,
     endpoint::Match,
     in_flight::Kind,
-    policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, room::Obstacle},
+    policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, pairing::Offer, room::Obstacle},
 };
 
 /// Endpoints are ranked by tier first, and by cost only within a tier.
@@ -84,6 +84,23 @@ pub(crate) enum Choice {
     Wait(Prospect),
 }
 
+impl Choice {
+    pub fn prospect(self) -> Option<Prospect> {
+        match self {
+            Self::Go(prospect) | Self::Wait(prospect) => Some(prospect),
+            Self::NoEndpoints | Self::Asleep => None,
+        }
+    }
+}
+
+/// A ranking for a whole request, and one for each part.
+#[derive(Debug, Default)]
+pub(crate) struct Rankings {
+    pub whole: Ranking,
+    pub prefill: Ranking,
+    pub decode: Ranking,
+}
+
 /// The scores for the last context. Its buffers are reused, so that a look allocates nothing.
 #[derive(Debug, Default)]
 pub(crate) struct Ranking {
@@ -97,15 +114,8 @@ pub(crate) struct Ranking {
 
 impl Ranking {
     pub fn choose(&mut self, policy: Policy, context: &ScoringContext) -> Choice {
-        let (request, search) = (context.request, context.pool.search(&context.request.prompt));
-        context.pool.eligible(
-            request,
-            context.failed,
-            context.may_probe(),
-            context.rank,
-            context.now,
-            &mut self.eligible,
-        );
+        let search = context.pool.search(&context.request.prompt);
+        context.pool.eligible(context.wanted(), context.now, &mut self.eligible);
         self.known.clear();
         self.prospects.clear();
         for &position in &self.eligible {
@@ -129,6 +139,14 @@ impl Ranking {
                 Obstacle::Busy | Obstacle::None => Choice::Go(best.prospect),
             },
         }
+    }
+
+    pub fn offer<'a>(&self, context: &'a ScoringContext<'a>, prospect: Prospect) -> Offer<'a> {
+        let costs = match &self.rule {
+            Some(Rule::Delay(delay)) => delay.assess(context, &prospect).0.into(),
+            _ => Vec::new(),
+        };
+        Offer { context, prospect, costs }
     }
 
     /// The best `count` servers, with their reasons. A retry keeps the rank of the first, so the others have that rank too.

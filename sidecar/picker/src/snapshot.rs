@@ -65,17 +65,23 @@ impl PoolSnapshot {
         all.into_iter().map(|(name, base)| (name.clone(), base.clone())).collect()
     }
 
+    /// The endpoints that prefill for others and are not ejected, each with the models that it lists.
+    pub fn prefillers(&self) -> impl Iterator<Item = (SocketAddr, impl Iterator<Item = &Arc<str>>)> {
+        let is_usable = |member: &&Member| member.details.role.prefills_for_others() && member.view.ejected.is_none();
+        self.members.iter().filter(is_usable).map(|member| (member.view.address, member.models.names()))
+    }
+
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.
     pub fn model_map(&self) -> Vec<(Arc<str>, Vec<SocketAddr>)> {
         if !self.routes_by_model {
             return Vec::new();
         }
         let mut listing = BTreeMap::<_, Vec<_>>::new();
-        for member in &self.members {
+        let decoders = || self.members.iter().filter(|member| member.details.role.decodes());
+        for member in decoders() {
             member.models.names().for_each(|name| listing.entry(name).or_default().push(member));
         }
-        let silent: Vec<_> =
-            self.members.iter().filter(|member| member.models.may_serve_anything(self.mixed)).collect();
+        let silent: Vec<_> = decoders().filter(|member| member.models.may_serve_anything(self.mixed)).collect();
         let entry = |(name, listing): (&Arc<str>, Vec<&Member>)| {
             let serving = listing.iter().chain(&silent).filter(|member| !member.models.denies(name));
             let mut addresses: Vec<_> = serving.map(|member| member.view.address).collect();
@@ -119,9 +125,10 @@ fn joined(ranks: Vec<Member>) -> Member {
         (EndpointView { metrics: rank.metrics.as_deref().cloned(), ..rank.view.clone() }, rank.details.cache.clone())
     };
     let (saturation, ranks) = (mean(details().map(|details| details.saturation)), ranks.iter().map(own).collect());
+    let queued_prefill = details().map(|details| details.queued_prefill).max().unwrap_or_default();
     Member {
         view,
-        details: EndpointDetails { saturation, cache, ranks, ..first.details },
+        details: EndpointDetails { queued_prefill, saturation, cache, ranks, ..first.details },
         metrics: metrics.map(Arc::new),
         models: first.models,
     }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Candidate, Metrics, Refusal};
+use crate::{Candidate, Metrics, Refusal, Role};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EndpointView {
@@ -37,6 +37,9 @@ pub struct EndpointDetails {
     /// Those of its models that are not adapters.
     pub base_models: Vec<Arc<str>>,
     pub cache: CacheView,
+    pub role: Role,
+    /// How long the prefills that it has been sent will still take.
+    pub queued_prefill: Duration,
     /// Each data-parallel engine, in order, if there are several.
     pub ranks: Vec<(EndpointView, CacheView)>,
 }

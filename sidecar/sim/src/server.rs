@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
+use usher_picker::Role;
+
 use crate::engine::{Engine, Hardware, Limits};
+
+/// Of Llama 3.1 8B, at 16 bits.
+const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
 
 /// The default is the reference engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,6 +23,9 @@ pub struct Server {
     /// Whether a stream begins before its prefill.
     pub opens_early: bool,
     pub page: Page,
+    pub role: Role,
+    /// How many gigabytes of KV cache it sends or receives in a second.
+    pub link_speed: f64,
 }
 
 impl Default for Server {
@@ -29,13 +37,30 @@ impl Default for Server {
 impl From<Hardware> for Server {
     fn from(hardware: Hardware) -> Self {
         let (limits, page) = Default::default();
-        Self { hardware, limits, ranks: 1, delay: Duration::ZERO, opens_early: false, page }
+        Self {
+            hardware,
+            limits,
+            ranks: 1,
+            delay: Duration::ZERO,
+            opens_early: false,
+            page,
+            role: Role::default(),
+            link_speed: 12.0,
+        }
     }
 }
 
 impl Server {
+    /// What a transfer takes beside its time on the link.
+    pub const TRANSFER_DELAY: Duration = Duration::from_millis(25);
+
     pub fn engines(&self) -> impl Iterator<Item = Engine> {
         (0..self.ranks.max(1)).map(|_| Engine::with_limits(self.hardware, self.limits))
+    }
+
+    /// How long the cache of so many tokens takes on its link.
+    pub fn time_on_link(&self, tokens: u32) -> Duration {
+        Duration::from_secs_f64(f64::from(tokens) * KV_BYTES_PER_TOKEN / (self.link_speed * 1e9))
     }
 
     /// The rank that vLLM would give a request to, from each rank's waiting and running requests.

@@ -65,6 +65,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()> {
     let setup = Setup {
         retry_failed: options.retry_failed,
+        headers_only: options.headers_only,
         model_server_tls_name: options.model_server_tls_name.clone(),
         model_server_ca_file: tls::authorities(options.model_server_ca_file.as_deref(), "--model-server-ca-file")?,
     };

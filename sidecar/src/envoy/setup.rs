@@ -11,6 +11,7 @@ use crate::base::client::Trust;
 #[serde(default)]
 pub struct Setup {
     pub retry_failed: bool,
+    pub headers_only: bool,
     pub(super) model_server_tls_name: Option<String>,
     pub(super) model_server_ca_file: Option<PathBuf>,
 }

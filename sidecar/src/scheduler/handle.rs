@@ -18,12 +18,13 @@ use usher_picker::{
 use usher_wire::{EncodedSettings, Fallback, Head};
 
 use super::{
+    arrival::Arrival,
     inflate::Compression,
     model_list,
     notice::Notice,
     observer::Observer,
     reader::Rules,
-    request::{Arrival, Decision, Finish, RequestState},
+    request::{Decision, Finish, RequestState},
     settings,
     state::{Later, State, Wakers},
     stored::StoredResponse,
@@ -76,8 +77,10 @@ impl Scheduler {
             body.len() + model_list.as_deref().map_or(0, str::len)
         };
         offload::if_large(work, move || {
-            let mut arrival = Arrival { annotate, ..rules.read(head, &body, body_bytes, arrived) };
-            arrival.route.reply = model_list.as_deref().map(String::from);
+            let mut arrival = rules.read(head, &body, body_bytes, arrived);
+            if let Some(draft) = &mut arrival.draft {
+                (draft.annotate, draft.route.reply) = (annotate, model_list.as_deref().map(String::from));
+            }
             arrival
         })
         .await
@@ -96,6 +99,11 @@ impl Scheduler {
     /// Envoy has sent the request to this endpoint.
     pub fn locate(&self, id: RequestId, address: SocketAddr, now: Instant) {
         self.update(|state| state.locate(id, address, now));
+    }
+
+    /// The call to the request's prefiller has ended.
+    pub fn prefilled(&self, id: RequestId, finish: Finish, now: Instant) {
+        self.update(|state| state.prefilled(id, finish, now));
     }
 
     pub fn first_byte(&self, id: RequestId, after: Duration, now: Instant) {

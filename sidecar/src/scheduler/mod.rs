@@ -1,6 +1,7 @@
 //! The picker with a clock and a lock around it. Every front end, the scrapers and other replicas meet it here.
 
 mod annotations;
+mod arrival;
 mod directions;
 mod handle;
 mod inflate;
@@ -8,6 +9,7 @@ mod model_field;
 mod model_list;
 mod notice;
 mod observer;
+mod pairing;
 mod reader;
 mod reason;
 mod request;
@@ -16,9 +18,11 @@ mod state;
 mod stored;
 
 pub use self::{
+    arrival::Arrival,
     handle::Scheduler,
     observer::Observer,
+    pairing::{Connector, Pairing, Protocol},
     reason::why_first,
-    request::{Arrival, Decision, Finish, RequestState},
+    request::{Decision, Finish, Prefill, RequestState},
     stored::StoredResponse,
 };

@@ -18,6 +18,8 @@ pub trait Observer: Send + Sync {
     fn assigned(&self, _id: RequestId, _tracked: &RequestState) {}
     /// The request did not follow its pick, and is on no known endpoint.
     fn unassigned(&self, _id: RequestId) {}
+    /// The prefill that another endpoint did for the request has ended.
+    fn prefilled(&self, _id: RequestId, _tracked: &RequestState) {}
     fn first_byte(&self, _id: RequestId, _tracked: &RequestState) {}
     /// An endpoint has stored a response, or more is known of it.
     fn stored(&self, _response: &StoredResponse) {}

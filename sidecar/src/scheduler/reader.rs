@@ -4,12 +4,14 @@ use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use percent_encoding::percent_decode_str;
 use usher_picker::intake::{Inspected, Intake, ModelRule, RANK_HEADER, Raw, SESSION_HEADER, Setting};
-use usher_wire::{HEADER_BYTES, Head, Route, multipart};
+use usher_wire::{Edit, HEADER_BYTES, Head, HostFields, multipart};
 
 use super::{
+    arrival::{Arrival, Draft},
     inflate::Compression,
     model_field::ModelField,
-    request::{Arrival, RequestState},
+    pairing::Pairing,
+    request::RequestState,
 };
 
 /// All that bears on the reading of a request, beside the request.
@@ -22,6 +24,7 @@ pub struct Rules {
     pub retries_failures: bool,
     /// Whether an engine has been seen that takes its tags in the body.
     pub tags_bodies: bool,
+    pub pairing: Option<Arc<Pairing>>,
 }
 
 impl Rules {
@@ -47,10 +50,18 @@ impl Rules {
         let Inspected { prepared, details, model_span, outline, storage, .. } =
             self.intake.inspect(raw, setting, fastrand::u64(..));
 
-        let opening =
+        let mut draft = Draft { pairing: self.pairing.clone(), ..Draft::default() };
+        draft.route.read_usage = prepared.expects_usage;
+        let blanks = if self.pairing.is_some() { HostFields::of(plain).blanks() } else { Some(String::new()) };
+        if let Some(json) = inflated.as_ref().filter(|_| self.pairing.is_some()) {
+            // Members can be appended only to plain text.
+            draft.route.edit = Some(Edit { start: 0, end: body.len(), text: json.clone() });
+            draft.steps.remove_header("content-encoding");
+        }
+        draft.opening =
             body.iter().position(|byte| !byte.is_ascii_whitespace()).filter(|&at| self.tags_bodies && body[at] == b'{');
         let may_be_renamed = prepared.request.model != prepared.asked_model || details.fallback.is_some();
-        let model_field = match (model_span, inflated) {
+        draft.model_field = match (model_span, inflated) {
             _ if !may_be_renamed => None,
             (Some(span), Some(json)) => Some(ModelField::Inflated { json: json.into(), span, body_bytes: body.len() }),
             (Some(span), None) => Some(ModelField::Json(span)),
@@ -67,7 +78,10 @@ impl Rules {
             storage,
             ..RequestState::new(prepared.request, arrived)
         };
-        let route = Route { read_usage: prepared.expects_usage, ..Route::default() };
-        Arrival { tracked, route, details, model_field, opening, annotate: false }
+        let draft = blanks.map(|blanks| {
+            draft.steps.members = blanks;
+            draft
+        });
+        Arrival { tracked, details, draft }
     }
 }

@@ -7,34 +7,11 @@ use std::{
 };
 
 use usher_picker::{
-    Outcome, Pick, RefusalReason, Request, RequestDetails,
+    Candidate, Outcome, Pick, RefusalReason, Request,
     intake::{ResponseKey, Storage},
     prompt::Outline,
 };
-use usher_wire::{Fallback, Route, Steps, Verdict};
-
-use super::model_field::ModelField;
-
-/// A request that is ready for the picker.
-#[derive(Debug)]
-pub struct Arrival {
-    pub tracked: RequestState,
-    /// The request's verdict if it is routed, but for the destinations.
-    pub(super) route: Route,
-    pub details: RequestDetails,
-    /// Known if the model may have to be renamed.
-    pub(super) model_field: Option<ModelField>,
-    /// Where its JSON object opens, if a tag may have to be put there.
-    pub(super) opening: Option<usize>,
-    pub(super) annotate: bool,
-}
-
-impl Arrival {
-    /// Whether the verdict may change the request's body.
-    pub fn may_be_edited(&self) -> bool {
-        self.model_field.is_some() || self.opening.is_some()
-    }
-}
+use usher_wire::{Fallback, Steps, Verdict};
 
 /// What a front end is told of a request.
 #[derive(Clone, Debug)]
@@ -77,6 +54,17 @@ pub struct RequestState {
     pub rank: Option<u16>,
     /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
+    pub prefill: Option<Box<Prefill>>,
+}
+
+/// A prefill on another endpoint than the request's own.
+#[derive(Clone, Debug)]
+pub struct Prefill {
+    pub on: Candidate,
+    pub rank: Option<u16>,
+    /// Whether the filter makes the call, and so reports its end.
+    pub is_reported: bool,
+    pub outcome: Option<Outcome>,
 }
 
 impl RequestState {
@@ -98,6 +86,7 @@ impl RequestState {
             endpoint: None,
             rank: None,
             first_byte: None,
+            prefill: None,
         }
     }
 

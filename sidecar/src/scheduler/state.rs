@@ -9,18 +9,17 @@ use std::{
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
 use usher_picker::{
-    Adopted, Directions, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, RANKED, Refusal, Request,
-    RequestId, intake::ResponseKey,
+    Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, Refusal, Request, RequestId,
+    intake::ResponseKey,
 };
-use usher_wire::{Fallback, Route, Steps, Verdict};
+use usher_wire::{Fallback, HostFields, Verdict};
 
 use super::{
-    annotations, directions,
-    model_field::ModelField,
+    arrival::{Arrival, Draft},
     notice::Notice,
     observer::Observer,
-    request::{Arrival, Decision, Finish, RequestState},
-    stored::{self, StoredResponse, StoredResponses},
+    request::{Decision, Finish, RequestState},
+    stored::{StoredResponse, StoredResponses},
 };
 
 const BYTES_PER_TOKEN: u32 = 4;
@@ -47,6 +46,8 @@ pub struct State {
     undecided: HashMap<RequestId, Undecided>,
     /// The verdict on the request that is arriving, if it gets one at once.
     at_once: Option<Decision>,
+    /// The requests that went without the prefiller that the picker gave them.
+    unused_prefills: Vec<RequestId>,
     stored: StoredResponses,
     notices: Vec<Notice>,
     /// Threads read the clock before they get the lock, and the picker's time must not run backwards.
@@ -55,11 +56,7 @@ pub struct State {
 }
 
 struct Undecided {
-    route: Route,
-    model_field: Option<ModelField>,
-    opening: Option<usize>,
-    directions: Directions,
-    annotate: bool,
+    draft: Draft,
     later: Option<Later>,
 }
 
@@ -72,6 +69,7 @@ impl State {
             requests: HashMap::default(),
             undecided: HashMap::default(),
             at_once: None,
+            unused_prefills: Vec::new(),
             stored: StoredResponses::default(),
             notices: Vec::new(),
             now: Instant::now(),
@@ -92,14 +90,16 @@ impl State {
     }
 
     pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
-        let Arrival { mut tracked, route, details, model_field, opening, annotate } = arrival;
+        let Arrival { mut tracked, details, draft } = arrival;
         self.find_stored(&mut tracked);
         let (request, started) = (tracked.request.clone(), Instant::now());
         self.requests.insert(id, tracked.into());
-        self.undecided.insert(
-            id,
-            Undecided { route, model_field, opening, directions: Directions::default(), annotate, later: None },
-        );
+        let Some(draft) = draft else {
+            let refusal = HostFields::refusal();
+            self.close(id, &Finish { status: Some(refusal.status), ..Finish::default() });
+            return Verdict::Refuse(refusal).into();
+        };
+        self.undecided.insert(id, Undecided { draft, later: None });
         self.tell(Input::Arrive { id, request, details }, now);
         let took = started.elapsed();
         self.observe(|observer| observer.decided(took));
@@ -136,15 +136,32 @@ impl State {
         self.tell(event, now);
     }
 
+    pub fn prefilled(&mut self, id: RequestId, Finish { outcome, status, .. }: Finish, now: Instant) {
+        self.end_prefill(id, outcome);
+        self.tell(Input::Prefilled { id, outcome, status }, now);
+    }
+
+    fn end_prefill(&mut self, id: RequestId, outcome: Outcome) {
+        let is_open =
+            |tracked: &&mut Arc<RequestState>| tracked.prefill.as_ref().is_some_and(|it| it.outcome.is_none());
+        let Some(tracked) = self.requests.get_mut(&id).filter(is_open) else { return };
+        Arc::make_mut(tracked).prefill.iter_mut().for_each(|prefill| prefill.outcome = Some(outcome));
+        self.observers.iter().for_each(|observer| observer.prefilled(id, tracked));
+    }
+
     pub fn first_byte(&mut self, id: RequestId, after: Duration, now: Instant) {
         let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.first_byte.is_none()) else { return };
         Arc::make_mut(tracked).first_byte = Some(after);
         self.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
+        if tracked.prefill.as_ref().is_some_and(|prefill| !prefill.is_reported) {
+            self.end_prefill(id, Outcome { ending: Ending::Served, ..Outcome::default() });
+        }
         self.tell(Event::FirstByte { id, after: Some(after) }, now);
     }
 
     pub fn end(&mut self, id: RequestId, finish: Finish, now: Instant) {
         self.undecided.remove(&id);
+        self.end_prefill(id, Outcome::default());
         let Some(tracked) = self.close(id, &finish) else { return };
         if finish.outcome.ending == Ending::Served || tracked.stored_as.is_some() {
             self.note_stored(&tracked, finish.outcome.usage.output_tokens.unwrap_or(0));
@@ -195,6 +212,9 @@ impl State {
         self.now = self.now.max(now);
         let outputs: Vec<_> = self.picker.process(input.into(), self.now).collect();
         outputs.into_iter().for_each(|output| self.apply(output));
+        while let Some(id) = self.unused_prefills.pop() {
+            self.prefilled(id, Finish::default(), now);
+        }
         if let Some(deadline) = self.picker.next_deadline()
             && self.alarm.is_none_or(|alarm| deadline < alarm)
         {
@@ -215,48 +235,36 @@ impl State {
             Output::Effect(Effect::RefreshModels) => self.wakers.model_refresh.send_replace(()),
             Output::Effect(Effect::ModelMapChanged) => self.wakers.settings.notify_one(),
             Output::Directions { id, directions } => {
-                self.undecided.entry(id).and_modify(|undecided| undecided.directions = directions);
+                self.undecided.entry(id).and_modify(|undecided| undecided.draft.directions = directions);
+            }
+            Output::Prefiller { id, prefiller } => {
+                self.undecided.entry(id).and_modify(|undecided| undecided.draft.prefiller = Some(prefiller));
             }
             Output::FellBack { id, to } => {
                 if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {
                     (request.model, request.prompt) = (Some(to.model), to.prompt);
                 }
             }
-            change => self.notices.push(Notice::Change(change)),
+            change => {
+                // The filters are told which prefillers are sound.
+                self.wakers.settings.notify_one();
+                self.notices.push(Notice::Change(change));
+            }
         }
     }
 
     fn route(&mut self, id: RequestId, pick: Pick) {
-        let Some(Undecided { mut route, model_field, opening, mut directions, annotate, later }) =
-            self.undecided.remove(&id)
+        let Some((Undecided { draft, later }, tracked)) = self.undecided.remove(&id).zip(self.requests.get_mut(&id))
         else {
             return;
         };
-        let Some((tracked, best)) = self.requests.get_mut(&id).zip(pick.candidates.first()) else { return };
-        let ranked = pick.candidates.iter().take(RANKED);
-        route.destinations = usher_wire::destinations(ranked.map(|candidate| candidate.address));
-        let mut steps = Steps::default();
-        (steps.reports_id, steps.streams) = (tracked.storage.creates, tracked.request.streamed);
-        if tracked.searches {
-            let first: Vec<_> = pick.candidates.iter().map(|candidate| candidate.address).collect();
-            stored::search(&first, self.picker.addresses(), &mut route, &mut steps);
-        }
-        let renamed = tracked.request.model.as_ref().filter(|_| tracked.request.model != tracked.asked_model);
-        if let Some((field, model)) = model_field.zip(renamed) {
-            field.rename(model, &mut route, &mut steps);
-        }
-        // The endpoints that a search goes on to may have fewer ranks.
-        directions.rank.take_if(|_| tracked.searches);
-        directions::follow(directions, &tracked.request.prompt, opening, &mut route, &mut steps);
-        if annotate {
-            annotations::add(tracked, &pick, &mut route, &mut steps);
-        }
-        let request = Arc::make_mut(tracked);
-        request.rank = request.rank.or(directions.rank);
-        (request.endpoint, request.pick) = (Some(best.address), Some(pick));
+        let was_paired = draft.prefiller.is_some();
+        let decision = draft.complete(Arc::make_mut(tracked), pick, self.picker.addresses());
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
-        self.deliver(Decision { verdict: Verdict::Route(route), steps }, later);
+        let lacks_prefiller = was_paired && tracked.prefill.is_none();
+        self.unused_prefills.extend(lacks_prefiller.then_some(id));
+        self.deliver(decision, later);
     }
 
     fn refuse(&mut self, id: RequestId, Refusal { reason, retry_after }: Refusal) {

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use serde::{Serialize, Serializer};
 use usher_picker::{Policy, QueueLimits, intake::Trusted};
 
+use super::disaggregation;
 use crate::{
     base::flags,
     frontend::extproc,
@@ -65,6 +66,9 @@ pub struct Options {
     #[command(flatten)]
     #[serde(flatten)]
     pub routing: Routing,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub pairs: disaggregation::Args,
     #[command(flatten)]
     pub scrape: scrape::Args,
     #[command(flatten)]

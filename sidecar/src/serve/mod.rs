@@ -4,6 +4,7 @@ mod args;
 mod ceilings;
 mod config;
 mod config_file;
+mod disaggregation;
 mod envoy_ready;
 mod pool;
 mod pools;

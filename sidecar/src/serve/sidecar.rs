@@ -78,7 +78,10 @@ impl Sidecar {
         let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         let setup = dir.as_ref().and_then(Setup::read);
         let envoy_tls = setup.as_ref().map(Setup::model_server_trust);
-        let flags = Flags { source: source.clone(), scrape: options.scrape.clone(), envoy_tls };
+        let has_bodies = setup.as_ref().is_none_or(|setup| !setup.headers_only);
+        options.pairs.check(has_bodies && extproc.is_none_or(|args| args.grpc_port.is_none()))?;
+        let mut flags = Flags { source: source.clone(), scrape: options.scrape.clone(), envoy_tls };
+        flags.source.roles.disaggregates = options.pairs.disaggregation.is_some();
         // The first source alone names the shared stream, so that the config file can gain pools.
         let replicas = Replicas::new(&options.replicas, &config.sources(source, &options.scrape)?.0[0].identity())?;
         let claim = dir.as_ref().map(Dir::claim).transpose()?;
@@ -98,6 +101,7 @@ impl Sidecar {
         let scrapers = scrapers(&scheduler, &telemetry, &pools, &config)?;
 
         let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
+        options.pairs.start(&scheduler, &mut tasks);
         let readiness = Readiness::default();
         let starting = Some(readiness.block("waiting for Envoy to start"));
         let (applied, listing) = watch::channel(Listing::default());

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use usher_harness::{
     Gateway, Process,
     extproc::{Host, Picker},
+    go_picker::GoPicker,
     peers::Peer,
 };
 
@@ -13,7 +14,8 @@ pub const ENVOY: &str = "envoy";
 pub const USHER: &str = "usher";
 pub const EXT_PROC: &str = "usher-ext_proc";
 pub const PEERS: [&str; 2] = ["sglang-router", "smg"];
-pub const ALL: [&str; 6] = [DIRECT, ENVOY, USHER, EXT_PROC, PEERS[0], PEERS[1]];
+pub const GO_PICKER: &str = "go-picker";
+pub const ALL: [&str; 7] = [DIRECT, ENVOY, USHER, EXT_PROC, GO_PICKER, PEERS[0], PEERS[1]];
 
 pub struct Contender {
     pub name: &'static str,
@@ -38,6 +40,11 @@ impl Contender {
             EXT_PROC => {
                 let list = pods.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
                 let picker = Picker::start(["--secure-serving=false", "--endpoints", &list]).await;
+                let proxy = Host::default().start(picker.grpc).await;
+                (proxy.listen, vec![proxy.envoy, picker.process], None)
+            }
+            GO_PICKER => {
+                let picker = GoPicker::start(pods).await;
                 let proxy = Host::default().start(picker.grpc).await;
                 (proxy.listen, vec![proxy.envoy, picker.process], None)
             }

@@ -1,6 +1,7 @@
 //! What each router costs: CPU, latency and memory, in interleaved rounds on one machine.
 //!
 //! Arguments: `rounds=N`, `seconds=N` for each measurement, `routers=A,B`, and `only=cpu,stream,latency,mixed`.
+//! The Go picker takes part if `$GO_PICKER_BIN` names it.
 
 mod backend;
 mod contender;
@@ -10,9 +11,10 @@ mod report;
 use std::{sync::atomic::Ordering, time::Duration};
 
 use futures::future::join_all;
+use usher_harness::{go_picker::GoPicker, isolation, peers::Peer};
 
 use self::{
-    contender::{Contender, DIRECT, ENVOY, PEERS, USHER},
+    contender::{Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, PEERS, USHER},
     load::Load,
     report::{Figures, quantile, target},
 };
@@ -41,8 +43,16 @@ fn is_chosen(list: &str, name: &str) -> bool {
 async fn main() {
     let rounds: usize = argument("rounds").map_or(5, |rounds| rounds.parse().unwrap());
     let time = Duration::from_secs_f64(argument("seconds").map_or(2.0, |seconds| seconds.parse().unwrap()));
-    let names: Vec<_> =
+    let mut names: Vec<_> =
         contender::ALL.into_iter().filter(|&name| name == DIRECT || is_chosen("routers", name)).collect();
+    names.retain(|&name| name != GO_PICKER || GoPicker::path().is_some());
+    if names.contains(&GO_PICKER) && !isolation::is_isolated() {
+        Peer::ALL
+            .into_iter()
+            .filter(|&peer| peer == Peer::EnvoyLeastRequest || names.contains(&peer.name()))
+            .for_each(|peer| drop(peer.install()));
+        return isolation::run_isolated(std::env::args().skip(1));
+    }
     let pods = join_all((0..PODS).map(|_| backend::start())).await;
     let mut bench = Bench { figures: Figures::default(), time };
 
@@ -171,6 +181,12 @@ fn print_targets(figures: &Figures) {
     let name = format!("{STREAM_CPU}, against plain Envoy");
     target(&name, figures.get(STREAM_CPU, USHER), &[figures.get(STREAM_CPU, ENVOY)], 1.2);
     against_peers(ADDED_P99, 1.0);
+    for measure in SIZES.map(|(size, _)| format!("CPU µs, {size} KB")).into_iter().chain([STREAM_CPU.into()]) {
+        for ours in [USHER, EXT_PROC] {
+            let name = format!("{measure}: {ours} against the Go picker");
+            target(&name, figures.get(&measure, ours), &[figures.get(&measure, GO_PICKER)], 0.2);
+        }
+    }
     let name = format!("{BESIDE_LARGE}, against without them");
     target(&name, figures.get(BESIDE_LARGE, USHER), &[figures.get(ALONE, USHER)], 3.0);
 }

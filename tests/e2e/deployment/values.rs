@@ -67,3 +67,13 @@ fn the_authentication_examples_render_and_put_no_key_in_the_open() {
         assert!(rendered.contains("--http-filters=") && !rendered.contains("-KEY"), "{name}");
     }
 }
+
+#[test]
+fn disaggregation_and_its_selectors_become_flags() {
+    let values = with_pool(json!({"disaggregation": {"protocol": "vllm", "prefillSelector": "tier in (a, b)"}}));
+    let text = json!(render(values).unwrap()).to_string();
+    for flag in ["--disaggregation=vllm", "--remote-prefill=auto", "--prefill-selector=tier in (a, b)"] {
+        assert!(text.contains(&json!(flag).to_string()), "{flag}");
+    }
+    assert!(!text.contains("--decode-selector"));
+}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prints the folder of something that the tests on real model servers need, and first installs it if it is not there.
-# Usage: install.sh client|model|vllm
+# Usage: install.sh client|model|vllm|nixl
 #
 # Everything goes to $USHER_TOOLS (default: .tools in the checkout): 0.5 GB for the first two, and 3 GB for vLLM.
 set -euo pipefail
@@ -32,12 +32,19 @@ vllm() {
   "${install[@]}" --no-warn-conflicts --requirement "$1/requirements.txt" loguru
 }
 
+# To be put on vLLM's PYTHONPATH. It must be loaded before torch, whose own protobuf library would crash it.
+nixl() {
+  "$("$here/install.sh" vllm)/bin/python" -m pip install --quiet --no-compile --no-deps --target "$1" nixl==1.5.1 nixl-cu12==1.5.1
+  echo 'import nixl_cu12._bindings' >"$1/sitecustomize.py"
+}
+
 case ${1:-} in
   client) folder=$tools/engines-client-2 ;;
   model) folder=$tools/smollm2-135m-instruct ;;
   vllm) folder=$tools/vllm-0.35.0 ;;
+  nixl) folder=$tools/nixl-1.5.1 ;;
   *)
-    echo "usage: install.sh client|model|vllm" >&2
+    echo "usage: install.sh client|model|vllm|nixl" >&2
     exit 2
     ;;
 esac

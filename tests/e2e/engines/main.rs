@@ -8,6 +8,7 @@ mod vllm;
 mod vllm_apis;
 mod vllm_caches;
 mod vllm_faults;
+mod vllm_pairs;
 mod vllm_server;
 
 use std::{
@@ -19,7 +20,7 @@ use std::{
 
 use http::Method;
 use serde::Deserialize;
-use usher_harness::{Gateway, Process, client, root};
+use usher_harness::{Gateway, Process, client, isolation::isolate_test, root, tool};
 
 const MODEL: &str = "smol";
 /// vLLM takes a minute to start on an idle machine.
@@ -37,6 +38,14 @@ fn output_of(command: &mut Command) -> String {
 
 fn installed(name: &str) -> PathBuf {
     output_of(Command::new(here().join("install.sh")).arg(name)).trim().into()
+}
+
+/// See [`isolate_test`].
+fn isolated(needs: &[&str]) -> bool {
+    isolate_test(|| {
+        needs.iter().for_each(|name| drop(installed(name)));
+        tool("envoy");
+    })
 }
 
 async fn healthy(server: &mut Process, address: SocketAddr) {

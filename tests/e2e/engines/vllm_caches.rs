@@ -1,12 +1,12 @@
 //! What usher predicts of real vLLM's caches, with its KV events and without, and whether follow-ups find their rank.
 
-use std::{cell::RefCell, net::SocketAddr, process::Command};
+use std::{cell::RefCell, net::SocketAddr};
 
 use futures::future::join_all;
 use serde_json::{Value, json};
 use usher_harness::{Gateway, chat, client, until};
 
-use crate::{MODEL, vllm_server::Vllm};
+use crate::{MODEL, isolated, vllm_server::Vllm};
 
 /// Port 0 binds a free port on the server's own address alone.
 const EVENTS: &str =
@@ -113,14 +113,9 @@ async fn events_predict_the_cached_tokens_when_warm_when_bypassed_and_after_a_co
 #[tokio::test]
 #[ignore = "downloads vLLM, torch and a model: 3.5 GB on disk"]
 async fn follow_ups_find_their_rank() {
-    // With several ranks vLLM opens a port on every interface, so the test runs itself again where there is only loopback.
-    if std::env::var_os("USHER_TEST_ISOLATED").is_none() {
-        ["vllm", "model"].into_iter().for_each(|name| drop(crate::installed(name)));
-        usher_harness::tool("envoy");
-        let mut again = Command::new("unshare");
-        again.args(["--net", "--map-root-user", "sh", "-ec", r#"ip link set lo up; exec "$@""#, "sh"]);
-        again.arg(std::env::current_exe().unwrap()).args(["follow_ups_find_their_rank", "--ignored", "--nocapture"]);
-        return assert!(again.env("USHER_TEST_ISOLATED", "1").status().unwrap().success());
+    // With several ranks vLLM opens a port on every interface.
+    if !isolated(&["vllm", "model"]) {
+        return;
     }
     let server = Vllm::with(&["--data-parallel-size=2", "--api-server-count=1"], &[]).await;
     let gateway = Gateway::builder().endpoints([server.address]).start().await;

@@ -32,7 +32,8 @@ impl Vllm {
 
         let mut command = Command::new(environment.join("bin/vllm"));
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", home.path()).env("OMP_NUM_THREADS", "1");
-        command.env("PYTHONPATH", std::env::join_paths([home.path(), &here()]).unwrap());
+        let nixl = flags.iter().any(|flag| flag.contains("NixlConnector")).then(|| installed("nixl"));
+        command.env("PYTHONPATH", std::env::join_paths([home.path().into(), here()].into_iter().chain(nixl)).unwrap());
         command.env("PYTHONPYCACHEPREFIX", environment.join("pycache"));
         // Without these it reports its use, asks the model hub, and finds its own address by a route to the internet.
         command.envs([("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_OFFLINE", "1")]);

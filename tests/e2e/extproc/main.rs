@@ -4,6 +4,7 @@
 
 mod bodies;
 mod cluster;
+mod parity;
 mod protocol;
 mod responses;
 mod routing;
@@ -13,7 +14,6 @@ use usher_harness::{
     MockPod,
     extproc::{Host, Picker, Proxy},
 };
-
 
 struct Stack {
     pods: Vec<MockPod>,

@@ -92,3 +92,21 @@ async fn a_list_of_several_pages_is_whole() {
     assert_eq!(gateway.endpoints().await.len(), 211);
     gateway.routes_to(&site.addresses).await;
 }
+
+#[tokio::test]
+async fn a_pod_s_role_follows_its_label() {
+    let plane = &ControlPlane::start().await;
+    let site = Site::new(plane, "roles", 2).await;
+    let gateway = site.selecting().serve(["--disaggregation=vllm", "--remote-prefill=always"]).start().await;
+    tokio::join!(site.add(0), site.add(1));
+    for (prefiller, decoder) in [(0, 1), (1, 0)] {
+        for (pod, role) in [(decoder, "decode"), (prefiller, "prefill")] {
+            site.namespace.patch_metadata(&format!("p{pod}"), json!({"labels": {"llm-d.ai/role": role}})).await;
+        }
+        until("the roles to be seen", async || gateway.endpoint(site.addresses[prefiller]).await["role"] == "prefill")
+            .await;
+        let before = site.servers[prefiller].received();
+        assert_eq!(gateway.post(&chat(["Hello"])).await.pod(), site.addresses[decoder]);
+        assert_eq!(site.servers[prefiller].received(), before + 1);
+    }
+}

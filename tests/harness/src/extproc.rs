@@ -85,6 +85,8 @@ pub struct Host {
     pub retries: bool,
     pub buffer_bytes: u32,
     pub workers: u32,
+    /// The format of a line for each request on Envoy's standard output.
+    pub access_log: Option<&'static str>,
 }
 
 impl Default for Host {
@@ -111,6 +113,7 @@ impl Host {
             retries: false,
             buffer_bytes,
             workers: 1,
+            access_log: None,
         }
     }
 
@@ -155,7 +158,12 @@ impl Host {
             route["retry_policy"] = json!({"retry_on": "connect-failure", "num_retries": 3});
         }
         let host = json!({"name": "all", "domains": ["*"], "routes": [{"match": {"prefix": "/"}, "route": route}]});
+        let log = |line| json!({"log_format": {"text_format_source": {"inline_string": line}}});
+        let logs = Vec::from_iter(
+            self.access_log.map(|line| extension("access_loggers.stream.v3.StdoutAccessLog", log(line))),
+        );
         let http = json!({
+            "access_log": logs,
             "stat_prefix": "http",
             "http_protocol_options": {"enable_trailers": true},
             "upgrade_configs": [{"upgrade_type": "websocket"}],

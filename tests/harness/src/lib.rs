@@ -6,6 +6,8 @@ pub mod control_plane;
 pub mod extproc;
 pub mod filter;
 pub mod gateway;
+pub mod go_picker;
+pub mod isolation;
 pub mod mock;
 pub mod pages;
 pub mod peers;

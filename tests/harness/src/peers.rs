@@ -33,18 +33,27 @@ impl Peer {
         }
     }
 
+    /// Its program, which is first installed if need be.
+    pub fn install(self) -> PathBuf {
+        match self {
+            Self::EnvoyLeastRequest => tool("envoy"),
+            Self::SglangRouter => install("sglang-router", "0.3.2").join("bin/python"),
+            Self::Smg => install("smg", "1.13.0").join("bin/smg"),
+        }
+    }
+
     /// Installs it if need be, and returns once it routes to all of `workers`.
     pub async fn start(self, workers: &[SocketAddr]) -> Router {
         let address = free_address();
         let mut command = match self {
             Self::EnvoyLeastRequest => envoy(address, workers),
             Self::SglangRouter => {
-                let mut command = Command::new(install("sglang-router", "0.3.2").join("bin/python"));
+                let mut command = Command::new(self.install());
                 command.args(["-m", "sglang_router.launch_router"]);
                 cache_aware(command, address, workers)
             }
             Self::Smg => {
-                let mut command = Command::new(install("smg", "1.13.0").join("bin/smg"));
+                let mut command = Command::new(self.install());
                 command.args(["launch", "--disable-tokenizer-autoload"]);
                 cache_aware(command, address, workers)
             }

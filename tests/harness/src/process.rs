@@ -14,6 +14,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
+use crate::isolation::is_isolated;
 use crate::wait::{eventually, until};
 
 /// The checkout.
@@ -46,7 +47,7 @@ pub fn usher() -> Command {
 pub fn free_address() -> SocketAddr {
     static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
     let [_, a, b, c] = std::process::id().to_be_bytes();
-    let ip = Ipv4Addr::new(127, 64 + a, b, c);
+    let ip = if is_isolated() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::new(127, 64 + a, b, c) };
     loop {
         let address = SocketAddr::from((ip, NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
         // Without listening: a process that another thread spawns just now would keep a listener alive for a moment.

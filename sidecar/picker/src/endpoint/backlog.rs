@@ -140,16 +140,18 @@ impl Backlog {
         found
     }
 
-    /// What is left of the request's prefill will not be done.
-    pub(super) fn cancel(&mut self, ticket: Ticket, now: Moment) {
-        let Some(position) = self.position(ticket) else { return };
-        let Some(Entry { expected, .. }) = self.unconfirmed.remove(position) else { return };
+    /// What is left of the request's prefill will not be done. Returns whether it had been given up on.
+    pub(super) fn cancel(&mut self, ticket: Ticket, now: Moment) -> bool {
+        let Some(position) = self.position(ticket) else { return false };
+        let Some(Entry { expected, .. }) = self.unconfirmed.remove(position) else { return false };
+        let was_lost = position < self.lost;
         self.shield.take_if(|shield| shield.serial == ticket.0);
-        self.lost -= usize::from(position < self.lost);
+        self.lost -= usize::from(was_lost);
         self.unconfirmed_time -= expected.time;
         self.unconfirmed_streams -= u32::from(expected.streamed);
         let behind = self.unconfirmed.range(position..).map(|behind| behind.expected.time).sum();
         self.clear_at = self.clear_at - (self.remaining(now) - behind).min(expected.time);
+        was_lost
     }
 
     /// The endpoint has no request left.

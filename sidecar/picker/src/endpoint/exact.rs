@@ -7,7 +7,7 @@ use crate::{
     estimates::PoolEstimates,
     index::Overlap,
     kv::{Anchor, Binding, CacheEvent, News, Reach},
-    units::{Bytes, Millis},
+    units::{Bytes, Millis, Tokens},
 };
 
 /// An event may be this old when it arrives.
@@ -22,6 +22,8 @@ pub(crate) struct Match {
     pub restored: [u32; 2],
     /// The bytes that events vouch for in any tier, and the engine's own count of their tokens.
     pub known: Option<(u32, u32)>,
+    /// The tokens of a response that are stored after those, which the prompt may go on with.
+    pub response: u32,
 }
 
 impl Cache {
@@ -46,15 +48,21 @@ impl Cache {
             if reach[0] >= anchor.tokens_at(bytes) {
                 // Events say nothing of what follows: it was too short to store, or had no tag.
                 best.overlap.cached = inferred.cached;
+                if bytes == anchor.bytes && inferred.cached == bytes.into() {
+                    best.response = self.feed.response_after(anchor);
+                    let reused = Tokens::from(best.response) * estimates.response_reuse.known().unwrap_or(0.0);
+                    let end = inferred.cached + reused.to_bytes(estimates.tokens_per_byte.get());
+                    best.overlap.cached = end.min(prompt.bytes().into());
+                }
             } else if !self.feed.holds(anchor) {
                 self.index.walk(prompt, |anchor, bytes| best = best.or_better(self.at(anchor, bytes, estimates)));
             }
         }
         best = marks.fold(best, |best, anchor| best.or_better(self.at(anchor, anchor.bytes, estimates)));
         if inferred.pinned > best.overlap.cached {
-            best = Match { overlap: Overlap { cached: inferred.pinned, ..inferred }, restored: [0; 2], known: None };
+            best = Match { overlap: Overlap { cached: inferred.pinned, ..inferred }, ..Match::default() };
         }
-        Match { overlap: Overlap { pinned: inferred.pinned, ..best.overlap }, ..best }
+        Match { overlap: Overlap { cached: best.overlap.cached, ..inferred }, ..best }
     }
 
     fn at(&self, anchor: &Anchor, bytes: u32, estimates: &PoolEstimates) -> Match {
@@ -106,8 +114,8 @@ impl Match {
             .zip(&estimates.restore_prices)
             .map(|(&bytes, price)| f64::from(bytes) * (1.0 - price.get()))
             .sum();
-        let overlap = Overlap { cached: (gpu + saved as u32).into(), pinned: Bytes::ZERO };
-        Self { overlap, restored, known: Some((disk, reach[2])) }
+        let overlap = Overlap { cached: (gpu + saved as u32).into(), ..Overlap::default() };
+        Self { overlap, restored, known: Some((disk, reach[2])), response: 0 }
     }
 
     fn or_better(self, other: Self) -> Self {

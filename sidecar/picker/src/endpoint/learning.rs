@@ -1,6 +1,7 @@
 //! What a request that was served teaches of its endpoint.
 
 use super::{
+    exact::Match,
     placement::{Placement, Timing},
     state::EndpointState,
 };
@@ -37,6 +38,11 @@ impl EndpointState {
         }
         if let (Some(tokens @ 1..), Some(cached)) = (usage.prompt_tokens, usage.cached_tokens) {
             self.cache.error.add(placement.predicted.min(tokens).abs_diff(cached).into(), tokens.into());
+            if let Match { known: Some((_, before)), response: response @ 1.., .. } = placement.found
+                && let Some(reused) = cached.checked_sub(before)
+            {
+                estimates.response_reuse.add(reused.min(response).into(), response.into());
+            }
         }
         // The engine counts what it restores as cached.
         let in_any_tier = placement.found.known.map_or(Bytes::ZERO, |(bytes, _)| bytes.into());
@@ -62,13 +68,15 @@ impl EndpointState {
             first => first.filter(|&first| first * output.0 > (timing.whole - first) * MIN_FIRST_TOKEN_SHARE),
         };
         self.alive_at = now;
-        if foreseen {
+        if foreseen && forecast.received.is_none() {
             self.learn_prefill(placement, first_token, timing.whole, estimates);
         }
         if let (None, Some(time)) = (timing.first_token, first_token) {
             self.lanes.test(forecast, time);
         }
-        self.counters.note_prefill(forecast.work, forecast.uncached);
+        if forecast.received.is_none() {
+            self.counters.note_prefill(forecast.work, forecast.uncached);
+        }
 
         // Until its last token, a request also waits for the prefills that come after it.
         let given = self.occupancy(self.prefill_given - forecast.prefill_given, speed);
@@ -77,7 +85,11 @@ impl EndpointState {
         let context = Bytes((context_seen / now.ms_since(forecast.sent).0.max(1e-3)) as u64);
         let steps = engine::step(estimates.tokens(context) * self.engines().recip()) * (output.0 - 1.0).max(0.0);
         let to_first_token = placement.time_to_first_token();
-        if output >= MIN_TELLING_OUTPUT {
+        if let Some(tokens) = forecast.received {
+            let to_decoding = first_token.unwrap_or(timing.whole - stalls - steps.at(speed.decode));
+            estimates.transfer.add(tokens, to_decoding - forecast.wait - speed.time_to_first_token(forecast.work), now);
+        }
+        if output >= MIN_TELLING_OUTPUT && (first_token.is_some() || forecast.received.is_none()) {
             let (rest, known) = (timing.whole - first_token.unwrap_or(to_first_token), self.speed.fit().decode);
             let slowness = if estimates.speed.prefill.is_none() && first_token.is_none() {
                 Some(timing.whole / (forecast.work + stalls.work_at(speed.prefill) + steps).at(1.0))
@@ -99,7 +111,7 @@ impl EndpointState {
             None => (timing.whole, to_first_token + stalls + steps.at(speed.decode)),
         };
         let (excess, requests) = ((taken - predicted * TOLERANCE).0, f64::from(forecast.requests_before));
-        if requests > 0.0 {
+        if requests > 0.0 && forecast.received.is_none() {
             self.crowding.add(excess, requests);
             estimates.crowding.add(excess, requests);
         }

@@ -49,6 +49,8 @@ pub(crate) struct Admission {
 pub(crate) enum Stage {
     /// The prefill, whose end will show if the response is streamed.
     Prefill { streamed: bool },
+    /// To receive the cache that another endpoint computes.
+    Transfer,
     /// Nothing that holds up other prefills: that of the request is done, or the engine will do none.
     NoPrefill,
 }
@@ -59,6 +61,8 @@ pub(super) struct Forecast {
     /// The request's own prefill, with the decoding steps that it shares the engine with.
     pub work: Work,
     pub uncached: Tokens,
+    /// The tokens whose cache another endpoint sends, and those that are ahead of them on the link.
+    pub received: Option<Tokens>,
     /// The time to its first token: for its own work and the fixed delay, and for the prefills ahead of it.
     pub own_time: Millis,
     pub wait: Millis,
@@ -109,6 +113,14 @@ impl Placement {
 
     pub fn ticket(&self) -> Option<Ticket> {
         self.ticket
+    }
+
+    /// Its transfer must `wait` for others. Returns how long it then takes on the link.
+    pub fn queue_transfer(&mut self, wait: Millis, per_token: Millis) -> Millis {
+        let own = self.forecast.received.unwrap_or(Tokens::ZERO);
+        (self.forecast.received, self.forecast.own_time) =
+            (Some(own + Tokens(wait / per_token)), self.forecast.own_time + wait);
+        per_token * own.0
     }
 
     pub fn time_to_first_token(&self) -> Millis {

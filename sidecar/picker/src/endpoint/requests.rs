@@ -1,7 +1,7 @@
 //! A request's life on an endpoint, in three steps: `admit`, `first_token` and `release`.
 
 use super::{
-    backlog::Expectation,
+    backlog::{Expectation, Ticket},
     health::Failure,
     load::{Load, Reservation},
     placement::{Admission, FirstToken, Forecast, Placement, Stage},
@@ -46,15 +46,18 @@ impl EndpointState {
         let (speed, lanes) = (self.speed(estimates), self.lanes.count());
         let unindexed = estimates.tokens(prompt.unindexed_bytes().into());
         let prefill = engine::prefill(tokens, cached) + engine::short_prefill(unindexed);
-        let prefill = if stage == Stage::NoPrefill { Work::ZERO } else { prefill };
+        let prefill = if matches!(stage, Stage::Prefill { .. }) { prefill } else { Work::ZERO };
+        let received = (stage == Stage::Transfer).then_some(tokens - cached);
         self.prefill_given += prefill;
         // The request waits for half of the step under way, and its own step carries the decodes too.
         let work = prefill + engine::step(estimates.tokens(self.load.context) * self.engines().recip()) * 1.5;
         let (own_time, wait) = (speed.time_to_first_token(work), self.prefill_wait(&Reservation::default(), now));
-        let is_test = wait >= work.at(speed.prefill).max(MIN_TESTED_WAIT);
+        let own_time = own_time + received.map_or(Millis::ZERO, |tokens| estimates.transfer.of(tokens, now));
+        let is_test = received.is_none() && wait >= work.at(speed.prefill).max(MIN_TESTED_WAIT);
         let forecast = Forecast {
             work,
             uncached: tokens - cached + unindexed,
+            received,
             own_time,
             wait,
             lanes,
@@ -68,12 +71,7 @@ impl EndpointState {
         };
         let ticket = if let Stage::Prefill { streamed } = stage {
             self.lanes.note_request(is_test && (streamed || size.output <= Tokens(1.0)));
-            let usual = estimates.usual_time_to_answer(streamed);
-            let expected = usual.unwrap_or_default().max(wait + own_time);
-            let after = |(factor, least): (f64, Millis)| (expected * factor).max(least);
-            let lost_after = if usual.is_some() { after(LOST) } else { after(LOST).max(LOST_AT_FIRST) };
-            let time = self.occupancy(prefill, speed);
-            Some(self.backlog.push(Expectation { time, streamed, sent: now, late_after: after(LATE), lost_after }))
+            Some(self.expect(self.occupancy(prefill, speed), &forecast, streamed, estimates, now))
         } else {
             None
         };
@@ -89,7 +87,7 @@ impl EndpointState {
         };
         let is_doubtful = !estimates.prompt_limit.surely_allows(prompt.bytes().into());
         let doubtful_bytes = if is_doubtful { load.unanswered_bytes } else { Bytes::ZERO };
-        let load = Load { doubtful_bytes, ..if ticket.is_some() { load } else { load.answered() } };
+        let load = Load { doubtful_bytes, ..if stage == Stage::NoPrefill { load.answered() } else { load } };
         self.average_load = self.average_load(estimates, now);
         self.load += load;
         self.trim_cache(estimates);
@@ -109,6 +107,33 @@ impl EndpointState {
         }
     }
 
+    /// The prefiller has done its part, so from now on an answer is this endpoint's to give.
+    pub fn expect_transfer(
+        &mut self,
+        placement: &mut Placement,
+        streamed: bool,
+        estimates: &PoolEstimates,
+        now: Moment,
+    ) {
+        placement.ticket = Some(self.expect(Millis::ZERO, &placement.forecast, streamed, estimates, now));
+    }
+
+    /// Adds a request to the backlog, which it takes this `time` of.
+    fn expect(
+        &mut self,
+        time: Millis,
+        forecast: &Forecast,
+        streamed: bool,
+        estimates: &PoolEstimates,
+        now: Moment,
+    ) -> Ticket {
+        let usual = estimates.usual_time_to_answer(streamed);
+        let expected = usual.unwrap_or_default().max(forecast.wait + forecast.own_time);
+        let after = |(factor, least): (f64, Millis)| (expected * factor).max(least);
+        let lost_after = if usual.is_some() { after(LOST) } else { after(LOST).max(LOST_AT_FIRST) };
+        self.backlog.push(Expectation { time, streamed, sent: now, late_after: after(LATE), lost_after })
+    }
+
     fn is_crowded(&self, size: Size, estimates: &PoolEstimates, now: Moment) -> bool {
         let lacks_slot = self.gauges.slots.likely().is_some_and(|slots| self.load.requests >= slots);
         let lacks_cache = self.in_flight_kv_tokens(estimates) + size.output > self.cache.capacity() * CROWDED_CACHE;
@@ -121,16 +146,20 @@ impl EndpointState {
     }
 
     pub fn first_token(&mut self, placement: &mut Placement, when: FirstToken, estimates: &mut PoolEstimates) {
-        let Some(ticket) = placement.ticket.take() else { return };
         self.load -= placement.load;
         placement.load = placement.load.answered();
         self.load += placement.load;
 
+        let Some(ticket) = placement.ticket.take() else { return };
         placement.followers = self.prefill_given - placement.forecast.prefill_given;
         let (FirstToken::At(moment, _) | FirstToken::By(moment)) = when;
         let exact = matches!(when, FirstToken::At(..)) && self.lanes.count() == 1;
         self.alive_at = self.alive_at.max(moment);
-        let found = self.backlog.confirm(ticket, moment - self.speed(estimates).delay, exact);
+        // A transfer does not wait in line with prefills, so its end says nothing of them.
+        let found = match placement.forecast.received {
+            Some(_) => self.backlog.cancel(ticket, moment).into(),
+            None => self.backlog.confirm(ticket, moment - self.speed(estimates).delay, exact),
+        };
         if found > 0 {
             self.health.forgive(found, estimates);
         }

@@ -17,7 +17,7 @@ use super::{
     own_speed::OwnSpeed,
 };
 use crate::{
-    CacheView, Endpoint, EndpointDetails, EndpointView,
+    CacheView, Endpoint, EndpointDetails, EndpointView, Role,
     clock::Moment,
     engine,
     estimates::PoolEstimates,
@@ -39,6 +39,7 @@ const PROBE_LIFE: Duration = Duration::from_secs(60);
 pub(crate) struct EndpointState {
     id: EndpointId,
     family: FamilyId,
+    role: Role,
     identity: Endpoint,
     /// Which of the data-parallel engines behind the address this is, and how many there are.
     rank: u16,
@@ -49,6 +50,8 @@ pub(crate) struct EndpointState {
     pub(super) average_load: AverageLoad,
     pub(super) backlog: Backlog,
     pub(super) prefill_given: Work,
+    /// When the transfers that it has been given will be over.
+    link_is_free: Moment,
     reserved: Reservation,
     dirty: bool,
     pub(super) gauges: Gauges,
@@ -72,6 +75,10 @@ impl EndpointState {
 
     pub fn family(&self) -> FamilyId {
         self.family
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
     }
 
     pub fn identity(&self) -> &Endpoint {
@@ -155,6 +162,15 @@ impl EndpointState {
         if has_free_lane { Millis::ZERO } else { self.backlog.remaining(now) + also.prefill }
     }
 
+    /// How long a transfer that could `start` then would wait for others.
+    pub fn link_wait(&self, start: Moment) -> Millis {
+        self.link_is_free.ms_since(start)
+    }
+
+    pub fn occupy_link(&mut self, until: Moment) {
+        self.link_is_free = until;
+    }
+
     /// What each request in flight has been seen to cost a new one, beyond all that the model predicts.
     pub fn crowding(&self, estimates: &PoolEstimates) -> Millis {
         Millis(self.crowding.towards(estimates.crowding.known().unwrap_or(0.0), CROWDING_PRIOR).max(0.0))
@@ -217,6 +233,8 @@ impl EndpointState {
         EndpointDetails {
             failing: self.health.failing_reason().map(str::to_owned),
             saturation: self.saturation(now),
+            role: self.role,
+            queued_prefill: Duration::from_nanos(self.backlog.remaining(now).nanos()),
             cache: CacheView {
                 is_known: self.cache.feed.is_believed(),
                 doubt: self.cache.feed.doubt().map(str::to_owned),
@@ -250,6 +268,7 @@ impl EndpointState {
         Self {
             id,
             family: FamilyId::default(),
+            role: Role::default(),
             key: xxh3_64(identity.address.to_string().as_bytes()),
             identity,
             rank: 0,
@@ -257,6 +276,7 @@ impl EndpointState {
             cache: Cache::default(),
             load: Load::default(),
             backlog: Backlog::default(),
+            link_is_free: Moment::default(),
             reserved: Reservation::default(),
             dirty: false,
             gauges: Gauges::default(),
@@ -284,6 +304,7 @@ impl EndpointState {
             ranks,
             key: xxh3_64(format!("{}#{rank}", self.address()).as_bytes()),
             family: self.family,
+            role: self.role,
             health: self.health.clone(),
             models: self.models.clone(),
             avoided: self.avoided,
@@ -299,8 +320,15 @@ impl EndpointState {
 
     /// What was found against the endpoint was measured by its old peers, and goes.
     pub fn join(&mut self, family: FamilyId) {
-        self.family = family;
-        self.health.start_afresh();
+        let family = if self.role.decodes() { family.decoders() } else { family.prefillers() };
+        if std::mem::replace(&mut self.family, family) != family {
+            self.health.start_afresh();
+        }
+    }
+
+    pub fn set_role(&mut self, role: Role) {
+        self.role = role;
+        self.join(self.family);
     }
 
     pub fn rename(&mut self, name: Arc<str>) {

@@ -33,6 +33,8 @@ struct Run {
     start: u32,
     end: u32,
     pins: u32,
+    /// How many of those are of prompts that end with this run.
+    ends: u32,
     /// When the last request that computed this run ended. Until one has, the run lasts only while it is pinned.
     used: Option<Moment>,
     /// Where it lies among the engine's own blocks, if events have shown that.
@@ -42,7 +44,7 @@ struct Run {
 impl Run {
     fn new(blocks: Vec<Block>, start: u32, pins: u32, used: Option<Moment>) -> Self {
         let (last_hash, end) = blocks.last().map_or((0, start), |block| (block.hash, block.end.max(start)));
-        Self { blocks, last_hash, start, end, pins, used, anchor: None }
+        Self { blocks, last_hash, start, end, pins, ends: 0, used, anchor: None }
     }
 
     /// A part of this run.
@@ -93,6 +95,8 @@ pub(crate) struct Index {
 pub(crate) struct Overlap {
     pub cached: Bytes,
     pub pinned: Bytes,
+    /// Whether the prompt goes on from where those requests end, as the next turn of a conversation does.
+    pub continues: bool,
 }
 
 impl Index {
@@ -118,6 +122,7 @@ impl Index {
             run.anchor.iter().for_each(|anchor| anchored(anchor, rest[shared - 1].end));
             if run.pins > 0 {
                 overlap.pinned = overlap.cached;
+                overlap.continues = run.ends == run.pins && shared == run.blocks.len() && shared < rest.len();
             }
             if shared < run.blocks.len() {
                 break;
@@ -144,7 +149,7 @@ impl Index {
         let (mut rest, mut matched, mut idle_since) = (prompt.blocks(), 0, None);
         while let Some(key) = rest.first().map(|block| block.hash) {
             let Some(run) = self.runs.get_mut(&key) else {
-                let run = Run::new(rest.to_vec(), matched, 1, None);
+                let run = Run { ends: 1, ..Run::new(rest.to_vec(), matched, 1, None) };
                 self.bytes += run.bytes();
                 self.pinned_bytes += run.bytes();
                 self.runs.insert(key, run);
@@ -154,9 +159,9 @@ impl Index {
             let tail = (shared < run.blocks.len()).then(|| {
                 let tail = run.blocks.split_off(shared);
                 run.blocks.shrink_to_fit();
-                let head = std::mem::take(&mut run.blocks);
+                let (head, ends) = (std::mem::take(&mut run.blocks), run.ends);
                 *run = run.part(head, run.start);
-                run.part(tail, run.end)
+                Run { ends, ..run.part(tail, run.end) }
             });
             (matched, idle_since) = (rest[shared - 1].end, run.used.filter(|_| run.pins == 0));
             if let Some(turn) = run.turn(key) {
@@ -164,6 +169,7 @@ impl Index {
                 self.pinned_bytes += run.bytes();
             }
             run.pins += 1;
+            run.ends += u32::from(shared == rest.len());
             if let Some(tail) = tail {
                 self.insert_tail(tail);
             }
@@ -198,6 +204,7 @@ impl Index {
             let Some(run) = self.runs.get_mut(&key).filter(|run| run.pins > 0) else { break };
             rest = rest.get(run.blocks.len()..).unwrap_or_default();
             run.pins -= 1;
+            run.ends = run.ends.saturating_sub(rest.is_empty().into());
             run.used = run.used.max(computed);
             if run.pins > 0 {
                 continue;

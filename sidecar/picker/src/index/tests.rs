@@ -52,7 +52,7 @@ impl Model {
             let cells = prompt.blocks().iter().map_while(|block| self.0.get(&block.hash));
             cells.take_while(|cell| cell.pins >= min_pins).last().map_or(0, |cell| cell.end).into()
         };
-        Overlap { cached: reach(0), pinned: reach(1) }
+        Overlap { cached: reach(0), pinned: reach(1), continues: false }
     }
 }
 
@@ -133,7 +133,7 @@ proptest! {
             }
             prop_assert_eq!((index.bytes(), index.pinned_bytes()), (Bytes(model.bytes(0)), Bytes(model.bytes(1))));
             for prompt in &seen {
-                prop_assert_eq!(index.overlap(prompt), model.overlap(prompt));
+                prop_assert_eq!(Overlap { continues: false, ..index.overlap(prompt) }, model.overlap(prompt));
             }
         }
     }

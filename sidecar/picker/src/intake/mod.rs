@@ -15,7 +15,7 @@ pub use self::{
     stored::{ResponseKey, Storage},
 };
 use crate::{
-    Fallback, Prompt, Request, RequestDetails,
+    Fallback, Generation, Prompt, Request, RequestDetails,
     kv::Session,
     prompt::{Body, Outline},
 };
@@ -142,6 +142,13 @@ impl Intake {
             request.max_output_tokens = body.max_output_tokens();
             details.adapter = body.adapter().map(Arc::from);
             details.background = route == "responses" && !request.streamed && body.flag("background") == Some(true);
+            let is_whole = request.prompt.unindexed_bytes() == 0 && storage.refers_to.is_none();
+            let is_single = is_whole && body.wants_single_response() && body.flag("background") != Some(true);
+            details.generation = match route {
+                "completions" | "responses" | "messages" if is_single => Generation::Single,
+                "completions" | "responses" | "messages" | "generate" | "invocations" => Generation::Other,
+                _ => Generation::Nothing,
+            };
         }
         // A stored response is on a pod of its own model.
         let may_fall_back = editable.is_some() && storage.refers_to.is_none();

@@ -84,6 +84,10 @@ impl Feed {
         self.mirror.is_current(anchor).then(|| self.mirror.reach(anchor, anchor.tokens_at(bytes)))
     }
 
+    pub fn response_after(&self, anchor: &Anchor) -> u32 {
+        self.mirror.response_after(anchor)
+    }
+
     pub fn holds(&self, anchor: &Anchor) -> bool {
         self.mirror.holds(anchor)
     }

@@ -71,6 +71,7 @@ impl Picker {
             self.pool.sweep(now, &mut self.effects);
             self.retries.expire(now);
             self.end_detached(now);
+            self.end_unseen_prefills(now);
         }
     }
 
@@ -90,7 +91,12 @@ impl Picker {
         first.into_iter().for_each(|id| self.pool.review(id, now, &mut self.effects));
     }
 
-    fn update_health(&mut self, id: EndpointId, now: Moment, update: impl FnOnce(&mut Health, &mut PoolEstimates)) {
+    pub(super) fn update_health(
+        &mut self,
+        id: EndpointId,
+        now: Moment,
+        update: impl FnOnce(&mut Health, &mut PoolEstimates),
+    ) {
         let Some((endpoint, estimates)) = self.pool.by_id(id) else { return };
         update(endpoint.health_mut(), estimates);
         self.pool.review(id, now, &mut self.effects);

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, net::SocketAddr};
 
 use super::{
     Picker,
-    verdict::{Pending, Verdict},
+    verdict::{Assignment, Pending, Verdict},
 };
 use crate::{
     QueueLimits, RefusalReason, Request, RequestDetails, RequestId,
@@ -35,30 +35,26 @@ impl Picker {
         }
         request.model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref()).or(request.model);
         let is_auxiliary = details.auxiliary;
-        let rank = details.rank;
-        if details.background || details.fallback.is_some() || rank.is_some() || details.session.is_some() {
+        let may_be_paired = self.disaggregation.is_some_and(|mode| mode.covers(details.generation));
+        let is_pinned = details.rank.is_some() || details.session.is_some();
+        if details.background || details.fallback.is_some() || is_pinned || may_be_paired {
             self.details.insert(id, details);
             self.fall_back(id, &mut request, now, now);
         }
         let kind = if is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
         if kind != Kind::Inference {
             // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
-            let pending = Pending { request: &request, rank, kind, arrived: now, may_linger: false };
-            if let Verdict::Route(pick, chosen) =
+            let pending = Pending { kind, may_linger: false, ..Pending::new(&request, self.details.get(&id), now) };
+            if let Verdict::Route(assignment) =
                 self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now))
             {
-                return self.route(id, request, kind, pick, chosen, now);
+                return self.route(id, request, kind, assignment, now);
             }
         }
         self.note_priority(&request, now);
         if let Some(request) = self.look_up(id, request, now) {
             self.admit(id, request, now, now);
         }
-    }
-
-    /// The rank that the request's client has chosen.
-    fn rank_of(&self, id: RequestId) -> Option<u16> {
-        self.details.get(&id)?.rank
     }
 
     fn kind_of(&self, request: &Request) -> Kind {
@@ -70,19 +66,18 @@ impl Picker {
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let pending =
-            Pending { request: &request, rank: self.rank_of(id), kind: Kind::Inference, arrived, may_linger: true };
+        let pending = Pending::new(&request, self.details.get(&id), arrived);
         let family = self.pool.family_of(request.model.as_deref());
         let slowness = self.pool.estimates(family).speed.speed().prefill;
         let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
             Verdict::Refuse(reason) => return self.refuse(id, reason, now),
-            Verdict::Route(pick, chosen) if self.queue.is_empty() => {
-                return self.route(id, request, Kind::Inference, pick, chosen, now);
+            Verdict::Route(assignment) if self.queue.is_empty() => {
+                return self.route(id, request, Kind::Inference, assignment, now);
             }
-            Verdict::Route(pick, _) => engine::prefill(
-                pick.prompt_tokens.into(),
-                pick.candidates[0].cached_tokens.min(pick.prompt_tokens).into(),
-            ),
+            Verdict::Route(Assignment { pick, prefiller, .. }) => {
+                let cached = prefiller.as_ref().map_or(&pick.candidates[0], |(_, prefiller)| prefiller).cached_tokens;
+                engine::prefill(pick.prompt_tokens.into(), cached.min(pick.prompt_tokens).into())
+            }
             Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
             Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
@@ -196,15 +191,15 @@ impl Picker {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
             Some(picker.decide(
                 ranking,
-                Pending { request, rank: picker.rank_of(id), kind: Kind::Inference, arrived: *arrived, may_linger },
+                Pending { may_linger, ..Pending::new(request, picker.details.get(&id), *arrived) },
                 now,
             ))
         });
         match verdict {
             None => {}
-            Some(Verdict::Route(pick, chosen)) => {
+            Some(Verdict::Route(assignment)) => {
                 if let Some(waiter) = self.queue.remove(id) {
-                    self.route(id, waiter.request, Kind::Inference, pick, chosen, now);
+                    self.route(id, waiter.request, Kind::Inference, assignment, now);
                 }
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),

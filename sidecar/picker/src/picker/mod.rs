@@ -5,16 +5,23 @@ mod blame;
 mod dispatch;
 mod fallback;
 mod models;
+mod pair;
+mod prefills;
 mod reports;
 mod verdict;
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+    time::Instant,
+};
 
 use foldhash::HashMap;
 
 use crate::{
-    Config, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView, RequestDetails,
-    RequestId, Vitals,
+    Config, Disaggregation, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView,
+    RequestDetails, RequestId, Vitals,
     clock::{Clock, Moment},
     endpoint::Failure,
     impatience::Impatience,
@@ -22,7 +29,7 @@ use crate::{
     lookup::Lookup,
     pool::Pool,
     queue::Queue,
-    ranking::Ranking,
+    ranking::Rankings,
     retries::Retries,
 };
 
@@ -47,6 +54,8 @@ const MAX_RANKS: usize = 256;
 ///   server. Report only successful scrapes: the picker notices by itself that metrics have gone stale.
 /// - **Ranks and events.** A caller that sends [`Input::ScrapedRanks`] or [`Input::Cache`] must also follow
 ///   [`Output::Directions`].
+/// - **Pairs.** A caller that sends [`Input::Disaggregate`] must follow [`Output::Prefiller`], and report the end of each
+///   call that it makes with [`Input::Prefilled`]. A request's times count from before that call.
 /// - **Requests.** Give each request an id that no other has had, and end each request exactly once.
 ///
 /// # A request's events
@@ -78,6 +87,9 @@ pub struct Picker {
     pool: Pool,
     requests: HashMap<RequestId, InFlight>,
     detached: VecDeque<InFlight>,
+    disaggregation: Option<Disaggregation>,
+    /// By the id of the request that each is for.
+    prefills: BTreeMap<RequestId, InFlight>,
     /// Of the undecided requests whose details still matter.
     details: HashMap<RequestId, RequestDetails>,
     queue: Queue,
@@ -90,7 +102,7 @@ pub struct Picker {
     /// When the queue was last gone through, and when time alone next makes that worthwhile.
     last_pass: Moment,
     next_pass: Option<Moment>,
-    ranking: Ranking,
+    ranking: Rankings,
     effects: Vec<Output>,
 }
 
@@ -104,6 +116,8 @@ impl Picker {
             pool: Pool::default(),
             requests: HashMap::default(),
             detached: VecDeque::new(),
+            disaggregation: None,
+            prefills: BTreeMap::new(),
             details: HashMap::default(),
             queue: Queue::default(),
             lookup: Lookup::default(),
@@ -113,7 +127,7 @@ impl Picker {
             turn: 0,
             last_pass: Moment::default(),
             next_pass: None,
-            ranking: Ranking::default(),
+            ranking: Rankings::default(),
             effects: Vec::new(),
         }
     }
@@ -140,6 +154,12 @@ impl Picker {
             Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
             Input::Retried { id, address } => self.served(id, address, Failure::Broken, now),
             Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
+            Input::Disaggregate(mode) => self.disaggregation = Some(mode),
+            Input::Roles(roles) => {
+                self.pool.set_roles(roles, &mut self.effects);
+                self.reconsider_stranded(now);
+            }
+            Input::Prefilled { id, outcome, status } => self.prefilled(id, &outcome, status, now),
         }
         self.settle_lookups(now);
         self.dispatch(now);
@@ -190,9 +210,13 @@ impl Picker {
         }
     }
 
-    /// The endpoints that can be picked, in order.
+    /// The endpoints that take clients' requests, in order.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.pool.members().iter().filter(|endpoint| endpoint.rank() == 0).map(|endpoint| endpoint.address())
+        self.pool
+            .members()
+            .iter()
+            .filter(|endpoint| endpoint.rank() == 0 && endpoint.role().decodes())
+            .map(|endpoint| endpoint.address())
     }
 
     pub fn has_endpoint(&self, address: SocketAddr) -> bool {
@@ -201,7 +225,7 @@ impl Picker {
 
     /// How many requests are tracked, other replicas' and those on departed endpoints included.
     pub fn in_flight(&self) -> usize {
-        self.requests.len()
+        self.requests.len() + self.prefills.len()
     }
 
     /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.

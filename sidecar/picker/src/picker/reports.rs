@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::Picker;
 use crate::{
-    Adopted, Ending, Outcome, RequestId,
+    Adopted, Ending, Handover, Outcome, RequestId,
     clock::Moment,
     endpoint::Failure,
     in_flight::{InFlight, Source},
@@ -57,6 +57,7 @@ impl Picker {
     }
 
     pub(super) fn first_byte(&mut self, id: RequestId, after: Option<Duration>, now: Moment) {
+        self.prefill_showed(id, now);
         let Some(in_flight) = self.requests.get_mut(&id) else { return };
         in_flight.answer(&mut self.pool, after, now);
         let address = in_flight.address;
@@ -75,7 +76,14 @@ impl Picker {
             return;
         };
         let address = in_flight.address;
-        self.judge(&in_flight, outcome.ending, status, now);
+        // A decoder that was never called has not fallen silent.
+        if outcome.ending != Ending::Abandoned
+            || !self.prefills.contains_key(&id)
+            || self.has_handover(Handover::Delegated)
+        {
+            self.judge(&in_flight, outcome.ending, status, now);
+        }
+        self.drop_prefill(id, outcome.ending, status, now);
         if let Source::Picked { flow, model, waited, .. } = &in_flight.source {
             match outcome.ending {
                 Ending::Served => self.impatience.note_served(),

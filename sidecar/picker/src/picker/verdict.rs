@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::Picker;
+use super::{Picker, pair::Plan};
 use crate::{
-    CANDIDATES_KEPT, Directions, Effect, Explanation, Output, Pick, Refusal, RefusalReason, Request, RequestDetails,
-    RequestId,
+    CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Output, Pick, Refusal, RefusalReason,
+    Request, RequestDetails, RequestId,
     clock::Moment,
-    endpoint::Reservation,
+    disaggregation::Part,
+    endpoint::{EndpointState, Reservation},
     estimates::PoolEstimates,
     in_flight::{InFlight, Kind, Source},
     policy::{ScoringContext, mix, room},
     queue::FlowId,
-    ranking::{Choice, Ranking},
+    ranking::{Choice, Rankings},
     size::Size,
 };
 
@@ -21,9 +22,15 @@ const PRIORITY_MEMORY: Duration = Duration::from_secs(60);
 /// A request with a negative priority may wait this many times less than others.
 const SHED_SOONER: u32 = 10;
 
+pub(super) struct Assignment {
+    pub pick: Pick,
+    /// That of the first candidate.
+    pub position: usize,
+    pub prefiller: Option<(usize, Candidate)>,
+}
+
 pub(super) enum Verdict {
-    /// With the position of the first candidate.
-    Route(Pick, usize),
+    Route(Assignment),
     Refuse(RefusalReason),
     /// For the endpoint at a position, or for there to be one.
     Wait {
@@ -38,9 +45,17 @@ pub(super) struct Pending<'a> {
     pub request: &'a Request,
     pub rank: Option<u16>,
     pub kind: Kind,
+    pub generation: Generation,
     pub arrived: Moment,
     /// False if the queue needs its place, so that it must not wait merely for a better endpoint.
     pub may_linger: bool,
+}
+
+impl<'a> Pending<'a> {
+    pub fn new(request: &'a Request, details: Option<&RequestDetails>, arrived: Moment) -> Self {
+        let (rank, generation) = details.map(|details| (details.rank, details.generation)).unwrap_or_default();
+        Self { request, rank, generation, kind: Kind::Inference, arrived, may_linger: true }
+    }
 }
 
 impl Picker {
@@ -54,15 +69,12 @@ impl Picker {
         let now = self.clock.read(now);
         let model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref());
         let request = &Request { model: model.or_else(|| request.model.clone()), ..request.clone() };
-        let (pending, mut ranking) = (
-            Pending { request, rank: details.rank, kind: Kind::Inference, arrived: now, may_linger: true },
-            Ranking::default(),
-        );
+        let (pending, mut ranking) = (Pending::new(request, Some(details), now), Rankings::default());
         let verdict = self.decide(&mut ranking, pending, now);
         let context = self.context(pending, now);
-        ranking.choose(self.config.policy, &context);
+        ranking.whole.choose(self.config.policy, &context);
         Explanation {
-            candidates: ranking.candidates(&context, usize::MAX),
+            candidates: ranking.whole.candidates(&context, usize::MAX),
             would_wait: matches!(verdict, Verdict::Wait { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(self.refusal(reason, now)) } else { None },
             prompt_tokens: context.size.tokens.whole(),
@@ -81,20 +93,27 @@ impl Picker {
     }
 
     /// Lends the picker's buffers to a look at the picker.
-    pub(super) fn with_ranking<T>(&mut self, look: impl FnOnce(&Self, &mut Ranking) -> T) -> T {
+    pub(super) fn with_ranking<T>(&mut self, look: impl FnOnce(&Self, &mut Rankings) -> T) -> T {
         let mut ranking = std::mem::take(&mut self.ranking);
         let result = look(self, &mut ranking);
         self.ranking = ranking;
         result
     }
 
-    pub(super) fn decide(&self, ranking: &mut Ranking, pending: Pending, now: Moment) -> Verdict {
+    pub(super) fn decide(&self, rankings: &mut Rankings, pending: Pending, now: Moment) -> Verdict {
         let context = self.context(pending, now);
-        let (reservation, until, reason) = match ranking.choose(self.config.policy, &context) {
+        let Plan { part, choice, prefiller } = self.plan(rankings, &context, pending.generation);
+        let context = context.for_part(part);
+        let (reservation, until, reason) = match choice {
             Choice::Go(best) => {
+                let ranking = if part == Part::Whole { &mut rankings.whole } else { &mut rankings.decode };
                 let (candidates, waited) = (ranking.candidates(&context, CANDIDATES_KEPT), now.since(pending.arrived));
                 let (_, prompt_tokens) = ranking.tokens(&context, &best);
-                return Verdict::Route(Pick { candidates, waited, prompt_tokens }, best.position);
+                return Verdict::Route(Assignment {
+                    pick: Pick { candidates, waited, prompt_tokens },
+                    position: best.position,
+                    prefiller,
+                });
             }
             Choice::Wait(prospect) => {
                 let until = if context.patient { self.patient_until(pending) } else { self.give_up_at(pending) };
@@ -103,7 +122,7 @@ impl Picker {
                 (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
             }
             Choice::Asleep => (None, self.give_up_at(pending), RefusalReason::NoEndpoints),
-            Choice::NoEndpoints if self.awaits_a_pod(pending.request) => {
+            Choice::NoEndpoints if self.awaits_a_pod(pending.request.model.as_deref(), part) => {
                 (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
             }
             Choice::NoEndpoints => (None, now, RefusalReason::NoEndpoints),
@@ -111,8 +130,8 @@ impl Picker {
         if now < until { Verdict::Wait { reservation, until } } else { Verdict::Refuse(reason) }
     }
 
-    fn awaits_a_pod(&self, request: &Request) -> bool {
-        self.pool.members().is_empty() || request.model.as_ref().is_some_and(|model| self.pool.is_absent(model))
+    fn awaits_a_pod(&self, model: Option<&str>, part: Part) -> bool {
+        self.pool.lacks(part, model) || model.is_some_and(|model| self.pool.is_absent(model))
     }
 
     fn context<'a>(&'a self, pending: Pending<'a>, now: Moment) -> ScoringContext<'a> {
@@ -124,6 +143,7 @@ impl Picker {
             request: pending.request,
             rank: pending.rank,
             kind: pending.kind,
+            part: Part::Whole,
             failed: self.retries.failures_of(&pending.request.prompt),
             queued: self.queue.len(),
             contended: outranked || self.queue.has_several_flows(),
@@ -147,15 +167,8 @@ impl Picker {
         pending.arrived + if pending.request.priority < 0 { max_wait / SHED_SOONER } else { max_wait }
     }
 
-    pub(super) fn route(
-        &mut self,
-        id: RequestId,
-        request: Request,
-        kind: Kind,
-        pick: Pick,
-        position: usize,
-        now: Moment,
-    ) {
+    pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, assignment: Assignment, now: Moment) {
+        let Assignment { pick, position, prefiller } = assignment;
         let outranks = self.queue.has_lower_than(request.priority);
         let family = self.pool.family_of(request.model.as_deref());
         let (flow, size) = (FlowId::new(&request, family), Size::of(&request, self.pool.estimates(family)));
@@ -164,16 +177,18 @@ impl Picker {
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
         let (details, endpoint) = (self.details.remove(&id).unwrap_or_default(), &self.pool.members()[position]);
         let (endpoint_id, is_inference) = (endpoint.id(), kind != Kind::Auxiliary);
-        let directions = Directions {
-            rank: (endpoint.ranks() > 1 && is_inference && details.rank.is_none()).then(|| endpoint.rank()),
-            tagging: endpoint.cache().feed.tagging().filter(|_| is_inference && details.session.is_none()),
-        };
+        let mut directions = if is_inference { directions(endpoint, details.session) } else { Directions::default() };
+        directions.rank.take_if(|_| details.rank.is_some());
         (in_flight.rank, in_flight.session, in_flight.background) =
             (Some(endpoint.rank()), details.session, details.background);
+        if let Some((position, candidate)) = prefiller {
+            let directions = self::directions(&self.pool.members()[position], details.session);
+            self.begin_prefill(id, &mut in_flight, (position, candidate), directions, now);
+        }
         in_flight.place(&mut self.pool, now);
         if kind == Kind::Inference {
             self.pool.note_request(endpoint_id, now);
-            if outranks {
+            if outranks && in_flight.part == Part::Whole {
                 self.pool.members_mut()[position].shield_latest(request.priority, request.streamed);
             }
         }
@@ -196,5 +211,13 @@ impl Picker {
     fn refusal(&self, reason: RefusalReason, now: Moment) -> Refusal {
         let longest_wait = now.since(self.queue.first_arrival().unwrap_or(now));
         Refusal { reason, retry_after: Duration::from_secs((longest_wait.as_secs() / 2).clamp(1, 30)) }
+    }
+}
+
+/// A client's own `session` leaves no place for a tag.
+fn directions(endpoint: &EndpointState, session: Option<u64>) -> Directions {
+    Directions {
+        rank: (endpoint.ranks() > 1).then(|| endpoint.rank()),
+        tagging: endpoint.cache().feed.tagging().filter(|_| session.is_none()),
     }
 }

@@ -1,7 +1,7 @@
 //! Other routers' published rules, with their own default constants, as costs.
 
 use super::{Policy, Prospect, ScoringContext, Term};
-use crate::endpoint::EndpointState;
+use crate::{disaggregation::Part, endpoint::EndpointState};
 
 /// llm-d keeps to the endpoints with this share of the prompt, unless they are 18 s of prefill behind the others.
 const LLM_D_AFFINITY: f64 = 0.8;
@@ -38,6 +38,7 @@ impl Baseline {
                 Self::RoundRobin { next: next.map_or(0, |prospect| prospect.position) }
             }
             Policy::LeastRequest => Self::LeastRequest,
+            Policy::LlmD if context.part == Part::Decode => Self::LeastRequest,
             Policy::Epp => {
                 let (fewest, most) = range(all().filter_map(|(_, endpoint)| waiting(context, endpoint)));
                 Self::Epp { fewest, most }
@@ -97,7 +98,12 @@ impl Baseline {
             Self::Lmetric => [(queued + uncached).max(1.0) * (requests + 1.0), 0.0, 0.0],
             Self::Dynamo => {
                 let added = context.size.tokens - context.tokens(prospect.overlap.pinned);
-                [queued, uncached, (endpoint.in_flight_kv_tokens(context.estimates) + added).0]
+                let active = (endpoint.in_flight_kv_tokens(context.estimates) + added).0;
+                match context.part {
+                    Part::Whole => [queued, uncached, active],
+                    Part::Prefill => [queued, uncached, 0.0],
+                    Part::Decode => [0.0, 0.0, active],
+                }
             }
         }
     }

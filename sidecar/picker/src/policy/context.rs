@@ -3,17 +3,18 @@
 use crate::{
     Request,
     clock::Moment,
+    disaggregation::Part,
     endpoint::EndpointState,
     estimates::PoolEstimates,
     in_flight::Kind,
     index::Overlap,
-    pool::Pool,
+    pool::{Pool, Wanted},
     retries::Attempt,
     size::Size,
     units::{Bytes, Millis, Tokens},
 };
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct ScoringContext<'a> {
     pub pool: &'a Pool,
     /// Those of the request's family.
@@ -22,6 +23,7 @@ pub(crate) struct ScoringContext<'a> {
     /// The rank that its client has chosen.
     pub rank: Option<u16>,
     pub kind: Kind,
+    pub part: Part,
     /// Where the same prompt has just failed.
     pub failed: &'a [Attempt],
     /// How many requests wait in the picker.
@@ -58,6 +60,27 @@ impl ScoringContext<'_> {
     /// Only a request that will show whether an engine works is a probe, and none that has failed already.
     pub fn may_probe(&self) -> bool {
         self.kind == Kind::Inference && self.failed.is_empty()
+    }
+
+    pub fn wanted(&self) -> Wanted<'_> {
+        Wanted {
+            request: self.request,
+            part: self.part,
+            failed: self.failed,
+            may_probe: self.may_probe(),
+            rank: self.rank,
+        }
+    }
+
+    /// The same request, as far as one endpoint of a pair does it.
+    pub fn for_part(self, part: Part) -> Self {
+        if part != Part::Prefill {
+            return Self { part, ..self };
+        }
+        let prefillers = self.pool.estimates(self.pool.family_of(self.request.model.as_deref()).prefillers());
+        let estimates = if prefillers.members > 0 { prefillers } else { self.estimates };
+        let size = Size { tokens: estimates.tokens(self.size.bytes), output: Tokens(1.0), ..self.size };
+        Self { part, estimates, size, rank: None, ..self }
     }
 
     pub fn tokens(&self, bytes: Bytes) -> Tokens {

@@ -6,6 +6,7 @@ use super::{
     survey::{Survey, congestion, own_time},
 };
 use crate::{
+    disaggregation::Part,
     endpoint::EndpointState,
     engine,
     units::{Bytes, Millis, Tokens, Work},
@@ -74,6 +75,8 @@ pub(crate) struct Delay {
     /// The endpoint that the key favours most, and what it costs to go elsewhere.
     home: Option<usize>,
     away_work: Work,
+    /// If a prefiller sends the cache: the time for each token, and the fewest tokens that any candidate lacks.
+    transfer: Option<(Millis, Tokens)>,
 }
 
 impl Delay {
@@ -81,7 +84,13 @@ impl Delay {
         let estimates = context.estimates;
         let longest = prospects.iter().map(|prospect| prospect.overlap.cached).max().unwrap_or_default();
         let least_work = engine::prefill(context.size.tokens, context.tokens(longest));
-        let hot = prospects.iter().map(|prospect| prospect.overlap.pinned).max().unwrap_or_default();
+        // A next turn may come before the report that the last has ended. Nobody else is using that prefix.
+        let hot = prospects
+            .iter()
+            .filter(|prospect| !prospect.overlap.continues)
+            .map(|prospect| prospect.overlap.pinned)
+            .max()
+            .unwrap_or_default();
         let blocks = context.request.prompt.blocks();
         let first_new = blocks.get(blocks.partition_point(|block| Bytes::from(block.end) <= longest));
         let key = first_new.map_or(context.salt, |block| block.hash);
@@ -109,6 +118,8 @@ impl Delay {
             key,
             home: maybe_elsewhere.then(home).flatten(),
             away_work: least_work * (HOME_FACTOR * others_share * hit_ratio),
+            transfer: (context.part == Part::Decode)
+                .then(|| (estimates.transfer.per_token(context.now), context.size.tokens - context.tokens(longest))),
         }
     }
 
@@ -130,7 +141,10 @@ impl Delay {
         let work = engine::prefill(tokens, cached);
         // To copy a prefix that is in use to an idle endpoint delays nobody, and the requests that follow repay it.
         let repeated = if requests < 1.0 { work.min(self.work_beyond_hot) } else { work } - self.least_work;
-        let sharing = if context.outranks { OUTRANKING_SHARE } else { 1.0 };
+        let sharing = match endpoint.role().decodes() {
+            true if context.outranks => OUTRANKING_SHARE,
+            decodes => f64::from(decodes),
+        };
         let stall = (work * (sharing * STALL_SHARE * requests / endpoint.engines())).at(slowness);
         let decode = congestion(context, endpoint, speed, requests, context_tokens) * sharing;
         let crowding = endpoint.crowding(estimates) * (CROWDING_FACTOR * sharing * requests);
@@ -147,11 +161,26 @@ impl Delay {
         let adapter = if self.is_adapter { ADAPTER_LOAD * adapter_loads(context, endpoint) } else { Work::ZERO };
         let draw = (mix(self.key, endpoint.key()) >> 11) as f64 / (1u64 << 53) as f64;
         let away = if self.home.is_some_and(|home| home != prospect.position) { self.away_work } else { Work::ZERO };
+        let link_wait = match context.part {
+            Part::Whole => Millis::ZERO,
+            Part::Prefill => endpoint.link_wait(now + room.queue + work.at(slowness)),
+            Part::Decode => endpoint.link_wait(now),
+        };
+        let queue = queue + link_wait * QUEUE_FACTOR;
+        let (own, repeated, evicted) = match self.transfer {
+            None => ((Term::Prefill, work.at(slowness) + stall), repeated.at(pool_slowness), evicted.at(slowness)),
+            Some((per_token, least)) => {
+                // What a decoder evicts comes back by the cheaper of a transfer and a prefill.
+                let transfer = per_token * (tokens - cached).0;
+                let evicted = evicted.at(slowness).min(transfer * (self.eviction_factor * liveness));
+                ((Term::Transfer, transfer), per_token * (tokens - cached - least).0, evicted)
+            }
+        };
         let costs = [
             (Term::Queue, queue),
-            (Term::Prefill, work.at(slowness) + stall),
-            (Term::Repeat, (repeated * REPEAT_FACTOR).at(pool_slowness)),
-            (Term::Eviction, evicted.at(slowness)),
+            own,
+            (Term::Repeat, repeated * REPEAT_FACTOR),
+            (Term::Eviction, evicted),
             (Term::Decode, decode),
             (Term::Saturation, wait_for_room),
             (Term::Speed, own_time(context, speed) * SPEED_SHARE),

@@ -4,9 +4,10 @@
 use super::{Prospect, ScoringContext};
 use crate::{
     clock::Moment,
+    disaggregation::Part,
     endpoint::{EndpointState, ExternalLoad, Reservation},
     engine,
-    units::{Millis, Tokens},
+    units::{Millis, Tokens, Work},
 };
 
 /// The prefill to keep queued on an endpoint, so that it does not idle while the next request is on its way.
@@ -70,7 +71,7 @@ impl Room {
         }
 
         let busy = is_busy(context, endpoint, queue);
-        if busy && context.uncached(prospect) > SMALL_PREFILL {
+        if busy && context.part != Part::Decode && context.uncached(prospect) > SMALL_PREFILL {
             room.obstacle = Obstacle::Busy;
         }
         let requests = f64::from(endpoint.load().requests + endpoint.reserved().requests) + external.requests;
@@ -133,6 +134,7 @@ fn borrowed(peers_limit: f64, context: &ScoringContext, endpoint: &EndpointState
 pub(crate) fn reservation(context: &ScoringContext, prospect: &Prospect) -> Reservation {
     let (endpoint, work) =
         (context.endpoint(prospect), engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached)));
+    let work = if context.part == Part::Decode { Work::ZERO } else { work };
     let prefill = endpoint.occupancy(work, endpoint.speed(context.estimates));
     Reservation { requests: 1, prefill, kv_tokens: kv_needed(context, prospect) }
 }

@@ -40,6 +40,8 @@ terms! {
     Queue = "queue", "the shortest queue";
     /// The request's own prefill, and how that stalls others.
     Prefill = "prefill", "the quickest prefill";
+    /// Receiving the cache that another endpoint computes.
+    Transfer = "transfer", "the quickest transfer";
     /// Prefill that another endpoint's cache would have saved.
     Repeat = "repeat", "a slightly longer cached prefix";
     /// Live prefixes that the prompt would push out of the cache.
@@ -90,7 +92,7 @@ terms! {
 impl Term {
     /// Whether a longer cached prefix lowers this term.
     pub fn favours_cache(self) -> bool {
-        use Term::{FilteredOut, Prefill, Prefix, Repeat, TokensTimesRequests, UncachedTokens};
-        matches!(self, Prefill | Repeat | Prefix | UncachedTokens | TokensTimesRequests | FilteredOut)
+        use Term::{FilteredOut, Prefill, Prefix, Repeat, TokensTimesRequests, Transfer, UncachedTokens};
+        matches!(self, Prefill | Transfer | Repeat | Prefix | UncachedTokens | TokensTimesRequests | FilteredOut)
     }
 }

@@ -3,28 +3,48 @@
 use std::net::SocketAddr;
 
 use super::Pool;
-use crate::{Request, clock::Moment, retries::Attempt};
+use crate::{Request, Role, clock::Moment, disaggregation::Part, retries::Attempt};
+
+/// What an endpoint is sought for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted<'a> {
+    pub request: &'a Request,
+    pub part: Part,
+    /// Where its prompt has just failed.
+    pub failed: &'a [Attempt],
+    /// Whether it may try an endpoint that is ejected.
+    pub may_probe: bool,
+    /// The rank that its client has chosen.
+    pub rank: Option<u16>,
+}
+
+impl Part {
+    fn suits(self, role: Role) -> bool {
+        if self == Self::Prefill { role.prefills_for_others() } else { role.decodes() }
+    }
+}
 
 impl Pool {
-    /// Fills `eligible` with the positions of the endpoints that may serve a request, in order. Those where its prompt
-    /// has `failed` are left out, and ejected ones unless the request `may_probe` them. A client may have chosen the `rank`.
+    /// Whether no member is for this part of a model's requests.
+    pub fn lacks(&self, part: Part, model: Option<&str>) -> bool {
+        let suits = |at: usize| part.suits(self.endpoints[at].role());
+        match model.filter(|model| self.routes_by_model && self.serves(model)) {
+            Some(model) => !self.serving(model).any(suits),
+            None => !(0..self.members).any(suits),
+        }
+    }
+
+    /// Fills `eligible` with the positions of the endpoints that may do what is wanted, in order.
     ///
-    /// Only the subset, and a model that has no pod, are binding. Every other condition gives way rather than leave
-    /// the request with no endpoint.
-    pub fn eligible(
-        &self,
-        request: &Request,
-        failed: &[Attempt],
-        may_probe: bool,
-        rank: Option<u16>,
-        now: Moment,
-        eligible: &mut Vec<usize>,
-    ) {
-        let endpoints = self.members();
+    /// Only the role, the subset, and a model that has no pod, are binding. Every other condition gives way rather than
+    /// leave the request with no endpoint.
+    pub fn eligible(&self, wanted: Wanted, now: Moment, eligible: &mut Vec<usize>) {
+        let (Wanted { request, part, failed, may_probe, rank }, endpoints) = (wanted, self.members());
+        let subset = request.subset.as_ref().filter(|_| part != Part::Prefill);
         let allowed = |position: &usize| {
             let address = endpoints[*position].address();
             let covers = |given: &SocketAddr| given.ip() == address.ip() && [0, address.port()].contains(&given.port());
-            request.subset.as_ref().is_none_or(|subset| subset.iter().any(covers))
+            part.suits(endpoints[*position].role()) && subset.is_none_or(|subset| subset.iter().any(covers))
         };
         eligible.clear();
         if let Some(model) = request.model.as_ref().filter(|_| self.routes_by_model) {
@@ -36,7 +56,7 @@ impl Pool {
             let is_silent =
                 |&at: &usize| endpoints[at].models().may_serve_anything(true) && !endpoints[at].models().denies(model);
             eligible.extend((0..endpoints.len()).filter(is_silent).filter(allowed));
-        } else if eligible.is_empty() {
+        } else if eligible.is_empty() && !self.lacks(part, request.model.as_deref()) {
             eligible.extend((0..endpoints.len()).filter(allowed));
             if let Some(model) = request.model.as_ref().filter(|_| !self.denying.is_empty()) {
                 prefer(eligible, |position| !endpoints[position].models().denies(model));

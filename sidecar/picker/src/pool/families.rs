@@ -23,7 +23,7 @@ pub(super) struct Families {
 
 impl Default for Families {
     fn default() -> Self {
-        Self { by_name: HashMap::default(), estimates: vec![PoolEstimates::default()] }
+        Self { by_name: HashMap::default(), estimates: vec![PoolEstimates::default(), PoolEstimates::default()] }
     }
 }
 
@@ -44,11 +44,11 @@ impl Families {
     pub fn of(&mut self, models: &ServedModels) -> Option<FamilyId> {
         models.bases().next()?;
         let family = models.bases().find_map(|name| self.named(name)).unwrap_or_else(|| {
-            if self.by_name.is_empty() || self.estimates.len() == MAX_FAMILIES {
+            if self.by_name.is_empty() || self.estimates.len() == 2 * MAX_FAMILIES {
                 return FamilyId::default();
             }
-            self.estimates.push(PoolEstimates::default());
-            FamilyId(self.estimates.len() - 1)
+            self.estimates.resize_with(self.estimates.len() + 2, PoolEstimates::default);
+            FamilyId(self.estimates.len() - 2)
         });
         for name in models.bases().take(MAX_NAMES - self.by_name.len()) {
             self.by_name.entry(name.clone()).or_insert(family);

@@ -12,10 +12,10 @@ use std::{net::SocketAddr, ops::Range, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
-pub(crate) use self::absent::Absent;
 use self::families::Families;
+pub(crate) use self::{absent::Absent, eligibility::Wanted};
 use crate::{
-    Endpoint, Output,
+    Endpoint, Output, Role,
     catalog::Catalog,
     clock::Moment,
     endpoint::{EndpointId, EndpointState, FamilyId},
@@ -36,6 +36,7 @@ pub(crate) struct Pool {
     by_id: HashMap<EndpointId, usize>,
     next_id: u64,
     avoided: HashSet<SocketAddr>,
+    roles: HashMap<SocketAddr, Role>,
     /// The members' models.
     catalog: Catalog,
     /// The members that have answered "not found" for some model lately.
@@ -109,6 +110,7 @@ impl Pool {
             for endpoint in &mut self.endpoints[first..] {
                 endpoint.rename(identity.name.clone());
                 endpoint.set_avoided(self.avoided.contains(&identity.address));
+                endpoint.set_role(self.roles.get(&identity.address).copied().unwrap_or_default());
                 if !stays {
                     self.catalog.add(endpoint.id(), endpoint.models());
                     Arc::make_mut(&mut self.absent).note_arrival(endpoint.models());
@@ -143,6 +145,14 @@ impl Pool {
             self.families.count(&self.endpoints[..self.members]);
             self.models_changed(effects);
         }
+    }
+
+    pub fn set_roles(&mut self, roles: Vec<(SocketAddr, Role)>, effects: &mut Vec<Output>) {
+        self.roles = roles.into_iter().collect();
+        for endpoint in &mut self.endpoints[..self.members] {
+            endpoint.set_role(self.roles.get(&endpoint.address()).copied().unwrap_or_default());
+        }
+        self.reindex(true, effects);
     }
 
     pub fn avoid(&mut self, addresses: Vec<SocketAddr>) {

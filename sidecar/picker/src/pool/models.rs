@@ -44,7 +44,7 @@ impl Pool {
     }
 
     pub fn has_sound_endpoint_for(&self, model: &str) -> bool {
-        let is_sound = |position: usize| self.endpoints[position].health().is_sound();
+        let is_sound = |at: usize| self.endpoints[at].health().is_sound() && self.endpoints[at].role().decodes();
         match self.catalog.get(model) {
             Some(_) => self.serving(model).any(is_sound),
             None => !self.is_absent(model) && (0..self.members).any(is_sound),
@@ -53,7 +53,7 @@ impl Pool {
 
     pub fn family_of(&self, model: Option<&str>) -> FamilyId {
         let of_adapter =
-            |model| Some(self.endpoints[self.by_id[self.catalog.get(model)?.listed_by().first()?]].family());
+            |model| Some(self.endpoints[self.by_id[self.catalog.get(model)?.listed_by().first()?]].family().decoders());
         model.and_then(|model| self.families.named(model).or_else(|| of_adapter(model))).unwrap_or_default()
     }
 
@@ -99,7 +99,7 @@ impl Pool {
             } else {
                 self.denying.remove(&id);
             }
-            if let Some(family) = self.families.of(after).filter(|&family| family != endpoint.family()) {
+            if let Some(family) = self.families.of(after).filter(|&family| family != endpoint.family().decoders()) {
                 endpoint.join(family);
                 self.families.count(&self.endpoints[..self.members]);
             }
@@ -111,7 +111,7 @@ impl Pool {
     pub(super) fn models_changed(&mut self, effects: &mut Vec<Output>) {
         let mut denied = self.denying.iter().flat_map(|id| self.endpoints[self.by_id[id]].models().denied());
         let routes_by_model = self.is_mixed() || denied.any(|model| self.serves(model));
-        if std::mem::replace(&mut self.routes_by_model, routes_by_model) || routes_by_model {
+        if std::mem::replace(&mut self.routes_by_model, routes_by_model) || routes_by_model || !self.roles.is_empty() {
             effects.push(Effect::ModelMapChanged.into());
         }
     }

@@ -99,6 +99,14 @@ impl<'a> Body<'a> {
         is_taken.then(|| self.name("session_id").unwrap_or_default())
     }
 
+    /// Whether the request is for one response, which needs no more of its prompt than the cache.
+    pub(crate) fn wants_single_response(&self) -> bool {
+        let is_plain = |value: Value<'_>| [&b"null"[..], b"false", b"1"].contains(&value.source());
+        let others = ["n", "best_of", "use_beam_search", "echo"].into_iter().filter_map(|name| self.0.root().get(name));
+        let scores_prompt = self.0.root().get("prompt_logprobs").is_some_and(|value| value.source() != b"null");
+        others.into_iter().all(is_plain) && !scores_prompt && self.0.root().get("prompt_embeds").is_none()
+    }
+
     pub(crate) fn previous_response(&self) -> Option<String> {
         self.name("previous_response_id")
     }

@@ -10,6 +10,7 @@ mod flow_control;
 mod health;
 mod learning;
 mod models;
+mod pairs;
 mod properties;
 mod ranks;
 mod released;

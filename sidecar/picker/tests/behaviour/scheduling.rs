@@ -196,3 +196,11 @@ fn a_pick_carries_its_reason_and_explaining_changes_nothing() {
         assert!(kept.iter().all(|one| one.cost == one.terms.iter().map(|term| term.1).sum::<f64>()));
     }
 }
+
+#[test]
+fn a_turn_that_overtakes_the_report_of_the_last_one_stays_on_its_pod() {
+    let mut rig = Rig::new(2);
+    let last = rig.send(chat(&[(1, 16_000)]));
+    let next = rig.send(chat(&[(1, 16_000), (2, 4_000)]));
+    assert_eq!(rig.pod_of(next), rig.pod_of(last));
+}

@@ -75,7 +75,7 @@ fn run(trace: &Trace, load: f64, setup: &Setup) -> Summary {
     Summary::of(&replay(&Workload::new(trace, load, setup.pods.len(), setup.seed), setup, || ()))
 }
 
-fn cached<T>(options: &Options, key: &str, compute: impl FnOnce() -> T) -> T
+pub fn cached<T>(options: &Options, key: &str, compute: impl FnOnce() -> T) -> T
 where
     T: serde::Serialize + serde::de::DeserializeOwned,
 {

@@ -5,6 +5,7 @@
 mod caches;
 mod comparison;
 mod overload;
+mod pairs;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,7 +18,7 @@ const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
-ROW          runs only the rows whose name or group (main, other, robust, flow, replicas, events) starts with this
+ROW          runs only the rows whose name or group (main, other, robust, flow, replicas, events, pairs) starts with this
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
 --verbose    shows every policy's figures, and time to first token by prompt size";
@@ -83,5 +84,6 @@ fn main() -> ExitCode {
     overload::flood(&options);
     comparison::replicas(&options);
     caches::events(&options);
+    pairs::disaggregation(&options);
     ExitCode::SUCCESS
 }

@@ -6,6 +6,7 @@ mod events;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,10 +15,14 @@ use std::{
 
 use usher_picker::kv::{CacheEvent, Tier};
 
-pub use self::spec::{Hardware, Limits};
 use self::{
     cache::{Cache, Lease},
     events::Events,
+    transfers::Transfers,
+};
+pub use self::{
+    spec::{Hardware, Limits},
+    transfers::Part,
 };
 use crate::Content;
 
@@ -93,11 +98,14 @@ pub struct Engine {
     cache: Cache,
     offload: Option<Cache>,
     events: Events,
+    transfers: Transfers<Sequence>,
     /// The tokens that the next step loads from the CPU.
     restoring: u32,
     waiting: VecDeque<Job>,
     /// The first waiting request did not fit, and no request has left since.
     full: bool,
+    /// Those whose cache has come since the last step began.
+    received: Vec<Sequence>,
     prefilling: VecDeque<Sequence>,
     /// Keyed by the step that ends each sequence, and its id. A step thus costs the same however many are decoding.
     decoding: BTreeMap<(u64, u64), Sequence>,
@@ -123,9 +131,11 @@ impl Engine {
             cache: cache(hardware.kv_tokens),
             offload: (limits.offload_tokens > 0).then(|| cache(limits.offload_tokens)),
             events: Events::default(),
+            transfers: Transfers::default(),
             restoring: 0,
             waiting: VecDeque::new(),
             full: false,
+            received: Vec::new(),
             prefilling: VecDeque::new(),
             decoding: BTreeMap::new(),
             decoding_context: 0,
@@ -154,7 +164,7 @@ impl Engine {
     }
 
     pub fn waiting(&self) -> u32 {
-        self.waiting.len() as u32
+        (self.waiting.len() + self.transfers.incoming.len()) as u32
     }
 
     pub fn running(&self) -> u32 {
@@ -183,10 +193,47 @@ impl Engine {
         fits
     }
 
+    /// The same for one part of a request.
+    #[must_use]
+    pub fn submit_part(&mut self, job: Job, part: Part) -> bool {
+        let id = job.id;
+        let fits = self.submit(if part == Part::Prefill { Job { output_tokens: 1, ..job } } else { job });
+        self.transfers.parts.extend(fits.then_some((id, part)));
+        fits
+    }
+
+    /// The jobs that have got room since the last call, each with the tokens that another engine must send for it.
+    pub fn take_wanted(&mut self) -> Vec<(u64, u32)> {
+        std::mem::take(&mut self.transfers.wanted)
+    }
+
+    /// Those tokens have come.
+    pub fn receive(&mut self, id: u64) {
+        if let Some(mut sequence) = self.transfers.incoming.remove(&id) {
+            sequence.restored_tokens = sequence.prompt_tokens - sequence.lease.found_tokens;
+            sequence.computed = sequence.cached_tokens();
+            self.received.push(sequence);
+        }
+    }
+
+    /// The blocks that were kept for another engine are free.
+    pub fn let_go(&mut self, id: u64) {
+        if let Some(lease) = self.transfers.outgoing.remove(&id) {
+            self.cache.release(lease, 0);
+            self.full = false;
+        }
+    }
+
     /// Drops a request whose client has left. Call it between steps.
     pub fn abort(&mut self, id: u64) {
         self.full = false;
         self.waiting.retain(|job| job.id != id);
+        self.transfers.parts.remove(&id);
+        self.let_go(id);
+        let received = self.received.extract_if(.., |sequence| sequence.id == id);
+        for sequence in self.transfers.incoming.remove(&id).into_iter().chain(received) {
+            self.cache.release(sequence.lease, sequence.prompt_tokens - sequence.computed);
+        }
         let place = self.prefilling.iter().position(|sequence| sequence.id == id);
         if let Some(sequence) = place.and_then(|place| self.prefilling.remove(place)) {
             self.cache.release(sequence.lease, sequence.prompt_tokens - sequence.computed);
@@ -202,8 +249,9 @@ impl Engine {
         let mut budget = self.limits.batch_tokens.saturating_sub(self.decoding.len() as u32);
         let mut prefill_ms = 0.0;
         let mut next = 0;
+        self.prefilling.extend(self.received.drain(..));
         while budget > 0 && (next < self.prefilling.len() || self.admit()) {
-            let sequence = &mut self.prefilling[next];
+            let Some(sequence) = self.prefilling.get_mut(next) else { continue };
             let chunk = budget.min(sequence.prompt_tokens - sequence.computed);
             let mean_context = f64::from(sequence.computed) + f64::from(chunk) / 2.0;
             prefill_ms += f64::from(chunk) * (PREFILL_MS_PER_TOKEN + PREFILL_MS_PER_TOKEN_PAIR * mean_context);
@@ -237,8 +285,12 @@ impl Engine {
             self.totals.prefilled_tokens += u64::from(sequence.prompt_tokens - sequence.cached_tokens());
             self.totals.prefill_time += sequence.prefill_time;
             self.decoding_context -= sequence.final_context();
-            self.cache.release(sequence.lease, 0);
-            self.full = false;
+            if self.transfers.parts.remove(&sequence.id).is_some() {
+                self.transfers.outgoing.insert(sequence.id, sequence.lease);
+            } else {
+                self.cache.release(sequence.lease, 0);
+                self.full = false;
+            }
         }
     }
 
@@ -278,7 +330,13 @@ impl Engine {
             prefill_time: Duration::ZERO,
         };
         sequence.computed = sequence.cached_tokens();
-        self.prefilling.push_back(sequence);
+        if self.transfers.parts.get(&job.id) == Some(&Part::Decode) {
+            self.transfers.parts.remove(&job.id);
+            self.transfers.wanted.push((job.id, prompt_tokens - sequence.computed));
+            self.transfers.incoming.insert(job.id, sequence);
+        } else {
+            self.prefilling.push_back(sequence);
+        }
         self.waiting.pop_front();
         true
     }

@@ -44,7 +44,7 @@ impl Scenario {
         };
         let span = traffic.span() + (alone + traffic.pause) * (traffic.turns - 1);
         let changes = dice.changes(servers.len(), span);
-        Self { seed, world: World { servers, changes, habits, plain: false }, traffic }
+        Self { seed, world: World { servers, changes, habits, ..World::default() }, traffic }
     }
 }
 

@@ -48,7 +48,10 @@ impl Run<'_> {
         if self.world.plain {
             return self.agenda.plan(
                 Duration::ZERO,
-                Happening::Verdict { flight, verdict: Verdict::Route { pods: vec![], pin: None, tag: None } },
+                Happening::Verdict {
+                    flight,
+                    verdict: Verdict::Route { pods: vec![], pin: None, tag: None, prefiller: None },
+                },
             );
         }
         let Call { client, turn, replica, streamed, sample: Sample { priority, tenant, .. }, .. } = self.calls[call];

@@ -26,10 +26,13 @@ impl Run<'_> {
                 flight.is_over = true;
                 self.retry_or_give_up(self.flights[index].call, Some(status));
             }
-            Verdict::Route { pods, pin, tag } => {
+            Verdict::Route { pods, pin, tag, prefiller } => {
                 (flight.pin, flight.tag) = (pin, tag);
                 (flight.ranked, flight.left_gateway) = (pods, self.agenda.now() + ROUND_TRIP / 2);
-                self.try_next_pod(index);
+                match prefiller {
+                    Some(prefiller) => self.call_prefiller(index, prefiller),
+                    None => self.try_next_pod(index),
+                }
             }
         }
     }
@@ -41,7 +44,7 @@ impl Run<'_> {
         }
     }
 
-    fn try_next_pod(&mut self, index: usize) {
+    pub(super) fn try_next_pod(&mut self, index: usize) {
         let attempt = self.flights[index].tried.len();
         if attempt == RANKED || self.members.is_empty() {
             return self.fail(index, Ending::Unreachable, Some(503));
@@ -123,6 +126,7 @@ impl Run<'_> {
     fn close(&mut self, index: usize, outcome: Outcome, status: Option<u16>) {
         self.flights[index].is_over = true;
         self.leave_pod(index);
+        self.free_prefiller(index);
         let duration = Some(self.agenda.now().saturating_sub(self.flights[index].left_gateway));
         let id = id_of(self.call_of(index).replica, index);
         self.report(index, Input::End { id, outcome: Outcome { duration, ..outcome }, status });

@@ -8,13 +8,15 @@ use std::{
 use fastrand::Rng;
 use foldhash::HashMap;
 use usher_picker::{
-    Adopted, Directions, Effect, Endpoint, Event, Input, Output, Picker, RANKED, Request, RequestId, kv::Tag,
+    Adopted, Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Input, Output, Picker, RANKED,
+    Request, RequestDetails, RequestId, kv::Tag,
 };
 
 use super::{
     agenda::Agenda,
-    happening::{Happening, Message, Verdict},
+    happening::{Happening, Message, Prefiller, Verdict},
     setup::Setup,
+    world::World,
 };
 
 /// The filter holds a report for at most this long, to send it with others.
@@ -40,6 +42,11 @@ pub fn id_of(replica: usize, flight: usize) -> RequestId {
     RequestId { origin: replica as u64, serial: flight as u64 }
 }
 
+/// The name under which other replicas know a request's prefill.
+fn prefill_of(id: RequestId) -> RequestId {
+    RequestId { origin: !id.origin, ..id }
+}
+
 struct Replica {
     picker: Picker,
     /// When the filter next sends its reports, if that is still ahead.
@@ -50,7 +57,7 @@ struct Replica {
 pub struct Gateways {
     replicas: Vec<Replica>,
     /// The requests that await their verdicts, as other replicas would be told of them.
-    undecided: HashMap<RequestId, (Adopted, Directions)>,
+    undecided: HashMap<RequestId, (Adopted, Directions, Option<Prefiller>)>,
     has_store: bool,
     epoch: Instant,
     rng: Rng,
@@ -68,6 +75,15 @@ impl Gateways {
         Self { replicas, undecided: HashMap::default(), has_store: setup.shared_store, epoch: Instant::now(), rng }
     }
 
+    pub fn set_roles(&mut self, world: &World, agenda: &mut Agenda<Happening>) {
+        let roles: Vec<_> = world.servers.iter().zip(0..).map(|(server, pod)| (address_of(pod), server.role)).collect();
+        let mode = Disaggregation { handover: Handover::InTurn, remote_prefill: world.remote_prefill };
+        for replica in (0..self.replicas.len()).filter(|_| roles.iter().any(|(_, role)| role.prefills_for_others())) {
+            self.tell(replica, Input::Disaggregate(mode), agenda);
+            self.tell(replica, Input::Roles(roles.clone()), agenda);
+        }
+    }
+
     pub fn set_pool(&mut self, pods: &[usize], agenda: &mut Agenda<Happening>) {
         let endpoint = |&pod| Endpoint { name: format!("pod-{pod}").into(), address: address_of(pod), incarnation: 0 };
         for replica in 0..self.replicas.len() {
@@ -79,8 +95,10 @@ impl Gateways {
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
         let id = id_of(replica, flight);
         let load = Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true };
-        self.undecided.insert(id, (load, Directions::default()));
-        self.tell(replica, Event::Arrive { id, request }, agenda);
+        self.undecided.insert(id, (load, Directions::default(), None));
+        let mut details = RequestDetails::default();
+        details.generation = Generation::Single;
+        self.tell(replica, Input::Arrive { id, request, details }, agenda);
     }
 
     /// Sends an event with the filter's next batch.
@@ -95,6 +113,9 @@ impl Gateways {
                 self.share(replica, delay, Event::FirstByte { id, after: None }.into(), agenda)
             }
             Input::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }.into(), agenda),
+            Input::Prefilled { id, outcome, .. } => {
+                self.share(replica, delay, Event::End { id: prefill_of(id), outcome }.into(), agenda)
+            }
             _ => {}
         }
         agenda.plan(delay, Happening::Gateway(Message::Input { replica, input }));
@@ -121,12 +142,29 @@ impl Gateways {
                     self.undecided.entry(id).and_modify(|undecided| undecided.1 = directions);
                     continue;
                 }
+                Output::Prefiller { id, prefiller } => {
+                    let Some((load, _, noted)) = self.undecided.get_mut(&id) else { continue };
+                    let (address, rank, load) = (prefiller.candidate.address, prefiller.directions.rank, load.clone());
+                    *noted = Some(Prefiller { pod: pod_at(address), pin: rank });
+                    self.share(
+                        replica,
+                        Duration::ZERO,
+                        Input::Adopt { id: prefill_of(id), address, load, rank },
+                        agenda,
+                    );
+                    continue;
+                }
                 Output::Effect(Effect::Route { id, pick }) => {
-                    let Some((load, Directions { rank, tagging, .. })) = self.undecided.remove(&id) else { continue };
+                    let Some((load, Directions { rank, tagging, .. }, prefiller)) = self.undecided.remove(&id) else {
+                        continue;
+                    };
                     let (address, tag) = (pick.candidates[0].address, tagging.and_then(|_| Tag::of(&load.prompt)));
                     self.share(replica, Duration::ZERO, Input::Adopt { id, address, load, rank }, agenda);
+                    if prefiller.is_some() {
+                        self.share(replica, Duration::ZERO, Event::FirstByte { id, after: None }.into(), agenda);
+                    }
                     let pods = pick.candidates.iter().take(RANKED).map(|candidate| pod_at(candidate.address));
-                    (id, Verdict::Route { pods: pods.collect(), pin: rank, tag })
+                    (id, Verdict::Route { pods: pods.collect(), pin: rank, tag, prefiller })
                 }
                 Output::Effect(Effect::Refuse { id, refusal }) => {
                     self.undecided.remove(&id);

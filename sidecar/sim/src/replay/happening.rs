@@ -12,6 +12,7 @@ pub enum Happening {
     Connect { flight: usize },
     ConnectFailed { flight: usize },
     ReachEngine { flight: usize },
+    Transferred { flight: usize },
     StepEnd { pod: usize, rank: usize, boots: u32 },
     Scrape { replica: usize, pod: usize },
     Change(Change),
@@ -24,10 +25,17 @@ pub enum Verdict {
         pods: Vec<usize>,
         pin: Option<u16>,
         tag: Option<Tag>,
+        prefiller: Option<Prefiller>,
     },
     Refuse {
         status: u16,
     },
+}
+
+#[derive(Clone, Copy)]
+pub struct Prefiller {
+    pub pod: usize,
+    pub pin: Option<u16>,
 }
 
 /// Something on its way to a replica's picker.

@@ -6,6 +6,7 @@ mod envoy;
 mod gateway;
 mod happening;
 mod page;
+mod pairs;
 mod pod;
 mod run;
 mod serving;
@@ -13,6 +14,8 @@ mod setup;
 #[cfg(test)]
 mod tests;
 mod world;
+
+use usher_picker::RemotePrefill;
 
 pub use self::setup::Setup;
 use self::{happening::Happening, run::Run};
@@ -28,8 +31,14 @@ pub fn replay(workload: &Workload, setup: &Setup, ended: impl FnMut()) -> Vec<Sa
 }
 
 /// The same on servers that differ from the reference in more than their hardware. They take the place of the setup's pods.
-pub fn replay_on(servers: &[Server], workload: &Workload, setup: &Setup, ended: impl FnMut()) -> Vec<Sample> {
-    let world = World { servers: servers.into(), ..World::default() };
+pub fn replay_on(
+    servers: &[Server],
+    remote_prefill: RemotePrefill,
+    workload: &Workload,
+    setup: &Setup,
+    ended: impl FnMut(),
+) -> Vec<Sample> {
+    let world = World { servers: servers.into(), remote_prefill, ..World::default() };
     replay_in(&world, workload, setup, ended).into_iter().map(|call| call.sample).collect()
 }
 
@@ -50,6 +59,7 @@ pub(crate) fn replay_in(world: &World, workload: &Workload, setup: &Setup, mut e
             Happening::Connect { flight } => run.connect(flight),
             Happening::ConnectFailed { flight } => run.connect_failed(flight),
             Happening::ReachEngine { flight } => run.reach_engine(flight),
+            Happening::Transferred { flight } => run.end_transfer(flight),
             Happening::StepEnd { pod, rank, boots } => run.end_step(pod, rank, boots),
             Happening::Scrape { replica, pod } => run.scrape(replica, pod),
             Happening::Change(change) => run.change(change),

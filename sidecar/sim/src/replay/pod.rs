@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use usher_picker::{Metrics, Vitals, kv::CacheEvent};
+use usher_picker::{Metrics, Vitals};
 
 use super::page::{History, read};
 use crate::{
     Fault, Server,
-    engine::{Engine, Job, Progress},
+    engine::{Engine, Job, Part, Progress},
 };
 
 pub struct Pod {
@@ -18,6 +18,7 @@ pub struct Pod {
     /// Envoy's count of its requests to this pod, and those of them that the server has taken.
     pub active: u32,
     pub accepted: BTreeSet<usize>,
+    pub link_is_free: Duration,
     ranks: Vec<Rank>,
     histories: Vec<History>,
     /// For each replica, the boot whose events it follows.
@@ -35,11 +36,21 @@ struct Rank {
 
 impl Pod {
     pub fn new(server: Server, replicas: usize) -> Self {
-        let (accepted, ranks) = Default::default();
+        let (accepted, link_is_free, ranks) = Default::default();
         let (histories, followed) = (server.engines().map(|_| History::default()).collect(), vec![None; replicas]);
         let seen_refusing = vec![false; replicas];
-        let mut pod =
-            Self { server, fault: None, boots: 0, active: 0, accepted, ranks, histories, followed, seen_refusing };
+        let mut pod = Self {
+            server,
+            fault: None,
+            boots: 0,
+            active: 0,
+            accepted,
+            link_is_free,
+            ranks,
+            histories,
+            followed,
+            seen_refusing,
+        };
         pod.boot();
         pod
     }
@@ -55,15 +66,20 @@ impl Pod {
     }
 
     /// Gives the rank that took the job, or none if it is too long or is pinned to a rank that does not exist.
-    pub fn submit(&mut self, job: Job, pin: Option<u16>) -> Option<usize> {
+    pub fn submit(&mut self, job: Job, pin: Option<u16>, part: Option<Part>) -> Option<usize> {
         let rank =
             Server::least_loaded_rank(self.ranks.iter().map(|rank| (rank.engine.waiting(), rank.engine.running())));
         let rank = pin.map_or(rank, usize::from);
-        self.ranks.get_mut(rank)?.engine.submit(job).then_some(rank)
+        let engine = &mut self.ranks.get_mut(rank)?.engine;
+        match part {
+            Some(part) => engine.submit_part(job, part),
+            None => engine.submit(job),
+        }
+        .then_some(rank)
     }
 
-    pub fn take_events(&mut self, rank: usize) -> Vec<(Option<u64>, CacheEvent)> {
-        self.ranks[rank].engine.take_events()
+    pub fn engine(&mut self, rank: usize) -> &mut Engine {
+        &mut self.ranks[rank].engine
     }
 
     /// Envoy is done with a request, which is still on `rank` if it has not finished.

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use usher_picker::{Input, kv::Tag};
 
 use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup, world::World};
-use crate::{Sample, Workload};
+use crate::{Sample, Workload, engine::Job};
 
 /// One turn of one client, over all its attempts.
 pub struct Call {
@@ -34,6 +34,8 @@ pub struct Flight {
     /// The rank and the tag that the filter has given it.
     pub pin: Option<u16>,
     pub tag: Option<Tag>,
+    /// The pod and the rank that compute its prompt, if another does.
+    pub prefiller: Option<(usize, usize)>,
     pub left_gateway: Duration,
     pub has_begun: bool,
     pub first_token: Duration,
@@ -63,6 +65,7 @@ impl<'a> Run<'a> {
         let (mut agenda, mut rng, mut gateways) = (Agenda::new(), Rng::with_seed(setup.seed), Gateways::new(setup));
         let pods: Vec<_> = world.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
         let members: Vec<_> = (0..pods.len()).filter(|&pod| world.is_member_at_first(pod)).collect();
+        gateways.set_roles(world, &mut agenda);
         gateways.set_pool(&members, &mut agenda);
         for replica in (0..setup.replicas).filter(|_| !world.plain) {
             for pod in 0..pods.len() {
@@ -76,6 +79,12 @@ impl<'a> Run<'a> {
 
     pub fn call_of(&self, flight: usize) -> &Call {
         &self.calls[self.flights[flight].call]
+    }
+
+    pub fn job_of(&self, flight: usize) -> Job {
+        let call = self.call_of(flight);
+        let prompt = self.workload.clients[call.client].turns[call.turn].prompt.clone();
+        Job { id: flight as u64, prompt, output_tokens: call.sample.output_tokens }
     }
 
     /// Has the filter report on a flight, if there is a filter.

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, time::Duration};
 
 use usher_picker::{
-    Event, Input,
+    Ending, Event, Input,
     kv::{CacheEvent, News, Session, Tagging},
 };
 
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Fault,
-    engine::{Job, Progress},
+    engine::{Part, Progress},
 };
 
 /// The sidecar reads events in batches, up to this late.
@@ -46,11 +46,9 @@ impl Run<'_> {
 
     pub(super) fn reach_engine(&mut self, flight: usize) {
         let Some(pod) = self.flights[flight].pod else { return };
-        let call = self.call_of(flight);
-        let prompt = self.workload.clients[call.client].turns[call.turn].prompt.clone();
-        let (job, streamed) =
-            (Job { id: flight as u64, prompt, output_tokens: call.sample.output_tokens }, call.streamed);
-        let Some(rank) = self.pods[pod].submit(job, self.flights[flight].pin) else {
+        let (job, streamed) = (self.job_of(flight), self.call_of(flight).streamed);
+        let part = self.flights[flight].prefiller.map(|_| Part::Decode);
+        let Some(rank) = self.pods[pod].submit(job, self.flights[flight].pin, part) else {
             return self.answer_error(flight, 400);
         };
         self.flights[flight].rank = Some(rank);
@@ -61,10 +59,11 @@ impl Run<'_> {
         self.begin_step(pod, rank);
     }
 
-    fn begin_step(&mut self, pod: usize, rank: usize) {
+    pub(super) fn begin_step(&mut self, pod: usize, rank: usize) {
         if let Some(duration) = self.pods[pod].begin_step(rank) {
             self.agenda.plan(duration, Happening::StepEnd { pod, rank, boots: self.pods[pod].boots });
         }
+        self.begin_transfers(pod, rank);
     }
 
     pub(super) fn end_step(&mut self, pod: usize, rank: usize, boots: u32) {
@@ -75,9 +74,16 @@ impl Run<'_> {
             let (Progress::FirstToken { id, .. } | Progress::Finished { id }) = progress;
             let (index, flight) = (id as usize, &mut self.flights[id as usize]);
             match progress {
-                _ if flight.is_over => {}
+                _ if flight.is_over => self.free_prefiller(index),
+                Progress::FirstToken { cached_tokens, .. } if flight.pod.is_none() => {
+                    flight.cached_tokens = cached_tokens
+                }
+                Progress::Finished { .. } if flight.pod.is_none() => self.prefilled(index, Ending::Served, 200),
                 Progress::FirstToken { cached_tokens, .. } => {
-                    (flight.first_token, flight.cached_tokens) = (self.agenda.now(), cached_tokens);
+                    flight.first_token = self.agenda.now();
+                    if flight.prefiller.is_none() {
+                        flight.cached_tokens = cached_tokens;
+                    }
                     if self.call_of(index).streamed {
                         self.begin_response(index);
                     }
@@ -108,7 +114,7 @@ impl Run<'_> {
 
     fn publish(&mut self, pod: usize, rank: usize) {
         let mut events = Vec::new();
-        for (job, mut event) in self.pods[pod].take_events(rank) {
+        for (job, mut event) in self.pods[pod].engine(rank).take_events() {
             if let (Some(job), CacheEvent::Stored(store)) = (job, &mut event) {
                 store.session = self.flights[job as usize].tag.clone().map(Session::Tag);
             }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use usher_picker::RemotePrefill;
+
 use super::setup::Setup;
 use crate::{Fault, Page, Server};
 
@@ -13,6 +15,8 @@ pub struct World {
     pub habits: Habits,
     /// Whether Envoy runs without the filter, and so balances by least request among two random pods.
     pub plain: bool,
+    /// It matters if a server prefills for others.
+    pub remote_prefill: RemotePrefill,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

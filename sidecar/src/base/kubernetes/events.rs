@@ -64,6 +64,13 @@ impl Events {
             last_timestamp: Some(now),
             ..Event::default()
         };
-        self.fault.observe(within(TIMEOUT, self.api.create(&PostParams::default(), &event)).await);
+        let create = async {
+            match self.api.create(&PostParams::default(), &event).await {
+                // A Role without this right, such as the Go picker's, is no fault.
+                Err(kube::Error::Api(status)) if status.code == 403 => Ok(()),
+                created => created.map(drop),
+            }
+        };
+        self.fault.observe(within(TIMEOUT, create).await);
     }
 }

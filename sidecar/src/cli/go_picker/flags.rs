@@ -47,7 +47,7 @@ const FLAGS: &[(&[&str], Shape, Fate)] = {
         (&["health-checking"], Switch, Idle("both gRPC ports always answer health checks")),
         (&["enable-cert-reload"], Switch, Idle("the certificate is always reloaded")),
         (&["enable-pprof"], Switch, Idle("usher has no profiler")),
-        (&["tracing"], Switch, Idle("usher exports no traces")),
+        (&["tracing"], Switch, Idle("over ext_proc the gateway makes the spans")),
         (&["emit-endpoint-scores"], Switch, Idle("the scores are at /debug/picks")),
         (&["enable-grpc-stream-metrics"], Switch, Idle("usher has no metrics of gRPC streams")),
         (&["allow-experimental-plugins"], Switch, Idle("usher has no plugins")),

@@ -4,6 +4,7 @@
 mod flags;
 mod picker_config;
 mod plugins;
+mod profiles;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -70,7 +71,15 @@ impl Line<'_> {
         let (mut words, mut held) = (words.peekable(), Held::new());
         while let Some(word) = words.next() {
             let Some((name, attached)) = word.to_str().and_then(flags::split) else {
-                self.words.push(word);
+                // Templates leave empty words behind, which Go ignores. After one of usher's own flags it is that flag's value.
+                let follows_flag = self
+                    .words
+                    .last()
+                    .and_then(|last| last.to_str())
+                    .is_some_and(|last| last.starts_with('-') && !last.contains('='));
+                if !word.is_empty() || follows_flag {
+                    self.words.push(word);
+                }
                 continue;
             };
             let Some((name, shape, fate)) = flags::find(&name) else {
@@ -82,7 +91,8 @@ impl Line<'_> {
                 (None, Shape::Switch) => {
                     let apart = words.next_if(|next| next == "true" || next == "false");
                     let on = apart.is_none_or(|value| value == "true");
-                    ensure!(on || !self.swapped, "the Go picker reads `--{name} false` as true: write --{name}=false");
+                    let matters = self.swapped && !matches!(fate, Fate::Idle(_));
+                    ensure!(on || !matters, "the Go picker reads `--{name} false` as true: write --{name}=false");
                     on.to_string()
                 }
                 (None, _) => {
@@ -138,7 +148,18 @@ impl Line<'_> {
             (None, None) => return Ok(()),
         };
         let mut mapping = picker_config::read(&yaml).with_context(|| format!("cannot use {source}"))?;
-        mapping.flags.retain(|(flag, value)| self.set_default(flag, value.clone()));
+        // With file discovery the Go picker does not look at the cluster.
+        if mapping.flags.iter().any(|(flag, _)| *flag == "endpoints-file") {
+            self.flags.retain(|flag, _| !["pool-name", "endpoint-selector"].contains(flag));
+            self.words.retain(|word| !word.to_string_lossy().starts_with("--endpoint-target-ports="));
+        }
+        let has_attributes = self.has("grpc-attribute");
+        mapping.flags.retain(|(flag, value)| match *flag {
+            "grpc-attribute" => {
+                (!has_attributes).then(|| self.words.push(format!("--{flag}={value}").into())).is_some()
+            }
+            _ => self.set_default(flag, value.clone()),
+        });
         self.notes.push(mapping.to_string());
         Ok(())
     }

@@ -1,14 +1,15 @@
 //! Turns an EndpointPickerConfig into flags.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use anyhow::{Context as _, bail, ensure};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 use usher_picker::QueueLimits;
 
 use super::{
-    plugins::{self, Role},
+    plugins::{Fields, Plugin, Role},
+    profiles::{self, Profile},
     values,
 };
 use crate::base::text;
@@ -16,6 +17,7 @@ use crate::base::text;
 const GROUPS: [&str; 2] = ["llm-d.ai/", "inference.networking.x-k8s.io/"];
 /// The Go picker's limit on a request's wait, with flow control on.
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
+const DEFAULT_PRIMARY_PORT: u64 = 8000;
 /// The parameters of a metrics source that usher has flags for.
 const SOURCE_FLAGS: [(&str, &str); 5] = [
     ("scheme", "model-server-metrics-scheme"),
@@ -25,26 +27,17 @@ const SOURCE_FLAGS: [(&str, &str); 5] = [
     ("caCertPath", "model-server-metrics-ca-file"),
 ];
 
-type Fields = BTreeMap<String, Value>;
-
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Config {
     api_version: String,
     kind: String,
     plugins: Option<Vec<Plugin>>,
-    scheduling_profiles: Option<Vec<IgnoredAny>>,
+    scheduling_profiles: Option<Vec<Profile>>,
     feature_gates: Option<Vec<String>>,
     flow_control: Option<Fields>,
     #[serde(flatten)]
     others: Fields,
-}
-
-#[derive(Deserialize)]
-struct Plugin {
-    #[serde(rename = "type")]
-    kind: String,
-    parameters: Option<Fields>,
 }
 
 /// What became of a config. It shows as the one message that says so.
@@ -62,21 +55,19 @@ pub fn read(yaml: &str) -> anyhow::Result<Mapping> {
         "expected the apiVersion and kind of an EndpointPickerConfig; usher's own config file goes in --config"
     );
     let plugins = config.plugins.unwrap_or_default();
-    let mut lacking = Vec::from_iter(plugins.iter().filter_map(|plugin| match plugin.role() {
+    let lacking = Vec::from_iter(plugins.iter().filter_map(|plugin| match plugin.role() {
         Role::Lacking(why) => Some(format!("{} ({why})", plugin.kind)),
         _ => None,
     }));
-    if config.scheduling_profiles.is_some_and(|profiles| profiles.len() > 1) {
-        lacking.push("several schedulingProfiles (usher picks once for each request)".into());
-    }
     ensure!(lacking.is_empty(), "it needs what usher lacks: {}", lacking.join("; "));
+    let flags = profiles::flags(&config.scheduling_profiles.unwrap_or_default(), &plugins)?;
 
     let mut gates =
         config.feature_gates.iter().flatten().rev().map(|gate| gate.split_once('=').unwrap_or((gate, "true")));
     let queues = gates.find(|(name, _)| *name == "flowControl").map(|(_, on)| values::switch(on));
     let queues = queues.transpose().context("featureGates: flowControl")?.unwrap_or(false);
 
-    let mut mapping = Mapping::default();
+    let mut mapping = Mapping { flags, ..Mapping::default() };
     for plugin in plugins {
         mapping.plugin(plugin, queues)?;
     }
@@ -87,13 +78,6 @@ pub fn read(yaml: &str) -> anyhow::Result<Mapping> {
     }
     mapping.unused.extend(config.others.into_keys().filter(|name| name != "metadata"));
     Ok(mapping)
-}
-
-impl Plugin {
-    fn role(&self) -> Role {
-        let filters = self.parameters.as_ref().and_then(|parameters| parameters.get("enableFiltering")?.as_bool());
-        if filters == Some(true) { Role::Lacking(plugins::POD_FILTER) } else { plugins::role(&self.kind) }
-    }
 }
 
 impl Mapping {
@@ -117,6 +101,27 @@ impl Mapping {
                 self.unused.extend(parameters.keys().map(|name| format!("{kind}.{name}")));
                 return Ok(());
             }
+            Role::Disaggregation | Role::PrimaryPort => {
+                let port = take(&mut parameters, &kind, "primaryPort", values::quantity)?.filter(|&port| port > 0);
+                let port = port.or((role == Role::PrimaryPort).then_some(DEFAULT_PRIMARY_PORT));
+                self.flags.extend(port.map(|port| ("grpc-primary-port", port.to_string())));
+                return Ok(());
+            }
+            Role::FileDiscovery => {
+                let path = take(&mut parameters, &kind, "path", |text| Ok(text.to_owned()))?;
+                self.flags.push(("endpoints-file", path.with_context(|| format!("{kind} needs a path"))?));
+                return Ok(());
+            }
+            Role::Reporter => {
+                for attribute in parameters.get("attributes").and_then(Value::as_array).into_iter().flatten() {
+                    self.flags.push((
+                        "grpc-attribute",
+                        reported(attribute).with_context(|| format!("{kind} needs a key and an expression"))?,
+                    ));
+                }
+                return Ok(());
+            }
+            Role::LabelFilter => return Ok(()),
             _ if parameters.contains_key("engineConfigs") => {
                 self.unused.push(format!("{kind}.engineConfigs (see modelServerMetrics in --config)"));
             }
@@ -144,6 +149,17 @@ impl Mapping {
         self.unused.extend(fields.keys().map(|name| format!("{SECTION}.{name}")));
         Ok(())
     }
+}
+
+/// An attribute of the reporter as `--grpc-attribute` takes it. Zero is not reported.
+fn reported(attribute: &Value) -> Option<String> {
+    let text = |path| attribute.pointer(path)?.as_str().map(str::trim).filter(|text| !text.is_empty());
+    let (namespace, name, expression) =
+        (text("/key/namespace").unwrap_or("envoy.lb"), text("/key/name")?, text("/expression")?);
+    Some(match text("/condition") {
+        Some(condition) => format!("{namespace}:{name}=({condition}) ? ({expression}) : 0"),
+        None => format!("{namespace}:{name}={expression}"),
+    })
 }
 
 /// Removes a field, and reads it whether or not it is in quotes.

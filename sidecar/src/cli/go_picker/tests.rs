@@ -154,6 +154,47 @@ flowControl: {maxBytes: 1.5Ki, maxRequests: 1e3, defaultRequestTTL: 30s, priorit
 }
 
 #[test]
+fn empty_words_and_a_stray_false_after_an_idle_flag_are_ignored() {
+    let (arguments, _) = run(&["--zap-encoder", "json", "", "", "--tracing", "false", ""], &[]).unwrap();
+    assert_eq!(arguments, "serve --compat-metrics=both --grpc-port=9002 --log-format=json");
+}
+
+#[test]
+fn profiles_and_their_filters_become_roles() {
+    let yaml = "
+plugins:
+- {type: by-label, name: p, parameters: {label: tier, validValues: [p, q], allowsNoLabel: true}}
+- {type: label-selector-filter, name: big, parameters: {matchLabels: {gpu: h100}, matchExpressions: [{key: spot, operator: DoesNotExist}]}}
+- {type: always-disagg-pd-decider}
+- {type: disagg-profile-handler, parameters: {profiles: {prefill: read}, deciders: {prefill: always-disagg-pd-decider}}}
+schedulingProfiles:
+- {name: read, plugins: [{pluginRef: p}, {pluginRef: big}]}
+- {name: decode, plugins: [{pluginRef: big}]}
+";
+    let prefill = "--prefill-selector=tier in (p,q),gpu=h100,!spot;!tier,gpu=h100,!spot --remote-prefill=always";
+    assert_eq!(
+        config(yaml).unwrap().0,
+        format!("serve --decode-selector=gpu=h100,!spot --disaggregation=llm-d {prefill}")
+    );
+    assert!(config("plugins: [{type: decode-filter}]").unwrap().0.ends_with("encode-prefill-decode);!llm-d.ai/role"));
+}
+
+#[test]
+fn file_discovery_the_reporter_and_the_primary_port_become_flags() {
+    let yaml = "
+plugins:
+- {type: file-discovery, parameters: {path: /etc/pods.yaml}}
+- {type: data-parallel-profile-handler}
+- {type: request-attribute-reporter, parameters: {attributes: [{key: {name: cost}, expression: a, condition: b}]}}
+";
+    let (arguments, _) = run(&["serve", "--pool-name=p", "--config-text", &format!("{HEAD}{yaml}")], &[]).unwrap();
+    assert_eq!(
+        arguments,
+        "serve --endpoints-file=/etc/pods.yaml --grpc-primary-port=8000 --grpc-attribute=envoy.lb:cost=(b) ? (a) : 0"
+    );
+}
+
+#[test]
 fn a_flag_beats_the_config() {
     let yaml = format!("{HEAD}featureGates: [flowControl]");
     let (arguments, notes) = run(&["serve", "--config-text", &yaml, "--queue-max-wait", "1s"], &[]).unwrap();
@@ -164,9 +205,10 @@ fn a_flag_beats_the_config() {
 #[test]
 fn a_config_that_needs_more_or_is_wrong_is_refused_by_name() {
     for (yaml, cause) in [
-        ("plugins: [{type: disagg-profile-handler}]", "disagg-profile-handler (usher has no prefill/decode"),
-        ("plugins: [{type: decode-filter}, {type: by-label}]", "by-label (usher has no pod filters"),
-        ("plugins: [{type: label-selector-filter}]", "label-selector-filter"),
+        ("plugins: [{type: disagg-profile-handler}]", "disagg-profile-handler: there is no decode profile"),
+        ("plugins: [{type: decode-filter}, {type: by-label}]", "by-label: it names no label"),
+        ("plugins: [{type: encode-filter}]", "encode-filter (usher has no encode stage"),
+        ("plugins: [{type: endpoint-attribute-filter}]", "endpoint-attribute-filter"),
         ("plugins: [{type: context-length-aware, parameters: {enableFiltering: true}}]", "context-length-aware"),
         ("plugins: [{type: home-made}]", "home-made"),
         ("plugins: [{type: metrics-data-source, parameters: {clientCertPath: a}}]", "clientCertPath"),

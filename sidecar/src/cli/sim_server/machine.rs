@@ -13,7 +13,10 @@ use tokio::{
     time::Instant,
 };
 use usher_picker::kv::{CacheEvent, Session};
-use usher_sim::engine::{Engine, Job, Progress, Totals};
+use usher_sim::{
+    Server,
+    engine::{Engine, Job, Part, Progress, Totals},
+};
 
 use super::{Options, faults::Fault, metrics::Readings, publisher::Publisher};
 
@@ -43,6 +46,8 @@ struct Order {
     prompt_tokens: u32,
     adapter: Option<String>,
     session: Option<Session>,
+    /// Whether another server has computed its prompt.
+    receives: bool,
 }
 
 #[derive(Debug)]
@@ -53,6 +58,8 @@ struct State {
     held: VecDeque<Job>,
     /// How many requests in the engine use each adapter that has a slot.
     slots: BTreeMap<String, usize>,
+    /// When the cache of each request that waits for one will have crossed the link, in order.
+    transfers: VecDeque<(Instant, u64)>,
     readings: Readings,
 }
 
@@ -72,6 +79,7 @@ impl Machine {
             orders: HashMap::default(),
             held: VecDeque::new(),
             slots: BTreeMap::new(),
+            transfers: VecDeque::new(),
             readings: Readings::default(),
         };
         Self { state: Mutex::new(state), options: options.clone(), work: Notify::new(), rank, publisher }
@@ -85,6 +93,7 @@ impl Machine {
         adapter: Option<String>,
         session: Option<Session>,
         streamed: bool,
+        receives: bool,
     ) -> Result<watch::Receiver<Output>, Refusal> {
         let mut state = self.state.lock();
         let (needed, capacity) = (job.kv_tokens(), self.options.context_tokens());
@@ -96,7 +105,9 @@ impl Machine {
             return Err(Refusal::Full);
         }
         let (output, receiver) = watch::channel(Output::default());
-        state.orders.insert(job.id, Order { output, streamed, prompt_tokens: job.prompt.tokens(), adapter, session });
+        state
+            .orders
+            .insert(job.id, Order { output, streamed, prompt_tokens: job.prompt.tokens(), adapter, session, receives });
         state.held.push_back(job);
         self.work.notify_one();
         Ok(receiver)
@@ -139,7 +150,7 @@ impl Machine {
                         .for_each(|publisher| publisher.publish(clear.clone().into()));
                 }
             }
-            let step = self.state.lock().begin_step(self.options.adapter_slots.into());
+            let step = self.state.lock().begin_step(&self.options);
             if let Some(duration) = step {
                 clock += duration;
                 tokio::time::sleep_until(clock).await;
@@ -149,7 +160,11 @@ impl Machine {
                 }
                 self.state.lock().end_step();
             } else {
-                self.work.notified().await;
+                let next_transfer = self.state.lock().transfers.front().map(|&(end, _)| end + Server::TRANSFER_DELAY);
+                match next_transfer {
+                    Some(end) => drop(tokio::time::timeout_at(end, self.work.notified()).await),
+                    None => self.work.notified().await,
+                }
                 clock = Instant::now();
             }
         }
@@ -157,7 +172,7 @@ impl Machine {
 }
 
 impl State {
-    fn begin_step(&mut self, adapter_slots: usize) -> Option<Duration> {
+    fn begin_step(&mut self, options: &Options) -> Option<Duration> {
         let left: Vec<_> =
             self.orders.iter().filter(|(_, order)| order.output.is_closed()).map(|(&id, _)| id).collect();
         for id in left {
@@ -172,18 +187,30 @@ impl State {
 
         for job in std::mem::take(&mut self.held) {
             if let Some(adapter) = self.orders.get(&job.id).and_then(|order| order.adapter.as_ref()) {
-                if self.slots.len() >= adapter_slots && !self.slots.contains_key(adapter) {
+                if self.slots.len() >= options.adapter_slots.into() && !self.slots.contains_key(adapter) {
                     self.held.push_back(job);
                     continue;
                 }
                 *self.slots.entry(adapter.clone()).or_default() += 1;
             }
             let id = job.id;
-            if !self.engine.submit(job) {
+            let receives = self.orders.get(&id).is_some_and(|order| order.receives);
+            let fits = if receives { self.engine.submit_part(job, Part::Decode) } else { self.engine.submit(job) };
+            if !fits {
                 self.close(id);
             }
         }
-        self.engine.begin_step()
+
+        let now = Instant::now();
+        while let Some((_, id)) = self.transfers.pop_front_if(|(end, _)| *end + Server::TRANSFER_DELAY <= now) {
+            self.engine.receive(id);
+        }
+        let step = self.engine.begin_step();
+        for (id, tokens) in self.engine.take_wanted() {
+            let link_is_free = self.transfers.back().map_or(now, |&(end, _)| end.max(now));
+            self.transfers.push_back((link_is_free + options.time_on_link(tokens), id));
+        }
+        step
     }
 
     fn take_events(&mut self) -> Vec<CacheEvent> {

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use clap::value_parser;
-use usher_sim::engine::{Engine, Hardware, Limits};
+use usher_sim::{
+    Server,
+    engine::{Engine, Hardware, Limits},
+};
 
 use super::faults::Faults;
 use crate::{
@@ -65,6 +68,9 @@ pub struct Quirks {
     /// Publish KV events as vLLM does, on free ports that /kv_event_sources names
     #[arg(long)]
     pub kv_events: bool,
+    /// How fast it receives a cache from a prefill pod, in gigabytes a second [default: 12]
+    #[arg(long, value_name = "X", value_parser = parse_speed)]
+    link_speed: Option<f64>,
     /// Compute every prompt afresh
     #[arg(long)]
     no_prefix_caching: bool,
@@ -104,6 +110,12 @@ impl Options {
         limits.prefix_caching = !quirks.no_prefix_caching;
         (limits.offload_tokens, limits.publishes_events) = (quirks.offload_tokens, quirks.kv_events);
         Engine::with_limits(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
+    }
+
+    pub fn time_on_link(&self, tokens: u32) -> Duration {
+        let mut server = Server::default();
+        server.link_speed = self.quirks.link_speed.unwrap_or(server.link_speed);
+        server.time_on_link(tokens)
     }
 
     /// The most tokens that a prompt and its response may have.

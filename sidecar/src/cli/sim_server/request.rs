@@ -27,6 +27,15 @@ pub struct Request {
     max_completion_tokens: Option<u32>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
+    pub kv_transfer_params: Option<Transfer>,
+}
+
+/// Which part of the request is this server's.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Transfer {
+    pub do_remote_decode: bool,
+    pub do_remote_prefill: bool,
 }
 
 #[derive(Debug, Deserialize)]

@@ -18,6 +18,8 @@ pub struct Completion {
     pub api: Api,
     pub serial: u64,
     pub model: String,
+    /// Whether another server is to decode.
+    pub hands_over: bool,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
 }
@@ -32,6 +34,9 @@ impl Completion {
             Api::Completions => choices("text", text.into(), true),
         };
         body["usage"] = self.usage(*output.borrow());
+        if self.hands_over {
+            body["kv_transfer_params"] = json!({"do_remote_prefill": true, "remote_num_tokens": self.prompt_tokens});
+        }
         warp::reply::json(&body).into_response()
     }
 

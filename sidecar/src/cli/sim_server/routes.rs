@@ -126,8 +126,15 @@ impl Server {
 
         let serial = fastrand::u64(..);
         let prompt = request.content(api, &model, serial).map_err(Failure::bad_request)?;
-        let response =
-            Completion { api, serial, model, prompt_tokens: prompt.tokens(), output_tokens: request.output_tokens() };
+        let transfer = request.kv_transfer_params.unwrap_or_default();
+        let response = Completion {
+            api,
+            serial,
+            model,
+            hands_over: transfer.do_remote_decode,
+            prompt_tokens: prompt.tokens(),
+            output_tokens: request.output_tokens(),
+        };
         let (streamed, with_usage) = (request.streamed(), request.wants_usage_chunk());
         drop(request);
 
@@ -148,12 +155,11 @@ impl Server {
             }
             None => self.least_loaded_rank(),
         };
-        let output =
-            rank.submit(job, adapter, header(SESSION_HEADER).map(Session::of), streamed).map_err(|refusal| {
-                match refusal {
-                    Refusal::TooLong { .. } => Failure::bad_request(refusal),
-                    Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
-                }
+        let output = rank
+            .submit(job, adapter, header(SESSION_HEADER).map(Session::of), streamed, transfer.do_remote_prefill)
+            .map_err(|refusal| match refusal {
+                Refusal::TooLong { .. } => Failure::bad_request(refusal),
+                Refusal::Full => Failure(StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()),
             })?;
         Ok(match fault {
             Some(Fault::Reset) => response.broken(output),
@@ -197,5 +203,8 @@ async fn read<T: DeserializeOwned>(body: impl Stream<Item = Result<impl Buf, war
             return Err(Failure(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is over {MAX_BODY_MIB} MiB.")));
         }
     }
-    serde_json::from_slice(&bytes).map_err(|error| Failure::bad_request(format!("The body is not valid: {error}.")))
+    // By way of a value, so that the last of two equal names wins, as in vLLM.
+    serde_json::from_slice(&bytes)
+        .and_then(serde_json::from_value)
+        .map_err(|error| Failure::bad_request(format!("The body is not valid: {error}.")))
 }

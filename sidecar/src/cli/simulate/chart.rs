@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use std::collections::BTreeSet;
+
 use usher_picker::Policy;
 use usher_sim::Summary;
 
@@ -38,13 +40,15 @@ struct Series<'a> {
 }
 
 pub fn render(rows: &[Row], title: &str, load_unit: &str) -> String {
-    let series = Policy::ALL.iter().zip(COLOURS.iter().cycle()).filter_map(|(&policy, &colour)| {
-        let name = policy.to_string();
-        let mut rows: Vec<_> = rows.iter().filter(|row| row.policy == name).collect();
+    let splits: BTreeSet<_> = rows.iter().map(|row| row.prefill_pods).collect();
+    let setups = Policy::ALL.iter().flat_map(|&policy| splits.iter().map(move |&split| (policy, split)));
+    let series = setups.zip(COLOURS.iter().cycle()).filter_map(|((policy, split), &colour)| {
+        let mut rows: Vec<_> =
+            rows.iter().filter(|row| row.policy == policy.name() && row.prefill_pods == split).collect();
         rows.sort_by(|a, b| a.load.total_cmp(&b.load));
         let width = if policy == Policy::Usher { 3.0 } else { 1.5 };
         let stroke = format!(r#"stroke="{colour}" stroke-width="{width}""#);
-        (!rows.is_empty()).then_some(Series { name, stroke, colour, rows })
+        Some(Series { name: rows.first()?.label(), stroke, colour, rows })
     });
     let series: Vec<_> = series.collect();
 

@@ -19,7 +19,7 @@ use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use serde::Serialize;
-use usher_picker::Policy;
+use usher_picker::{Policy, RemotePrefill, Role};
 use usher_sim::{Server, Setup, Summary, Trace, Workload, engine::Hardware, replay_on};
 
 use self::row::Row;
@@ -40,7 +40,7 @@ pub struct Args {
     /// How many pods the pool has
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..=4096))]
     pods: u16,
-    /// A policy to run. Repeat the flag for more [default: all]
+    /// A policy to run. Repeat the flag for more [default: all, or usher if the pods are split]
     #[arg(long = "policy", value_name = "NAME", value_delimiter = ',')]
     policies: Vec<Policy>,
     /// The same seed gives the same results
@@ -71,6 +71,18 @@ pub struct Args {
     /// Have the engines publish KV events, which every policy then uses
     #[arg(long)]
     kv_events: bool,
+    /// How many of the pods only prefill. A list runs each, and names the best
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    prefill_pods: Vec<u16>,
+    /// Run every split of the pods, and none
+    #[arg(long, conflicts_with = "prefill_pods")]
+    best_split: bool,
+    /// When a request gets a prefill pod: auto, always or never
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    remote_prefill: RemotePrefill,
+    /// How fast a pod sends or receives a cache, in gigabytes a second
+    #[arg(long, value_name = "X", default_value_t = Server::default().link_speed, value_parser = parse_speed)]
+    link_speed: f64,
     /// The share of requests, from 0 to 1, whose response is not streamed
     #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
     #[arg(value_parser = parse_share)]
@@ -98,6 +110,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 impl Args {
     fn simulate(&self) -> anyhow::Result<()> {
         ensure!(self.chart.is_none() || self.loads.len() > 1, "--chart needs several loads, as in --load 1,2,3");
+        ensure!(self.prefill_pods.iter().all(|&count| count < self.pods), "--prefill-pods must leave a pod to decode");
         let trace = Trace::open(&self.trace, |path| fs::read(path).and_then(text::decode))?;
         let rows = self.replay_all(&trace)?;
 
@@ -138,8 +151,9 @@ impl Args {
         }
     }
 
-    fn server(&self, hardware: Hardware) -> Server {
+    fn server(&self, hardware: Hardware, only_prefills: bool) -> Server {
         let mut server = Server::from(hardware);
+        (server.role, server.link_speed) = (if only_prefills { Role::Prefill } else { Role::Decode }, self.link_speed);
         (server.ranks, server.limits.offload_tokens, server.limits.publishes_events) =
             (self.ranks, self.offload_tokens, self.kv_events);
         server
@@ -147,11 +161,17 @@ impl Args {
 
     /// Runs on every core, and gives the rows by load and then policy.
     fn replay_all(&self, trace: &Trace) -> anyhow::Result<Vec<Row>> {
-        let policies = if self.policies.is_empty() { &Policy::ALL[..] } else { &self.policies };
+        let splits = if self.best_split { (0..self.pods).collect() } else { self.prefill_pods.clone() };
+        let (splits, usual) = match splits[..] {
+            [] => (vec![None], &Policy::ALL[..]),
+            _ => (splits.into_iter().map(Some).collect(), &[Policy::Usher][..]),
+        };
+        let policies = if self.policies.is_empty() { usual } else { &self.policies };
+        let setups: Vec<_> =
+            policies.iter().flat_map(|&policy| splits.iter().map(move |&split| (policy, split))).collect();
         let workload = |&load| (load, Workload::new(trace, load, self.pods.into(), self.seed));
         let workloads: Vec<_> = self.loads.iter().map(workload).collect();
-        let runs: Vec<_> =
-            workloads.iter().flat_map(|load| policies.iter().map(move |&policy| (load, policy))).collect();
+        let runs: Vec<_> = workloads.iter().flat_map(|load| setups.iter().map(move |&setup| (load, setup))).collect();
 
         let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} requests, {eta} left")?;
         let bar = ProgressBar::new(runs.iter().map(|((_, workload), _)| workload.requests() as u64).sum());
@@ -160,12 +180,19 @@ impl Args {
         let (next, rows) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         let work = || {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            for (index, &((load, workload), policy)) in indices.map_while(|index| Some((index, runs.get(index)?))) {
+            for (index, &((load, workload), (policy, prefill_pods))) in
+                indices.map_while(|index| Some((index, runs.get(index)?)))
+            {
                 let setup = self.setup(policy);
-                let servers: Vec<_> = setup.pods.iter().map(|&hardware| self.server(hardware)).collect();
-                let summary = Summary::of(&replay_on(&servers, workload, &setup, || bar.inc(1)));
+                let servers: Vec<_> = setup
+                    .pods
+                    .iter()
+                    .zip(0..)
+                    .map(|(&hardware, pod)| self.server(hardware, Some(pod) < prefill_pods))
+                    .collect();
+                let summary = Summary::of(&replay_on(&servers, self.remote_prefill, workload, &setup, || bar.inc(1)));
                 let mut rows = rows.lock();
-                rows.push((index, Row { policy: policy.to_string(), load: *load, summary }));
+                rows.push((index, Row { policy: policy.to_string(), load: *load, prefill_pods, summary }));
                 if bar.is_hidden() {
                     let _ = writeln!(io::stderr(), "{} of {}: {policy} at load {load}", rows.len(), runs.len());
                 }

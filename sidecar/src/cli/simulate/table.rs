@@ -9,9 +9,10 @@ pub fn render(rows: &[Row], pods: u16, load_unit: &str) -> String {
         let Row { load, summary, .. } = &rows[0];
         let title = format!("Simulated: {} requests on {pods} pods at load {load} ({load_unit})", summary.requests);
         format!(
-            "{title}\n\n{}\nMean time to first token (ms), by tokens in the prompt\n\n{}",
+            "{title}\n\n{}\nMean time to first token (ms), by tokens in the prompt\n\n{}{}",
             totals(rows),
-            sizes(rows)
+            sizes(rows),
+            best_split(rows, pods)
         )
     });
     let mut text = blocks.collect::<Vec<_>>().join("\n");
@@ -21,12 +22,25 @@ pub fn render(rows: &[Row], pods: u16, load_unit: &str) -> String {
     text
 }
 
+/// A split that serves fewer requests is no better for being quicker with the rest.
+fn best_split(rows: &[Row], pods: u16) -> String {
+    let rank = |Row { summary, .. }: &&Row| (summary.refused + summary.too_long, summary.e2e_mean_ms.to_bits());
+    let is_choice = rows.iter().any(|row| row.prefill_pods != rows[0].prefill_pods);
+    match rows.iter().min_by_key(rank).and_then(|best| best.prefill_pods).filter(|_| is_choice) {
+        None => String::new(),
+        Some(0) => "\nThe lowest mean end-to-end time is with no split.\n".into(),
+        Some(count) => {
+            format!("\nThe lowest mean end-to-end time is with {count} prefill and {} decode pods.\n", pods - count)
+        }
+    }
+}
+
 fn totals(rows: &[Row]) -> String {
     let header = ["policy", "TTFT mean ms", "TTFT p99 ms", "end-to-end mean ms", "cache hits", "within SLO", "refused"];
-    let line = |Row { policy, summary, .. }: &Row| {
+    let line = |row @ Row { summary, .. }: &Row| {
         let times = [summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms].map(|ms| figure(ms, 0, ""));
         let shares = [summary.hit_ratio, summary.slo_ratio].map(|ratio| figure(100.0 * ratio, 1, "%"));
-        [policy.clone()].into_iter().chain(times).chain(shares).chain([summary.refused.to_string()]).collect()
+        [row.label()].into_iter().chain(times).chain(shares).chain([summary.refused.to_string()]).collect()
     };
     align(header.map(String::from).into(), rows.iter().map(line))
 }
@@ -40,7 +54,7 @@ fn sizes(rows: &[Row]) -> String {
             let class = row.summary.ttft_by_prompt_size.iter().find(|class| class.min_tokens == min);
             figure(class.map_or(f64::NAN, |class| class.ttft_mean_ms), 0, "")
         });
-        [row.policy.clone()].into_iter().chain(times).collect()
+        [row.label()].into_iter().chain(times).collect()
     };
     align(["policy".into()].into_iter().chain(names).collect(), rows.iter().map(line))
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use usher_picker::Role;
+
 use crate::observe::telemetry::{Cache, Endpoint, Model, Pool, Rank};
 
 const UNKNOWN: &str = "-";
@@ -39,12 +41,15 @@ fn models(models: &[Model]) -> String {
 fn table(endpoints: &[Endpoint]) -> String {
     let custom: BTreeSet<_> = endpoints.iter().flat_map(|endpoint| endpoint.custom.keys()).collect();
     let mut heading = Vec::from(COLUMNS.map(String::from));
-    heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["CACHE".into(), "REASON".into()]));
+    heading.extend(custom.iter().map(|name| name.to_uppercase()).chain(["ROLE", "CACHE", "REASON"].map(String::from)));
     let with_ranks = |endpoint: &Endpoint| {
         let ranks: Vec<_> = endpoint.ranks.iter().map(|rank| rank_row(rank, custom.len())).collect();
         [row(endpoint, &custom)].into_iter().chain(ranks)
     };
     let mut rows: Vec<_> = [heading].into_iter().chain(endpoints.iter().flat_map(with_ranks)).collect();
+    if endpoints.iter().all(|endpoint| endpoint.role == Role::default()) {
+        rows.iter_mut().for_each(|row| _ = row.remove(row.len() - 3));
+    }
     if !endpoints.iter().any(|endpoint| endpoint.cache.as_ref().is_some_and(|cache| cache.known)) {
         rows.iter_mut().for_each(|row| _ = row.remove(row.len() - 2));
     }
@@ -59,7 +64,7 @@ fn rank_row(rank: &Rank, custom_columns: usize) -> Vec<String> {
         .into_iter()
         .chain(blanks(2))
         .chain(figures.map(|cell| cell.unwrap_or(UNKNOWN.into())));
-    row.chain(blanks(1 + custom_columns)).chain([source(&rank.cache), String::new()]).collect()
+    row.chain(blanks(2 + custom_columns)).chain([source(&rank.cache), String::new()]).collect()
 }
 
 fn source(cache: &Cache) -> String {
@@ -87,7 +92,7 @@ fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
     (identity.into_iter().chain([Some(endpoint.state.code().into())]).chain(counts).chain(shares))
         .chain([endpoint.metrics_age_ms.map(seconds)])
         .chain(custom.map(|value| value.map(|value| ((value * 1e3).round() / 1e3).to_string())))
-        .chain([endpoint.cache.as_ref().map(source)])
+        .chain([Some(endpoint.role.name().into()), endpoint.cache.as_ref().map(source)])
         .map(|cell| cell.unwrap_or_else(|| UNKNOWN.into()))
         .chain(endpoint.reason.clone().or(no_metrics).or(Some(String::new())))
         .collect()

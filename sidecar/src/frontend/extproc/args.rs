@@ -5,6 +5,8 @@ use std::{net::IpAddr, path::PathBuf};
 use clap::{ArgAction, value_parser};
 use serde::Serialize;
 
+use super::attributes::Attribute;
+
 #[derive(Clone, Debug, clap::Args, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[group(skip)]
@@ -23,6 +25,12 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u8).range(1..=usher_wire::ATTEMPTS as i64))]
     pub grpc_destinations: u8,
+    /// Send requests to this port of the chosen pod, and name the chosen port to llm-d's routing sidecar there
+    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    pub grpc_primary_port: Option<u16>,
+    /// Leave a figure in the gateway's metadata: an expression of CEL over a response's `usage`
+    #[arg(long = "grpc-attribute", value_name = "[NAMESPACE:]NAME=EXPRESSION")]
+    pub grpc_attributes: Vec<Attribute>,
     /// How a gateway sends request bodies, if it does not say so itself
     #[arg(long, value_name = "MODE", default_value = "full-duplex-streamed")]
     pub grpc_body_mode: BodyMode,

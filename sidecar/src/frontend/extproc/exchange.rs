@@ -10,12 +10,14 @@ use bytes::Bytes;
 use envoy_types::pb::envoy::{
     config::core::v3::Metadata,
     service::ext_proc::v3::{
-        HttpBody, HttpHeaders, ProcessingRequest, ProtocolConfiguration, processing_request::Request,
+        HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse, ProtocolConfiguration,
+        processing_request::Request,
     },
 };
+use envoy_types::pb::google::protobuf::Struct;
 use tokio::sync::oneshot;
 use tonic::Status;
-use usher_wire::{Edit, Route, Steps, Verdict};
+use usher_wire::{HostFields, Route, Steps, Verdict};
 
 use super::{
     args::BodyMode,
@@ -23,6 +25,7 @@ use super::{
     grpc::{Inbox, Outbox, Stop},
     guard::RequestGuard,
     messages::{self, Part},
+    outgoing,
     upload::Upload,
 };
 use crate::scheduler::Decision;
@@ -44,6 +47,10 @@ pub struct Exchange {
     upload: Option<Upload>,
     /// Tracks the request from its pick to the end of its response.
     guard: Option<RequestGuard>,
+    /// Watches a body that goes on unread, if the sidecar disaggregates.
+    host_fields: Option<HostFields>,
+    /// For the answer to the last message of the response.
+    attributes: Option<Struct>,
 }
 
 /// What the gateway has sent when the pick is made.
@@ -70,6 +77,8 @@ impl Exchange {
             request_ended: false,
             upload: None,
             guard: None,
+            host_fields: None,
+            attributes: None,
         }
     }
 
@@ -132,7 +141,7 @@ impl Exchange {
             }
             Some(Request::ResponseTrailers(_)) => {
                 self.complete_if(true);
-                self.outbox.send(Part::ResponseTrailers.unchanged()).await
+                self.send(Part::ResponseTrailers.unchanged()).await
             }
             None => Ok(()),
         }
@@ -183,6 +192,7 @@ impl Exchange {
         }
         self.request_ended = chunk.end_of_stream;
         let Some(upload) = &mut self.upload else {
+            self.watch(&chunk.body).await?;
             return self.pass(Part::RequestBody, self.request_mode, chunk).await;
         };
         upload.push(chunk.body);
@@ -201,6 +211,10 @@ impl Exchange {
         let Upload { head, subset, declared, body, share } = upload;
         let mut body = Bytes::from(body);
 
+        if (!readable || seen == Seen::Headers) && self.frontend.scheduler.rules().pairing.is_some() {
+            self.host_fields = Some(HostFields::default());
+            self.watch(&body).await?;
+        }
         let (frontend, shown) = (self.frontend.clone(), if readable { body.clone() } else { Bytes::new() });
         let mut arrival = frontend.scheduler.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
         arrival.tracked.request.subset = subset;
@@ -227,6 +241,18 @@ impl Exchange {
         }
     }
 
+    /// Ends the request if the next `chunk` of a body that cannot be edited names a host.
+    async fn watch(&mut self, chunk: &[u8]) -> Result<(), Stop> {
+        let Some(fields) = &mut self.host_fields else { return Ok(()) };
+        fields.read(chunk);
+        if fields.blanks().is_some_and(|blanks| blanks.is_empty()) {
+            return Ok(());
+        }
+        self.guard = None;
+        self.outbox.send(messages::refusal(&HostFields::refusal())).await?;
+        self.ignore_the_rest().await
+    }
+
     /// `None` if the gateway has given up and answered the client itself.
     async fn wait(&mut self, mut verdict: oneshot::Receiver<Decision>) -> Result<Option<Decision>, Stop> {
         loop {
@@ -251,20 +277,11 @@ impl Exchange {
         declared: Option<u64>,
         seen: Seen,
     ) -> Result<(), Stop> {
-        let destinations: Vec<_> =
-            route.destinations.split(',').take(self.frontend.args.grpc_destinations.into()).collect();
-        let destinations = destinations.join(",");
-        let edit = route.edit.filter(|edit| body.get(edit.start..edit.end).is_some());
-        if let Some(Edit { start, end, text }) = &edit {
-            body.splice(*start..*end, text.bytes());
-            // With a stale length the endpoint would get a cut body.
-            if let Some(declared) = declared {
-                steps.set_header("content-length", (declared + text.len() as u64).saturating_sub((end - start) as u64));
-            }
-        }
+        let destinations = outgoing::destinations(&route, &mut steps, &self.frontend.args);
+        let is_edited = outgoing::edit(&mut body, declared, &route, &mut steps);
         match (self.request_mode, seen) {
             (BodyMode::Buffered, Seen::Body { .. }) => {
-                self.outbox.send(Part::RequestBody.route(&destinations, &steps, edit.map(|_| body))).await
+                self.outbox.send(Part::RequestBody.route(&destinations, &steps, is_edited.then_some(body))).await
             }
             // Trailers without a body: the headers have been answered, and only the metadata can still be set.
             (BodyMode::Buffered, Seen::Trailers) => {
@@ -287,8 +304,8 @@ impl Exchange {
     async fn response_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         self.upload = None;
         let status = messages::header(headers, ":status").and_then(|status| status.parse().ok()).unwrap_or(0);
-        let replacement =
-            self.guard.as_mut().and_then(|guard| guard.response_began(status, messages::served(metadata)));
+        let served = messages::served(metadata).filter(|_| self.frontend.args.grpc_primary_port.is_none());
+        let replacement = self.guard.as_mut().and_then(|guard| guard.response_began(status, served));
         self.complete_if(headers.end_of_stream || replacement.is_some());
         let Some(body) = replacement else { return self.outbox.send(Part::ResponseHeaders.unchanged()).await };
         self.outbox.send(messages::replacement(headers, body)).await?;
@@ -296,24 +313,28 @@ impl Exchange {
     }
 
     /// Lets a chunk of a body go on as it is.
-    async fn pass(&self, part: Part, mode: BodyMode, chunk: HttpBody) -> Result<(), Stop> {
+    async fn pass(&mut self, part: Part, mode: BodyMode, chunk: HttpBody) -> Result<(), Stop> {
         if mode != BodyMode::FullDuplexStreamed {
-            return self.outbox.send(part.unchanged()).await;
+            return self.send(part.unchanged()).await;
         }
         if chunk.body.len() <= PIECE_BYTES {
-            return self.outbox.send(part.piece(chunk.body, chunk.end_of_stream)).await;
+            return self.send(part.piece(chunk.body, chunk.end_of_stream)).await;
         }
         let mut pieces = chunk.body.chunks(PIECE_BYTES);
         while let Some(piece) = pieces.next() {
-            self.outbox.send(part.piece(piece.into(), chunk.end_of_stream && pieces.len() == 0)).await?;
+            self.send(part.piece(piece.into(), chunk.end_of_stream && pieces.len() == 0)).await?;
         }
         Ok(())
     }
 
     fn complete_if(&mut self, ended: bool) {
         if let Some(guard) = self.guard.take_if(|_| ended) {
-            guard.complete();
+            self.attributes = messages::attributes(&self.frontend.args.grpc_attributes, guard.complete());
         }
+    }
+
+    async fn send(&mut self, answer: ProcessingResponse) -> Result<(), Stop> {
+        self.outbox.send(ProcessingResponse { dynamic_metadata: self.attributes.take(), ..answer }).await
     }
 
     /// After an immediate response. To close first would reset the stream under messages that are on their way.

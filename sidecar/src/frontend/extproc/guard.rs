@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use tokio::sync::oneshot;
 use usher_picker::{Ending, RequestId};
-use usher_wire::{ResponseTracker, Route, Steps};
+use usher_wire::{End, ResponseTracker, Route, Steps, Usage};
 
 use super::args::BodyMode;
 use crate::scheduler::{Arrival, Decision, Finish, Scheduler};
@@ -21,6 +21,7 @@ pub struct RequestGuard {
     replacement: Option<String>,
     response: ResponseTracker,
     reports_id: bool,
+    ended: Option<End>,
 }
 
 impl RequestGuard {
@@ -42,7 +43,17 @@ impl RequestGuard {
         deliver(sender, at_once);
         let (replacement, response) = Default::default();
         (
-            Self { scheduler, id, response_mode, sent: now, departed: false, replacement, response, reports_id: false },
+            Self {
+                scheduler,
+                id,
+                response_mode,
+                sent: now,
+                departed: false,
+                replacement,
+                response,
+                reports_id: false,
+                ended: None,
+            },
             verdict,
         )
     }
@@ -74,14 +85,19 @@ impl RequestGuard {
         }
     }
 
-    pub fn complete(mut self) {
+    pub fn complete(mut self) -> Usage {
         self.response.complete();
+        self.end().usage
+    }
+
+    fn end(&mut self) -> End {
+        *self.ended.get_or_insert_with(|| self.response.end(self.sent.elapsed(), || 0))
     }
 }
 
 impl Drop for RequestGuard {
     fn drop(&mut self) {
-        let mut end = self.response.end(self.sent.elapsed(), || 0);
+        let mut end = self.end();
         // A gateway that hides responses closes the stream early. To call that abandoned would forget every prefix.
         end.complete |= self.departed && self.response_mode == BodyMode::None;
         let mut finish = Finish::from(end);

@@ -15,9 +15,9 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal, Steps};
+use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal, Steps, Usage, pairing::HOST_HEADERS};
 
-use super::args::BodyMode;
+use super::{args::BodyMode, attributes::Attribute};
 
 const LB: &str = "envoy.lb";
 const SERVED: &str = "x-gateway-destination-endpoint-served";
@@ -99,7 +99,8 @@ impl Part {
     /// Names the endpoints in both places, since a gateway may read either. `body` replaces a buffered one.
     pub fn route(self, destinations: &str, steps: &Steps, body: Option<Vec<u8>>) -> ProcessingResponse {
         let mut set_headers = vec![set(DESTINATION_HEADER, destinations)];
-        let mut remove_headers = Vec::new();
+        // A gateway removes headers before it sets any.
+        let mut remove_headers = Vec::from(HOST_HEADERS.map(String::from));
         for (name, value) in &steps.headers {
             match value {
                 Some(value) => set_headers.push(set(name, value.as_str())),
@@ -133,8 +134,20 @@ impl Part {
 
 /// Asks for a buffered body. The client's own destination goes now, in case the gateway fails open before the pick.
 pub fn go_on() -> ProcessingResponse {
-    let removal = HeaderMutation { set_headers: Vec::new(), remove_headers: vec![DESTINATION_HEADER.into()] };
+    let remove_headers = HOST_HEADERS.into_iter().chain([DESTINATION_HEADER]).map(String::from).collect();
+    let removal = HeaderMutation { set_headers: Vec::new(), remove_headers };
     Part::RequestHeaders.changed(CommonResponse { header_mutation: Some(removal), ..CommonResponse::default() })
+}
+
+pub fn attributes(attributes: &[Attribute], usage: Usage) -> Option<Struct> {
+    let mut metadata = Struct::default();
+    for (attribute, figure) in attributes.iter().filter_map(|attribute| Some((attribute, attribute.of(usage)?))) {
+        let namespace = metadata.fields.entry(attribute.namespace.clone()).or_default();
+        if let Kind::StructValue(values) = namespace.kind.get_or_insert_with(|| Kind::StructValue(Struct::default())) {
+            values.fields.insert(attribute.name.clone(), Value { kind: Some(Kind::NumberValue(figure)) });
+        }
+    }
+    Some(metadata).filter(|metadata| !metadata.fields.is_empty())
 }
 
 pub fn refusal(refusal: &Refusal) -> ProcessingResponse {

@@ -2,12 +2,14 @@
 //! Gateway API Inference Extension. It only translates; the scheduler decides.
 
 mod args;
+mod attributes;
 mod exchange;
 mod frontend;
 mod grpc;
 mod guard;
 mod health;
 mod messages;
+mod outgoing;
 mod server;
 mod tls;
 mod upload;

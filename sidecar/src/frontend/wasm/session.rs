@@ -84,8 +84,10 @@ impl Session {
         self.last_heard = now;
         // Before the reports, which may end their requests.
         for (id, finding) in findings {
-            if let Finding::ResponseId(response_id) = finding {
-                scheduler.response_id(self.name(*id), response_id);
+            match finding {
+                Finding::ResponseId(response_id) => scheduler.response_id(self.name(*id), response_id),
+                Finding::Prefilled(end) => scheduler.prefilled(self.name(*id), Finish::from(*end), now),
+                _ => {}
             }
         }
         let mut unknown = Vec::new();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{CacheView, EndpointDetails, EndpointView, Metrics};
+use usher_picker::{CacheView, EndpointDetails, EndpointView, Metrics, Role};
 
 use crate::sources::discovery::Member;
 
@@ -14,6 +14,9 @@ pub struct Endpoint {
     pub node: Option<Arc<str>>,
     pub state: State,
     pub reason: Option<String>,
+    #[serde(default)]
+    pub role: Role,
+    pub queued_prefill_ms: Option<u64>,
     pub in_flight: Option<u32>,
     pub waiting: Option<u32>,
     pub running: Option<u32>,
@@ -116,6 +119,8 @@ impl Endpoint {
             node: member.node.clone(),
             state,
             reason: reason.cloned(),
+            role: member.role,
+            queued_prefill_ms: details.map(|details| details.queued_prefill.as_millis() as u64),
             in_flight: view.map(|view| view.in_flight),
             waiting: metrics.and_then(|metrics| metrics.waiting),
             running: metrics.and_then(|metrics| metrics.running),

@@ -18,6 +18,7 @@ mod pool;
 mod queue;
 mod reason;
 mod record;
+mod roles;
 mod tenants;
 
 use std::{
@@ -146,6 +147,7 @@ impl Telemetry {
         native::write_sharing(&mut out, self.sharing());
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
+        roles::write(&mut out, &pool);
         models::with_requests(&pool.models, &pool.bases, scheduler)
             .iter()
             .for_each(|model| models::write(&mut out, model));

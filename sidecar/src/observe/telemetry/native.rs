@@ -40,6 +40,7 @@ pub struct Native {
     wait: Histogram,
     refused: BTreeMap<&'static str, u64>,
     unpicked: BTreeMap<&'static str, u64>,
+    prefills: BTreeMap<&'static str, u64>,
     predicted: Hits,
     reported: Hits,
     prediction_error: Histogram,
@@ -87,6 +88,7 @@ impl Default for Native {
             wait: Histogram::new(LATENCY),
             refused: refused.into(),
             unpicked: unpicked.map(|reason| (reason.code(), 0)).into(),
+            prefills: ["served", "failed", "abandoned"].map(|outcome| (outcome, 0)).into(),
             predicted: Hits::default(),
             reported: Hits::default(),
             prediction_error: Histogram::new(SHARE),
@@ -107,8 +109,11 @@ impl Native {
             Some(reason) => *self.unpicked.entry(reason.code()).or_default() += 1,
             None => self.wait.observe(record.waited.as_secs_f64()),
         }
+        if let Some(outcome) = record.prefill_state() {
+            *self.prefills.entry(outcome).or_default() += 1;
+        }
         if record.is_served() {
-            let predicted = self.predicted.add(record.prompt_tokens, record.server().map(|pod| pod.cached_tokens));
+            let predicted = self.predicted.add(record.prompt_tokens, record.predicted_cached_tokens());
             let reported = self.reported.add(record.usage.prompt_tokens, record.usage.cached_tokens);
             self.prediction_error.observe(predicted.zip(reported).map(|(guess, truth)| (guess - truth).abs()));
         }
@@ -137,6 +142,10 @@ impl Native {
             ("usher_unpicked_requests_total", &self.unpicked, "Requests that went on without a pick."),
         ] {
             reasons.iter().for_each(|(reason, &count)| out.counter(name, &[("reason", reason)], count, help));
+        }
+        for (outcome, &count) in &self.prefills {
+            let help = "Prefills on another pod than that of their request.";
+            out.counter("usher_remote_prefills_total", &[("outcome", outcome)], count, help);
         }
         for (source, hits) in [("predicted", self.predicted), ("reported", self.reported)] {
             let labels = [("source", source)];

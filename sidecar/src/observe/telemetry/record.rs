@@ -9,7 +9,7 @@ use std::{
 use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage};
 use usher_wire::Fallback;
 
-use crate::scheduler::{Finish, RequestState};
+use crate::scheduler::{Finish, Prefill, RequestState};
 
 const LONGEST_TEXT: usize = 256;
 const SLOW_START: Duration = Duration::from_secs(2);
@@ -84,6 +84,7 @@ pub struct Record {
     pub refusal: Option<RefusalReason>,
     pub endpoint: Option<SocketAddr>,
     pub rank: Option<u16>,
+    pub prefill: Option<Box<Prefill>>,
     pub waited: Duration,
     /// From the request's arrival to the first byte of a streamed response that is not an error.
     pub first_token: Option<Duration>,
@@ -132,6 +133,7 @@ impl Record {
             refusal,
             endpoint: tracked.endpoint,
             rank: tracked.rank,
+            prefill: tracked.prefill.clone().filter(|_| pick.is_some()),
             waited,
             first_token: first_byte.map(|after| waited.saturating_add(after)),
             duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),
@@ -146,6 +148,22 @@ impl Record {
     /// The candidate that the request went to.
     pub fn server(&self) -> Option<&Candidate> {
         self.candidates.iter().find(|candidate| Some(candidate.address) == self.endpoint)
+    }
+
+    /// The part of the prompt that was expected in the cache of the endpoint that computed it.
+    pub fn predicted_cached_tokens(&self) -> Option<u32> {
+        let prefill = self.prefill.as_ref().filter(|_| self.prefill_state() != Some("failed"));
+        prefill.map(|prefill| &prefill.on).or(self.server()).map(|candidate| candidate.cached_tokens)
+    }
+
+    /// How far its prefill on another endpoint has come.
+    pub fn prefill_state(&self) -> Option<&'static str> {
+        Some(match self.prefill.as_ref()?.outcome.map(|outcome| outcome.ending) {
+            None => "running",
+            Some(Ending::Served) => "served",
+            Some(Ending::Abandoned) => "abandoned",
+            Some(_) => "failed",
+        })
     }
 
     /// The outcome's code, or for an open request `waiting` or `running`.

@@ -5,7 +5,13 @@ use std::{fmt, net::SocketAddr, path::PathBuf};
 use clap::{ArgGroup, value_parser};
 use serde::Serialize;
 
-use super::{entry::Entry, pool::Group};
+use super::{
+    entry::Entry,
+    file::Entries,
+    pool::Group,
+    roles::{ROLE_LABEL, Roles},
+    selector::Labels,
+};
 
 #[derive(Clone, Debug, Default, clap::Args, Serialize)]
 #[group(skip)]
@@ -14,6 +20,11 @@ pub struct Args {
     /// A fixed list of model servers. A name gives one endpoint for each of its addresses
     #[arg(long, group = "source", value_name = "HOST:PORT,...", value_delimiter = ',', help_heading = HEADING)]
     pub(super) endpoints: Vec<Entry>,
+
+    /// Further servers, which only prefill for those
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', help_heading = HEADING)]
+    #[arg(requires = "endpoints", conflicts_with_all = ["endpoints_file", "endpoint_selector", "pool_name"])]
+    pub(super) prefill_endpoints: Vec<Entry>,
 
     /// A file with one HOST:PORT on each line, reloaded when it changes
     #[arg(long, group = "source", value_name = "FILE", help_heading = HEADING)]
@@ -40,6 +51,10 @@ pub struct Args {
     /// The API group of the InferencePool
     #[arg(long, value_name = "GROUP", value_enum, default_value_t, help_heading = HEADING)]
     pub(super) pool_group: Group,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub roles: Roles,
 }
 
 const HEADING: &str = "Source of endpoints";
@@ -47,6 +62,16 @@ const HEADING: &str = "Source of endpoints";
 impl Args {
     pub fn fixed(addresses: &[SocketAddr]) -> Self {
         Self { endpoints: addresses.iter().copied().map(Entry::from).collect(), ..Self::default() }
+    }
+
+    /// A server that is in both lists does both.
+    pub(super) fn entries(&self) -> Entries {
+        let role = |entry| if self.endpoints.contains(entry) { "prefill-decode" } else { "prefill" };
+        let prefillers = self
+            .prefill_endpoints
+            .iter()
+            .map(|entry| (entry.clone(), [(ROLE_LABEL.into(), role(entry).into())].into()));
+        self.endpoints.iter().map(|entry| (entry.clone(), Labels::new())).chain(prefillers).collect()
     }
 
     pub fn is_given(&self) -> bool {

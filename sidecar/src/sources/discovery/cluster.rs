@@ -80,7 +80,11 @@ impl Pods {
         // If two pods claim an address, the older one's status is the stale one.
         let mut pods: Vec<_> = pods.iter().collect();
         pods.sort_by_key(|(_, pod)| Reverse(pod.created));
-        let members = pods.into_iter().flat_map(|(name, pod)| pod.members(name, ports)).collect();
+        let members = pods.into_iter().flat_map(|(name, pod)| {
+            let role = publisher.roles.of(&pod.labels, labels);
+            pod.members(name, ports).map(move |member| member.cast(role))
+        });
+        let members = members.collect();
         publisher.publish(members, problem, format_args!("no pod in namespace {namespace} matches {labels}"));
     }
 }

@@ -16,7 +16,8 @@ use tokio::{
 
 use super::{
     Member,
-    entry::{self, Entry},
+    entry::Entry,
+    file::{self, Entries},
     publisher::Publisher,
 };
 use crate::base::{fault::Fault, text};
@@ -31,12 +32,12 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// What the user asks for.
 #[derive(Clone, Debug)]
 struct Wanted {
-    entries: Vec<Entry>,
+    entries: Entries,
     /// Why these are not the file's latest entries.
     problem: Option<String>,
 }
 
-pub async fn follow(entries: Vec<Entry>, publisher: Publisher) {
+pub async fn follow(entries: Entries, publisher: Publisher) {
     let (_unchanging, wanted) = watch::channel(Wanted { entries, problem: None });
     resolve(wanted, publisher, look_up).await;
 }
@@ -81,13 +82,13 @@ impl File {
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<Vec<Entry>> {
+fn read(path: &Path) -> anyhow::Result<Entries> {
     let shown = path.display();
     if let Ok(metadata) = path.metadata() {
         ensure!(metadata.is_file(), "{shown} is not a regular file");
         ensure!(metadata.len() <= MAX_FILE_BYTES, "{shown} is larger than {MAX_FILE_BYTES} bytes");
     }
-    entry::parse_file(&text::read(path)?).context(shown.to_string())
+    file::parse(&text::read(path)?).context(shown.to_string())
 }
 
 /// An entry, and the addresses that it last stood for.
@@ -158,11 +159,9 @@ async fn resolve<F: Future<Output = Found>>(
     let mut hosts = BTreeMap::<Entry, Host>::new();
     let mut listed = false;
     loop {
-        let Wanted { mut entries, problem } = wanted.borrow_and_update().clone();
-        entries.sort();
-        entries.dedup();
+        let Wanted { entries, problem } = wanted.borrow_and_update().clone();
         let kept: Vec<_> =
-            entries.iter().map(|entry| hosts.remove(entry).unwrap_or_else(|| Host::new(entry))).collect();
+            entries.keys().map(|entry| hosts.remove(entry).unwrap_or_else(|| Host::new(entry))).collect();
         let refreshed = stream::iter(kept).map(|host| {
             let found = look_up(host.entry.clone());
             host.refresh(found)
@@ -174,7 +173,11 @@ async fn resolve<F: Future<Output = Found>>(
         // A start while DNS is down must not empty the list that Envoy has.
         listed |= hosts.is_empty() || hosts.values().any(|host| !host.addresses.is_empty());
         if listed {
-            publisher.publish(hosts.values().flat_map(Host::members).collect(), problem, "the file lists no endpoints");
+            let members = hosts.values().zip(entries.values()).flat_map(|(host, labels)| {
+                let role = publisher.roles.of(labels, "");
+                host.members().into_iter().map(move |member| member.cast(role))
+            });
+            publisher.publish(members.collect(), problem, "the file lists no endpoints");
         } else {
             publisher.stall(problem);
         }
@@ -203,7 +206,7 @@ mod tests {
         let (one, two) = (Some("10.0.0.1:1"), Some("10.0.0.2:1 10.0.0.3:1"));
         let answers = Mutex::new([None, one, two, None, one].into_iter());
         let look_up = move |_| std::future::ready(answers.lock().next().flatten().map(parse).context("DNS is down"));
-        let (_entries, wanted) = watch::channel(Wanted { entries: vec!["vllm:1".parse().unwrap()], problem: None });
+        let (_entries, wanted) = watch::channel(Wanted { entries: file::parse("vllm:1").unwrap(), problem: None });
         let (publisher, mut listing) = Publisher::new("test".into());
         tokio::spawn(resolve(wanted, publisher, look_up));
 

@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use usher_picker::Role;
+
 /// Everything that a source knows at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listing {
@@ -24,9 +26,15 @@ pub struct Member {
     pub excluded: Option<String>,
     /// Which of the gateway's sources lists it.
     pub source: usize,
+    pub role: Role,
 }
 
 impl Member {
+    /// Gives it a role, or excludes it for having none.
+    pub(super) fn cast(self, role: Result<Role, &str>) -> Self {
+        Self { role: role.unwrap_or_default(), excluded: role.err().map(Into::into).or(self.excluded), ..self }
+    }
+
     /// The member's address, if it may get requests.
     pub fn eligible(&self) -> Option<SocketAddr> {
         self.address.filter(|_| self.excluded.is_none())

@@ -4,12 +4,15 @@ mod args;
 mod change_log;
 mod cluster;
 mod entry;
+mod file;
 mod list;
 mod member;
 mod merge;
 mod pod;
 mod pool;
 mod publisher;
+mod roles;
+mod selector;
 mod spec;
 
 use futures::FutureExt as _;
@@ -39,6 +42,7 @@ impl Discovery {
         let (mut listings, mut clusters, mut tasks) = (Vec::new(), Vec::new(), JoinSet::new());
         for args in sources {
             let (publisher, listing) = Publisher::new(args.to_string());
+            let publisher = publisher.with_roles(args.roles.clone());
             clusters.push(follow(args, publisher, &mut tasks).await?);
             listings.push(listing);
         }
@@ -61,7 +65,7 @@ async fn follow(args: &Args, publisher: Publisher, tasks: &mut JoinSet<()>) -> a
         return Ok(None);
     }
     if !args.endpoints.is_empty() {
-        tasks.spawn(list::follow(args.endpoints.clone(), publisher).map(drop));
+        tasks.spawn(list::follow(args.entries(), publisher).map(drop));
         return Ok(None);
     }
     let client = kubernetes::client().await?;

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::{api::core::v1 as api, jiff::Timestamp};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Member;
+use super::{Member, selector::Labels};
 
 /// The first that is present wins.
 const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
@@ -31,6 +31,7 @@ impl Selection {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pod {
     pub created: Option<Timestamp>,
+    pub labels: Labels,
     ip: Option<IpAddr>,
     node: Option<Arc<str>>,
     incarnation: u64,
@@ -58,6 +59,7 @@ impl From<api::Pod> for Pod {
         let active_ports = ACTIVE_PORTS.iter().find_map(|&name| annotations.get(name));
         Self {
             created: metadata.creation_timestamp.map(|time| time.0),
+            labels: metadata.labels.unwrap_or_default(),
             ip,
             node: spec.and_then(|spec| spec.node_name).map(Into::into),
             incarnation: xxh3_64_with_seed(metadata.uid.unwrap_or_default().as_bytes(), restarts.sum()),

@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt::Display};
 
 use tokio::sync::watch;
 
-use super::{Listing, Member};
+use super::{Listing, Member, roles::Roles};
 use crate::base::fault::Fault;
 
 #[derive(Debug)]
@@ -12,12 +12,17 @@ pub struct Publisher {
     listing: watch::Sender<Listing>,
     /// The source works, but names nothing.
     vacancy: Fault,
+    pub roles: Roles,
 }
 
 impl Publisher {
     pub fn new(source: String) -> (Self, watch::Receiver<Listing>) {
         let (listing, receiver) = watch::channel(Listing::default());
-        (Self { listing, vacancy: Fault::new("finding endpoints", source) }, receiver)
+        (Self { listing, vacancy: Fault::new("finding endpoints", source), roles: Roles::default() }, receiver)
+    }
+
+    pub fn with_roles(self, roles: Roles) -> Self {
+        Self { roles, ..self }
     }
 
     /// Publishes a complete list, in which the earlier of two members keeps an address that they share. `if_empty`

@@ -22,6 +22,7 @@ pub struct PoolSpec {
     ports: Vec<NonZeroU16>,
     namespace: Option<String>,
     endpoints: Vec<String>,
+    prefill_endpoints: Vec<String>,
     pub scrape: scrape::Overrides,
 }
 
@@ -31,17 +32,16 @@ impl PoolSpec {
         let kinds = [self.name.is_some(), self.selector.is_some(), !self.endpoints.is_empty()];
         ensure!(kinds.into_iter().filter(|&given| given).count() == 1, "give one of name, selector and endpoints");
         ensure!(self.selector.is_some() != self.ports.is_empty(), "give ports with a selector, and only with one");
+        ensure!(self.prefill_endpoints.is_empty() || !self.endpoints.is_empty(), "prefillEndpoints needs endpoints");
+        let entries = |list: &[String]| list.iter().map(|entry| entry.parse()).collect::<Result<_, _>>();
         let check = |field: &str, value: &Option<String>, parse: fn(&str) -> Result<String, &'static str>| {
             value.as_deref().map(parse).transpose().map_err(|cause| anyhow!("{field}: {cause}"))
         };
         let group = self.group.as_deref().map(|group| Group::from_str(group, false)).transpose();
         Ok(Args {
-            endpoints: self
-                .endpoints
-                .iter()
-                .map(|entry| entry.parse())
-                .collect::<Result<_, _>>()
-                .context("endpoints")?,
+            endpoints: entries(&self.endpoints).context("endpoints")?,
+            prefill_endpoints: entries(&self.prefill_endpoints).context("prefillEndpoints")?,
+            roles: flags.roles.clone(),
             endpoints_file: None,
             endpoint_selector: check("selector", &self.selector, args::selector)?,
             endpoint_target_ports: self.ports.iter().map(|port| port.get()).collect(),

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use usher_picker::RequestId;
+use usher_picker::{RequestId, Usage};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::batch::{self, Change, Extras, Load};
@@ -110,7 +110,20 @@ impl Observer for Outbox {
         let Some(load) = load(id, tracked) else { return };
         tracked.rank.into_iter().for_each(|rank| self.add_ranks(&[(load.id, rank)]));
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
-        self.push(Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None });
+        let assigned =
+            |load| Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None };
+        self.push(assigned(load));
+        // To other replicas a prefill is a request of its own.
+        if let Some(prefill) = tracked.prefill.as_ref().filter(|prefill| prefill.outcome.is_none()) {
+            prefill.rank.into_iter().for_each(|rank| self.add_ranks(&[(!load.id, rank)]));
+            self.push(assigned(Load { id: !load.id, address: prefill.on.address, answered: false, ..load }));
+        }
+    }
+
+    fn prefilled(&self, id: RequestId, tracked: &RequestState) {
+        if let Some(outcome) = tracked.prefill.as_ref().and_then(|prefill| prefill.outcome) {
+            self.push(Change::Ended { id: !alias(id), ending: outcome.ending, usage: outcome.usage });
+        }
     }
 
     fn unassigned(&self, id: RequestId) {
@@ -134,13 +147,19 @@ impl Observer for Outbox {
 
     fn finished(&self, id: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
         if tracked.endpoint.is_some() {
-            self.push(Change::Ended { id: alias(id), ending: outcome.ending, usage: outcome.usage });
+            // A decoder reports its prefiller's hit.
+            let usage = Usage {
+                cached_tokens: outcome.usage.cached_tokens.filter(|_| tracked.prefill.is_none()),
+                ..outcome.usage
+            };
+            self.push(Change::Ended { id: alias(id), ending: outcome.ending, usage });
         }
     }
 }
 
 fn load(id: RequestId, tracked: &RequestState) -> Option<Load> {
-    let (body_bytes, answered) = (tracked.request.body_bytes, tracked.first_byte.is_some());
+    let (body_bytes, answered) =
+        (tracked.request.body_bytes, tracked.first_byte.is_some() || tracked.prefill.is_some());
     Some(Load { id: alias(id), address: tracked.endpoint?, body_bytes, answered })
 }
 

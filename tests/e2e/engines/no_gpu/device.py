@@ -20,7 +20,8 @@ class NoDevice(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        vllm_config.parallel_config.worker_cls = "no_gpu.worker.Sleeper"
+        worker = "transfer.Sender" if vllm_config.kv_transfer_config else "worker.Sleeper"
+        vllm_config.parallel_config.worker_cls = f"no_gpu.{worker}"
         # The worker answers each step before it is given the next.
         vllm_config.scheduler_config.async_scheduling = False
 
@@ -39,3 +40,15 @@ class NoDevice(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
+        return "no_gpu.transfer.NoAttention"
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        return []
+
+    @classmethod
+    def set_device(cls, device: object) -> None:
+        """There is only the CPU."""

@@ -23,6 +23,8 @@ pub(crate) struct Anchor {
     segment: SegmentId,
     pub bytes: u32,
     pub tokens: u32,
+    /// Whether the prompt ends there, so that the blocks which follow are of its response.
+    is_end: bool,
 }
 
 /// For each tier, how many tokens from the start of a prompt are within it.
@@ -67,7 +69,7 @@ impl Mirror {
     /// Joins the end of the block `at` to so many `bytes` of text.
     pub fn anchor(&self, at: Position, bytes: u32) -> Anchor {
         let blocks = self.segments[at.segment()].depth.saturating_add(at.offset() as u32 + 1);
-        Anchor { segment: self.id(at.segment()), bytes, tokens: blocks.saturating_mul(self.block_tokens) }
+        Anchor { segment: self.id(at.segment()), bytes, tokens: blocks.saturating_mul(self.block_tokens), is_end: true }
     }
 
     /// The anchor for an earlier place of the same prompt. It is in the segment that has that place, which may outlive the rest.
@@ -77,7 +79,13 @@ impl Mirror {
         let has_place =
             |id: &SegmentId| self.segments[id.number as usize].depth * self.block_tokens <= tokens - tokens / 16;
         let segment = self.lineage(anchor.segment).find(has_place).filter(|_| bytes < anchor.bytes);
-        Anchor { segment: segment.unwrap_or(anchor.segment), bytes, tokens }
+        Anchor { segment: segment.unwrap_or(anchor.segment), bytes, tokens, is_end: bytes >= anchor.bytes }
+    }
+
+    /// How many tokens of the response to the anchor's prompt are on the GPU.
+    pub fn response_after(&self, anchor: &Anchor) -> u32 {
+        let stored = |segment: &Segment| (segment.depth + segment.head(Tier::Gpu)).saturating_mul(self.block_tokens);
+        self.get(anchor.segment).filter(|_| anchor.is_end).map_or(0, stored).saturating_sub(anchor.tokens)
     }
 
     pub fn is_current(&self, anchor: &Anchor) -> bool {

@@ -48,6 +48,8 @@ function drawTiles() {
   );
 }
 
+const roleColumn = { title: "Role", isText: true, value: (pod) => pod.role, cell: (pod) => element("td", "", pod.role) };
+
 function podColumns() {
   const busiest = Math.max(1, ...[...podSeries.values()].map((series) => Math.max(...series.in_flight)));
   const number = (title, value, format) => ({ title, value, cell: (pod) => numberCell(format(value(pod))) });
@@ -60,6 +62,7 @@ function podColumns() {
   return [
     { title: "Pod", isText: true, value: (pod) => pod.name, cell: nameCell },
     { title: "State", isText: true, value: (pod) => `${pod.state} ${pod.metrics_error ? 0 : 1}`, cell: stateCell },
+    ...(pool.endpoints.some((pod) => pod.role !== "decode") ? [roleColumn] : []),
     charted("In flight", "in_flight", count, busiest),
     number("Waiting", (pod) => pod.waiting, count),
     number("Running", (pod) => pod.running, count),
@@ -129,7 +132,7 @@ function drawPods() {
   const columns = podColumns();
   drawPodHeadings(columns);
   const wanted = byId("pod-filter").value.trim().toLowerCase();
-  const words = (pod) => [pod.name, pod.address, pod.node, pod.state, pod.reason, pod.models].join(" ").toLowerCase();
+  const words = (pod) => [pod.name, pod.address, pod.node, pod.state, pod.role, pod.reason, pod.models].join(" ").toLowerCase();
   const { value, isText } = columns.find((column) => column.title === order.title) ?? columns[0];
   const compare = (a, b) => (isText ? collator.compare(value(a), value(b)) : (value(a) ?? -1) - (value(b) ?? -1));
   const pods = pool.endpoints

@@ -11,6 +11,8 @@ use crate::observe::telemetry::{
 #[derive(Clone, Debug)]
 pub struct Flow {
     pub figures: Figures,
+    /// Those that were not refused.
+    pub scheduled: u64,
     pub request_bytes: Histogram,
     pub response_bytes: Histogram,
     /// By `error_code`.
@@ -31,6 +33,7 @@ impl Default for Flow {
     fn default() -> Self {
         Self {
             figures: Figures::default(),
+            scheduled: 0,
             request_bytes: Histogram::new(BYTES),
             response_bytes: Histogram::new(BYTES),
             errors: ["ModelServerError", "ResourceExhausted", "ServiceUnavailable"].map(|code| (code, 0)).into(),

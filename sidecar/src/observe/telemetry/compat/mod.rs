@@ -3,6 +3,8 @@
 mod flow;
 mod scheme;
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use serde::Serialize;
 use usher_picker::RefusalReason;
@@ -20,6 +22,9 @@ use super::{
     record::{Outcome, Record, is_unplaced},
 };
 use crate::scheduler::{Finish, RequestState};
+
+/// A refusal that comes sooner did not wait for a pod.
+const AT_ONCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -54,6 +59,7 @@ impl Compat {
             if let Some(code) = error_code(record) {
                 *flow.errors.entry(code).or_default() += 1;
             }
+            flow.scheduled += u64::from(record.refusal.is_none());
             let waits = flow.waits.entry(queue_outcome(tracked, record)).or_insert_with(|| Histogram::new(LATENCY));
             waits.observe(record.waited.as_secs_f64());
         });
@@ -84,6 +90,7 @@ impl Compat {
         let open = self.cap(open);
         for scheme in self.schemes {
             self.flows.iter().for_each(|(key, flow)| scheme.write_flow(out, &self.pool_name, &key, flow));
+            scheme.write_outcomes(out, &self.pool_name, self.flows.iter());
             open.iter().for_each(|(key, open)| scheme.write_open(out, &self.pool_name, key, open));
             scheme.write_pool(out, &self.pool_name, pool, queue);
             scheme.write_picks(out, picks);
@@ -123,7 +130,8 @@ fn queue_outcome(tracked: &RequestState, record: &Record) -> &'static str {
     match record.refusal {
         Some(RefusalReason::QueueFull | RefusalReason::Shed) => "RejectedCapacity",
         Some(RefusalReason::QueueTimeout) => "EvictedTTL",
-        Some(RefusalReason::NoEndpoints) => "RejectedOther",
+        Some(RefusalReason::NoEndpoints) if record.waited < AT_ONCE => "RejectedNoEndpoints",
+        Some(RefusalReason::NoEndpoints) => "EvictedNoEndpoints",
         None if is_unplaced(tracked) => "EvictedContextCancelled",
         None => "Dispatched",
     }

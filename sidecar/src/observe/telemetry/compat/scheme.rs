@@ -1,5 +1,7 @@
 //! The Go picker's two sets of names and labels.
 
+use std::collections::BTreeMap;
+
 use super::flow::{Flow, Open};
 use crate::observe::telemetry::{
     cardinality::Key,
@@ -75,8 +77,8 @@ impl Scheme {
         let all = labels(key, &priority, pool_name);
         let (request, labels) = (self.request, self.choose(&all[..2], &all[..4]));
 
-        let (name, count) = (format!("{request}_request_total"), flow.figures.outcomes.iter().sum());
-        out.counter(&name, self.choose(&all[..3], &all[..4]), count, "Requests that have ended.");
+        let (name, count) = (format!("{request}_request_total"), flow.scheduled);
+        out.counter(&name, self.choose(&all[..3], &all[..4]), count, "Requests that have ended, and were not refused.");
         for (code, &count) in &flow.errors {
             let labels = [labels, &[("error_code", code)]].concat();
             out.counter(&format!("{request}_request_error_total"), &labels, count, "Requests that ended in an error.");
@@ -93,6 +95,30 @@ impl Scheme {
             let name = format!("{}_flow_control_request_queue_duration_seconds", self.picker);
             let labels = [&all[..], &[("outcome", outcome)]].concat();
             out.histogram(&name, &labels, waits, "Time that a request waited in the picker.");
+        }
+    }
+
+    /// Only the new names have this counter.
+    pub fn write_outcomes<'a>(
+        &self,
+        out: &mut Exposition,
+        pool_name: &str,
+        flows: impl Iterator<Item = (Key, &'a Flow)>,
+    ) {
+        let mut counts = BTreeMap::<_, u64>::new();
+        for (key, flow) in flows.filter(|_| self.is_new) {
+            flow.waits
+                .iter()
+                .for_each(|(&outcome, waits)| *counts.entry((key.priority, outcome)).or_default() += waits.count());
+        }
+        for ((priority, outcome), count) in counts {
+            let labels = [("outcome", outcome), ("priority", &priority.to_string()), ("inference_pool", pool_name)];
+            out.counter(
+                "llm_d_epp_flow_control_requests_total",
+                &labels,
+                count,
+                "Requests by how they left the queue.",
+            );
         }
     }
 

@@ -1,0 +1,79 @@
+//! Both pods get the request at once. SGLang itself is not run: the mocks wait for each other as its source says.
+
+use serde_json::json;
+use usher_harness::{chat, client, until};
+
+use crate::{Pair, apis, last, with};
+
+/// Sends a request that neither pod answers before the other has it. Returns its room.
+async fn meet(pair: &Pair, path: &str, body: &serde_json::Value) -> u64 {
+    let pods = [&pair.prefiller, &pair.decoder];
+    pods.iter().for_each(|pod| pod.state().script = Some("headers"));
+    let reply =
+        tokio::spawn(client::send(pair.gateway.listen, client::post_to(path, body, &[("authorization", "key")])));
+    until("both pods to have it", async || pods.iter().all(|pod| pod.holding() == 1)).await;
+    pods.iter().for_each(|pod| pod.release());
+    assert_eq!(reply.await.unwrap().pod(), pair.decoder.address);
+
+    let [(prefill, headers), (decode, _)] = pods.map(last);
+    let room = decode["bootstrap_room"].as_u64().unwrap();
+    let both = json!({"bootstrap_host": pair.prefiller.address.ip(), "bootstrap_port": 8998, "bootstrap_room": room});
+    assert_eq!(decode, with(body.clone(), both));
+    assert_eq!(
+        (prefill, &*headers["authorization"]),
+        (with(decode, json!({"stream": false, "stream_options": null})), "key")
+    );
+    room
+}
+
+#[tokio::test]
+async fn both_pods_get_one_room_on_each_api_with_the_sidecar_and_without() {
+    let (mut pair, mut rooms) = (Pair::start("sglang").await, std::collections::BTreeSet::new());
+    let list = ("/generate", json!({"text": ["one", "two"], "bootstrap_host": "evil"}), json!({}));
+    for is_alive in [true, false] {
+        for (path, body, _) in apis().into_iter().chain([list.clone()]) {
+            rooms.insert(meet(&pair, path, &with(body, json!({"stream": is_alive}))).await);
+        }
+        if is_alive {
+            pair.gateway.settled().await;
+            pair.lose_sidecar().await;
+        }
+    }
+    assert_eq!(rooms.len(), 10);
+}
+
+#[tokio::test]
+async fn a_prefiller_s_failure_ends_the_request_and_frees_the_decoder() {
+    let pair = Pair::start("sglang").await;
+    pair.decoder.state().script = Some("headers");
+    for (status, told) in [(500, 502), (400, 400)] {
+        pair.prefiller.state().responder = Some(Box::new(move |_| (status, r#"{"message":"Too long."}"#.into())));
+        let reply = pair.gateway.post(&chat([status.to_string()])).await;
+        assert_eq!((reply.status, reply.header("x-usher-reason")), (told, "prefill_failed"));
+        assert_eq!(reply.text().contains("Too long."), status == 400);
+        until("the decoder's connection to close", async || pair.decoder.holding() == 0).await;
+    }
+    pair.gateway.settled().await;
+}
+
+#[tokio::test]
+async fn a_stream_that_has_opened_is_cut_when_its_prefiller_dies() {
+    let Pair { prefiller, decoder, gateway } = Pair::start("sglang").await;
+    (prefiller.state().script, decoder.state().script) = (Some("headers"), Some("opens"));
+    let stream = client::open(gateway.listen, client::post(&with(chat(["Hello"]), json!({"stream": true})), &[])).await;
+    until("the prefill to begin", async || prefiller.holding() == 1).await;
+    drop(prefiller);
+    assert!(stream.unwrap().finish().await.is_err());
+    gateway.settled().await;
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_frees_the_decoder() {
+    let pair = Pair::start("sglang").await;
+    (pair.prefiller.state().script, pair.decoder.state().script) = (Some("headers"), Some("headers"));
+    let client = tokio::spawn(client::send(pair.gateway.listen, client::post(&chat(["Hello"]), &[])));
+    until("both to be counted", async || pair.gateway.in_flight().await == 2 && pair.decoder.holding() == 1).await;
+    client.abort();
+    until("the decoder's connection to close", async || pair.decoder.holding() == 0).await;
+    pair.gateway.settled().await;
+}
