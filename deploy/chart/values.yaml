@@ -77,10 +77,12 @@ failClosed: false
 # One JSON line for each request, on Envoy's standard output.
 accessLog: false
 
-# Envoy HTTP filters that run ahead of usher's, for authentication or rate limits.
+# Envoy HTTP filters that run ahead of usher's, such as for authentication.
 httpFilters: []
 # The same from a Secret, for filters that hold keys. These run first.
 httpFiltersSecret: {name: "", key: http-filters.yaml}
+# Filters that run after both. Helm replaces a list, so a file that adds a limit to httpFilters would drop the others.
+rateLimitFilters: []
 # Further Envoy clusters, such as those that the filters call.
 envoyClusters: []
 

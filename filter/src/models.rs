@@ -1,8 +1,8 @@
-//! Keeps requests on pods that serve their model while the sidecar cannot.
+//! Reads a body while the sidecar cannot, chiefly to keep requests on pods that serve their model.
 
 use std::fmt;
 
-use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeOwned, Deserializer as _, IgnoredAny, MapAccess, Visitor};
 use usher_wire::multipart;
 
 /// The destination list for a body, if its model is in `models`. `turn` spreads the requests over the model's pods.
@@ -17,17 +17,28 @@ pub fn destinations(models: &[(String, Vec<String>)], body: &[u8], turn: u64) ->
     Some(usher_wire::destinations(endpoints.iter().cycle().skip(first as usize).take(endpoints.len())))
 }
 
-/// The top-level `model` of a JSON body, of which the start is enough.
 pub fn model_of(body: &[u8]) -> Option<String> {
-    let mut model = None;
-    // The search stops at the model, and the parser takes the unread rest for an error.
-    let _ = serde_json::Deserializer::from_slice(body).deserialize_map(Search(&mut model));
-    model
+    member(body, "model")
 }
 
-struct Search<'a>(&'a mut Option<String>);
+pub fn streams(body: &[u8]) -> bool {
+    member(body, "stream") == Some(true)
+}
 
-impl<'de> Visitor<'de> for Search<'_> {
+/// A top-level member of a JSON body, of which the start is enough.
+fn member<T: DeserializeOwned>(body: &[u8], name: &str) -> Option<T> {
+    let mut value = None;
+    // The search stops at the member, and the parser takes the unread rest for an error.
+    let _ = serde_json::Deserializer::from_slice(body).deserialize_map(Search { name, value: &mut value });
+    value
+}
+
+struct Search<'a, T> {
+    name: &'a str,
+    value: &'a mut Option<T>,
+}
+
+impl<'de, T: DeserializeOwned> Visitor<'de> for Search<'_, T> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -36,8 +47,8 @@ impl<'de> Visitor<'de> for Search<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
         while let Some(key) = members.next_key::<String>()? {
-            if key == "model" {
-                *self.0 = members.next_value()?;
+            if key == self.name {
+                *self.value = members.next_value()?;
                 break;
             }
             members.next_value::<IgnoredAny>()?;

@@ -100,6 +100,10 @@ impl Request {
         self.replacement = route.reply;
     }
 
+    pub fn read_usage(&mut self) {
+        self.response = ResponseTracker::new(true);
+    }
+
     /// Sets the destinations, or leaves the choice to Envoy. Either way a header that the client sent is gone.
     pub fn address(&mut self, host: &mut impl Host, destinations: Option<&str>) {
         host.set_request_header(self.context, DESTINATION_HEADER, destinations);

@@ -34,7 +34,7 @@ args:
   {{- if .Values.envoyClusters }}
   - --envoy-clusters=/etc/usher/config/envoy-clusters.yaml
   {{- end }}
-  {{- if .Values.httpFilters }}
+  {{- if include "usher.httpFilters" . }}
   - --http-filters=/etc/usher/config/http-filters.yaml
   {{- end }}
   {{- if .Values.tls.secretName }}

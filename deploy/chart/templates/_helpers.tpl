@@ -119,7 +119,7 @@ labels:
 {{- end -}}
 {{- $ofEnvoy := dict
   "httpFilters" .Values.httpFilters "httpFiltersSecret" (.Values.httpFiltersSecret).name "envoyClusters" .Values.envoyClusters
-  "accessLog" .Values.accessLog "failClosed" .Values.failClosed "retryFailed" .Values.retryFailed
+  "rateLimitFilters" .Values.rateLimitFilters "accessLog" .Values.accessLog "failClosed" .Values.failClosed "retryFailed" .Values.retryFailed
   "timeouts" (.Values.timeouts | default dict | values | compact) "tracing" (.Values.tracing).otlpEndpoint
   "tls.clientCaSecret" (.Values.tls.clientCaSecret).name "modelServer.tls" (.Values.modelServer.tls).serverName -}}
 {{- range $name, $value := $ofEnvoy -}}
@@ -136,4 +136,9 @@ labels:
 {{- if and (not (dig "create" true .Values.serviceAccount)) (not .Values.serviceAccount.name) -}}
   {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
 {{- end -}}
+{{- end -}}
+
+{{/* The filters that are not in a Secret, as YAML. Empty if there are none. */}}
+{{- define "usher.httpFilters" -}}
+{{- with concat (.Values.httpFilters | default list) (.Values.rateLimitFilters | default list) }}{{ toYaml . }}{{ end -}}
 {{- end -}}

@@ -5,9 +5,9 @@ metadata:
 data:
   usher.yaml: |
     {{- toYaml (.Values.config | default dict) | nindent 4 }}
-  {{- with .Values.httpFilters }}
+  {{- with include "usher.httpFilters" . }}
   http-filters.yaml: |
-    {{- toYaml . | nindent 4 }}
+    {{- . | nindent 4 }}
   {{- end }}
   {{- with .Values.envoyClusters }}
   envoy-clusters.yaml: |

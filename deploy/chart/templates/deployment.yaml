@@ -17,7 +17,7 @@ spec:
       labels:
         {{- merge (include "usher.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- $own := dict "checksum/config" (list .Values.httpFilters .Values.envoyClusters | toJson | sha256sum) }}
+        {{- $own := dict "checksum/config" (list (include "usher.httpFilters" .) .Values.envoyClusters | toJson | sha256sum) }}
         {{- $_ := set $own "kubectl.kubernetes.io/default-container" "usher" }}
         {{- merge $own .Values.podAnnotations | toYaml | nindent 8 }}
     spec:

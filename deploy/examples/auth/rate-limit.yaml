@@ -1,6 +1,6 @@
-# Chart values, to be given with api-keys.yaml: each team may send 600 requests a minute to each gateway, and 60 at once.
-# With jwt.yaml or external.yaml, add this filter to the end of that file's list.
-httpFilters:
+# Chart values, to be given with one of the other examples: each team may send 600 requests a minute to each gateway,
+# and 60 at once.
+rateLimitFilters:
   - name: envoy.filters.http.local_ratelimit
     typed_config:
       "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit

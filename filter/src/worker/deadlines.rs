@@ -37,7 +37,7 @@ impl Worker {
         } else if !is_event_stream(host, context) {
             (request.deadline.relay, request.deadline.stream_sent_us) = (Relay::Passing, None);
         } else {
-            // Without a verdict, only now is it known that the request is for a stream.
+            // If the body was not read, only now is it known that the request is for a stream.
             request.deadline.stream_sent_us.get_or_insert(host.now_us());
             request.deadline.relay = if self.config.headers_only { Relay::Passing } else { Relay::HeadersHeld };
         }
@@ -99,7 +99,10 @@ impl Worker {
                 request.deadline.relay = Relay::Exempt;
                 host.cut_response(context);
             } else if request.report.phase != Phase::Refused {
-                overdue.extend(request.deadline.due(&self.config, now_us).map(|timeout| (context, timeout)));
+                // The call to a prefiller has that limit of its own, and then the decoder gets its turn.
+                let counts = |timeout: &Timeout| *timeout != Timeout::FirstToken || !request.awaits_prefill();
+                let due = request.deadline.due(&self.config, now_us).filter(counts);
+                overdue.extend(due.map(|timeout| (context, timeout)));
             }
         }
         for (context, timeout) in overdue {

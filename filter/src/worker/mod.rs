@@ -222,8 +222,14 @@ impl Worker {
         self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
         if unread {
             host.set_request_header(context, UNBUFFERED_HEADER, Some("1"));
+            request.read_usage();
+            self.link.findings.push((request.report.id, Finding::Unread(request.head.clone())));
         }
+        let streams = self.config.first_token_timeout_ms.is_some() && models::streams(&request.body(host));
         let is_whole = !unread && !self.config.headers_only && request.head.method == "POST";
+        if streams {
+            self.await_first_token(host, context);
+        }
         self.pair_without_verdict(host, context, is_whole);
         self.changed(host, context);
     }

@@ -13,8 +13,12 @@ use crate::{
 
 impl Worker {
     /// If Envoy does not take the call, the decoder gets the request as it is.
-    pub(super) fn call_prefiller(&mut self, host: &mut impl Host, context: ContextId, prefill: Prefill) {
+    pub(super) fn call_prefiller(&mut self, host: &mut impl Host, context: ContextId, mut prefill: Prefill) {
         let Some(request) = self.requests.get_mut(&context) else { return };
+        let is_timed = request.deadline.stream_sent_us.is_some() && !matches!(prefill.handover, Handover::AtOnce(_));
+        if let Some(limit) = self.config.first_token_timeout_ms.filter(|_| is_timed) {
+            prefill.timeout_ms = prefill.timeout_ms.min(limit.get().try_into().unwrap_or(u32::MAX));
+        }
         let body = request.body(host);
         let Some(call) = PrefillCall::make(host, &self.config.pool_cluster, context, prefill, body) else {
             return self.link.findings.push((request.report.id, Finding::Prefilled(Default::default())));
@@ -36,6 +40,7 @@ impl Worker {
             if let Some(members) = call.into_members(body).filter(|_| end.status == 200) {
                 request.append(host, &members);
             }
+            request.deadline.stream_sent_us.iter_mut().for_each(|sent_us| *sent_us = host.now_us());
             host.resume(context);
         } else if end.status != 200 && request.report.phase != Phase::Refused && request.report.first_byte_us.is_none()
         {

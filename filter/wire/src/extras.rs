@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    End,
+    End, Head,
     pairing::{Prefill, Standby},
 };
 
@@ -44,6 +44,8 @@ pub enum Finding {
     ResponseId(String),
     /// The call to its prefiller has ended.
     Prefilled(End),
+    /// Its body has gone on unread, so there is no ask to bring its head.
+    Unread(Head),
 }
 
 impl Steps {

@@ -21,7 +21,8 @@ pub struct HostFields {
     is_escaped: bool,
     /// The start of the last string.
     name: Vec<u8>,
-    has_container: bool,
+    /// While in the value of a [`CONTAINER`], the depth of its name.
+    container: Option<u32>,
     /// Which of [`FIELDS`] the outermost object has, and whether one is deeper.
     outermost: [bool; FIELDS.len()],
     is_nested: bool,
@@ -95,10 +96,11 @@ impl HostFields {
         let unescape = || serde_json::from_slice::<String>(&[b"\"", &self.name[..], b"\""].concat()).ok();
         let unescaped = self.name.contains(&b'\\').then(unescape).flatten();
         let name = unescaped.as_ref().map_or(&self.name[..], String::as_bytes);
-        self.has_container |= name == CONTAINER.as_bytes();
+        let outer = self.container.filter(|&depth| depth < self.depth);
+        self.container = outer.or((name == CONTAINER.as_bytes()).then_some(self.depth));
         match FIELDS.iter().position(|field| field.as_bytes() == name) {
             Some(at) if self.depth == 1 => self.outermost[at] = true,
-            Some(_) => self.is_nested |= self.has_container,
+            Some(_) => self.is_nested |= outer.is_some(),
             None => {}
         }
     }
@@ -120,6 +122,7 @@ mod tests {
             (b"\xef\xbb\xbf {\"bootstrap_port\":1}", Some(r#""bootstrap_port":null"#)),
             (br#"{"prompt":"what is \"kv_transfer_params\": for?","stop":["bootstrap_host"]}"#, Some("")),
             (br#"{"tools":[{"properties":{"bootstrap_host":{}}}]}"#, Some("")),
+            (br#"{"tools":[{"properties":{"extra_args":{},"bootstrap_host":{}}}]}"#, Some("")),
             (b"--form\r\n\0{\"bootstrap_host\":1}", Some("")),
             (br#"{"sampling_params":{"extra_args":{"kv_transfer_params":{}}}}"#, None),
             (&wide, None),

@@ -115,6 +115,10 @@ impl ResponseTracker {
         if let (None, Some(opening)) = (end.usage.prompt_tokens, &self.opening) {
             end.usage = Usage { output_tokens: end.usage.output_tokens, ..opening.usage() };
         }
+        if let Body::Events(events) = &self.body {
+            // A count from the start of a stream that was cut short is out of date.
+            end.usage.output_tokens.take_if(|tokens| !end.complete && *tokens < events.outputs());
+        }
         end
     }
 

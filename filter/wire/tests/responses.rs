@@ -149,6 +149,9 @@ data: {"type":"message_start","message":{"usage":{"cache_read_input_tokens":64,"
     let last = b"event: message_delta\ndata: {\"usage\":{\"output_tokens\":7}}\n\nevent: message_stop\ndata: {}\n\n";
     let usage = tracked(200, &[start, delta.as_bytes(), last]).end(Duration::ZERO, || 0).usage;
     assert_eq!((usage.prompt_tokens, usage.cached_tokens, usage.output_tokens), (Some(100), Some(64), Some(7)));
+
+    let cut_short = tracked(200, &[start, &delta.as_bytes()[..400]]).end(Duration::ZERO, || 0).usage;
+    assert_eq!((cut_short.prompt_tokens, cut_short.output_tokens), (Some(100), None));
 }
 
 #[test]

@@ -92,8 +92,16 @@ impl Scheduler {
     }
 
     /// A request has left the gateway without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
-    pub fn follow(&self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
-        self.update(|state| state.follow(id, body_bytes, fallback, now));
+    pub fn follow(
+        &self,
+        id: RequestId,
+        body_bytes: u64,
+        head: Option<&Head>,
+        fallback: Option<Fallback>,
+        now: Instant,
+    ) {
+        let tenant = head.and_then(|head| self.rules().intake.classifier.tenant(&head.headers).map(Arc::from));
+        self.update(|state| state.follow(id, body_bytes, tenant, fallback, now));
     }
 
     /// Envoy has sent the request to this endpoint.

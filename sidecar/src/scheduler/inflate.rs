@@ -3,7 +3,6 @@
 use std::io::Read;
 
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
-use ruzstd::decoding::StreamingDecoder;
 use usher_wire::INSPECT_LIMIT_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +27,11 @@ impl Compression {
         let reader: Box<dyn Read> = match self {
             Self::Gzip => Box::new(MultiGzDecoder::new(body)),
             Self::Deflate => Box::new(ZlibDecoder::new(body)),
-            Self::Zstd => Box::new(StreamingDecoder::new(body).ok()?),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(body).ok()?;
+                decoder.window_log_max(INSPECT_LIMIT_BYTES.ilog2()).ok()?;
+                Box::new(decoder)
+            }
         };
         let mut plain = Vec::new();
         reader.take(INSPECT_LIMIT_BYTES as u64 + 1).read_to_end(&mut plain).ok()?;
@@ -39,7 +42,6 @@ impl Compression {
 #[cfg(test)]
 mod tests {
     use flate2::read::{GzEncoder, ZlibEncoder};
-    use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
     use super::*;
 
@@ -47,7 +49,7 @@ mod tests {
         let (mut gzip, mut zlib, level) = (Vec::new(), Vec::new(), flate2::Compression::fast());
         GzEncoder::new(plain, level).read_to_end(&mut gzip).unwrap();
         ZlibEncoder::new(plain, level).read_to_end(&mut zlib).unwrap();
-        [gzip, zlib, compress_to_vec(plain, CompressionLevel::Fastest)]
+        [gzip, zlib, zstd::encode_all(plain, 1).unwrap()]
     }
 
     fn inflate(body: &[u8]) -> Option<Vec<u8>> {
@@ -64,5 +66,12 @@ mod tests {
         for bomb in packed(&vec![b' '; INSPECT_LIMIT_BYTES + 1]) {
             assert_eq!(inflate(&bomb), None);
         }
+    }
+
+    #[test]
+    fn a_zstd_window_that_is_larger_than_any_body_is_not_filled() {
+        // The header asks for a window of a terabyte, and the one block repeats a space five times.
+        assert_eq!(inflate(b"\x28\xb5\x2f\xfd\0\xf0\x2b\0\0 "), None);
+        assert_eq!(inflate(b"\x28\xb5\x2f\xfd\0\x58\x2b\0\0 ").unwrap(), b"     ");
     }
 }

@@ -47,11 +47,13 @@ impl Rules {
         (setting.is_upload, setting.keeps_billing_line) = (multipart::is_form(body), self.keeps_billing_line);
         let plain = inflated.as_ref().map_or(body, String::as_bytes);
         let raw = Raw { path: &head.path, headers: &head.headers, body: plain, body_bytes };
-        let Inspected { prepared, details, model_span, outline, storage, .. } =
+        let Inspected { mut prepared, details, model_span, outline, storage, .. } =
             self.intake.inspect(raw, setting, fastrand::u64(..));
 
         let mut draft = Draft { pairing: self.pairing.clone(), ..Draft::default() };
-        draft.route.read_usage = prepared.expects_usage;
+        // Reranking and transcription have no prompt that is read, and yet token counts.
+        let has_other_input = head.method == "POST" && prepared.request.prompt.bytes() == 0;
+        draft.route.read_usage = prepared.expects_usage || (has_other_input && storage.refers_to.is_none());
         let blanks = if self.pairing.is_some() { HostFields::of(plain).blanks() } else { Some(String::new()) };
         if let Some(json) = inflated.as_ref().filter(|_| self.pairing.is_some()) {
             // Members can be appended only to plain text.
@@ -61,6 +63,10 @@ impl Rules {
         draft.opening =
             body.iter().position(|byte| !byte.is_ascii_whitespace()).filter(|&at| self.tags_bodies && body[at] == b'{');
         let may_be_renamed = prepared.request.model != prepared.asked_model || details.fallback.is_some();
+        if inflated.is_some() && (may_be_renamed || self.pairing.is_some()) {
+            // That text is kept while the request waits.
+            prepared.request.body_bytes = body_bytes.max(plain.len() as u64);
+        }
         draft.model_field = match (model_span, inflated) {
             _ if !may_be_renamed => None,
             (Some(span), Some(json)) => Some(ModelField::Inflated { json: json.into(), span, body_bytes: body.len() }),
@@ -83,5 +89,26 @@ impl Rules {
             draft
         });
         Arrival { tracked, details, draft }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read as _;
+
+    use super::*;
+
+    #[test]
+    fn a_body_that_is_kept_inflated_counts_as_that_large() {
+        let (plain, mut body) = (format!(r#"{{"model":"a","prompt":"Hi"{}}}"#, " ".repeat(1 << 20)), Vec::new());
+        flate2::read::GzEncoder::new(plain.as_bytes(), flate2::Compression::fast()).read_to_end(&mut body).unwrap();
+        let rewrite = serde_json::json!({"rules": [{"targets": [{"modelRewrite": "b"}]}]});
+        let mut rules = Rules::default();
+        for expected in [body.len(), plain.len()] {
+            let head = Head { method: "POST".into(), path: "/v1/completions".into(), ..Head::default() };
+            let arrival = rules.read(head, &body, body.len() as u64, Instant::now());
+            assert_eq!(arrival.tracked.request.body_bytes, expected as u64);
+            rules.intake.rewrites.push(serde_json::from_value(rewrite.clone()).unwrap());
+        }
     }
 }

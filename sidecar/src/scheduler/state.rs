@@ -109,8 +109,16 @@ impl State {
         self.at_once.take().unwrap_or_else(|| Verdict::Wait.into())
     }
 
-    pub fn follow(&mut self, id: RequestId, body_bytes: u64, fallback: Option<Fallback>, now: Instant) {
-        let unseen = || RequestState::new(Request { body_bytes, ..Request::default() }, now).into();
+    pub fn follow(
+        &mut self,
+        id: RequestId,
+        body_bytes: u64,
+        tenant: Option<Arc<str>>,
+        fallback: Option<Fallback>,
+        now: Instant,
+    ) {
+        let unseen =
+            || RequestState { tenant, ..RequestState::new(Request { body_bytes, ..Request::default() }, now) }.into();
         let tracked = Arc::make_mut(self.requests.entry(id).or_insert_with(unseen));
         tracked.fallback = fallback;
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
@@ -259,7 +267,8 @@ impl State {
             return;
         };
         let was_paired = draft.prefiller.is_some();
-        let decision = draft.complete(Arc::make_mut(tracked), pick, self.picker.addresses());
+        let model = tracked.request.model.clone();
+        let decision = draft.complete(Arc::make_mut(tracked), pick, self.picker.addresses(model.as_deref()));
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         let lacks_prefiller = was_paired && tracked.prefill.is_none();

@@ -32,11 +32,14 @@ pub struct Args {
 }
 
 impl Args {
-    /// `can_call` says whether every front end has a filter that sees bodies.
-    pub fn check(&self, can_call: bool) -> anyhow::Result<()> {
+    pub fn check(&self, headers_only: bool, has_extproc: bool) -> anyhow::Result<()> {
         ensure!(
-            can_call || matches!(self.disaggregation, None | Some(Protocol::LlmD)),
-            "with --grpc-port or --headers-only nothing can call a prefill pod: use --disaggregation llm-d and its routing sidecar"
+            !headers_only || self.disaggregation.is_none(),
+            "--disaggregation needs the bodies of requests, which --headers-only hides"
+        );
+        ensure!(
+            !has_extproc || matches!(self.disaggregation, None | Some(Protocol::LlmD)),
+            "with --grpc-port nothing can call a prefill pod: use --disaggregation llm-d and its routing sidecar"
         );
         ensure!(
             self.disaggregation != Some(Protocol::Sglang) || self.remote_prefill != RemotePrefill::Never,

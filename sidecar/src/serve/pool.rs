@@ -116,8 +116,13 @@ impl Pool {
     fn pick_from(&mut self, endpoints: Vec<(Endpoint, Role)>) {
         let plain: Vec<_> = endpoints.iter().map(|(endpoint, _)| endpoint.clone()).collect();
         if endpoints != self.pickable {
-            let roles = Some(roles(&endpoints)).filter(|new| *new != roles(&self.pickable));
-            self.scheduler.tell_all(roles.map(Input::Roles).into_iter().chain([Event::Pool(plain.clone()).into()]));
+            // Each input may place waiting requests, so a pod keeps its role until it has left.
+            let (present, before, after) = (addresses(&endpoints), roles(&self.pickable), roles(&endpoints));
+            let leaving = before.iter().filter(|(address, _)| !present.contains(address));
+            let between: Vec<_> = after.iter().chain(leaving).copied().collect();
+            let [first, last] = [(&before, &between), (&between, &after)]
+                .map(|(old, new)| (old != new).then(|| Input::Roles(new.clone())));
+            self.scheduler.tell_all([first, Some(Event::Pool(plain.clone()).into()), last].into_iter().flatten());
             self.pickable = endpoints;
         }
         self.scrapers.set(&plain, |address| self.sources.get(&address).copied().unwrap_or(0));

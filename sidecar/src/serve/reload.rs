@@ -18,7 +18,7 @@ use crate::{
     observe::telemetry::Telemetry,
     scheduler::Scheduler,
     sources::{
-        discovery::Listing,
+        discovery::{Discovery, Listing},
         node_metrics::{self, Values},
         scrape::Scrapers,
     },
@@ -31,6 +31,8 @@ pub struct Reloader {
     pub flags: Flags,
     pub trusted: Vec<Trusted>,
     pub pools: Pools,
+    /// The sources before a reload. Their pods serve until all the new ones have been listed.
+    pub outgoing: Option<Discovery>,
     pub usage: watch::Receiver<Values>,
     pub scheduler: Arc<Scheduler>,
     pub scrapers: Arc<Scrapers>,
@@ -54,7 +56,8 @@ impl Reloader {
         loop {
             self.publish();
             let (listing, objects) = (&mut self.pools.discovery.listing, &mut self.pools.objects);
-            let others = [change(listing).boxed(), change(&mut self.usage).boxed()];
+            let listings = self.outgoing.iter_mut().map(|old| &mut old.listing).chain([listing]);
+            let others = listings.map(|listing| change(listing).boxed()).chain([change(&mut self.usage).boxed()]);
             let changes = future::select_all(objects.iter_mut().map(|rules| change(rules).boxed()).chain(others));
             let edited = tokio::select! {
                 _ = changes => None,
@@ -87,8 +90,8 @@ impl Reloader {
             // The same pods may have to be read in another way.
             self.out.listing.send_modify(|listing| listing.members.clone_from(&members));
         }
-        // Until new sources have been listed, the pods of the old ones serve.
-        let members = members.or_else(|| self.out.listing.borrow().members.clone());
+        self.outgoing.take_if(|_| members.is_some());
+        let members = members.or_else(|| self.outgoing.as_mut()?.listing.borrow_and_update().members.clone());
         update(&self.out.listing, Listing { members, problem });
         update(&self.out.usage, self.usage.borrow_and_update().clone());
     }
@@ -103,7 +106,7 @@ impl Reloader {
         }
         if let Some(mut pools) = pools {
             pools.await_objects().await;
-            self.pools = pools;
+            self.outgoing.get_or_insert(std::mem::replace(&mut self.pools, pools).discovery);
         }
         self.scrapers.set_config(&config.model_server_metrics);
         self.out.config.send_replace(json!(config));

@@ -78,8 +78,8 @@ impl Sidecar {
         let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         let setup = dir.as_ref().and_then(Setup::read);
         let envoy_tls = setup.as_ref().map(Setup::model_server_trust);
-        let has_bodies = setup.as_ref().is_none_or(|setup| !setup.headers_only);
-        options.pairs.check(has_bodies && extproc.is_none_or(|args| args.grpc_port.is_none()))?;
+        let headers_only = setup.as_ref().is_some_and(|setup| setup.headers_only);
+        options.pairs.check(headers_only, extproc.is_some_and(|args| args.grpc_port.is_some()))?;
         let mut flags = Flags { source: source.clone(), scrape: options.scrape.clone(), envoy_tls };
         flags.source.roles.disaggregates = options.pairs.disaggregation.is_some();
         // The first source alone names the shared stream, so that the config file can gain pools.
@@ -115,6 +115,7 @@ impl Sidecar {
             flags,
             trusted: options.routing.trust_headers.clone(),
             pools,
+            outgoing: None,
             scheduler: scheduler.clone(),
             scrapers: scrapers.clone(),
             telemetry: telemetry.clone(),

@@ -60,7 +60,7 @@ impl Pool {
     pub fn warm(pods: usize, has_events: bool) -> Self {
         let mut pool = Self::new(pods);
         pool.caches = has_events.then(HashMap::new);
-        for address in Vec::from_iter(pool.picker.addresses().filter(|_| has_events)) {
+        for address in Vec::from_iter(pool.picker.addresses(None).filter(|_| has_events)) {
             pool.tell(Input::Cache { address, rank: 0, news: News::Following(Tagging::Header) });
         }
         for _ in 0..pods * 40 {
@@ -71,7 +71,7 @@ impl Pool {
 
     pub fn saturated(waiting: usize) -> Self {
         let mut pool = Self::new(8);
-        for address in Vec::from_iter(pool.picker.addresses()) {
+        for address in Vec::from_iter(pool.picker.addresses(None)) {
             for waiting in [20, 21, 20, 21] {
                 pool.now += Duration::from_millis(500);
                 let metrics = Metrics { waiting: Some(waiting), running: Some(8), ..Metrics::default() };

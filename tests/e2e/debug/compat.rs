@@ -64,3 +64,16 @@ async fn an_autoscaler_sees_the_queue_of_a_model_that_has_no_pod_yet() {
         page = metrics_with(&gateway, &line) => assert!(!page.text().contains("inference_extension_")),
     }
 }
+
+#[tokio::test]
+async fn an_empty_pool_has_the_go_pickers_outcomes() {
+    for (wait, outcome) in [("0s", "RejectedNoEndpoints"), ("1s", "EvictedNoEndpoints")] {
+        let endpoints = file("");
+        let builder = prompt_gateway().serve(["--compat-metrics=new", "--empty-pool-wait", wait, "--endpoints-file"]);
+        let gateway = builder.serve([endpoints.path()]).start().await;
+        assert_eq!(gateway.post(&for_model("m")).await.status, 503);
+        let labels = format!(r#"outcome="{outcome}",priority="0",inference_pool="usher""#);
+        let page = metrics_with(&gateway, &format!("llm_d_epp_flow_control_requests_total{{{labels}}} 1")).await;
+        assert_eq!(page.metric("llm_d_epp_request_total"), Some(0.0));
+    }
+}

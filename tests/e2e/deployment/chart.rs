@@ -121,3 +121,15 @@ fn envoys_workers_follow_its_cpu_limit_or_else_its_request() {
         assert_eq!(pod["spec"]["containers"][0]["env"][0]["valueFrom"]["resourceFieldRef"]["resource"], source);
     }
 }
+
+#[test]
+fn the_rate_limit_example_adds_to_the_filters_that_authenticate() {
+    let mut values = json!({"pool": {"name": "p"}});
+    for name in ["jwt.yaml", "rate-limit.yaml"] {
+        let text = std::fs::read_to_string(root().join("deploy/examples/auth").join(name)).unwrap();
+        values.as_object_mut().unwrap().extend(serde_saphyr::from_str::<serde_json::Map<_, _>>(&text).unwrap());
+    }
+    let objects = render(values).unwrap();
+    let filters = objects.iter().find_map(|object| object["data"]["http-filters.yaml"].as_str()).unwrap();
+    assert!(filters.find("jwt_authn").unwrap() < filters.find("local_ratelimit").unwrap());
+}

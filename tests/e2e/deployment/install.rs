@@ -55,6 +55,9 @@ async fn for_a_selector(plane: &ControlPlane) {
 
     assert_eq!(get(pod.address(9091), "/debug/config").await.json()["queueMaxBytes"], 256 << 20);
 
+    for path in ["/v1/responses/resp_1", "/v1/responses/resp_1/cancel", "/v1/realtime?model=m"] {
+        assert_eq!(status(path).await, 200, "{path}");
+    }
     let served = server.received();
     for path in ["/pause", "/metrics", "/v1/load_lora_adapter", "/v1/models/../load_lora_adapter"] {
         assert_eq!(status(path).await, 404, "{path}");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use usher_harness::{Gateway, MockPod, chat, until, usher};
+use usher_harness::{Gateway, MockPod, chat, client, until, usher};
 
 use crate::Pair;
 
@@ -25,6 +25,19 @@ async fn a_pod_that_only_prefills_gets_no_client_even_when_it_is_the_last() {
     assert_eq!(gateway.post(&chat(["Hello"])).await.header("x-usher-reason"), "no_endpoints");
     gateway.sidecar.kill();
     assert_eq!((gateway.post(&chat(["Hello"])).await.status, prefiller.received()), (503, 0));
+}
+
+#[tokio::test]
+async fn a_prefiller_that_leaves_gets_none_of_the_waiting_requests() {
+    let (prefiller, file) = (MockPod::start(), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, format!("{} role=prefill\n", prefiller.address)).unwrap();
+    let flags = ["--empty-pool-wait=1h".into(), format!("--endpoints-file={}", file.path().display())];
+    let gateway = Gateway::builder().serve(flags).start().await;
+    let _waiting = tokio::spawn(client::send(gateway.listen, client::post(&chat(["Hello"]), &[])));
+    until("it to wait", async || gateway.queued().await == 1).await;
+    fs::write(&file, "# None.\n").unwrap();
+    until("the pod to leave", async || gateway.endpoints().await.is_empty()).await;
+    assert_eq!((gateway.queued().await, prefiller.received()), (1, 0));
 }
 
 #[tokio::test]
@@ -68,4 +81,11 @@ fn a_front_end_that_cannot_call_a_prefiller_says_so() {
     let flags = ["serve", "--grpc-port=1", "--grpc-bind=127.0.0.1", "--endpoints=127.0.0.1:1", "--disaggregation=vllm"];
     let output = usher().args(flags).output().unwrap();
     assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("--disaggregation llm-d"));
+}
+
+#[tokio::test]
+async fn a_filter_that_sees_no_bodies_cannot_disaggregate() {
+    let builder = Gateway::builder().pods(&MockPod::pool(1)).init(["--headers-only"]);
+    let gateway = builder.serve(["--disaggregation=llm-d"]).launch().await;
+    gateway.sidecar.logs("--disaggregation needs the bodies of requests").await;
 }

@@ -1,7 +1,7 @@
 //! Both pods get the request at once. SGLang itself is not run: the mocks wait for each other as its source says.
 
 use serde_json::json;
-use usher_harness::{chat, client, until};
+use usher_harness::{Gateway, MockPod, chat, client, until};
 
 use crate::{Pair, apis, last, with};
 
@@ -74,6 +74,39 @@ async fn a_client_that_leaves_frees_the_decoder() {
     let client = tokio::spawn(client::send(pair.gateway.listen, client::post(&chat(["Hello"]), &[])));
     until("both to be counted", async || pair.gateway.in_flight().await == 2 && pair.decoder.holding() == 1).await;
     client.abort();
+    until("the decoder's connection to close", async || pair.decoder.holding() == 0).await;
+    pair.gateway.settled().await;
+}
+
+#[tokio::test]
+async fn both_pods_get_the_rewritten_model_and_a_decoder_s_refusal_reaches_the_client() {
+    let builder = Gateway::builder().config("modelRewrites: [{rules: [{targets: [{modelRewrite: mock}]}]}]");
+    let pair = Pair::of(builder.serve(["--disaggregation=sglang"])).await;
+    pair.prefiller.state().script = Some("headers");
+    pair.decoder.state().status = Some(400);
+    assert_eq!(pair.gateway.post(&with(chat(["Hello"]), json!({"model": "alias"}))).await.status, 400);
+    until("the prefiller to have it", async || pair.prefiller.received() == 1).await;
+    assert!([&pair.prefiller, &pair.decoder].into_iter().all(|pod| last(pod).0["model"] == "mock"));
+    pair.gateway.settled().await;
+}
+
+#[tokio::test]
+async fn the_sidecar_may_die_under_a_pair() {
+    let mut pair = Pair::start("sglang").await;
+    (pair.prefiller.state().script, pair.decoder.state().script) = (Some("headers"), Some("headers"));
+    let reply = tokio::spawn(client::send(pair.gateway.listen, client::post(&chat(["Hello"]), &[])));
+    until("both pods to have it", async || pair.prefiller.holding() + pair.decoder.holding() == 2).await;
+    pair.gateway.restart_sidecar().await;
+    [&pair.prefiller, &pair.decoder].into_iter().for_each(MockPod::release);
+    assert_eq!(reply.await.unwrap().pod(), pair.decoder.address);
+    pair.gateway.settled().await;
+}
+
+#[tokio::test]
+async fn a_prefiller_that_hangs_is_bounded_by_the_first_token_timeout() {
+    let pair = Pair::of(Gateway::builder().init(["--first-token-timeout=1s"]).serve(["--disaggregation=sglang"])).await;
+    (pair.prefiller.state().script, pair.decoder.state().script) = (Some("headers"), Some("headers"));
+    assert_eq!(pair.gateway.post(&with(chat(["Hello"]), json!({"stream": true}))).await.status, 504);
     until("the decoder's connection to close", async || pair.decoder.holding() == 0).await;
     pair.gateway.settled().await;
 }

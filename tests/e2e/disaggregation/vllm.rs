@@ -1,7 +1,7 @@
 //! The filter calls the prefiller, and then lets the request go to the decoder.
 
 use serde_json::{Value, json};
-use usher_harness::{Gateway, MockPod, SimServer, chat, client, eventually, until};
+use usher_harness::{Gateway, MockPod, SimServer, chat, client, until};
 
 use crate::{PARAMETERS, Pair, apis, last, with};
 
@@ -69,6 +69,33 @@ async fn a_prefiller_that_hangs_is_given_up() {
         (chat(["Hello"]), &json!("failed"))
     );
     until("its connection to close", async || pair.prefiller.holding() == 0).await;
+}
+
+#[tokio::test]
+async fn the_prefiller_and_then_the_decoder_each_get_the_first_token_timeout() {
+    let builder = Gateway::builder().init(["--first-token-timeout=3s"]);
+    let pair = Pair::of(builder.serve(["--disaggregation=vllm", "--remote-prefill=always"])).await;
+    pair.prefiller.state().script = Some("headers");
+    let streamed = with(chat(["Hello"]), json!({"stream": true}));
+    assert_eq!(pair.gateway.post(&streamed).await.pod(), pair.decoder.address);
+    assert_eq!(pair.last_pick().await["prefill"]["state"], "failed");
+}
+
+#[tokio::test]
+async fn with_shared_storage_the_decoder_only_comes_second() {
+    let flags = ["--disaggregation=vllm", "--remote-prefill=always", "--kv-connector=shared-storage"];
+    let pair = Pair::of(Gateway::builder().serve(flags)).await;
+    pair.prefiller.state().reply = None;
+    pair.prefiller.state().script = Some("headers");
+    for (served, (path, body, one_token)) in apis().into_iter().enumerate() {
+        let reply = tokio::spawn(client::send(pair.gateway.listen, client::post_to(path, &body, &[])));
+        until("the prefill to begin", async || pair.prefiller.holding() == 1).await;
+        assert_eq!(pair.decoder.received(), served);
+        pair.prefiller.release();
+        assert_eq!((reply.await.unwrap().pod(), last(&pair.decoder).0), (pair.decoder.address, body));
+        assert_eq!(with(last(&pair.prefiller).0, one_token), last(&pair.prefiller).0);
+    }
+    pair.gateway.settled().await;
 }
 
 #[tokio::test]
@@ -148,16 +175,18 @@ async fn with_mooncake_both_pods_get_one_transfer_id_and_the_decoder_the_prefill
     assert_eq!((pair.gateway.post(&chat(["early"])).await.status, pair.prefiller.received()), (200, 0));
 
     bootstrap.state().pages.insert("/query", r#"{"0":{"engine_id":"e7","worker_addr":{}}}"#.into());
-    let given = eventually("the engine to be known", async || {
+    until("the engine to be known", async || {
         pair.gateway.post(&chat(["Hello"])).await;
-        last(&pair.decoder).0.get("kv_transfer_params").cloned()
-    });
-    let (given, transfer_id) = (given.await, last(&pair.prefiller).0["kv_transfer_params"]["transfer_id"].take());
+        pair.prefiller.received() > 0
+    })
+    .await;
     let source = json!({"remote_engine_id": "e7", "remote_bootstrap_addr": format!("http://{}", bootstrap.address)});
-    assert_eq!(
-        given,
-        with(source, json!({"do_remote_prefill": true, "do_remote_decode": false, "transfer_id": transfer_id}))
-    );
+    for (path, body, _) in apis() {
+        pair.gateway.send(client::post_to(path, &body, &[])).await.pod();
+        let id = last(&pair.prefiller).0["kv_transfer_params"]["transfer_id"].take();
+        let own = json!({"do_remote_prefill": true, "do_remote_decode": false, "transfer_id": id});
+        assert_eq!(last(&pair.decoder).0, with(body, json!({"kv_transfer_params": with(source.clone(), own)})));
+    }
     pair.gateway.settled().await;
 }
 

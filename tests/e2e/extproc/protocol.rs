@@ -103,7 +103,8 @@ async fn a_gateway_that_does_not_say_its_modes_is_taken_for_full_duplex() {
 async fn a_flag_says_that_it_buffers() {
     let (pods, picker) = picker(1, &["--grpc-body-mode=buffered"]).await;
     let mut call = Call::open(picker.grpc, [post()]).await;
-    assert_eq!(call.changes().await.header_mutation.unwrap().remove_headers, [DESTINATION_HEADER]);
+    let removed = call.changes().await.header_mutation.unwrap().remove_headers;
+    assert_eq!(removed, [&usher_wire::pairing::HOST_HEADERS[..], &[DESTINATION_HEADER]].concat());
     call.send(Request::RequestBody(chunk(BODY, true)));
     let changes = call.changes().await;
     assert_routed(&changes, pods[0].address);

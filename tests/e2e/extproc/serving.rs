@@ -123,13 +123,13 @@ async fn a_certificate_is_reloaded_and_versions_and_ciphers_are_enforced() {
 
 #[tokio::test]
 async fn settings_that_cannot_be_met_stop_the_start_and_name_the_flag() {
-    let config = "{apiVersion: llm-d.ai/v1alpha1, kind: EndpointPickerConfig, plugins: [{type: prefill-filter}]}";
+    let config = "{apiVersion: llm-d.ai/v1alpha1, kind: EndpointPickerConfig, plugins: [{type: made-up}]}";
     for (flag, cause) in [
         ("--cert-path=/nowhere".into(), "--cert-path"),
         ("--tls-cipher-suites=TLS_RSA_WITH_RC4_128_SHA".into(), "--tls-cipher-suites"),
         ("--metrics-client-ca-file=ca.crt".into(), "--metrics-client-ca-file"),
         ("--metrics-endpoint-auth".into(), "--metrics-endpoint-auth"),
-        (format!("--config-text={config}"), "prefill-filter"),
+        (format!("--config-text={config}"), "made-up"),
     ] {
         let [grpc, health, metrics, debug, pod] = [(); 5].map(|()| free_address());
         let mut command = usher();

@@ -153,7 +153,7 @@ async fn an_external_service_decides_and_nobody_passes_while_it_is_down() {
 #[tokio::test]
 async fn one_team_reaches_its_rate_limit_and_another_does_not() {
     let (pod, mut values) = (MockPod::start(), example("api-keys.yaml"));
-    values["httpFilters"] = example("rate-limit.yaml")["httpFilters"].take();
+    values["httpFilters"] = example("rate-limit.yaml")["rateLimitFilters"].take();
     let gateway = gateway(&pod, &values).await;
     let burst = async |key| join_all((0..40).map(|_| status(&gateway, ("x-api-key", key)))).await;
     until("the limit", async || burst("SEARCH-KEY").await.contains(&429)).await;

@@ -1,7 +1,7 @@
 //! Usage by team, in metrics and in the access log.
 
 use serde_json::json;
-use usher_harness::{Gateway, SimServer, chat, client, until};
+use usher_harness::{Gateway, MockPod, SimServer, chat, client, until};
 
 #[tokio::test]
 async fn a_tenant_is_charged_what_the_response_says_or_else_an_estimate() {
@@ -42,4 +42,22 @@ async fn a_tenant_is_charged_what_the_response_says_or_else_an_estimate() {
     gateway.sidecar.kill();
     send(&gateway, "unseen", "4", false).await;
     assert_eq!(gateway.access_log("4").await["tenant"], "unseen");
+}
+
+#[tokio::test]
+async fn a_request_whose_prompt_is_not_read_is_charged_too() {
+    let pod = MockPod::serving("mock");
+    pod.state().reply = Some(r#"{"usage":{"prompt_tokens":70}}"#.into());
+    let gateway = Gateway::builder().endpoints([pod.address]).serve(["--trust-headers=tenant"]).start().await;
+    until("the filter to have its settings", async || {
+        gateway.send(client::post(&chat(["Hi"]), &[("x-usher-tenant", "first")])).await;
+        gateway.metric_of("usher_tenant_requests_total", &["first"]).await > 0.0
+    })
+    .await;
+    let (padded, rerank) = (chat([" ".repeat(17 << 20)]), json!({"model": "mock", "query": "Hi"}));
+    for (tenant, path, body) in [("pads", client::CHAT, padded), ("ranks", "/v1/rerank", rerank)] {
+        gateway.send(client::post_to(path, &body, &[("x-usher-tenant", tenant)])).await.pod();
+        let charged = async || gateway.metric_of("usher_tenant_tokens_total", &[tenant, "reported", "input"]).await;
+        until(tenant, async || charged().await == 70.0).await;
+    }
 }

@@ -55,6 +55,14 @@ async fn a_late_first_token_is_a_504_even_if_the_stream_had_opened_and_an_unstre
 }
 
 #[tokio::test]
+async fn a_late_first_token_is_a_504_without_the_sidecar_too() {
+    let (mut gateway, _pod) = limited("--first-token-timeout=500ms").await;
+    gateway.sidecar.kill();
+    let reply = gateway.send(client::post(&streamed("b"), &[(SCRIPT_HEADER, "headers")])).await;
+    assert_timed_out(&reply, "first_token_timeout");
+}
+
+#[tokio::test]
 async fn a_stream_that_falls_silent_ends_with_its_apis_error_event_even_without_the_sidecar() {
     let (mut gateway, pod) = limited("--stream-idle-timeout=500ms").await;
     let stall = async |gateway: &Gateway, path| {

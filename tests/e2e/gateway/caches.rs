@@ -118,6 +118,15 @@ async fn sglang_is_sent_its_tag_in_the_body_unless_that_would_mean_something() {
 }
 
 #[tokio::test]
+async fn sglang_s_sessions_keep_their_meaning_with_a_port_from_the_flag() {
+    let (publisher, pods) = (Publisher::bind().await, [MockPod::serving("mock")]);
+    pods[0].state().owner = Some("sglang");
+    pods[0].state().pages.insert("/server_info", r#"{"enable_session_radix_cache":true}"#.into());
+    let flag = format!("--kv-events-port={}", publisher.live.port());
+    cache_becomes(&Gateway::builder().pods(&pods).serve([flag]).start().await, "gives session ids a meaning").await;
+}
+
+#[tokio::test]
 async fn an_engine_that_does_not_listen_is_served_and_the_log_says_once_what_to_change() {
     let pods = [MockPod::publishing(&Publisher::bind().await)];
     let gateway = Gateway::over(&pods).await;

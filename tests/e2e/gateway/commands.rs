@@ -125,6 +125,16 @@ async fn no_process_is_left_behind() {
 }
 
 #[tokio::test]
+async fn sighup_does_not_end_the_gateway() {
+    let pod = MockPod::start();
+    let (mut process, ports) = gateway_over(&pod).await;
+    process.signal(Signal::HUP);
+    client::send(ports.listen, client::post(&chat(["a"]), &[])).await.pod();
+    process.signal(Signal::INT);
+    assert!(process.exit().await.success());
+}
+
+#[tokio::test]
 async fn sigterm_lets_open_streams_finish() {
     let pods = MockPod::pool(1);
     let (mut process, ports) = gateway_over(&pods[0]).await;

@@ -78,6 +78,17 @@ async fn an_unknown_response_is_found_on_any_pod_and_a_missing_one_harms_none() 
 }
 
 #[tokio::test]
+async fn the_search_keeps_to_the_pods_of_the_request_s_model() {
+    let (pods, other) = (storing_pods(), MockPod::serving("other"));
+    pods.iter().for_each(|pod| pod.state().models = Some(vec!["mock".into()]));
+    let addresses = pods.iter().chain([&other]).map(|pod| pod.address);
+    let gateway = Gateway::builder().endpoints(addresses).start().await.knows_models().await;
+    let body = json!({"model": "mock", "input": "Hi", "previous_response_id": "resp_none"});
+    assert_eq!(gateway.send(post_to("/v1/responses", &body, &[])).await.status, 404);
+    assert_eq!((received(&pods), other.received()), (6, 0));
+}
+
+#[tokio::test]
 async fn a_store_tells_other_replicas_and_a_restarted_one() {
     let (store, pods) = (Valkey::start().await, storing_pods());
     let replica = Gateway::builder().pods(&pods).serve(["--log-level=debug"]).env("USHER_STATE_URL", store.url());

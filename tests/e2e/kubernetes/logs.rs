@@ -108,3 +108,24 @@ async fn a_rollout_of_100_pods_takes_a_few_lines_and_events() {
     let few = 5 + started.elapsed().as_secs() as usize / 300;
     assert!(gateway.lines(CHANGED).len() <= few && events().await.len() <= few);
 }
+
+#[tokio::test]
+async fn a_role_without_the_right_to_events_is_no_fault() {
+    let plane = &ControlPlane::start().await;
+    let mut site = Site::new(plane, "no-events", 1).await;
+    site.kubeconfig = plane.kubeconfig_of("no-events", "default").await;
+    let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}]);
+    site.namespace.grant("default", "usher", rules).await;
+    let mut gateway = site.selecting().env("POD_NAME", "gateway-0").start().await;
+    site.add(0).await;
+    gateway.routes_to(&site.addresses).await;
+
+    let was_refused = async || {
+        let page = plane.command("kubectl").args(["get", "--raw", "/metrics"]).output().unwrap().stdout;
+        String::from_utf8(page).unwrap().contains(r#"authorization_attempts_total{result="no-opinion"}"#)
+    };
+    until("the Event to be refused", was_refused).await;
+    gateway.post(&chat(["hello"])).await.pod();
+    gateway.sidecar.kill();
+    assert!(!gateway.sidecar.log().contains("Events"), "{}", gateway.sidecar.log());
+}

@@ -2,9 +2,12 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use usher_harness::{client, control_plane::ControlPlane, mock::SCRIPT_HEADER, until};
+use usher_harness::{client, control_plane::ControlPlane, gateway::CONFIG_FILE, mock::SCRIPT_HEADER, until};
 
-use crate::site::{APP, Site};
+use crate::{
+    observed::Observed as _,
+    site::{APP, Site},
+};
 
 #[tokio::test]
 async fn one_model_scales_to_zero_and_back_while_the_other_is_saturated() {
@@ -60,4 +63,23 @@ async fn one_model_scales_to_zero_and_back_while_the_other_is_saturated() {
     busy.release();
     assert!(join_all(held).await.into_iter().all(|reply| reply.unwrap().pod() == busy.address));
     assert_eq!(gateway.failed_open().await, 0);
+}
+
+#[tokio::test]
+async fn a_new_pool_that_cannot_be_listed_does_not_freeze_the_old_one() {
+    let plane = &ControlPlane::start().await;
+    let mut site = Site::new(plane, "allowed", 2).await;
+    site.kubeconfig = plane.kubeconfig_of("allowed", "default").await;
+    let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}]);
+    site.namespace.grant("default", "usher", rules).await;
+    site.add(0).await;
+    let pool = |namespace| json!({"selector": format!("app={APP}"), "ports": [site.addresses[0].port()], "namespace": namespace});
+    let gateway = site.gateway().config(json!({"pools": [pool("allowed")]})).start().await;
+
+    let edited = json!({"pools": [pool("allowed"), pool("forbidden")]});
+    std::fs::write(gateway.dir.path().join(CONFIG_FILE), edited.to_string()).unwrap();
+    gateway.sidecar.logs("config reloaded").await;
+    site.add(1).await;
+    site.namespace.delete_pod("p0").await;
+    gateway.routes_to(&site.addresses[1..]).await;
 }

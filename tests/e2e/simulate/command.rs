@@ -60,11 +60,46 @@ fn each_flag_of_the_model_changes_the_results_and_nothing_else_does() {
 }
 
 #[test]
+fn the_best_split_is_the_one_with_the_lowest_end_to_end_time() {
+    let flags = "--load 60 --pods 3 --best-split";
+    let rows = results("multi-turn", flags);
+    let splits: Vec<_> = rows.iter().map(|row| row["prefill_pods"].as_u64().unwrap()).collect();
+    assert_eq!(splits, [0, 1, 2]);
+    let time = |split: &u64| rows[*split as usize]["e2e_mean_ms"].as_f64().unwrap().to_bits();
+    let verdict = match splits.into_iter().min_by_key(time).unwrap() {
+        0 => "with no split.\n".into(),
+        count => format!("with {count} prefill and {} decode pods.\n", 3 - count),
+    };
+    let table = simulate("multi-turn", flags).unwrap();
+    assert!(table.ends_with(&verdict), "{table}");
+}
+
+#[test]
 fn a_trace_saved_on_windows_reads_like_a_clean_one() {
     let windows = format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n"));
     let encodings = [TRACE.into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes()];
     let [clean, utf16, utf8] = encodings.map(|bytes| results(&saved("trace.txt", bytes).1, "--load 1 --policy usher"));
     assert_eq!([utf16, utf8], [clean.clone(), clean]);
+}
+
+#[test]
+fn conversations_that_begin_in_a_quiet_spell_spread_out_once_it_ends() {
+    let line = |timestamp: u32, ids: &[u32], output_length: u32| {
+        let input_length = 512 * ids.len();
+        let request = serde_json::json!({
+            "timestamp": timestamp, "input_length": input_length, "output_length": output_length, "hash_ids": ids,
+        });
+        format!("{request}\n")
+    };
+    let conversation = |number: u32| {
+        let ids = Vec::from_iter((0..4).chain((0..16).map(|block| 100 * (number + 1) + block)));
+        let turn = |turn: u32| line(64_000 + 93 * number + 3000 * turn, &[&ids[..], &[10_000 + turn]].concat(), 150);
+        line(2000 * number, &ids, 8) + &String::from_iter((0..100).map(turn))
+    };
+    let (_folder, trace) = saved("trace.jsonl", String::from_iter((0..32).map(conversation)));
+    let rows = results(trace, "--load 1 --pods 4 --policy usher,round-robin");
+    let [ours, plain] = [0, 1].map(|row| rows[row]["e2e_mean_ms"].as_f64().unwrap());
+    assert!(ours < 1.1 * plain, "{ours} ms against {plain}");
 }
 
 #[test]
@@ -93,6 +128,7 @@ fn a_mistake_is_named() {
         ("multi-turn", "--load NaN", "expected a number from 0.01 to 10000"),
         ("multi-turn", "--load 1 --pods 0", "--pods"),
         ("multi-turn", "--load 1 --policy fastest", "least-request"),
+        ("multi-turn", "--load 1 --pods 2 --prefill-pods 2", "--prefill-pods must leave a pod to decode"),
         ("multi-turn", "--load 1 --chart chart.svg", "--chart needs several loads"),
     ] {
         let error = simulate(trace, flags).unwrap_err();

@@ -1,14 +1,18 @@
 //! What the picker predicts from a real engine's events, against what that engine then reported.
 //!
 //! The files are excerpts of recordings from the official wheel of vLLM 0.35.0, with a pause for its forward pass, the
-//! tokenizer of SmolLM2-135M-Instruct, blocks of 16 tokens and a cache of at most 69. A line is a request, a reply or a
+//! tokenizer of SmolLM2-135M-Instruct, blocks of 16 tokens and a small cache. A line is a request, a reply or a
 //! published batch in hex, in the order in which one client saw them. Each request has its name as its session id.
+//! `numbered.jsonl` is for the subscriber's tests: a replay from 0 that starts at 14, and the first batch after a restart.
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod replay;
 
-use self::replay::{Naming, replay};
+use serde_json::{Value, json};
+use usher_picker::kv::{CacheEvent, Session, Tier};
+
+use self::replay::{Naming, events, replay};
 
 /// A prompt of a few hundred tokens is a few blocks of text, and its template is none.
 const TOLERANCE: u32 = 32;
@@ -68,4 +72,50 @@ fn a_hybrid_model_hits_only_where_its_window_is_whole() {
 #[test]
 fn each_rank_has_its_own_cache_and_hashes_may_be_bytes() {
     predicts(include_str!("ranks.jsonl"), &[("rank-1-again", 192), ("rank-0", 0), ("after-eviction", 192)]);
+}
+
+/// The `recording`, in which the blocks that were stored under these session ids are then removed, and these requests
+/// are sent again. Gives the tokens that are predicted for them.
+fn after_removing(recording: &str, sessions: &[&str], requests: &[&str], naming: Naming) -> Vec<u32> {
+    let mut lines: Vec<Value> = recording.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let removal = |event| match event {
+        CacheEvent::Stored(store) if sessions.iter().any(|name| store.session == Some(Session::of(name))) => {
+            // The first block may be shared.
+            Some(CacheEvent::Removed {
+                hashes: store.hashes[store.hashes.len() / 2..].into(),
+                tier: Tier::Gpu,
+                group: 0,
+            })
+        }
+        _ => None,
+    };
+    let batch = usher_kv_events::encode(&Vec::from_iter(lines.iter().flat_map(events).filter_map(removal)), 0);
+    lines.push(json!({"rank": 0, "batch": Vec::from_iter(batch.iter().map(|byte| format!("{byte:02x}"))).concat()}));
+    let again = |&name: &&str| {
+        let mut request = lines.iter().find(|line| line["request"] == name).unwrap().clone();
+        request["request"] = "again".into();
+        let recording = Vec::from_iter(lines.iter().chain([&request]).map(Value::to_string)).join("\n");
+        replay(&recording, naming)["again"].0
+    };
+    requests.iter().map(again).collect()
+}
+
+#[test]
+fn each_of_sixteen_requests_at_once_is_bound_to_its_own_blocks() {
+    let (recording, names) = (include_str!("concurrent.jsonl"), Vec::from_iter((0..16).map(|n| format!("c0x{n}-0"))));
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    for naming in [Naming::Client, Naming::Tag] {
+        let [whole, half] = [&[], &names[..8]].map(|removed| after_removing(recording, removed, &names, naming));
+        let shrank = Vec::from_iter(whole.iter().zip(half).map(|(&whole, half)| half + 16 < whole));
+        assert_eq!(shrank, [[true; 8], [false; 8]].concat(), "{naming:?}");
+    }
+}
+
+#[test]
+fn a_session_id_in_the_body_beats_the_header() {
+    let recording = &CONVERSATION[..CONVERSATION.find(r#"{"reply":"header-loses""#).unwrap()];
+    let recording = format!(r#"{recording}{{"reply":"header-loses","status":200}}"#);
+    let [whole, half] =
+        [&[][..], &["from-body"]].map(|removed| after_removing(&recording, removed, &["header-loses"], Naming::Client));
+    assert!(half < whole, "{half:?} of {whole:?}");
 }

@@ -36,7 +36,7 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
     tell(Input::ScrapedRanks { address, pages: vec![Default::default(); ranks.into()] });
     (0..ranks).for_each(|rank| drop(tell(Input::Cache { address, rank, news: News::Following(Tagging::Header) })));
 
-    let (mut outcomes, mut tags, mut id) = (BTreeMap::new(), Vec::new(), RequestId { origin: 1, serial: 0 });
+    let (mut outcomes, mut tags, mut ids) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
     for (line, next) in lines.iter().zip(lines.iter().cycle().skip(1)) {
         if let Some(name) = line["request"].as_str() {
             // A clear is published only with the next step, too late for the request that causes that step. This asks
@@ -51,7 +51,8 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             let inspected = Intake::default().inspect(raw, Setting::default(), 0);
             let (request, details) = (inspected.prepared.request, inspected.details);
             tags.extend(Tag::of(&request.prompt).filter(|_| naming == Naming::Tag).map(|tag| (Session::of(name), tag)));
-            id.serial += 1;
+            let id = RequestId { origin: 1, serial: ids.len() as u64 };
+            ids.insert(name, id);
             let Some(Output::Effect(Effect::Route { pick, .. })) = tell(Input::Arrive { id, request, details }).pop()
             else {
                 panic!("{name} was not routed");
@@ -61,7 +62,7 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             outcomes.get_mut(name).unwrap().1 = line["cached_tokens"].as_u64().map(|tokens| tokens as u32);
             let ending = if line["status"] == 200 { Ending::Served } else { Ending::Rejected };
             // With no counts, so that only the events can teach.
-            tell(Event::End { id, outcome: Outcome { ending, ..Outcome::default() } }.into());
+            tell(Event::End { id: ids[name], outcome: Outcome { ending, ..Outcome::default() } }.into());
         } else {
             let mut events = events(line);
             events.iter_mut().for_each(|event| rename(event, &tags));
@@ -71,7 +72,7 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
     outcomes
 }
 
-fn events(line: &Value) -> Vec<CacheEvent> {
+pub fn events(line: &Value) -> Vec<CacheEvent> {
     line["batch"].as_str().map_or(Vec::new(), |batch| decode(&from_hex(batch), false).unwrap())
 }
 

@@ -69,6 +69,17 @@ impl Cache {
         Match::of(anchor, bytes, self.feed.reach(anchor, bytes).unwrap_or_default(), estimates)
     }
 
+    /// The engine has just computed this prompt, and no event has said where. What earlier ones said is gone is back.
+    pub(super) fn drop_stale_anchors(&mut self, prompt: &Prompt) {
+        let Self { index, feed, .. } = self;
+        if feed.has_echoed() {
+            let reaches = |anchor: &Anchor, bytes| {
+                feed.reach(anchor, bytes).is_some_and(|reach| reach[2] >= anchor.tokens_at(bytes))
+            };
+            index.anchor(prompt, |old, bytes| old.filter(|anchor| reaches(anchor, bytes)));
+        }
+    }
+
     /// Returns the marks of the prompts that only their tags have shown.
     pub fn hear(&mut self, news: News, estimates: &PoolEstimates, now: Moment) -> Vec<(u64, Anchor)> {
         let mut bindings = Vec::new();
@@ -92,7 +103,9 @@ impl Cache {
         let mut marks = Vec::new();
         for binding in bindings {
             match binding {
-                Binding::Prompt(prompt, anchor) => self.index.anchor(&prompt, |bytes| self.feed.earlier(anchor, bytes)),
+                Binding::Prompt(prompt, anchor) => {
+                    self.index.anchor(&prompt, |_, bytes| Some(self.feed.earlier(anchor, bytes)))
+                }
                 Binding::Marks(tag, anchor) => {
                     marks.extend(tag.marks().iter().map(|mark| (mark.hash, self.feed.earlier(anchor, mark.end))));
                 }

@@ -25,8 +25,6 @@ const LATE: (f64, Millis) = (1.5, Millis(50.0));
 const LOST: (f64, Millis) = (4.0, Millis(3_000.0));
 /// The same, while no request of its kind has been served.
 const LOST_AT_FIRST: Millis = Millis(60_000.0);
-/// An engine stores blocks for a prompt with so many new tokens.
-const SURELY_STORED: Tokens = Tokens(1024.0);
 
 impl EndpointState {
     /// Counts a request as load.
@@ -171,8 +169,10 @@ impl EndpointState {
     /// Takes a request off. Its prompt stays in the index only if it was `computed`.
     pub fn release(&mut self, placement: Placement, computed: bool, estimates: &PoolEstimates, now: Moment) {
         self.cache.unpin(&placement.prompt, computed.then_some(now));
-        if let Some(key) = placement.session {
-            self.cache.feed.release(key, computed && placement.forecast.uncached > SURELY_STORED, now);
+        let new = if computed { placement.forecast.uncached } else { Tokens::ZERO };
+        let is_bound = placement.session.is_some_and(|key| self.cache.feed.release(key, new, now));
+        if computed && !is_bound {
+            self.cache.drop_stale_anchors(&placement.prompt);
         }
         self.gauges.slots.note_end();
         self.average_load = self.average_load(estimates, now);

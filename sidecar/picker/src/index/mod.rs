@@ -132,14 +132,14 @@ impl Index {
         overlap
     }
 
-    /// Gives each run of the prompt the anchor for its end.
-    pub fn anchor(&mut self, prompt: &Prompt, anchor_at: impl Fn(u32) -> Anchor) {
+    /// Gives each run of the prompt an anchor, by the one that it has and its end.
+    pub fn anchor(&mut self, prompt: &Prompt, anchor_at: impl Fn(Option<Anchor>, u32) -> Option<Anchor>) {
         let mut rest = prompt.blocks();
         while let Some(run) = rest.first().and_then(|block| self.runs.get_mut(&block.hash)) {
             if run.shared(rest) < run.blocks.len() {
                 break;
             }
-            run.anchor = Some(anchor_at(run.end));
+            run.anchor = anchor_at(run.anchor, run.end);
             rest = &rest[run.blocks.len()..];
         }
     }

@@ -9,13 +9,15 @@ use super::{
     mirror::{Anchor, Mirror, Reach},
     tag::Tag,
 };
-use crate::{Prompt, clock::Moment};
+use crate::{Prompt, clock::Moment, units::Tokens};
 
 /// A request's last stores may come this long after its end.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_SESSIONS: usize = 16_384;
 /// The feed is no longer believed after so many new prompts in a row were served with no store of theirs.
 const MAX_UNECHOED: u32 = 8;
+/// An engine stores blocks for a prompt with so many new tokens, unless its blocks are nearly as large.
+const SURELY_STORED: Tokens = Tokens(256.0);
 /// A client could imitate a tag. One that claims more text for its tokens, or less, is ignored.
 const BYTES_PER_TOKEN: RangeInclusive<f64> = 0.02..=64.0;
 
@@ -60,6 +62,10 @@ impl Feed {
         self.has_echoed && self.paused.is_none() && self.unechoed < MAX_UNECHOED
     }
 
+    pub fn has_echoed(&self) -> bool {
+        self.has_echoed
+    }
+
     /// Why it is not believed, if the engine was asked for events.
     pub fn doubt(&self) -> Option<&str> {
         match (&self.paused, self.tagging) {
@@ -101,7 +107,8 @@ impl Feed {
     }
 
     pub fn pause(&mut self, reason: String) {
-        self.paused = Some(reason);
+        // The engine may come back with settings that give a tag a meaning.
+        (self.tagging, self.paused) = (None, Some(reason));
     }
 
     pub fn forget(&mut self) {
@@ -119,12 +126,13 @@ impl Feed {
             Expected { prompt: is_alone.then(|| prompt.clone()), open: expected.open + 1, until: now, bound: None };
     }
 
-    /// That request has ended. `was_new` says that the engine must have stored something for it.
-    pub fn release(&mut self, key: u64, was_new: bool, now: Moment) {
-        if let Some(expected) = self.sessions.get_mut(&key) {
-            (expected.open, expected.until) = (expected.open.saturating_sub(1), now + GRACE);
-            self.unechoed = self.unechoed.saturating_add((was_new && expected.bound.is_none()).into());
-        }
+    /// That request has ended, after the engine `computed` so much of it. Returns whether its prompt has been bound.
+    pub fn release(&mut self, key: u64, computed: Tokens, now: Moment) -> bool {
+        let Some(expected) = self.sessions.get_mut(&key) else { return false };
+        (expected.open, expected.until) = (expected.open.saturating_sub(1), now + GRACE);
+        let was_stored = computed > SURELY_STORED.max((2 * self.mirror.block_tokens()).into());
+        self.unechoed = self.unechoed.saturating_add((was_stored && expected.bound.is_none()).into());
+        expected.bound.is_some() && expected.prompt.is_some()
     }
 
     pub fn apply(&mut self, events: &[CacheEvent], tokens_per_byte: f64, now: Moment, bindings: &mut Vec<Binding>) {
@@ -155,9 +163,9 @@ impl Feed {
         let expected = self.sessions.entry(key.filter(|_| has_room)?).or_default();
         expected.until = now + GRACE;
         if let Some((end, tokens)) = expected.bound {
-            // Where a block is a token, a response comes as several blocks too.
-            let is_prefill =
-                store.hashes.len() > 1 && (store.block_tokens > 1 || tokens < likely_tokens - likely_tokens / 4);
+            // Where a block is a token, a response comes as several blocks too. It leads away from the prompt's size.
+            let is_closer = anchor.tokens.abs_diff(likely_tokens) < tokens.abs_diff(likely_tokens);
+            let is_prefill = store.hashes.len() > 1 && (store.block_tokens > 1 || is_closer);
             if !is_prefill || store.parent != Some(end) {
                 return None;
             }

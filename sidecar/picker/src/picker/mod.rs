@@ -23,7 +23,7 @@ use crate::{
     Config, Disaggregation, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView,
     RequestDetails, RequestId, Vitals,
     clock::{Clock, Moment},
-    endpoint::Failure,
+    endpoint::{EndpointState, Failure},
     impatience::Impatience,
     in_flight::InFlight,
     lookup::Lookup,
@@ -210,13 +210,17 @@ impl Picker {
         }
     }
 
-    /// The endpoints that take clients' requests, in order.
-    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.pool
-            .members()
-            .iter()
-            .filter(|endpoint| endpoint.rank() == 0 && endpoint.role().decodes())
-            .map(|endpoint| endpoint.address())
+    /// The endpoints that take clients' requests, in order. If some list the `model`, those that list only others are
+    /// left out.
+    pub fn addresses(&self, model: Option<&str>) -> impl Iterator<Item = SocketAddr> {
+        let takes = move |endpoint: &&EndpointState| {
+            let lists =
+                |model: &str| !endpoint.models().is_known() || endpoint.models().names().any(|own| **own == *model);
+            endpoint.rank() == 0
+                && endpoint.role().decodes()
+                && model.is_none_or(|it| lists(it) || !self.pool.serves(it))
+        };
+        self.pool.members().iter().filter(takes).map(EndpointState::address)
     }
 
     pub fn has_endpoint(&self, address: SocketAddr) -> bool {

@@ -64,9 +64,10 @@ impl Picker {
     pub(super) fn learn_model(&mut self, in_flight: &InFlight, model: &Arc<str>, ending: Ending, now: Moment) {
         let listed = self.pool.serves(model);
         let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) else { return };
-        let (has_list, name) = (endpoint.models().has_list(), endpoint.identity().name.clone());
+        let (models, name) = (endpoint.models(), endpoint.identity().name.clone());
+        let is_stranger = !listed && !model.is_empty() && models.has_list() && models.names().all(|own| own != model);
         match ending {
-            Ending::Served if !listed && has_list => self.pool.any_name_will_do = true,
+            Ending::Served if is_stranger => self.pool.any_name_will_do = true,
             Ending::ModelNotFound => {
                 self.pool.any_name_will_do = false;
                 let address = in_flight.address;

@@ -26,7 +26,8 @@ impl Absent {
 
     /// An endpoint with these `models` has been taken out of the `catalog`.
     pub fn note_departure(&mut self, models: &ServedModels, catalog: &Catalog) {
-        let gone = models.with_bases().filter(|(name, _)| catalog.get(name).is_none());
+        // Any pod of its base model may be able to load an adapter.
+        let gone = models.with_bases().filter(|(name, base)| catalog.get(name).or(catalog.get(base)).is_none());
         let room = MAX_REMEMBERED - self.departed.len();
         self.departed.extend(gone.take(room).map(|(name, base)| (name.clone(), base.clone())));
     }

@@ -118,8 +118,9 @@ impl Pool {
                 }
             }
         }
-        for leaver in old[..self.members].iter().flatten() {
-            self.catalog.remove(leaver.id(), leaver.models());
+        let leavers = || old[..self.members].iter().flatten();
+        leavers().for_each(|leaver| self.catalog.remove(leaver.id(), leaver.models()));
+        for leaver in leavers() {
             Arc::make_mut(&mut self.absent).note_departure(leaver.models(), &self.catalog);
             changed = true;
         }

@@ -35,7 +35,7 @@ impl Pool {
 
     /// Whether the model exists, and no member lists it.
     pub fn is_absent(&self, model: &str) -> bool {
-        self.catalog.get(model).is_none() && self.absent.contains(model) && !self.any_name_will_do
+        self.catalog.get(model).is_none() && self.absent.contains(model)
     }
 
     pub fn name_models(&mut self, names: Vec<Arc<str>>, effects: &mut Vec<Output>) {

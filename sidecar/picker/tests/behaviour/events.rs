@@ -101,10 +101,61 @@ fn a_feed_that_breaks_or_falls_silent_leaves_inference_and_a_restart_nothing() {
         rig.wait(ms(1));
         match news.clone() {
             Some(news) => rig.hear(0, news),
-            None => (2..12).for_each(|text| _ = rig.serve(document(text))),
+            None => (2..12).for_each(|text| _ = rig.serve(chat(&[(text, 2000)]))),
         }
         assert_eq!((rig.cached_on(0, &document(1)), rig.cache().is_known), (cached, false), "{news:?}");
     }
+}
+
+#[test]
+fn a_prompt_that_is_served_with_no_store_of_its_own_is_cached_whatever_was_evicted_before() {
+    let (mut rig, longer) = (Rig::following(1), chat(&[(1, 8192), (2, 4096)]));
+    rig.serve_and_store(0, &document(1));
+    rig.publish(0, removed(&hashes(&document(1))));
+    rig.serve(longer.clone());
+    assert_eq!((rig.cached_on(0, &longer), rig.cache().is_known), (3072, true));
+}
+
+#[test]
+fn a_feed_that_has_paused_gets_no_tags() {
+    let mut rig = Rig::following(1);
+    rig.hear(0, News::Paused("the engine may come back with other settings".into()));
+    rig.serve(document(1));
+    assert!(!rig.changes.iter().any(|change| matches!(change, Output::Directions { .. })));
+}
+
+#[test]
+fn where_a_block_is_a_token_a_prompt_s_last_chunk_is_told_from_its_response() {
+    let (mut rig, request) = (Rig::following(1), chat(&[(1, 40_000)]));
+    let (id, session) = (rig.send(request.clone()), Tag::of(&request.prompt).map(Session::Tag));
+    for tokens in [0..8192, 8192..10_000, 10_000..10_300] {
+        let (parent, hashes) = (u64::checked_sub(tokens.start, 1), tokens.collect());
+        let store = Store { hashes, parent, block_tokens: 1, session: session.clone(), ..Store::default() };
+        rig.publish(0, CacheEvent::Stored(store));
+    }
+    rig.end(id, Ending::Served);
+    assert_eq!(rig.cached_on(0, &request), 10_000);
+}
+
+#[test]
+fn the_price_of_a_lower_tier_is_learnt() {
+    let cost_after = |first_token| {
+        let mut rig = Rig::following(1);
+        let offload = |rig: &mut Rig, text| {
+            let request = chat(&[(text, 65_536)]);
+            rig.serve_and_store(0, &request);
+            rig.publish(0, CacheEvent::Stored(Store { hashes: hashes(&request), tier: Tier::Cpu, ..Store::default() }));
+            rig.publish(0, removed(&hashes(&request)));
+            request
+        };
+        for text in 0..20 {
+            let request = offload(&mut rig, text);
+            rig.stream(request, first_token);
+        }
+        let request = offload(&mut rig, 20);
+        rig.picker.explain(&request, rig.now).candidates[0].cost
+    };
+    assert!(cost_after(ms(400)) > cost_after(ms(20)) + 200.0);
 }
 
 #[test]

@@ -41,6 +41,28 @@ fn a_pod_that_stops_queueing_is_let_go() {
 }
 
 #[test]
+fn a_fast_pod_is_let_go_although_its_replies_are_not_streamed() {
+    for (path, output_tokens) in [("/v1/completions", Some(100)), ("/v1/embeddings", None)] {
+        let mut rig = Rig::new(1).proven();
+        for _ in 0..2_000 {
+            let (id, request) = (rig.new_id(), Request { streamed: false, ..rig.unrelated(16_000) });
+            rig.tell(Input::Arrive { id, request, details: RequestDetails::of("POST", path) });
+        }
+        // By the model they would take 200 seconds.
+        for _ in 0..1_000 {
+            rig.wait(ms(20));
+            for id in std::mem::take(&mut rig.order) {
+                let usage = Usage { output_tokens, ..Usage::default() };
+                rig.tell(Event::FirstByte { id, after: Some(ms(20)) });
+                let outcome = Outcome { ending: Ending::Served, duration: Some(ms(20)), chunks: 1, usage };
+                rig.tell(Event::End { id, outcome });
+            }
+        }
+        assert_eq!(queued(&rig), 0, "{path}");
+    }
+}
+
+#[test]
 fn a_slow_first_token_from_a_cold_engine_is_outvoted() {
     let mut rig = Rig::new(1);
     for first_token in [20 * SECOND, ms(60), ms(60), ms(60)] {
@@ -96,6 +118,18 @@ fn a_pod_without_metrics_takes_a_share_of_the_queue_and_not_all() {
     rig.set_pool(0..3);
     rig.wait(SECOND);
     assert!((4..=12).contains(&rig.in_flight()[2]), "{:?}", rig.in_flight());
+}
+
+#[test]
+fn a_pod_whose_metrics_hang_does_not_take_the_queue() {
+    let mut rig = Rig::new(3);
+    rig.send_unrelated(18, 100);
+    (0..3).for_each(|pod| rig.limit(pod, 4));
+    rig.wait(2 * SECOND);
+    rig.send_unrelated(200, 100);
+    rig.hang_metrics(2);
+    rig.wait(10 * SECOND);
+    assert!(rig.in_flight()[2] <= 218 / 3 && queued(&rig) > 100, "{:?}", rig.in_flight());
 }
 
 #[test]

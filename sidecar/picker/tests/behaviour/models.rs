@@ -184,6 +184,32 @@ fn a_model_without_pods_waits_or_is_refused_and_goes_to_no_other() {
 }
 
 #[test]
+fn a_model_stays_absent_when_its_last_request_ends_or_another_pod_serves_any_name() {
+    let mut rig = two_models(QueueLimits { empty_pool_wait: 60 * SECOND, ..QueueLimits::default() });
+    let draining = rig.send(ask("small"));
+    rig.set_pool([0]);
+    let waiting = rig.send(ask("small"));
+    rig.end(draining, Ending::Served);
+    let nameless = rig.send(ask(""));
+    rig.wait(SECOND);
+    rig.end(nameless, Ending::Served);
+    let later = rig.send(ask("small"));
+    rig.wait(10 * SECOND);
+    assert!(rig.is_waiting(waiting) && rig.is_waiting(later));
+}
+
+#[test]
+fn an_adapter_whose_pod_has_left_may_be_loaded_by_another_of_its_model() {
+    let mut rig = Rig::new(2);
+    list(&mut rig, 0, &["llama"]);
+    list(&mut rig, 1, &["llama", "sql"]);
+    rig.set_pool([0]);
+    let id = rig.send(ask("sql"));
+    rig.wait(SECOND);
+    assert_eq!(rig.pod_of(id), 0);
+}
+
+#[test]
 fn a_fallback_takes_over_when_there_is_no_sound_pod_or_the_wait_is_long() {
     let big = |rig: &mut Rig| post(rig, "/v1/completions", r#"{"model":"big","prompt":"Hi"}"#);
     let mut rig = two_models(QueueLimits::default());

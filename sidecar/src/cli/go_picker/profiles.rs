@@ -59,9 +59,15 @@ fn remote_prefill(handler: &Plugin, plugins: &[Plugin]) -> &'static str {
         handler.parameter("deciderPluginName"),
     ];
     let name = names.into_iter().find_map(Value::as_str);
+    let is_unset = |value: &Value| value.is_null() || value == 0;
     match plugins.iter().find(|plugin| Some(plugin.name()) == name) {
         Some(decider) if decider.kind.starts_with("always") => "always",
-        Some(decider) if decider.parameter("nonCachedTokens") == 0 => "never",
+        Some(decider) if decider.kind.starts_with("prefix") && is_unset(decider.parameter("nonCachedTokens")) => {
+            "never"
+        }
+        None if handler.parameter("stageOrder") == "prefill-first" => "always",
+        // The older handler has a decider built in.
+        None if handler.kind != "pd-profile-handler" => "never",
         _ => "auto",
     }
 }

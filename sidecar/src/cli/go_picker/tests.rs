@@ -160,6 +160,28 @@ fn empty_words_and_a_stray_false_after_an_idle_flag_are_ignored() {
 }
 
 #[test]
+fn a_request_gets_a_prefiller_when_the_go_picker_s_could() {
+    let named = "{deciders: {prefill: prefix-based-pd-decider}}";
+    for (handler, decider, when) in [
+        (named, "{nonCachedTokens: 16}", "auto"),
+        (named, "{nonCachedTokens: 0}", "never"),
+        (named, "{}", "never"),
+        ("{}", "{nonCachedTokens: 16}", "never"),
+        ("{stageOrder: prefill-first}", "{}", "always"),
+    ] {
+        let yaml = format!(
+            "
+plugins:
+- {{type: prefix-based-pd-decider, parameters: {decider}}}
+- {{type: disagg-profile-handler, parameters: {handler}}}
+schedulingProfiles: [{{name: prefill}}, {{name: decode}}]
+"
+        );
+        assert_eq!(config(&yaml).unwrap().0, format!("serve --disaggregation=llm-d --remote-prefill={when}"), "{yaml}");
+    }
+}
+
+#[test]
 fn profiles_and_their_filters_become_roles() {
     let yaml = "
 plugins:

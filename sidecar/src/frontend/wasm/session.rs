@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
-use usher_wire::{ById, Call, CallKind, Finding, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{ById, Call, CallKind, Finding, Head, Heartbeat, Phase, Report, Verdict};
 
 use crate::scheduler::{Arrival, Decision, Finish, Scheduler};
 
@@ -92,8 +92,12 @@ impl Session {
         }
         let mut unknown = Vec::new();
         for report in &call.reports {
-            if self.report(call.seq, report, scheduler, now) == Some(Stage::Expected) && report.phase == Phase::Waiting
-            {
+            let head = findings.iter().find_map(|(id, finding)| match finding {
+                Finding::Unread(head) if *id == report.id => Some(head),
+                _ => None,
+            });
+            let stage = self.report(call.seq, report, head, scheduler, now);
+            if stage == Some(Stage::Expected) && report.phase == Phase::Waiting {
                 unknown.push((report.id, Verdict::Unknown.into()));
             }
         }
@@ -130,7 +134,14 @@ impl Session {
     }
 
     /// Applies a report unless it is out of date, and gives the request's stage if it was not.
-    fn report(&mut self, seq: u64, report: &Report, scheduler: &Scheduler, now: Instant) -> Option<Stage> {
+    fn report(
+        &mut self,
+        seq: u64,
+        report: &Report,
+        head: Option<&Head>,
+        scheduler: &Scheduler,
+        now: Instant,
+    ) -> Option<Stage> {
         let id = self.name(report.id);
         let tracked =
             self.track(seq, report.id).filter(|tracked| tracked.seq == seq && tracked.stage != Stage::Ended)?;
@@ -141,7 +152,7 @@ impl Session {
         };
         if let Some(fallback) = follow {
             tracked.stage = Stage::Followed;
-            scheduler.follow(id, report.body_bytes, fallback, now);
+            scheduler.follow(id, report.body_bytes, head, fallback, now);
         }
         if let Some(address) = report.endpoint.as_ref().and_then(|address| address.parse().ok()) {
             scheduler.locate(id, address, now);

@@ -52,7 +52,9 @@ impl Tenants {
         account.requests[record.outcome.unwrap_or(Outcome::Abandoned) as usize] += 1;
 
         // A response that began has used the engine, however it ended.
-        if tracked.first_byte.is_none() || tracked.request.prompt.bytes() == 0 {
+        let is_inference =
+            tracked.request.prompt.bytes() > 0 || record.usage.prompt_tokens.is_some() || record.streamed;
+        if tracked.first_byte.is_none() || !is_inference {
             return;
         }
         let usher_picker::Usage { prompt_tokens, cached_tokens, output_tokens } = record.usage;

@@ -62,6 +62,10 @@ impl Mirror {
         self.by_hash.len() as u64 * u64::from(self.block_tokens)
     }
 
+    pub fn block_tokens(&self) -> u32 {
+        self.block_tokens
+    }
+
     pub fn has_lower_tier(&self) -> bool {
         self.chunk > 0
     }

@@ -4,6 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
 use futures::future::select_all;
+use http::StatusCode;
 use tokio::time::{Instant, sleep};
 use usher_picker::kv::News;
 
@@ -16,6 +17,7 @@ use crate::base::client::Error;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const NO_EVENTS: &str = "its engine publishes no KV events";
+const OTHER_RANKS: &str = "its metrics and its KV events show different numbers of ranks";
 const SESSIONS_HAVE_MEANING: &str = "its engine gives session ids a meaning, so requests cannot be tagged";
 
 /// What is needed of a server.
@@ -47,10 +49,10 @@ pub async fn follow(server: &impl Server) -> Infallible {
             }
             Ok(sources) => {
                 server.report(None);
-                pause_all(if sources.iter().any(|it| it.tagging.is_none()) {
-                    SESSIONS_HAVE_MEANING
-                } else {
-                    NO_EVENTS
+                pause_all(match &sources[..] {
+                    [] => NO_EVENTS,
+                    [first, ..] if first.tagging.is_none() => SESSIONS_HAVE_MEANING,
+                    _ => OTHER_RANKS,
                 });
                 server.restart().await;
             }
@@ -65,12 +67,18 @@ pub async fn follow(server: &impl Server) -> Infallible {
 }
 
 async fn discover(server: &impl Server, engine: Engine, ranks: u16) -> Result<Vec<Source>, Error> {
-    let sources = match server.get(engine.route()).await {
-        Ok(page) => engine.sources(&page),
-        Err(Error::Status(status)) if status.is_client_error() => Vec::new(),
+    let is_absent = |status: StatusCode| status == StatusCode::NOT_FOUND || status == StatusCode::METHOD_NOT_ALLOWED;
+    let page = match server.get(engine.route()).await {
+        Ok(page) => page,
+        Err(Error::Status(status))
+            if is_absent(status) || (status.is_client_error() && server.usual_port().is_some()) =>
+        {
+            Bytes::new()
+        }
         Err(error) => return Err(error),
     };
-    Ok(server.usual_port().filter(|_| sources.is_empty()).map_or(sources, |port| engine.at(port, ranks)))
+    let sources = engine.sources(&page);
+    Ok(server.usual_port().filter(|_| sources.is_empty()).map_or(sources, |port| engine.at(port, ranks, &page)))
 }
 
 /// Runs until one rank fails, since the ports of all may then have changed. Returns why it did.

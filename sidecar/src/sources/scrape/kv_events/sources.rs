@@ -49,8 +49,11 @@ impl Engine {
     }
 
     /// For a server that is too old to say.
-    pub fn at(self, port: u16, ranks: u16) -> Vec<Source> {
-        let tagging = Some(if self == Self::Vllm { Tagging::Header } else { Tagging::Body });
+    pub fn at(self, port: u16, ranks: u16, page: &[u8]) -> Vec<Source> {
+        let tagging = match self {
+            Self::Vllm => Some(Tagging::Header),
+            Self::Sglang => sglang_tagging(&serde_json::from_slice(page).unwrap_or_default()),
+        };
         (port..port.saturating_add(ranks))
             .map(|port| Source { engine: self, port, replay_port: None, tagging })
             .collect()
@@ -78,13 +81,17 @@ fn vllm(page: &Value) -> Option<Vec<Source>> {
 
 fn sglang(page: &Value) -> Option<Vec<Source>> {
     let events = &page["kv_events"];
-    let tagging = (page["enable_session_radix_cache"] != true).then_some(Tagging::Body);
+    let tagging = sglang_tagging(page);
     let source = |rank: u64| {
         let port = |field: &str| events[field].as_u64()?.checked_add(rank)?.try_into().ok();
         let (port, replay_port) = (port("endpoint_port_base")?, port("replay_endpoint_port_base"));
         Some(Source { engine: Engine::Sglang, port, replay_port, tagging })
     };
     (0..events["dp_size"].as_u64().unwrap_or(1).min(MAX_RANKS)).map(source).collect()
+}
+
+fn sglang_tagging(page: &Value) -> Option<Tagging> {
+    (page["enable_session_radix_cache"] != true).then_some(Tagging::Body)
 }
 
 #[cfg(test)]

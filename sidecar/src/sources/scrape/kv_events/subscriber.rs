@@ -24,6 +24,7 @@ const REPLAY_SILENCE: Duration = Duration::from_secs(5);
 pub struct Subscriber {
     /// The number of the last batch, and a hash of it.
     last: Option<(u64, u64)>,
+    has_begun: bool,
 }
 
 impl Subscriber {
@@ -37,6 +38,10 @@ impl Subscriber {
         let mut socket = Socket::connect(SocketAddr::new(ip, source.port), "SUB").await?;
         socket.send(&zmtp::subscription()).await?;
         socket.pause = READ_PAUSE;
+        if !std::mem::replace(&mut self.has_begun, true) {
+            // A pod that comes back to the pool has its old mirror, and a new subscriber.
+            tell(News::Gap);
+        }
         let replays = source.replay_port.map(|port| SocketAddr::new(ip, port));
         if !self.catch_up(replays, source.engine, tell).await && self.last.take().is_some() {
             tell(News::Gap);

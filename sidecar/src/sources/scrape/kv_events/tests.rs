@@ -47,6 +47,8 @@ impl Scene {
         let mut scene = Self { publisher, news, _subscriber: task };
         scene.keep(0..2, 0);
         scene.publisher.await_subscriber().await;
+        // The picker may have a mirror from an earlier subscriber.
+        scene.hears(&[News::Gap]).await;
         scene.hears(&[told(0), told(1), FOLLOWING][if replays { 0 } else { 2 }..]).await;
         scene
     }
@@ -108,6 +110,22 @@ async fn a_restart_is_told_from_a_lost_connection_even_once_it_has_passed_the_ol
         scene.keep(numbers, life);
         scene.publisher.await_subscriber().await;
         scene.hears(&[news, vec![FOLLOWING]].concat()).await;
+    }
+}
+
+#[tokio::test]
+async fn real_vllm_s_replay_that_starts_late_and_its_restart_are_told() {
+    let lines = include_str!("../../../../kv-events/tests/captured/numbered.jsonl").lines();
+    let batches = Vec::from_iter(lines.map(|line| {
+        let (number, hex): (u64, String) = serde_json::from_str(line).unwrap();
+        (number, Vec::from_iter((0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())))
+    }));
+    let mut scene = Scene::new(true).await;
+    for (kept, first) in [(&batches[..2], News::Gap), (&batches[2..], News::Restarted)] {
+        *scene.publisher.kept.lock() = kept.iter().cloned().collect();
+        scene.publisher.await_subscriber().await;
+        let events = kept.iter().map(|(_, batch)| News::Events(usher_kv_events::decode(batch, false).unwrap()));
+        scene.hears(&Vec::from_iter([first].into_iter().chain(events).chain([FOLLOWING]))).await;
     }
 }
 
