@@ -51,8 +51,9 @@ const COLD_FACTOR: f64 = 3.0;
 /// Endpoints within this share of a request's prefill are equal, and a hash decides between them.
 const NEAR_EQUAL: f64 = 0.02;
 /// A prompt that is new here may have come through a replica that shares nothing with this one, which will have sent it
-/// where the hash says. This is the pull of that endpoint if all traffic is others' and every prompt is a repeat.
-const HOME_FACTOR: f64 = 20.0;
+/// where the hash says. This is the pull of that endpoint if all traffic is others' and every prompt is a repeat. A
+/// hash is blind to load, so the pull falls steeply with both shares.
+const HOME_FACTOR: f64 = 3000.0;
 
 /// The rule, with what it needs to know of the request and of the candidates as a whole.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,8 @@ pub(crate) struct Delay {
     /// How many times its own prefill an evicted token costs, if it belongs to a live conversation.
     eviction_factor: f64,
     stale_after: Millis,
+    /// How far the index and the learnt crowding are believed. What others send spoils both.
+    trust: f64,
     is_adapter: bool,
     /// The first block that is new here: the same for every turn of a conversation, on every replica that lacks it.
     key: u64,
@@ -98,6 +101,7 @@ impl Delay {
         let survey = Survey::new(context, prospects);
         let others_share = survey.others_share;
         let maybe_elsewhere = others_share > 0.0 && longest < Bytes(context.size.bytes.0 / 4);
+        let trust = (1.0 - others_share).powi(2);
         let home = || {
             prospects
                 .iter()
@@ -112,12 +116,13 @@ impl Delay {
             loss: Millis(estimates.duration.get()) * LOSS_FACTOR
                 + (engine::prefill(context.size.tokens, Tokens::ZERO) * (2.0 * LOSS_FACTOR * REPEAT_FACTOR))
                     .at(estimates.speed.speed().prefill),
-            eviction_factor: EVICTION_FACTOR * hit_ratio * hit_ratio,
+            eviction_factor: EVICTION_FACTOR * hit_ratio * hit_ratio * trust,
             stale_after: Millis(estimates.reuse_gap.known().unwrap_or(0.0).max(1.0)) * STALE_AFTER_GAPS,
+            trust,
             is_adapter: context.request.model.as_ref().is_some_and(|model| context.pool.may_be_adapter(model)),
             key,
             home: maybe_elsewhere.then(home).flatten(),
-            away_work: least_work * (HOME_FACTOR * others_share * hit_ratio),
+            away_work: least_work * (HOME_FACTOR * others_share.powi(2) * hit_ratio.powi(4)),
             transfer: (context.part == Part::Decode)
                 .then(|| (estimates.transfer.per_token(context.now), context.size.tokens - context.tokens(longest))),
         }
@@ -147,7 +152,7 @@ impl Delay {
         };
         let stall = (work * (sharing * STALL_SHARE * requests / endpoint.engines())).at(slowness);
         let decode = congestion(context, endpoint, speed, requests, context_tokens) * sharing;
-        let crowding = endpoint.crowding(estimates) * (CROWDING_FACTOR * sharing * requests);
+        let crowding = endpoint.crowding(estimates) * (CROWDING_FACTOR * self.trust * sharing * requests);
         let imbalance = self.survey.imbalance(context, endpoint, speed) * (sharing * self.turns_left);
         let surplus = if context.outranks { 0.0 } else { self.survey.surplus(requests, endpoint.engines()) };
         let liveness = endpoint.cache().eviction_edge().map_or(0.0, |used| {
