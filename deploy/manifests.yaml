@@ -115,7 +115,7 @@ spec:
         app.kubernetes.io/name: usher
         app.kubernetes.io/version: 0.1.0
       annotations:
-        checksum/config: 643d5437104296e21d906ecb15b2c96ad278f20cfc4af53b12bb6069bd853726
+        checksum/config: aa5598c670c7f9c9ab8594d942390dad96b52631bfb78d060476b9a719365947
         kubectl.kubernetes.io/default-container: usher
     spec:
       serviceAccountName: usher

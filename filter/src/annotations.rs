@@ -18,10 +18,11 @@ pub struct Annotator {
 }
 
 impl Annotator {
-    pub fn new(host: &mut impl Host, context: ContextId, head: &Head) -> Self {
+    pub fn new(host: &mut impl Host, context: ContextId, head: &Head, trusted_headers: &[String]) -> Self {
         let this = Self { context, ..Self::default() };
-        // The head has only trusted headers. This one names the tenant even while the sidecar is down.
-        if let Some((_, tenant)) = head.headers.iter().find(|(name, _)| name == TENANT_HEADER) {
+        // This names the tenant even while the sidecar is down.
+        let names_tenant = |name: &String| name == TENANT_HEADER && trusted_headers.contains(name);
+        if let Some((_, tenant)) = head.headers.iter().find(|(name, _)| names_tenant(name)) {
             this.leave(host, "tenant", tenant);
         }
         if let Some(trace_id) = host.request_header(context, "traceparent").as_deref().and_then(|it| it.get(3..35)) {

@@ -59,9 +59,7 @@ struct Outage {
 
 impl Link {
     pub fn new(vm: u64) -> Self {
-        // The sidecar may set these for a request that has none, so it must hear of them from the first request on.
-        let headers = ["x-data-parallel-rank", "x-session-id"].map(String::from).into();
-        Self { vm, settings: FilterSettings { headers, ..FilterSettings::default() }, ..Self::default() }
+        Self { vm, ..Self::default() }
     }
 
     pub fn is_bypassed(&self) -> bool {

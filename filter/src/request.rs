@@ -42,9 +42,11 @@ pub struct Request {
 
 impl Request {
     pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String], config: &Config) -> Self {
-        let head = Head::read(|name| host.request_header(context, name), wanted_headers.iter().map(String::as_str));
+        let until_settings = if wanted_headers.is_empty() { Head::KNOWN_HEADERS } else { &[] };
+        let names = wanted_headers.iter().map(String::as_str).chain(until_settings.iter().copied());
+        let head = Head::read(|name| host.request_header(context, name), names);
         pairing::HOST_HEADERS.into_iter().for_each(|name| host.set_request_header(context, name, None));
-        let annotator = config.annotate.then(|| Annotator::new(host, context, &head).into());
+        let annotator = config.annotate.then(|| Annotator::new(host, context, &head, wanted_headers).into());
         let deadline =
             Deadline { arrived_us: if config.has_deadlines() { host.now_us() } else { 0 }, ..Deadline::default() };
         Self { context, head, annotator, deadline, report: Report { id, ..Report::default() }, ..Self::default() }

@@ -301,10 +301,10 @@ proptest! {
 }
 
 #[test]
-fn a_clients_session_and_rank_are_read_before_the_sidecar_has_named_any_header() {
+fn the_first_requests_keep_their_tenant_session_and_rank_before_the_sidecar_has_named_any_header() {
     let mut rig = Rig::new("");
-    let own =
-        [("x-data-parallel-rank", "1"), ("x-session-id", "mine")].map(|(name, value)| (name.into(), value.into()));
+    let own = [("x-usher-tenant", "a"), ("x-data-parallel-rank", "1"), ("x-session-id", "mine")]
+        .map(|(name, value)| (name.into(), value.into()));
     rig.envoy.requests.insert(1, Exchange { headers: own.clone().into(), held: true, ..Exchange::default() });
     rig.worker.request_headers(&mut rig.envoy, 1, true);
     let CallKind::Ask(ask) = rig.last(is_ask).1.errand else { unreachable!() };

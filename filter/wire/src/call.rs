@@ -53,6 +53,21 @@ pub struct Head {
 }
 
 impl Head {
+    /// Every header that a sidecar may read. A filter sends them all until its settings say which are wanted, and the
+    /// sidecar ignores those that it does not trust.
+    pub const KNOWN_HEADERS: &[&str] = &[
+        "x-usher-priority",
+        "x-llm-d-inference-objective",
+        "x-gateway-inference-objective",
+        "x-usher-tenant",
+        "x-llm-d-inference-fairness-id",
+        "x-gateway-inference-fairness-id",
+        "x-llm-d-model-name-rewrite",
+        "x-gateway-model-name-rewrite",
+        "x-data-parallel-rank",
+        "x-session-id",
+    ];
+
     /// Takes a request's method, path and id from `header`, and the headers that are `wanted`.
     pub fn read<'a>(mut header: impl FnMut(&str) -> Option<String>, wanted: impl Iterator<Item = &'a str>) -> Self {
         let mut header = |name: &str| {

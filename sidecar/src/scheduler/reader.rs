@@ -94,9 +94,18 @@ impl Rules {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read as _;
+    use std::{collections::BTreeSet, io::Read as _};
 
     use super::*;
+
+    #[test]
+    fn a_filter_without_settings_sends_every_header_that_may_be_read() {
+        let mut rules = Rules::default();
+        rules.intake.classifier.trusted = ["priority", "tenant", "rewrite"].map(|kind| kind.parse().unwrap()).into();
+        rules.intake.classifier.objectives.insert("urgent".into(), 1);
+        let read: BTreeSet<_> = rules.headers().collect();
+        assert_eq!(read, Head::KNOWN_HEADERS.iter().copied().collect());
+    }
 
     #[test]
     fn a_body_that_is_kept_inflated_counts_as_that_large() {

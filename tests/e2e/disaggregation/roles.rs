@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use usher_harness::{Gateway, MockPod, chat, client, until, usher};
+use usher_harness::{Gateway, MockPod, Process, chat, client, free_address, until, usher};
 
 use crate::Pair;
 
@@ -85,7 +85,10 @@ fn a_front_end_that_cannot_call_a_prefiller_says_so() {
 
 #[tokio::test]
 async fn a_filter_that_sees_no_bodies_cannot_disaggregate() {
-    let builder = Gateway::builder().pods(&MockPod::pool(1)).init(["--headers-only"]);
-    let gateway = builder.serve(["--disaggregation=llm-d"]).launch().await;
-    gateway.sidecar.logs("--disaggregation needs the bodies of requests").await;
+    let dir = tempfile::tempdir().unwrap();
+    assert!(usher().args(["init", "--headers-only", "--dir"]).arg(dir.path()).output().unwrap().status.success());
+    let mut serve = usher();
+    serve.args(["serve", "--disaggregation=llm-d", "--dir"]).arg(dir.path());
+    serve.args(["--endpoints", "--metrics-listen", "--debug-listen"].map(|flag| format!("{flag}={}", free_address())));
+    Process::spawn("sidecar", &mut serve).logs("--disaggregation needs the bodies of requests").await;
 }

@@ -49,11 +49,6 @@ async fn a_request_whose_prompt_is_not_read_is_charged_too() {
     let pod = MockPod::serving("mock");
     pod.state().reply = Some(r#"{"usage":{"prompt_tokens":70}}"#.into());
     let gateway = Gateway::builder().endpoints([pod.address]).serve(["--trust-headers=tenant"]).start().await;
-    until("the filter to have its settings", async || {
-        gateway.send(client::post(&chat(["Hi"]), &[("x-usher-tenant", "first")])).await;
-        gateway.metric_of("usher_tenant_requests_total", &["first"]).await > 0.0
-    })
-    .await;
     let (padded, rerank) = (chat([" ".repeat(17 << 20)]), json!({"model": "mock", "query": "Hi"}));
     for (tenant, path, body) in [("pads", client::CHAT, padded), ("ranks", "/v1/rerank", rerank)] {
         gateway.send(client::post_to(path, &body, &[("x-usher-tenant", tenant)])).await.pod();
