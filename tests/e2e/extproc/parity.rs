@@ -40,7 +40,8 @@ async fn observe(picker: SocketAddr, pod: &MockPod) -> BTreeMap<&'static str, Se
         ("a pod's error", client::post(&chat(["Hello"]), &[(SCRIPT_HEADER, "500")])),
         ("a forged destination", client::post(&chat(["Hello"]), &[("x-gateway-destination-endpoint", "127.0.0.1:1")])),
         ("an unknown objective", client::post(&chat(["Hello"]), &[("x-llm-d-inference-objective", "none")])),
-        ("an empty subset", client::post(&chat(["Hello"]), &[(SUBSET_HEADER, r#"["127.0.0.1:1"]"#)])),
+        ("an empty subset", client::post(&chat(["Hello"]), &[(SUBSET_HEADER, r#"["127.0.0.2:1"]"#)])),
+        ("a subset of another port", client::post(&chat(["Hello"]), &[(SUBSET_HEADER, r#"["127.0.0.1:1"]"#)])),
         ("no JSON", raw(Method::POST, "/v1/completions", "{")),
     ];
     let mut all = BTreeMap::new();
@@ -63,7 +64,8 @@ async fn statuses_and_headers_are_the_go_picker_s_but_for_the_listed_differences
     }
     let (pod, dir) = (MockPod::serving("mock"), tempfile::tempdir().unwrap());
     let config = GoPicker::config(&dir, &[pod.address]);
-    let ours = Picker::launch(usher().arg("--secure-serving=false").arg("--config-file").arg(config)).await;
+    let ours =
+        Picker::launch(usher().args(["--pool-name=epp", "--secure-serving=false", "--config-file"]).arg(config)).await;
     let theirs = GoPicker::start(&[pod.address]).await;
     let (ours, theirs) = (observe(ours.grpc, &pod).await, observe(theirs.grpc, &pod).await);
 
@@ -85,7 +87,12 @@ async fn statuses_and_headers_are_the_go_picker_s_but_for_the_listed_differences
 
 /// Whether docs/migration.md has this difference.
 fn is_listed(request: &str, name: &str) -> bool {
-    request == "x" && name == "y"
+    match request {
+        "no JSON" | "a subset of another port" => true,
+        // Both refuse it, each in its own words.
+        "an empty subset" => name.starts_with("client "),
+        _ => name == "client x-went-into-resp-headers",
+    }
 }
 
 #[tokio::test]

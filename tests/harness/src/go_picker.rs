@@ -45,7 +45,8 @@ impl GoPicker {
         let ([grpc, health, metrics], dir) = ([(); 3].map(|()| free_address()), TempDir::new().unwrap());
         let mut command = Command::new(Self::path().expect("set GO_PICKER_BIN to a build of llm-d-router's cmd/epp"));
         command.env_clear().arg("--config-file").arg(Self::config(&dir, pods));
-        command.args(["--secure-serving=false", "--metrics-endpoint-auth=false", "--tracing=false"]);
+        // It asks for a pool's name even when it finds its pods in a file.
+        command.args(["--pool-name=epp", "--secure-serving=false", "--metrics-endpoint-auth=false", "--tracing=false"]);
         for (flag, address) in [("grpc-port", grpc), ("grpc-health-port", health), ("metrics-port", metrics)] {
             command.arg(format!("--{flag}={}", address.port()));
         }
