@@ -16,6 +16,8 @@ const OUTLIER_EXCESS: f64 = 0.5;
 const OUTLIER_EVIDENCE: f64 = 7.0;
 /// Failures end sooner than successes, so the peers are taken to have so many of those under way.
 const UNFINISHED: f64 = 4.0;
+/// All that the peers did before an episode counts as so many requests within it.
+const PAST_WEIGHT: f64 = 16.0;
 /// Below this excess an episode is over.
 const NEGLIGIBLE: f64 = 0.03;
 
@@ -27,6 +29,8 @@ pub(super) struct Episode {
     /// The share of requests that the peers had failed by the endpoint's last outcome. If they recover first, that is
     /// nothing against it.
     usual_then: f64,
+    /// The same before the episode, since the few requests within it may all go well by chance.
+    usual_before: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,9 +42,11 @@ struct Judgement {
 }
 
 impl Episode {
-    /// `pool` is always the count of all the pool's requests so far.
-    pub fn new(pool: Outcomes) -> Self {
-        Self { own: Outcomes::default(), pool_before: pool, usual_then: 0.0 }
+    /// `pool` is always the count of all the pool's requests so far. `own` is the endpoint's part of that.
+    pub fn new(pool: Outcomes, own: Outcomes) -> Self {
+        let peers = pool - own;
+        let usual_before = peers.failed / (peers.total() + PAST_WEIGHT);
+        Self { own: Outcomes::default(), pool_before: pool, usual_then: 0.0, usual_before }
     }
 
     pub fn own(&self) -> Outcomes {
@@ -86,7 +92,8 @@ impl Episode {
     fn judge(&self, pool: Outcomes) -> Judgement {
         let (Outcomes { served, failed }, peers) = (self.own, self.peers(pool));
         let (rate, usual) = (failed / self.own.total().max(1.0), (peers.failed + 0.5) / (peers.total() + 1.0));
-        let usual = usual.max(self.usual_then);
+        let with_past = (peers.failed + self.usual_before * PAST_WEIGHT) / (peers.total() + PAST_WEIGHT);
+        let usual = usual.max(self.usual_then).max(with_past);
         if rate <= usual {
             return Judgement::default();
         }

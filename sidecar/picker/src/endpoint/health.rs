@@ -50,6 +50,8 @@ pub(crate) enum Finding {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Health {
     episode: Option<Episode>,
+    /// The endpoint's part of the pool's count.
+    outcomes: Outcomes,
     last_failure: Option<Failure>,
     /// Since the last success: the failures that were not 4xx with the time of the first, and the failed connections.
     streak: Option<(u32, Moment)>,
@@ -157,8 +159,9 @@ impl Health {
     }
 
     pub fn fail(&mut self, failure: Failure, estimates: &mut PoolEstimates, now: Moment) {
-        let episode = self.episode.get_or_insert(Episode::new(estimates.outcomes));
+        let episode = self.episode.get_or_insert(Episode::new(estimates.outcomes, self.outcomes));
         estimates.outcomes += Outcomes::FAILED;
+        self.outcomes += Outcomes::FAILED;
         episode.add(Outcomes::FAILED, estimates.outcomes);
         self.last_round = estimates.rounds;
         self.note_excused(failure, now);
@@ -167,7 +170,12 @@ impl Health {
     /// A failure that is not set against the peers, since one of them failed the same request.
     pub fn note_excused(&mut self, failure: Failure, now: Moment) {
         self.last_failure = Some(failure);
-        self.unreached = if failure == Failure::NoConnection { self.unreached.saturating_add(1) } else { 0 };
+        self.unreached = match failure {
+            Failure::NoConnection => self.unreached.saturating_add(1),
+            // A host that has vanished is silent too.
+            Failure::Silence => self.unreached,
+            Failure::Status(_) | Failure::Broken => 0,
+        };
         if !matches!(failure, Failure::Status(400..500)) {
             let (count, _) = self.streak.get_or_insert((0, now));
             *count = count.saturating_add(1);
@@ -177,7 +185,7 @@ impl Health {
     /// So many failures were not the endpoint's after all.
     pub fn forgive(&mut self, failures: usize, estimates: &mut PoolEstimates) {
         let outcomes = Outcomes::FAILED * failures as f64;
-        estimates.outcomes = estimates.outcomes - outcomes;
+        (estimates.outcomes, self.outcomes) = (estimates.outcomes - outcomes, self.outcomes - outcomes);
         self.episode.iter_mut().for_each(|episode| episode.take_back(outcomes));
         self.episode.take_if(|episode| episode.is_over(estimates.outcomes));
         self.streak = self.streak.map(|(count, since)| (count.saturating_sub(failures as u32), since));
@@ -192,6 +200,7 @@ impl Health {
             None => {}
         }
         estimates.outcomes += Outcomes::SERVED;
+        self.outcomes += Outcomes::SERVED;
         self.episode.iter_mut().for_each(|episode| episode.add(Outcomes::SERVED, estimates.outcomes));
         self.episode.take_if(|episode| episode.is_over(estimates.outcomes));
         (self.streak, self.unreached, self.refusing) = (None, 0, false);

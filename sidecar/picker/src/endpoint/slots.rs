@@ -114,6 +114,11 @@ impl Slots {
         self.current.or(self.seen).or(self.fixed())
     }
 
+    /// A limit that more than one scrape has shown. It may stand in for that of a peer.
+    pub fn confirmed(&self) -> Option<u32> {
+        self.current.or(self.fixed())
+    }
+
     /// The limit of an engine that has shown none, if its peers have the `usual` one.
     pub fn assuming(&self, usual: u32) -> u32 {
         if self.most_running > usual { self.most_running.saturating_mul(HEADROOM) } else { usual }

@@ -13,7 +13,9 @@ use crate::{
 };
 
 /// A wait for the first token is felt more than the same time spread over a response.
-const QUEUE_FACTOR: f64 = 2.0;
+const QUEUE_FACTOR: f64 = 2.5;
+/// A wait for a slot is less sure.
+const SLOT_WAIT_FACTOR: f64 = 2.0;
 /// A prefill stalls every decode on its endpoint. Charging all of that would crowd long prompts onto few endpoints.
 const STALL_SHARE: f64 = 0.1;
 /// Prefill that another endpoint's cache would have saved is taken from the whole pool, and delays later requests too.
@@ -162,7 +164,7 @@ impl Delay {
         let evicted = engine::short_prefill(tokens - cached) * (self.eviction_factor * liveness);
         let (duration, is_held) = (Millis(estimates.duration.get()), f64::from(room.obstacle == Obstacle::Saturated));
         let wait_for_room = engine::short_prefill(room.overflow).at(slowness) * OVERFLOW_FACTOR
-            + duration * (room.slot_wait * QUEUE_FACTOR + is_held * HELD_SHARE);
+            + duration * (room.slot_wait * SLOT_WAIT_FACTOR + is_held * HELD_SHARE);
         let adapter = if self.is_adapter { ADAPTER_LOAD * adapter_loads(context, endpoint) } else { Work::ZERO };
         let draw = (mix(self.key, endpoint.key()) >> 11) as f64 / (1u64 << 53) as f64;
         let away = if self.home.is_some_and(|home| home != prospect.position) { self.away_work } else { Work::ZERO };

@@ -57,7 +57,7 @@ impl Survey {
                 proven += 1.0;
             }
             let Some(external) = endpoint.external_load(estimates, now) else { continue };
-            slots = slots.max(endpoint.gauges().slots.likely());
+            slots = slots.max(endpoint.gauges().slots.confirmed());
             if external.requests > 0.0 {
                 sum.requests += external.requests;
                 shares += external.requests / (external.requests + f64::from(endpoint.load().requests));

@@ -139,3 +139,40 @@ fn an_engine_that_restarts_at_its_address_has_no_prefixes() {
         assert_eq!(rig.cached_on(0, &request), if sign == "none" { 1_000 } else { 0 }, "{sign}");
     }
 }
+
+#[test]
+fn a_run_of_failures_is_chance_where_requests_have_always_failed_often() {
+    let mut rig = Rig::new(4);
+    let round = |rig: &mut Rig, fails: &dyn Fn(usize) -> bool| {
+        for pod in 0..4 {
+            let request = only_on(pod, rig.unrelated(400));
+            rig.run(request, if fails(pod) { Ending::Failed } else { Ending::Served });
+        }
+    };
+    (0..100).for_each(|serial| round(&mut rig, &|_| serial % 5 < 2));
+    (0..20).for_each(|_| round(&mut rig, &|_| false));
+    (0..4).for_each(|_| round(&mut rig, &|pod| pod == 1));
+    assert_eq!(rig.notices, []);
+    (0..6).for_each(|_| round(&mut rig, &|pod| pod == 1));
+    assert_eq!(rig.ejected(), [1]);
+}
+
+#[test]
+fn a_vanished_pod_is_not_restored_by_its_silence() {
+    let mut rig = Rig::new(1);
+    traffic(&mut rig, 10, |_, _| 200);
+    let ids = rig.send_unrelated(4, 400);
+    ids[1..].iter().for_each(|&id| rig.end(id, Ending::Unreachable));
+    rig.wait(10 * SECOND);
+    rig.end(ids[0], Ending::Abandoned);
+    assert!(matches!(rig.notices[..], [Effect::Ejected { .. }]), "{:?}", rig.notices);
+}
+
+#[test]
+fn a_past_outage_of_the_whole_pool_does_not_hide_a_pod_that_fails_later() {
+    let mut rig = Rig::new(2);
+    traffic(&mut rig, 2000, |_, _| 401);
+    traffic(&mut rig, 100, |_, _| 200);
+    let counts = traffic(&mut rig, 200, |pod, _| if pod == 1 { 401 } else { 200 });
+    assert!(rig.ejected() == [1] && counts[1] <= 20, "{counts:?}");
+}

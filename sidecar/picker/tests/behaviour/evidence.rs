@@ -183,3 +183,17 @@ fn long_conversations_move_to_a_pod_that_joins() {
     }
     assert!((6..=14).contains(&homes.iter().sum::<usize>()), "{homes:?}");
 }
+
+#[test]
+fn one_glimpse_of_a_queue_on_one_pod_is_no_limit_for_its_peers() {
+    let mut rig = Rig::new(2);
+    for _ in 0..3 {
+        let request = only_on(1, rig.unrelated(400));
+        rig.send(request);
+    }
+    rig.show(0, page(1, 5, 0.0));
+    let request = rig.unrelated(400);
+    let candidates = rig.picker.explain(&request, rig.now).candidates;
+    let peer = candidates.iter().find(|candidate| candidate.address == address(1)).unwrap();
+    assert!(peer.terms.contains(&("saturation", 0.0)), "{peer:?}");
+}
