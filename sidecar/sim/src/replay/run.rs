@@ -74,7 +74,10 @@ impl<'a> Run<'a> {
         }
         world.changes.iter().for_each(|&change| agenda.plan(change.at, Happening::Change(change)));
         let (calls, flights, sends) = Default::default();
-        Self { world, workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng }
+        let mut run =
+            Self { world, workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng };
+        (0..run.pods.len()).for_each(|pod| run.discover(pod));
+        run
     }
 
     pub fn call_of(&self, flight: usize) -> &Call {

@@ -128,17 +128,29 @@ impl Run<'_> {
         }
     }
 
-    pub(super) fn scrape(&mut self, replica: usize, pod: usize) {
-        let address = address_of(pod);
-        if self.members.contains(&pod) {
-            if let Some(refusing) = self.pods[pod].port_news(replica) {
-                self.gateways.tell(replica, Event::Refusing { address, refusing }, &mut self.agenda);
-            }
-            if let Some(pages) = self.pods[pod].pages(self.agenda.now()) {
-                self.gateways.tell(replica, Input::ScrapedRanks { address, pages }, &mut self.agenda);
-                self.subscribe(replica, pod);
-            }
+    /// A sidecar reads the page of a pod as soon as it has found the pod.
+    pub(super) fn discover(&mut self, pod: usize) {
+        if !self.world.plain {
+            (0..self.setup.replicas).for_each(|replica| self.read_page(replica, pod));
         }
+    }
+
+    fn read_page(&mut self, replica: usize, pod: usize) {
+        if !self.members.contains(&pod) {
+            return;
+        }
+        let address = address_of(pod);
+        if let Some(refusing) = self.pods[pod].port_news(replica) {
+            self.gateways.tell(replica, Event::Refusing { address, refusing }, &mut self.agenda);
+        }
+        if let Some(pages) = self.pods[pod].pages(self.agenda.now()) {
+            self.gateways.tell(replica, Input::ScrapedRanks { address, pages }, &mut self.agenda);
+            self.subscribe(replica, pod);
+        }
+    }
+
+    pub(super) fn scrape(&mut self, replica: usize, pod: usize) {
+        self.read_page(replica, pod);
 
         // A trace may have hours of silence, in which all scrapes would give the same values.
         let next_send = self.sends.peek().filter(|_| self.ended == self.calls.len());
@@ -155,6 +167,7 @@ impl Run<'_> {
                 self.members.extend((kind == ChangeKind::Join).then_some(pod));
                 self.members.sort_unstable();
                 self.gateways.set_pool(&self.members, &mut self.agenda);
+                self.discover(pod);
             }
             ChangeKind::Break(fault) => self.set_fault(pod, Some(fault)),
             ChangeKind::Mend => self.set_fault(pod, None),
