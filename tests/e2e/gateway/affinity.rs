@@ -1,30 +1,22 @@
 //! Conversations return to the pod that has their cache, and load is shared all the same.
 
-use std::net::SocketAddr;
-
 use futures::future::join_all;
 use serde_json::{Value, json};
-use usher_harness::{Gateway, MockPod, chat, client::Stream, mock::POD_HEADER};
+use usher_harness::{Gateway, MockPod, chat, client::Stream};
 
 use crate::{prose, tally};
 
-fn pod_of(stream: &Stream) -> SocketAddr {
-    stream.headers[POD_HEADER].to_str().unwrap().parse().unwrap()
-}
-
 /// Starts the chats together, so that they spread over the pool, and then continues each alone.
-///
-/// No reply is left to finish. A mock's would take no time, and teach the picker that a cache saves nothing.
 async fn each_next_turn_returns(gateway: &Gateway, chats: Vec<Value>) {
     let streams = join_all(chats.iter().map(|body| gateway.stream(body))).await;
-    let homes: Vec<_> = streams.iter().map(pod_of).collect();
+    let homes: Vec<_> = streams.iter().map(Stream::pod).collect();
     assert!(tally(homes.clone()).len() > 1, "on one pod they would prove nothing");
     drop(streams);
     for (mut body, home) in chats.into_iter().zip(homes) {
         gateway.settled().await;
         let more = [json!({"role": "assistant", "content": "Hello"}), json!({"role": "user", "content": "Go on."})];
         body["messages"].as_array_mut().unwrap().extend(more);
-        assert_eq!(pod_of(&gateway.stream(&body).await), home, "{}", gateway.picks().await[0]);
+        assert_eq!(gateway.stream(&body).await.pod(), home, "{}", gateway.picks().await[0]);
     }
 }
 

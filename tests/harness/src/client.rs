@@ -80,6 +80,18 @@ pub async fn open(address: SocketAddr, mut request: Request<Body>) -> Result<Str
     Ok(Stream { status: head.status.as_u16(), headers: head.headers, body, read: Vec::new(), _connection: connection })
 }
 
+/// A streamed request that its mock pod keeps open after the first chunk.
+///
+/// Test affinity with this. A mock's whole reply takes no time, which teaches the picker that a cache saves nothing.
+pub async fn stream(address: SocketAddr, body: &Value) -> Stream {
+    let mut body = body.clone();
+    body["stream"] = true.into();
+    let mut stream = open(address, post(&body, &[(crate::mock::SCRIPT_HEADER, "stream")])).await.unwrap();
+    assert_eq!(stream.status, 200);
+    stream.chunk().await.unwrap();
+    stream
+}
+
 /// A reply whose body is still coming.
 pub struct Stream {
     pub status: u16,
@@ -90,6 +102,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// The mock pod that is answering.
+    pub fn pod(&self) -> SocketAddr {
+        self.headers[crate::mock::POD_HEADER].to_str().unwrap().parse().unwrap()
+    }
+
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let frame = timeout(*PATIENCE, self.body.frame()).await?.transpose()?;
         Ok(frame.and_then(|frame| frame.into_data().ok()).inspect(|chunk| self.read.extend_from_slice(chunk)))

@@ -175,15 +175,8 @@ impl Gateway {
         self.send(client::post(body, &[])).await
     }
 
-    /// A streamed request that its mock pod keeps open after the first chunk.
     pub async fn stream(&self, body: &Value) -> Stream {
-        let mut body = body.clone();
-        body["stream"] = true.into();
-        let request = client::post(&body, &[(crate::mock::SCRIPT_HEADER, "stream")]);
-        let mut stream = client::open(self.listen, request).await.unwrap();
-        assert_eq!(stream.status, 200);
-        stream.chunk().await.unwrap();
-        stream
+        client::stream(self.listen, body).await
     }
 
     pub async fn endpoints(&self) -> Vec<Value> {
