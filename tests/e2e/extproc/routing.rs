@@ -26,12 +26,12 @@ fn conversation(number: usize, turns: usize) -> Value {
 async fn conversations_return_to_their_pods(stack: &Stack) {
     let mut homes = Vec::new();
     for number in 0..12 {
-        homes.push(client::stream(stack.proxy.listen, &conversation(number, 2)).await.pod());
+        homes.push(client::stream(stack.proxy.listen, client::CHAT, &conversation(number, 2)).await.pod());
         stack.picker.settled().await;
     }
     assert!(BTreeSet::from_iter(&homes).len() > 1, "{homes:?}");
     for (number, home) in homes.into_iter().enumerate().rev() {
-        assert_eq!(client::stream(stack.proxy.listen, &conversation(number, 4)).await.pod(), home);
+        assert_eq!(client::stream(stack.proxy.listen, client::CHAT, &conversation(number, 4)).await.pod(), home);
         stack.picker.settled().await;
     }
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 use usher_harness::{
     Gateway, MockPod, chat,
-    client::{self, CHAT, full, post_to},
+    client::{self, CHAT, full},
     get,
     mock::CLOSE_FRAME,
     until,
@@ -47,7 +47,7 @@ async fn converse(gateway: &Gateway, line: &str) -> Vec<usize> {
         let message = |n| json!({"role": (["user", "assistant"][n % 2]), "content": prose(user * 100 + n, 8000)});
         let body =
             json!({"model": "mock", "system": system, "messages": Value::from_iter((0..=2 * turn).map(message))});
-        pods[user].push(gateway.send(post_to("/v1/messages", &body, &[])).await.pod());
+        pods[user].push(client::stream(gateway.listen, "/v1/messages", &body).await.pod());
         gateway.settled().await;
     }
     pods.into_iter().map(|pods| tally(pods).len()).collect()

@@ -83,10 +83,10 @@ pub async fn open(address: SocketAddr, mut request: Request<Body>) -> Result<Str
 /// A streamed request that its mock pod keeps open after the first chunk.
 ///
 /// Test affinity with this. A mock's whole reply takes no time, which teaches the picker that a cache saves nothing.
-pub async fn stream(address: SocketAddr, body: &Value) -> Stream {
+pub async fn stream(address: SocketAddr, path: &str, body: &Value) -> Stream {
     let mut body = body.clone();
     body["stream"] = true.into();
-    let mut stream = open(address, post(&body, &[(crate::mock::SCRIPT_HEADER, "stream")])).await.unwrap();
+    let mut stream = open(address, post_to(path, &body, &[(crate::mock::SCRIPT_HEADER, "stream")])).await.unwrap();
     assert_eq!(stream.status, 200);
     stream.chunk().await.unwrap();
     stream

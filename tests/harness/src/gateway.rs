@@ -176,7 +176,7 @@ impl Gateway {
     }
 
     pub async fn stream(&self, body: &Value) -> Stream {
-        client::stream(self.listen, body).await
+        client::stream(self.listen, client::CHAT, body).await
     }
 
     pub async fn endpoints(&self) -> Vec<Value> {
