@@ -1,21 +1,28 @@
 //! The routers that are compared.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use usher_harness::{
     Gateway, Process,
     extproc::{Host, Picker},
     go_picker::GoPicker,
     peers::Peer,
+    usher_path,
 };
 
 pub const DIRECT: &str = "no router";
 pub const ENVOY: &str = "envoy";
 pub const USHER: &str = "usher";
+pub const BASELINE: &str = "usher-baseline";
 pub const EXT_PROC: &str = "usher-ext_proc";
 pub const PEERS: [&str; 2] = ["sglang-router", "smg"];
 pub const GO_PICKER: &str = "go-picker";
-pub const ALL: [&str; 7] = [DIRECT, ENVOY, USHER, EXT_PROC, GO_PICKER, PEERS[0], PEERS[1]];
+pub const ALL: [&str; 8] = [DIRECT, ENVOY, USHER, BASELINE, EXT_PROC, GO_PICKER, PEERS[0], PEERS[1]];
+
+/// An earlier build of `usher`, to compare with.
+pub fn baseline() -> Option<PathBuf> {
+    std::env::var_os("USHER_BASELINE_BIN").map(PathBuf::from)
+}
 
 pub struct Contender {
     pub name: &'static str,
@@ -33,8 +40,9 @@ impl Contender {
         let (address, processes, dir) = match name {
             DIRECT => (pods[0], Vec::new(), None),
             ENVOY => peer(Peer::EnvoyLeastRequest).await,
-            USHER => {
-                let gateway = Gateway::builder().endpoints(pods.to_vec()).real_timeout().start().await;
+            USHER | BASELINE => {
+                let binary = baseline().filter(|_| name == BASELINE).unwrap_or_else(usher_path);
+                let gateway = Gateway::builder().binary(binary).endpoints(pods.to_vec()).real_timeout().start().await;
                 (gateway.listen, vec![gateway.envoy, gateway.sidecar], Some(gateway.dir))
             }
             EXT_PROC => {

@@ -1,7 +1,7 @@
 //! What each router costs: CPU, latency and memory, in interleaved rounds on one machine.
 //!
 //! Arguments: `rounds=N`, `seconds=N` for each measurement, `routers=A,B`, and `only=cpu,stream,latency,mixed`.
-//! The Go picker takes part if `$GO_PICKER_BIN` names it.
+//! The Go picker takes part if `$GO_PICKER_BIN` names it, and an earlier `usher` if `$USHER_BASELINE_BIN` does.
 
 mod backend;
 mod contender;
@@ -14,7 +14,7 @@ use futures::future::join_all;
 use usher_harness::{go_picker::GoPicker, isolation, peers::Peer};
 
 use self::{
-    contender::{Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, PEERS, USHER},
+    contender::{BASELINE, Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, PEERS, USHER},
     load::Load,
     report::{Figures, quantile, target},
 };
@@ -46,6 +46,7 @@ async fn main() {
     let mut names: Vec<_> =
         contender::ALL.into_iter().filter(|&name| name == DIRECT || is_chosen("routers", name)).collect();
     names.retain(|&name| name != GO_PICKER || GoPicker::path().is_some());
+    names.retain(|&name| name != BASELINE || contender::baseline().is_some());
     if names.contains(&GO_PICKER) && !isolation::is_isolated() {
         Peer::ALL
             .into_iter()
@@ -186,6 +187,8 @@ fn print_targets(figures: &Figures) {
             let name = format!("{measure}: {ours} against the Go picker");
             target(&name, figures.get(&measure, ours), &[figures.get(&measure, GO_PICKER)], 0.2);
         }
+        let name = format!("{measure}, against the baseline");
+        target(&name, figures.get(&measure, USHER), &[figures.get(&measure, BASELINE)], 1.05);
     }
     let name = format!("{BESIDE_LARGE}, against without them");
     target(&name, figures.get(BESIDE_LARGE, USHER), &[figures.get(ALONE, USHER)], 3.0);

@@ -14,7 +14,9 @@ use tempfile::TempDir;
 use crate::{
     MockPod, Process,
     client::{self, Body, Reply, Stream, full, get},
-    free_address, tool, until, usher,
+    free_address,
+    process::usher_at,
+    tool, until, usher_path,
 };
 
 /// In [`Gateway::dir`].
@@ -26,6 +28,7 @@ pub struct Builder {
     serve: Vec<OsString>,
     env: Vec<(OsString, OsString)>,
     config: Option<String>,
+    binary: Option<PathBuf>,
     module: Option<PathBuf>,
     workers: Option<u32>,
     real_timeout: bool,
@@ -62,6 +65,11 @@ impl Builder {
         Self { config: Some(yaml.to_string()), ..self }
     }
 
+    /// Another build of `usher` than the one under test.
+    pub fn binary(self, path: PathBuf) -> Self {
+        Self { binary: Some(path), ..self }
+    }
+
     pub fn module(self, path: PathBuf) -> Self {
         Self { module: Some(path), ..self }
     }
@@ -87,7 +95,8 @@ impl Builder {
     pub async fn launch(self) -> Gateway {
         let dir = TempDir::with_prefix("usher-").unwrap();
         let [listen, admin, health, metrics, debug] = [(); 5].map(|()| free_address());
-        let mut init = usher();
+        let binary = self.binary.unwrap_or_else(usher_path);
+        let mut init = usher_at(&binary);
         init.env("ENVOY_BIN", tool("envoy")).arg("init").arg("--dir").arg(dir.path()).args(&self.init);
         init.args([
             format!("--listen={listen}"),
@@ -101,7 +110,7 @@ impl Builder {
             std::fs::copy(module, dir.path().join("usher.wasm")).unwrap();
         }
 
-        let mut serve = usher();
+        let mut serve = usher_at(&binary);
         serve.arg("serve").arg("--dir").arg(dir.path()).args(&self.serve).envs(self.env);
         if let Some(yaml) = self.config {
             std::fs::write(dir.path().join(CONFIG_FILE), yaml).unwrap();

@@ -21,6 +21,6 @@ pub mod wait;
 pub use client::{Reply, Stream, chat, get};
 pub use gateway::Gateway;
 pub use mock::MockPod;
-pub use process::{Process, free_address, root, tool, usher};
+pub use process::{Process, free_address, root, tool, usher, usher_path};
 pub use sim::SimServer;
 pub use wait::{eventually, until};

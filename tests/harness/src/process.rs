@@ -37,7 +37,12 @@ pub fn usher_path() -> PathBuf {
 
 /// A command for `usher`, cut off from the developer's own cluster and settings.
 pub fn usher() -> Command {
-    let mut command = Command::new(usher_path());
+    usher_at(&usher_path())
+}
+
+/// The same for another build of it.
+pub fn usher_at(binary: &Path) -> Command {
+    let mut command = Command::new(binary);
     command.env_clear().env("KUBECONFIG", "/dev/null").envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command
 }
