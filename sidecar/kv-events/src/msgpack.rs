@@ -59,9 +59,27 @@ impl<'a> Reader<'a> {
         // A count in place of recursion, so that no nesting can exhaust the stack.
         let mut left = items(head);
         while left > 0 {
-            left = left.checked_add(items(self.head()?))? - 1;
+            left = if self.skip_token_id() { left } else { left.checked_add(items(self.head()?))? } - 1;
         }
         Some(head)
+    }
+
+    /// Skips the next value if it is a number of up to 32 bits. Their sizes follow no pattern, so a table does better than a
+    /// branch for each.
+    #[inline]
+    fn skip_token_id(&mut self) -> bool {
+        const SIZES: [u8; 256] = {
+            let mut sizes = [0; 256];
+            let mut marker = 0;
+            while marker < 0x80 {
+                sizes[marker] = 1;
+                marker += 1;
+            }
+            (sizes[0xcc], sizes[0xcd], sizes[0xce]) = (2, 3, 5);
+            sizes
+        };
+        let size = self.0.first().map_or(0, |&marker| SIZES[usize::from(marker)]);
+        size > 0 && self.bytes(size.into()).is_some()
     }
 
     fn opaque(&mut self, marker: Marker) -> Option<&'a [u8]> {

@@ -65,12 +65,12 @@ impl Blocks {
         match value.get("type") {
             // A text part is the same to the server as the bare string, and clients switch between the two.
             Some(kind)
-                if TEXT_PARTS.iter().any(|name| kind.is(name))
+                if kind.is_any(&TEXT_PARTS)
                     && let Some(text) = value.get("text") =>
             {
                 self.value(text);
             }
-            Some(kind) if MEDIA_PARTS.iter().chain(&MEDIA_KEYS).any(|name| kind.is(name)) => self.media(value),
+            Some(kind) if kind.is_any(&MEDIA_PARTS) || kind.is_any(&MEDIA_KEYS) => self.media(value),
             None if is_untyped_media(value) => self.media(value),
             _ => self.members_or_value(value),
         }
@@ -139,7 +139,7 @@ fn is_untyped_media(value: Value<'_>) -> bool {
         }
         Kind::Object => {
             let is_media = |(key, value): (Value<'_>, Value<'_>)| {
-                MEDIA_KEYS.iter().any(|name| key.is(name)) && value.source() != b"null" && value.get("type").is_none()
+                key.is_any(&MEDIA_KEYS) && value.source() != b"null" && value.get("type").is_none()
             };
             value.members().any(is_media)
         }

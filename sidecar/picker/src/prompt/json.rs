@@ -95,9 +95,16 @@ impl<'a> Value<'a> {
     }
 
     /// Whether the value is the short string `text`, however it was escaped.
+    #[inline]
     pub fn is(self, text: &str) -> bool {
         let same = |&(hash, bytes): &Piece| bytes as usize == text.len() && hash == xxh3_64(text.as_bytes());
         self.kind() == Kind::String && matches!(self.pieces(), [piece] if same(piece))
+    }
+
+    /// The same for any of several. The length of the value rules most of them out.
+    pub fn is_any(self, texts: &[&str]) -> bool {
+        let [(_, bytes)] = *self.pieces() else { return false };
+        texts.iter().any(|text| text.len() == bytes as usize && self.is(text))
     }
 
     pub fn children(self) -> impl Iterator<Item = Self> {
