@@ -194,6 +194,10 @@ impl Request {
         Some(id)
     }
 
+    pub fn calls_tool(&self) -> bool {
+        self.response.calls_tool()
+    }
+
     pub fn response_trailers(&mut self) {
         self.response.complete();
     }

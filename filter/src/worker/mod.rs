@@ -176,6 +176,7 @@ impl Worker {
         }
         request.prefill.iter().for_each(|call| _ = self.prefills.remove(&call.token));
         if phase != Phase::Receiving {
+            self.link.findings.extend(request.calls_tool().then_some((request.report.id, Finding::CalledTool)));
             self.outbox.finished.push(request.finish(host));
             self.clock.report_soon(host);
         }

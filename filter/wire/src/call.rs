@@ -66,6 +66,8 @@ impl Head {
         "x-gateway-model-name-rewrite",
         "x-data-parallel-rank",
         "x-session-id",
+        "x-claude-code-session-id",
+        "session-id",
     ];
 
     /// Takes a request's method, path and id from `header`, and the headers that are `wanted`.

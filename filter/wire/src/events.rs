@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::errors;
+use crate::{errors, tail::names_tool_call};
 
 /// So much of a line is kept. An error with a longer message gets the status 500.
 const LINE_BYTES: usize = 4096;
@@ -18,6 +18,7 @@ pub struct Events {
     last_data: Vec<u8>,
     dialect: Dialect,
     has_output: bool,
+    has_tool_call: bool,
     /// The events from the first that carried output.
     outputs: u32,
     ending: Option<Ending>,
@@ -54,6 +55,10 @@ impl Events {
 
     pub fn outputs(&self) -> u32 {
         self.outputs
+    }
+
+    pub fn calls_tool(&self) -> bool {
+        self.has_tool_call || names_tool_call(&self.last_data)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -147,6 +152,9 @@ impl Events {
                 self.ending.get_or_insert(Ending::Whole);
             }
             b"response.created" | b"message_start" => self.dialect = Dialect::Typed,
+            b"response.function_call_arguments.done" | b"response.custom_tool_call_input.done" => {
+                self.has_tool_call = true
+            }
             b"ping" | b"keepalive" | b"content_block_start" => {}
             _ => self.has_output |= !name.starts_with(b"response.") || name.ends_with(b".delta"),
         }

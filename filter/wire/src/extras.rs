@@ -46,6 +46,8 @@ pub enum Finding {
     Prefilled(End),
     /// Its body has gone on unread, so there is no ask to bring its head.
     Unread(Head),
+    /// Its response ends in the call of a tool.
+    CalledTool,
 }
 
 impl Steps {

@@ -87,6 +87,12 @@ impl ResponseTracker {
         matches!(&self.body, Body::Events(events) if events.has_failed())
     }
 
+    /// Whether the response ends in the call of a tool, as far as its events and its last bytes show.
+    pub fn calls_tool(&self) -> bool {
+        matches!(&self.body, Body::Events(events) if events.calls_tool())
+            || self.tail.as_ref().is_some_and(Tail::calls_tool)
+    }
+
     /// The server has ended the response.
     pub fn complete(&mut self) {
         self.end.complete = true;

@@ -41,6 +41,10 @@ impl Tail {
         objects.next().map(Usage::from).unwrap_or_default()
     }
 
+    pub(crate) fn calls_tool(&self) -> bool {
+        names_tool_call(&self.0)
+    }
+
     /// Whether the response ends with the frame that closes a WebSocket.
     pub(crate) fn closes_websocket(&self) -> bool {
         const CLOSE: u8 = 0x88;
@@ -54,6 +58,14 @@ impl Tail {
     pub fn mentions_model(&self) -> bool {
         errors::is_model_not_found(&self.0)
     }
+}
+
+/// Whether some JSON gives the call of a tool as its reason to stop, or as the type of an item.
+pub(crate) fn names_tool_call(json: &[u8]) -> bool {
+    const VALUES: [&[u8]; 3] = [br#""tool_calls""#, br#""tool_use""#, br#""function_call""#];
+    // The same words are also keys, which a response may have with no call.
+    let mut values = memchr::memchr_iter(b':', json).map(|colon| json[colon + 1..].trim_ascii_start());
+    values.any(|value| VALUES.iter().any(|name| value.starts_with(name)))
 }
 
 #[derive(Deserialize)]

@@ -159,3 +159,25 @@ fn a_websocket_is_whole_if_it_ends_with_a_close_frame() {
     let is_whole = |last: &[u8]| tracked(101, &[b"\x81\x02hi", last]).end(Duration::ZERO, || 0x40).complete;
     assert!(is_whole(b"\x81\x01a\x88\x02\x03\xe8") && is_whole(b"\x88\x00") && !is_whole(b"\x81\x01a"));
 }
+
+#[test]
+fn a_tool_call_is_seen_on_each_api() {
+    let calls_tool = |events: &[&str], read_usage: bool| {
+        let (mut tracker, body) = (ResponseTracker::new(read_usage), events.join("\n\n") + "\n\n");
+        tracker.begin(200);
+        body.as_bytes().chunks(7).for_each(|chunk| _ = tracker.chunk(chunk.len(), |range| &chunk[range]));
+        tracker.calls_tool()
+    };
+    let (finish, usage) = (FINISH.replace("stop", "tool_calls"), r#"data: {"choices":[],"usage":{}}"#);
+    assert!(calls_tool(&[TOKEN, &finish, DONE], false));
+    assert!(calls_tool(&[TOKEN, &finish, usage, DONE], true));
+    assert!(calls_tool(
+        &[MESSAGE_START, "event: message_delta\ndata: {\"delta\":{\"stop_reason\": \"tool_use\"}}"],
+        true
+    ));
+    assert!(calls_tool(&[CREATED, "event: response.function_call_arguments.done\ndata: {}"], true));
+    assert!(calls_tool(&[r#"{"output":[{"type":"function_call"}]}"#], true));
+
+    assert!(!calls_tool(&[TOKEN, FINISH, DONE], true));
+    assert!(!calls_tool(&[r#"{"message":{"content":"a:\"tool_use\"","tool_calls":[],"function_call":null}}"#], true));
+}

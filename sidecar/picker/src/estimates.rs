@@ -4,6 +4,7 @@ use std::ops::{AddAssign, Mul, Sub};
 
 use crate::{
     clock::Moment,
+    habits::Habits,
     speed::SpeedFit,
     stats::{Mean, Ratio},
     transfer::TransferCost,
@@ -30,6 +31,7 @@ pub(crate) struct PoolEstimates {
     /// What it takes to restore a prefix from the CPU, and from disk, as a share of computing it.
     pub restore_prices: [Mean<16>; 2],
     pub transfer: TransferCost,
+    pub habits: Habits,
     pub prompt_limit: PromptLimit,
     /// Of all requests so far.
     pub outcomes: Outcomes,
@@ -54,6 +56,7 @@ impl Default for PoolEstimates {
             response_reuse: Ratio::default(),
             restore_prices: [0.25, 0.75].map(Mean::assuming),
             transfer: TransferCost::default(),
+            habits: Habits::default(),
             prompt_limit: PromptLimit::default(),
             outcomes: Outcomes::default(),
             rounds: 0.0,

@@ -16,6 +16,7 @@ const MIN_QUEUED_SHARE: f64 = 0.1;
 const LASTS: f64 = 2.0;
 /// That patience is remembered for so many times itself.
 const REMEMBERED: f64 = 30.0;
+const BEARABLE_SHARE: f64 = 0.25;
 
 #[derive(Debug)]
 pub(crate) struct Impatience {
@@ -49,9 +50,10 @@ impl Impatience {
         }
     }
 
-    /// How long clients wait, if one has given up lately.
-    pub fn patience(&self, now: Moment) -> Option<Millis> {
-        self.patience.filter(|&(_, until)| now < until).map(|(patience, _)| patience)
+    /// How long a request may be put back for the sake of others. There is a limit only if a client has given up lately.
+    pub fn bearable(&self, now: Moment) -> Millis {
+        let patience = self.patience.filter(|&(_, until)| now < until);
+        patience.map_or(Millis(f64::INFINITY), |(patience, _)| patience * BEARABLE_SHARE)
     }
 
     pub fn wants_newest_first(&self, now: Moment) -> bool {

@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    Ending, Outcome, Prompt, Usage,
+    Ending, Lineage, Outcome, Prompt, Usage,
     clock::Moment,
     disaggregation::Part,
     endpoint::{Admission, EndpointId, EndpointState, Failure, FirstToken, Placement, Stage, Timing},
     estimates::PoolEstimates,
-    pool::Pool,
+    pool::{Pool, Turn},
     queue::FlowId,
     size::Size,
     units::Millis,
@@ -43,6 +43,7 @@ pub(crate) struct InFlight {
     pub rank: Option<u16>,
     /// See [`RequestDetails::session`](crate::RequestDetails::session).
     pub session: Option<u64>,
+    pub lineage: Lineage,
     pub source: Source,
     pub prompt: Arc<Prompt>,
     pub size: Size,
@@ -59,6 +60,7 @@ pub(crate) struct InFlight {
     placement: Option<Placement>,
     /// Where a prefill was placed. It may be judged after it was released.
     prefiller: Option<EndpointId>,
+    turn: Option<Turn>,
 }
 
 impl InFlight {
@@ -68,6 +70,7 @@ impl InFlight {
             address,
             rank: None,
             session: None,
+            lineage: Lineage::default(),
             source,
             prompt,
             size,
@@ -79,6 +82,7 @@ impl InFlight {
             first_token: None,
             placement: None,
             prefiller: None,
+            turn: None,
         }
     }
 
@@ -120,13 +124,21 @@ impl InFlight {
         self.placement =
             pool.with_estimates(position).map(|(endpoint, estimates)| endpoint.admit(admission, estimates, now));
         self.prefiller = self.placement.as_ref().filter(|_| self.part == Part::Prefill).map(Placement::endpoint);
+        if self.part == Part::Whole {
+            self.turn = pool.begin_turn(position, &self.prompt, found.overlap.cached, self.lineage, now);
+        }
     }
 
     /// Takes the request off its endpoint. Its prompt stays in the index only if it was `computed`.
     pub fn release(&mut self, pool: &mut Pool, computed: bool, now: Moment) {
+        self.turn.take().into_iter().for_each(|turn| pool.end_turn(turn, computed, now));
         if let (Some((endpoint, estimates)), Some(placement)) = (self.endpoint(pool), self.placement.take()) {
             endpoint.release(placement, computed, estimates, now);
         }
+    }
+
+    pub fn note_tool_call(&self, pool: &mut Pool) {
+        self.turn.into_iter().for_each(|turn| pool.note_tool_call(turn));
     }
 
     pub fn expected_time_to_first_token(&self) -> Millis {

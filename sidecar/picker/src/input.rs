@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Adopted, Disaggregation, Event, Generation, Metrics, Outcome, Prompt, Request, RequestId, Role, kv::News};
 
 /// The last parts of the paths on which a `POST` runs no prompt.
@@ -57,6 +59,7 @@ pub enum Input {
         address: SocketAddr,
         load: Adopted,
         rank: Option<u16>,
+        lineage: Lineage,
     },
     /// [`Event::End`]. A 4xx counts against an endpoint only if it comes with its `status`.
     End {
@@ -68,6 +71,10 @@ pub enum Input {
     Retried {
         id: RequestId,
         address: SocketAddr,
+    },
+    /// The request's response ends in a call of a tool. Send this before its end.
+    CalledTool {
+        id: RequestId,
     },
     /// The models that exist even while no endpoint lists them.
     NamedModels(Vec<Arc<str>>),
@@ -104,7 +111,17 @@ pub struct RequestDetails {
     pub rank: Option<u16>,
     /// A hash of the client's own session id, which leaves no place for a tag.
     pub session: Option<u64>,
+    /// A hash of any name that the client has given to its conversation.
+    pub conversation: Option<u64>,
     pub generation: Generation,
+}
+
+/// Whose conversation a request belongs to, beyond what its prompt shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lineage {
+    /// See [`RequestDetails::conversation`].
+    pub session: Option<u64>,
+    pub priority: i32,
 }
 
 /// The model that takes a request if its own has no sound endpoint, or once it has waited `after` so long.

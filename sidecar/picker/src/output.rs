@@ -36,6 +36,10 @@ pub enum Output {
         id: RequestId,
         prefiller: Prefiller,
     },
+    /// The request has begun to wait for a cache with room for its conversation.
+    Deferred {
+        id: RequestId,
+    },
     /// The request is for its fallback from now on. This comes before its verdict.
     FellBack {
         id: RequestId,

@@ -50,6 +50,7 @@ pub(crate) struct Waiter {
     /// The endpoint that the waiter was last found to be waiting for.
     pub target: EndpointId,
     pub tokens: u64,
+    pub was_deferred: bool,
 }
 
 impl Waiter {
@@ -158,6 +159,11 @@ impl Queue {
             heads.extend(flows[flow].next().map(|&key| (priority, Reverse((served, key)), flow)));
         }
         front
+    }
+
+    /// Returns whether that is news.
+    pub fn note_deferred(&mut self, id: RequestId) -> bool {
+        self.waiters.get_mut(&id).is_some_and(|waiter| !std::mem::replace(&mut waiter.was_deferred, true))
     }
 
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {

@@ -6,7 +6,14 @@ use crate::{
     Candidate, Policy,
     endpoint::Match,
     in_flight::Kind,
-    policy::{Prospect, ScoringContext, baselines::Baseline, delay::Delay, mix, pairing::Offer, room::Obstacle},
+    policy::{
+        Prospect, ScoringContext,
+        baselines::Baseline,
+        delay::{Assessment, Delay},
+        mix,
+        pairing::Offer,
+        room::Obstacle,
+    },
 };
 
 /// Endpoints are ranked by tier first, and by cost only within a tier.
@@ -22,6 +29,7 @@ enum Tier {
 struct Score {
     prospect: Prospect,
     obstacle: Obstacle,
+    defers: bool,
     tier: Tier,
     cost: f64,
     /// A random number, which breaks ties.
@@ -35,6 +43,7 @@ impl Score {
 }
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a look at the pool must not allocate")]
 enum Rule {
     Delay(Delay),
     Baseline(Baseline),
@@ -43,12 +52,12 @@ enum Rule {
 impl Rule {
     #[inline]
     fn score(&self, context: &ScoringContext, prospect: &Prospect) -> Score {
-        let (cost, obstacle) = match self {
+        let (cost, obstacle, defers) = match self {
             Self::Delay(delay) => {
-                let (costs, obstacle) = delay.assess(context, prospect);
-                (costs.into_iter().map(|(_, cost)| cost.0).sum(), obstacle)
+                let Assessment { costs, obstacle, defers } = delay.assess(context, prospect);
+                (costs.into_iter().map(|(_, cost)| cost.0).sum(), obstacle, defers)
             }
-            Self::Baseline(baseline) => (baseline.costs(context, prospect).iter().sum(), Obstacle::None),
+            Self::Baseline(baseline) => (baseline.costs(context, prospect).iter().sum(), Obstacle::None, false),
         };
         let endpoint = context.endpoint(prospect);
         let obstacle = if context.kind == Kind::Inference { obstacle } else { Obstacle::None };
@@ -62,12 +71,14 @@ impl Rule {
         } else {
             Tier::Usual
         };
-        Score { prospect: *prospect, obstacle, tier, cost, lot: mix(context.salt, endpoint.key()) }
+        Score { prospect: *prospect, obstacle, defers, tier, cost, lot: mix(context.salt, endpoint.key()) }
     }
 
     fn terms(&self, context: &ScoringContext, prospect: &Prospect) -> Vec<(&'static str, f64)> {
         match self {
-            Self::Delay(delay) => delay.assess(context, prospect).0.map(|(term, cost)| (term.name(), cost.0)).into(),
+            Self::Delay(delay) => {
+                delay.assess(context, prospect).costs.map(|(term, cost)| (term.name(), cost.0)).into()
+            }
             Self::Baseline(baseline) => {
                 baseline.terms().iter().map(|term| term.name()).zip(baseline.costs(context, prospect)).collect()
             }
@@ -82,12 +93,14 @@ pub(crate) enum Choice {
     Asleep,
     Go(Prospect),
     Wait(Prospect),
+    /// No endpoint has room for the request's conversation. This is the best of them.
+    Defer(Prospect),
 }
 
 impl Choice {
     pub fn prospect(self) -> Option<Prospect> {
         match self {
-            Self::Go(prospect) | Self::Wait(prospect) => Some(prospect),
+            Self::Go(prospect) | Self::Wait(prospect) | Self::Defer(prospect) => Some(prospect),
             Self::NoEndpoints | Self::Asleep => None,
         }
     }
@@ -133,6 +146,11 @@ impl Ranking {
             Some(best) if context.endpoint(&best.prospect).health().is_asleep() && context.kind != Kind::Auxiliary => {
                 Choice::Asleep
             }
+            Some(best)
+                if best.tier == Tier::Usual && self.scores.iter().all(|it| it.defers || it.tier > Tier::Usual) =>
+            {
+                Choice::Defer(best.prospect)
+            }
             Some(best) => match best.obstacle {
                 Obstacle::Saturated => Choice::Wait(best.prospect),
                 Obstacle::Busy if context.patient => Choice::Wait(best.prospect),
@@ -143,7 +161,7 @@ impl Ranking {
 
     pub fn offer<'a>(&self, context: &'a ScoringContext<'a>, prospect: Prospect) -> Offer<'a> {
         let costs = match &self.rule {
-            Some(Rule::Delay(delay)) => delay.assess(context, &prospect).0.into(),
+            Some(Rule::Delay(delay)) => delay.assess(context, &prospect).costs.into(),
             _ => Vec::new(),
         };
         Offer { context, prospect, costs }

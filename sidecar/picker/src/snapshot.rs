@@ -32,7 +32,7 @@ impl PoolSnapshot {
     pub(crate) fn new(pool: &Pool, now: Moment) -> Self {
         let member = |endpoint: &EndpointState| Member {
             view: endpoint.brief_view(pool.estimates(endpoint.family()), now),
-            details: endpoint.details(now),
+            details: endpoint.details(pool.estimates(endpoint.family()), now),
             metrics: endpoint.gauges().scrape(now).cloned(),
             models: endpoint.models().clone(),
         };

@@ -37,11 +37,26 @@ pub struct EndpointDetails {
     /// Those of its models that are not adapters.
     pub base_models: Vec<Arc<str>>,
     pub cache: CacheView,
+    pub engine: EngineView,
     pub role: Role,
     /// How long the prefills that it has been sent will still take.
     pub queued_prefill: Duration,
     /// Each data-parallel engine, in order, if there are several.
     pub ranks: Vec<(EndpointView, CacheView)>,
+}
+
+/// What has been learnt of an endpoint's engine, or of its first if it has several.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct EngineView {
+    /// As multiples of the speeds of an 8B model on an H100.
+    pub prefill_speed: Option<f64>,
+    pub decode_speed: Option<f64>,
+    /// What a first token takes whatever the prompt and the load.
+    pub delay: Duration,
+    pub kv_tokens: Option<u64>,
+    /// How many requests it runs at once, if it has shown a limit.
+    pub slots: Option<u32>,
 }
 
 /// How the contents of a cache are known.

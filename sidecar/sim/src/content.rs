@@ -18,6 +18,9 @@ pub struct Content {
     salt: u64,
     block_tokens: u32,
     tokens: u32,
+    /// Tells a client's conversations apart. Traffic that does not wait for responses has none.
+    conversation: Option<u64>,
+    gets_tool_call: bool,
 }
 
 impl Content {
@@ -30,12 +33,29 @@ impl Content {
             *chain = mix(*chain ^ u64::from(block_tokens.min(tokens - start)), id);
             Some(*chain)
         });
-        Self { hashes: hashes.collect(), salt: 0, block_tokens, tokens }
+        Self { hashes: hashes.collect(), salt: 0, block_tokens, tokens, conversation: None, gets_tool_call: false }
     }
 
     /// A prompt of the same shape, which shares prefixes only with others of the same salt.
     pub fn salted(&self, salt: u64) -> Self {
         Self { salt: mix(self.salt, salt), ..self.clone() }
+    }
+
+    pub(crate) fn in_conversation(self, conversation: u64) -> Self {
+        Self { conversation: Some(conversation), ..self }
+    }
+
+    /// Says whether the response to it ends in a call of a tool.
+    pub fn answered_by_tool_call(self, gets_tool_call: bool) -> Self {
+        Self { gets_tool_call, ..self }
+    }
+
+    pub(crate) fn conversation(&self) -> Option<u64> {
+        self.conversation
+    }
+
+    pub fn gets_tool_call(&self) -> bool {
+        self.gets_tool_call
     }
 
     pub fn tokens(&self) -> u32 {

@@ -9,14 +9,16 @@ mod generate;
 pub mod harm;
 mod replay;
 mod server;
+mod slo;
 mod summary;
 pub mod trace;
 mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Setup, replay, replay_on};
+pub use replay::{Delays, Setup, replay, replay_on};
 pub use server::{Fault, Page, Server};
+pub use slo::Slo;
 /// The name of [`Response`] in release 0.1.
 pub use summary::Response as Reply;
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Slo;
+
 /// The least prompt size of each class that time to first token is reported for.
 const SIZE_CLASSES: [u32; 4] = [0, 2_000, 8_000, 32_000];
 
@@ -47,13 +49,6 @@ impl Sample {
             Fate::Refused | Fate::TooLong => None,
         }
     }
-
-    fn meets_slo(&self) -> bool {
-        self.response().is_some_and(|response| {
-            ms(response.first_token) <= 1000.0 + 0.0625 * f64::from(self.prompt_tokens)
-                && ms(response.end - response.first_token) <= 500.0 + 50.0 * f64::from(self.output_tokens)
-        })
-    }
 }
 
 /// Latencies and the hit ratio are over the requests that were served, and are NaN if none was.
@@ -85,15 +80,17 @@ pub struct SizeClass {
 
 impl Summary {
     pub fn of(samples: &[Sample]) -> Self {
+        Self::against(samples, &Slo::default())
+    }
+
+    pub fn against(samples: &[Sample], slo: &Slo) -> Self {
         let served = || samples.iter().filter_map(|sample| Some((sample.prompt_tokens, sample.response()?)));
         let count = |fate| samples.iter().filter(|sample| sample.fate == fate).count();
         let class = |min_tokens, max_tokens: Option<u32>| {
             let sizes = min_tokens..=max_tokens.unwrap_or(u32::MAX);
             let members = served().filter(|(tokens, _)| sizes.contains(tokens));
             let mut ttft: Vec<_> = members.map(|(_, response)| ms(response.first_token)).collect();
-            ttft.sort_unstable_by(f64::total_cmp);
-            let p99 = ttft.get((ttft.len() * 99).div_ceil(100).saturating_sub(1));
-            let (ttft_mean_ms, ttft_p99_ms) = (mean(ttft.iter().copied()), p99.copied().unwrap_or(f64::NAN));
+            let (ttft_p99_ms, ttft_mean_ms) = (p99(&mut ttft), mean(ttft.iter().copied()));
             SizeClass { min_tokens, max_tokens, requests: ttft.len(), ttft_mean_ms, ttft_p99_ms }
         };
         let limits = SIZE_CLASSES.iter().skip(1).map(|next| Some(next - 1)).chain([None]);
@@ -108,17 +105,23 @@ impl Summary {
             e2e_mean_ms: mean(served().map(|(_, response)| ms(response.end))),
             hit_ratio: mean(served().map(|(_, response)| response.cached_tokens.into()))
                 / mean(served().map(|(tokens, _)| tokens.into())),
-            slo_ratio: mean(samples.iter().map(|sample| sample.meets_slo().into())),
+            slo_ratio: mean(samples.iter().map(|sample| slo.is_met_by(sample).into())),
             ttft_by_prompt_size: classes.filter(|class| class.requests > 0).collect(),
         }
     }
 }
 
-fn ms(duration: Duration) -> f64 {
+pub(crate) fn ms(duration: Duration) -> f64 {
     duration.as_nanos() as f64 / 1e6
 }
 
-fn mean(values: impl Iterator<Item = f64>) -> f64 {
+/// Leaves the values sorted.
+pub(crate) fn p99(values: &mut [f64]) -> f64 {
+    values.sort_unstable_by(f64::total_cmp);
+    values.get((values.len() * 99).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
+}
+
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> f64 {
     let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
 }

@@ -54,7 +54,11 @@ impl Workload {
 
     fn users(count: f64, turns: usize, rng: &mut Rng, mut conversation: impl FnMut(&mut Rng) -> Vec<Turn>) -> Self {
         let user = |_| {
-            let mut turns: Vec<_> = (0..turns).flat_map(|_| conversation(rng)).take(turns).collect();
+            let numbered = (0..turns as u64).flat_map(|number| {
+                let turns = conversation(rng).into_iter();
+                turns.map(move |turn| Turn { prompt: turn.prompt.in_conversation(number), ..turn })
+            });
+            let mut turns: Vec<_> = numbered.take(turns).collect();
             if let Some(first) = turns.first_mut() {
                 first.pause = RAMP.mul_f64(rng.f64());
             }

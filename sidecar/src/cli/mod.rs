@@ -1,5 +1,6 @@
 //! The command line, and a module for each command but `serve` and `init`.
 
+mod debug_url;
 mod demo;
 mod drain;
 mod gateway;

@@ -4,3 +4,4 @@ pub mod admin;
 pub mod recorder;
 pub mod recording;
 pub mod telemetry;
+mod trace_ids;

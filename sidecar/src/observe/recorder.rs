@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    hash::{BuildHasher as _, RandomState},
     io::Write as _,
     os::unix::fs::FileExt as _,
     path::Path,
@@ -16,30 +15,37 @@ use std::{
 };
 
 use anyhow::{Context as _, ensure};
-use foldhash::HashMap;
-use usher_picker::{Prompt, Usage};
-use usher_sim::trace::{MOONCAKE_BLOCK_TOKENS as BLOCK_TOKENS, MooncakeRecord};
+use serde::Serialize;
+use usher_picker::{Prompt, Request, Usage};
+use usher_sim::trace::MooncakeRecord;
 
+use super::trace_ids::Namer;
 use crate::base::fault::Fault;
 
 /// What may wait for a slow disk, in requests and in blocks of their prompts (16 MiB).
 const MAX_QUEUED_REQUESTS: usize = 4096;
 const MAX_QUEUED_BLOCKS: usize = 1 << 20;
-/// Each of two generations remembers the boundaries in 50 million tokens.
-const BOUNDARIES_KEPT: usize = 100_000;
 /// More than the ids of the longest prompt take.
-const MAX_LINE_BYTES: u64 = 1 << 20;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 /// For a response that has no token counts.
 const BYTES_PER_TOKEN: u32 = 4;
-/// Many readers of JSON keep a number in a double.
-const ID_BITS: u32 = 53;
 
 #[derive(Debug)]
 struct Entry {
     at: Duration,
-    prompt: Prompt,
+    model: Option<Arc<str>>,
+    prompt: Arc<Prompt>,
     usage: Usage,
     chunks: u32,
+}
+
+/// Other tools read it as Mooncake's. The simulator prefers the finer `text_blocks`.
+#[derive(Serialize)]
+struct Line {
+    #[serde(flatten)]
+    record: MooncakeRecord<u64>,
+    model: Option<Arc<str>>,
+    text_blocks: Vec<(u32, u32)>,
 }
 
 #[derive(Debug, Default)]
@@ -75,11 +81,11 @@ impl Recorder {
 
     /// Notes a request that has ended, unless it has no prompt. It never blocks: if the disk is behind, the request is
     /// left out and the log says so. `chunks` stands in for the response's length if `usage` does not give it.
-    pub fn record(&self, arrived: Instant, prompt: &Prompt, usage: Usage, chunks: u32) {
+    pub fn record(&self, arrived: Instant, Request { prompt, model, .. }: &Request, usage: Usage, chunks: u32) {
         let blocks = prompt.blocks().len();
         let Some((entries, _)) = self.writer.as_ref().filter(|_| blocks > 0) else { return };
         let at = self.resumed_at + arrived.saturating_duration_since(self.start);
-        let entry = || Entry { at, prompt: prompt.clone(), usage, chunks };
+        let entry = || Entry { at, model: model.clone(), prompt: prompt.clone(), usage, chunks };
         let queued = self.backlog.blocks.fetch_add(blocks, Ordering::Relaxed);
         if queued > MAX_QUEUED_BLOCKS || entries.try_send(entry()).is_err() {
             self.backlog.blocks.fetch_sub(blocks, Ordering::Relaxed);
@@ -113,7 +119,7 @@ fn end_of(file: &File) -> anyhow::Result<(u64, Duration)> {
 
 fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut written: u64, mut fault: Fault) {
     let mut namer = Namer::default();
-    for Entry { at, prompt, usage, chunks } in queue {
+    for Entry { at, model, prompt, usage, chunks } in queue {
         backlog.blocks.fetch_sub(prompt.blocks().len(), Ordering::Relaxed);
         let input_length = usage.prompt_tokens.unwrap_or(prompt.bytes() / BYTES_PER_TOKEN);
         // A server's count is not trusted to size anything: a token takes at least a byte, or comes from a template.
@@ -124,8 +130,9 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
             output_length: usage.output_tokens.unwrap_or(chunks),
             hash_ids: namer.name(&prompt, input_length),
         };
+        let line = Line { record, model, text_blocks: namer.text_blocks(&prompt) };
         let mut append = || {
-            let line = serde_json::to_string(&record)? + "\n";
+            let line = serde_json::to_string(&line)? + "\n";
             // Half a line, as a full disk leaves, would spoil the whole file.
             file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(written)))?;
             written += line.len() as u64;
@@ -136,50 +143,6 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
     }
 }
 
-/// Gives a prompt an id for each 512 tokens. Only its bytes and its total of tokens are known, so where the boundaries
-/// fall is a guess. The guess is remembered, so that prompts that share a prefix share its ids.
-#[derive(Default)]
-struct Namer {
-    /// SipHash under a random key that is written nowhere, so that nobody can test a guess at a prompt.
-    salt: RandomState,
-    /// For a block of a fingerprint that holds a boundary: how many ids the prompt has up to there.
-    recent: HashMap<u64, u32>,
-    older: HashMap<u64, u32>,
-}
-
-impl Namer {
-    fn name(&mut self, prompt: &Prompt, tokens: u32) -> Vec<u64> {
-        if self.recent.len() >= BOUNDARIES_KEPT {
-            self.older = std::mem::take(&mut self.recent);
-        }
-        let (blocks, whole) = (prompt.blocks(), tokens / BLOCK_TOKENS);
-        let known = |hash| self.recent.get(hash).or(self.older.get(hash)).copied();
-        let mut counts: Vec<_> = blocks.iter().map(|block| known(&block.hash)).collect();
-
-        // Past the last known boundary, the remaining tokens are spread evenly over the remaining bytes.
-        let last_known =
-            counts.iter().enumerate().rev().find_map(|(at, count)| Some((at + 1, blocks[at].end, (*count)?)));
-        let (first_new, known_bytes, known_count) = last_known.unwrap_or_default();
-        let new_tokens = u64::from(tokens.saturating_sub(known_count * BLOCK_TOKENS));
-        for (block, count) in blocks.iter().zip(&mut counts).skip(first_new) {
-            let so_far = new_tokens * u64::from(block.end - known_bytes) / u64::from(prompt.bytes() - known_bytes);
-            *count = Some(known_count + so_far as u32 / BLOCK_TOKENS);
-        }
-
-        let id = |hash: u64, place: usize| self.salt.hash_one((hash, place)) >> (u64::BITS - ID_BITS);
-        let mut ids = vec![];
-        for (block, count) in blocks.iter().zip(counts).filter_map(|(block, count)| Some((block, count?))) {
-            if count as usize > ids.len() {
-                self.recent.insert(block.hash, count);
-                ids.extend((ids.len()..count.min(whole) as usize).map(|place| id(block.hash, place)));
-            }
-        }
-        let last = blocks.last().map_or(0, |block| block.hash);
-        ids.extend((ids.len()..tokens.div_ceil(BLOCK_TOKENS) as usize).map(|place| id(last, place)));
-        ids
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use usher_sim::Trace;
@@ -187,8 +150,9 @@ mod tests {
     use super::*;
 
     /// A conversation's first `blocks` blocks.
-    fn prompt(conversation: u64, blocks: u64) -> Prompt {
-        Prompt::chain(conversation, (0..blocks).map(|piece| (piece, 512)))
+    fn request(conversation: u64, blocks: u64) -> Request {
+        let prompt = Prompt::chain(conversation, (0..blocks).map(|piece| (piece, 512))).into();
+        Request { prompt, model: Some(format!("model {conversation}").into()), ..Request::default() }
     }
 
     #[test]
@@ -197,11 +161,11 @@ mod tests {
         let recorder = Recorder::create(file.path()).unwrap();
         let at = |seconds| recorder.start + Duration::from_secs(seconds);
         let usage = |tokens| Usage { prompt_tokens: Some(tokens), output_tokens: Some(7), ..Usage::default() };
-        recorder.record(at(2), &prompt(2, 40), Usage::default(), 9);
-        recorder.record(at(1), &prompt(1, 40), usage(6000), 1);
+        recorder.record(at(2), &request(2, 40), Usage::default(), 9);
+        recorder.record(at(1), &request(1, 40), usage(6000), 1);
         // The next turn has fewer tokens to the byte.
-        recorder.record(at(3), &prompt(1, 80), usage(10_000), 1);
-        recorder.record(at(4), &Prompt::default(), usage(1), 1);
+        recorder.record(at(3), &request(1, 80), usage(10_000), 1);
+        recorder.record(at(4), &Request::default(), usage(1), 1);
         drop(recorder);
 
         let Trace::Arrivals(turns) = Trace::open(file.path(), |path| std::fs::read_to_string(path)).unwrap() else {
@@ -211,21 +175,10 @@ mod tests {
         assert_eq!(outline.collect::<Vec<_>>(), [(0, 6000, 7), (1, 5120, 9), (2, 10_000, 7)]);
         let shared =
             |a: usize, b: usize| turns[a].prompt.blocks().zip(turns[b].prompt.blocks()).filter(|(a, b)| a == b);
-        assert_eq!((shared(0, 2).count(), shared(0, 1).count()), (6000 / 512, 0));
-    }
-
-    #[test]
-    fn two_recordings_of_one_prompt_have_no_id_in_common() {
-        let [a, b] = [(); 2].map(|()| Namer::default().name(&prompt(1, 40), 5000));
-        assert!(a.len() == 10 && a.iter().all(|id| !b.contains(id)));
-    }
-
-    #[test]
-    fn ids_cover_the_tokens_whatever_counts_servers_give_for_one_prefix() {
-        let mut namer = Namer::default();
-        for (blocks, tokens) in [(40, 5000), (40, 100), (41, 90_000), (1, 3000), (80, 512), (40, 5000)] {
-            assert_eq!(namer.name(&prompt(1, blocks), tokens).len() as u32, tokens.div_ceil(512));
-        }
+        assert_eq!((shared(0, 2).count(), shared(0, 1).count()), (6000 / 16, 0));
+        let first: serde_json::Value =
+            serde_json::from_str(std::fs::read_to_string(&file).unwrap().lines().next().unwrap()).unwrap();
+        assert_eq!((&first["model"], first["hash_ids"].as_array().unwrap().len()), (&"model 2".into(), 5120 / 512));
     }
 
     #[test]
@@ -233,7 +186,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         for _ in 0..3 {
             let recorder = Recorder::create(file.path()).unwrap();
-            recorder.record(recorder.start + Duration::from_secs(5), &prompt(1, 4), Usage::default(), 1);
+            recorder.record(recorder.start + Duration::from_secs(5), &request(1, 4), Usage::default(), 1);
         }
         let text = std::fs::read_to_string(&file).unwrap();
         let times = text.lines().map(|line| serde_json::from_str::<MooncakeRecord<u64>>(line).unwrap().timestamp);

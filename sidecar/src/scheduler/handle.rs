@@ -123,6 +123,11 @@ impl Scheduler {
         self.update(|state| state.response_id(id, ResponseKey::of(response_id)));
     }
 
+    /// The response ends in the call of a tool. This comes before the request's end.
+    pub fn called_tool(&self, id: RequestId, now: Instant) {
+        self.update(|state| state.called_tool(id, now));
+    }
+
     pub fn end(&self, id: RequestId, finish: Finish, now: Instant) {
         self.update(|state| state.end(id, finish, now));
     }

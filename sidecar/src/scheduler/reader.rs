@@ -3,7 +3,9 @@
 use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use percent_encoding::percent_decode_str;
-use usher_picker::intake::{Inspected, Intake, ModelRule, RANK_HEADER, Raw, SESSION_HEADER, Setting};
+use usher_picker::intake::{
+    CONVERSATION_HEADERS, Inspected, Intake, ModelRule, RANK_HEADER, Raw, SESSION_HEADER, Setting,
+};
 use usher_wire::{Edit, HEADER_BYTES, Head, HostFields, multipart};
 
 use super::{
@@ -30,7 +32,7 @@ pub struct Rules {
 impl Rules {
     /// The request headers that are read.
     pub fn headers(&self) -> impl Iterator<Item = &'static str> {
-        self.intake.classifier.headers().chain([RANK_HEADER, SESSION_HEADER])
+        self.intake.classifier.headers().chain([RANK_HEADER, SESSION_HEADER]).chain(CONVERSATION_HEADERS)
     }
 
     pub(super) fn read(&self, head: Head, body: &[u8], body_bytes: u64, arrived: Instant) -> Arrival {
@@ -80,6 +82,7 @@ impl Rules {
             path: head.path,
             asked_model: prepared.asked_model,
             rank: details.rank.filter(|&rank| rank < u16::MAX),
+            conversation: details.conversation,
             outline,
             storage,
             ..RequestState::new(prepared.request, arrived)

@@ -45,6 +45,10 @@ pub struct RequestState {
     pub searches: bool,
     /// The id under which the endpoint stores its response.
     pub stored_as: Option<ResponseKey>,
+    /// A hash of the session that its client names.
+    pub conversation: Option<u64>,
+    /// Whether it has waited for a cache with room for its conversation.
+    pub was_deferred: bool,
     pub pick: Option<Pick>,
     /// Why the request went on without a verdict.
     pub fallback: Option<Fallback>,
@@ -55,6 +59,7 @@ pub struct RequestState {
     /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
     pub prefill: Option<Box<Prefill>>,
+    pub called_tool: bool,
 }
 
 /// A prefill on another endpoint than the request's own.
@@ -81,12 +86,15 @@ impl RequestState {
             storage: Storage::default(),
             searches: false,
             stored_as: None,
+            conversation: None,
+            was_deferred: false,
             pick: None,
             fallback: None,
             endpoint: None,
             rank: None,
             first_byte: None,
             prefill: None,
+            called_tool: false,
         }
     }
 

@@ -167,6 +167,13 @@ impl State {
         self.tell(Event::FirstByte { id, after: Some(after) }, now);
     }
 
+    pub fn called_tool(&mut self, id: RequestId, now: Instant) {
+        if let Some(tracked) = self.requests.get_mut(&id) {
+            Arc::make_mut(tracked).called_tool = true;
+            self.tell(Input::CalledTool { id }, now);
+        }
+    }
+
     pub fn end(&mut self, id: RequestId, finish: Finish, now: Instant) {
         self.undecided.remove(&id);
         self.end_prefill(id, Outcome::default());
@@ -247,6 +254,9 @@ impl State {
             }
             Output::Prefiller { id, prefiller } => {
                 self.undecided.entry(id).and_modify(|undecided| undecided.draft.prefiller = Some(prefiller));
+            }
+            Output::Deferred { id } => {
+                self.requests.entry(id).and_modify(|tracked| Arc::make_mut(tracked).was_deferred = true);
             }
             Output::FellBack { id, to } => {
                 if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {

@@ -9,7 +9,7 @@ const TRACE: &str = r#"{"timestamp": 0, "input_length": 2048, "output_length": 1
 "#;
 
 /// Standard output if it succeeds, and standard error if not.
-fn simulate(trace: impl AsRef<Path>, flags: &str) -> Result<String, String> {
+pub fn simulate(trace: impl AsRef<Path>, flags: &str) -> Result<String, String> {
     let output = usher().args(["simulate", "--trace"]).arg(trace.as_ref()).args(flags.split(' ')).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
@@ -130,6 +130,10 @@ fn a_mistake_is_named() {
         ("multi-turn", "--load 1 --policy fastest", "least-request"),
         ("multi-turn", "--load 1 --pods 2 --prefill-pods 2", "--prefill-pods must leave a pod to decode"),
         ("multi-turn", "--load 1 --chart chart.svg", "--chart needs several loads"),
+        ("multi-turn", "--load 1,2 --pods 1,2 --chart chart.svg", "--chart shows one size of pool"),
+        ("multi-turn", "--find min-pods", "needs the --load"),
+        ("multi-turn", "--find max-load --load 1", "leave --load out"),
+        ("multi-turn", "--load 1 --time-unit hours", "expected s, ms, us or ns"),
     ] {
         let error = simulate(trace, flags).unwrap_err();
         assert!(error.contains(message), "{error}");

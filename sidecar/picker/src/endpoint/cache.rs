@@ -1,5 +1,6 @@
 //! What is believed of an endpoint's KV cache: its size, its contents, and what it will evict next.
 
+use super::residents::Residents;
 use crate::{
     Prompt, Usage,
     clock::Moment,
@@ -19,6 +20,7 @@ const KNOWN_SLACK: f64 = 1.05;
 pub(crate) struct Cache {
     pub(super) index: Index,
     pub feed: Feed,
+    pub residents: Residents,
     /// The gap between the predicted and the reported cached tokens, as a share of the prompts.
     pub(super) error: Ratio<64>,
     capacity: Option<Tokens>,
@@ -37,6 +39,7 @@ impl Default for Cache {
         Self {
             index: Index::default(),
             feed: Feed::default(),
+            residents: Residents::default(),
             error: Ratio::default(),
             capacity: None,
             tokens_per_byte: Mean::assuming(0.25),
@@ -51,6 +54,16 @@ impl Default for Cache {
 impl Cache {
     pub fn capacity(&self) -> Tokens {
         self.capacity.unwrap_or(engine::ASSUMED_KV_CAPACITY)
+    }
+
+    pub fn known_capacity(&self) -> Option<Tokens> {
+        self.capacity
+    }
+
+    /// How much it can keep, if that is known. Only events show a lower tier.
+    pub fn capacity_of_all_tiers(&self) -> Option<Tokens> {
+        let stored = if self.feed.is_believed() { self.feed.stored_tokens() } else { 0 };
+        Some(self.capacity?.max(Tokens(stored as f64)))
     }
 
     /// False if the cache is known to be smaller than a prompt.
@@ -69,6 +82,10 @@ impl Cache {
 
     pub fn indexed(&self, estimates: &PoolEstimates) -> Tokens {
         self.index.bytes().to_tokens(self.tokens_per_byte(estimates))
+    }
+
+    pub fn tokens(&self, bytes: Bytes, estimates: &PoolEstimates) -> Tokens {
+        bytes.to_tokens(self.tokens_per_byte(estimates))
     }
 
     /// The size of the pinned prompts, and of `opaque` bytes that are not in the index.
@@ -124,6 +141,7 @@ impl Cache {
     /// The engine has lost its whole cache. The prompts of open requests go as those fail.
     pub(super) fn forget(&mut self, now: Moment) {
         self.index.forget_until(now);
+        self.residents.clear();
         self.eviction_edge = None;
     }
 

@@ -68,6 +68,11 @@ impl EndpointState {
             first => first.filter(|&first| first * output.0 > (timing.whole - first) * MIN_FIRST_TOKEN_SHARE),
         };
         self.alive_at = now;
+        if forecast.received.is_none() {
+            let (size, taken) = (placement.load.context, first_token.unwrap_or(timing.whole));
+            let whole_prefill = engine::prefill(estimates.tokens(size), Tokens::ZERO);
+            estimates.habits.note_answer(whole_prefill, taken, placement.hit.bytes.share_of(size));
+        }
         if foreseen && forecast.received.is_none() {
             self.learn_prefill(placement, first_token, timing.whole, estimates);
         }

@@ -15,9 +15,11 @@ mod models;
 mod own_speed;
 mod placement;
 mod requests;
+mod residents;
 mod scrapes;
 mod slots;
 mod state;
+mod views;
 
 pub(crate) use self::{
     exact::Match,
@@ -26,5 +28,6 @@ pub(crate) use self::{
     load::{ExternalLoad, Reservation},
     models::ServedModels,
     placement::{Admission, FirstToken, Placement, Stage, Timing},
+    residents::Resident,
     state::EndpointState,
 };

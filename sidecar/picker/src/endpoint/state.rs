@@ -17,9 +17,8 @@ use super::{
     own_speed::OwnSpeed,
 };
 use crate::{
-    CacheView, Endpoint, EndpointDetails, EndpointView, Role,
+    Endpoint, Role,
     clock::Moment,
-    engine,
     estimates::PoolEstimates,
     speed::Speed,
     stats::Ratio,
@@ -227,38 +226,6 @@ impl EndpointState {
         let requests = f64::from(self.load.requests) + f64::from(self.gauges.external_requests());
         let slots = self.gauges.slots.current().map(|slots| requests / f64::from(slots));
         [scrape.kv_usage, slots, scrape.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
-    }
-
-    pub fn details(&self, now: Moment) -> EndpointDetails {
-        EndpointDetails {
-            failing: self.health.failing_reason().map(str::to_owned),
-            saturation: self.saturation(now),
-            role: self.role,
-            queued_prefill: Duration::from_nanos(self.backlog.remaining(now).nanos()),
-            cache: CacheView {
-                is_known: self.cache.feed.is_believed(),
-                doubt: self.cache.feed.doubt().map(str::to_owned),
-                prediction_error: self.cache.error.known(),
-            },
-            ..EndpointDetails::default()
-        }
-    }
-
-    /// Leaves out the metrics and the models, which are slow to copy.
-    pub fn brief_view(&self, estimates: &PoolEstimates, now: Moment) -> EndpointView {
-        let per_second = |slowness| Millis(1e3) / engine::short_prefill(Tokens(1.0)).at(slowness);
-        EndpointView {
-            name: self.identity.name.clone(),
-            address: self.identity.address,
-            ejected: self.health.ejection_reason().map(str::to_owned),
-            in_flight: self.load.requests,
-            metrics: None,
-            metrics_age: self.gauges.age(now),
-            models: None,
-            cache_hit_ratio: self.cache.hit_ratio(),
-            indexed_tokens: self.cache.indexed(estimates).0 as u64,
-            prefill_tokens_per_second: self.speed.fit().prefill.map(per_second),
-        }
     }
 }
 

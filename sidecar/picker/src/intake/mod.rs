@@ -8,6 +8,8 @@ mod stored;
 
 use std::{ops::Range, sync::Arc};
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 pub use self::{
     classify::{Classifier, Trusted},
     models::ModelRule,
@@ -22,6 +24,8 @@ use crate::{
 
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
 pub const SESSION_HEADER: &str = "x-session-id";
+/// Claude Code's and Codex's. Unlike [`SESSION_HEADER`], they mean nothing to an engine.
+pub const CONVERSATION_HEADERS: [&str; 2] = ["x-claude-code-session-id", "session-id"];
 
 /// The last parts of the paths on which a server runs the prompt. On others, such as `/tokenize`, it caches nothing.
 const INFERENCE_ROUTES: [&str; 14] = [
@@ -117,6 +121,12 @@ impl Intake {
         details.rank = rank.map(|rank| rank.trim().parse().unwrap_or(u16::MAX));
         let session = body.as_ref().and_then(Body::session);
         details.session = session.as_deref().or(header(SESSION_HEADER)).map(|id| Session::of(id).key());
+        let named = session
+            .as_deref()
+            .into_iter()
+            .chain([SESSION_HEADER].into_iter().chain(CONVERSATION_HEADERS).filter_map(header));
+        details.conversation =
+            named.filter(|id| !id.is_empty()).map(|id| xxh3_64_with_seed(id.as_bytes(), tenant)).next();
 
         let (in_body, model_span) = body.as_ref().and_then(Body::model).unzip();
         let asked_model: Option<Arc<str>> = in_body.as_deref().or(setting.named_model).map(Arc::from);

@@ -7,7 +7,7 @@ use super::{
     verdict::{Assignment, Pending, Verdict},
 };
 use crate::{
-    QueueLimits, RefusalReason, Request, RequestDetails, RequestId,
+    Output, QueueLimits, RefusalReason, Request, RequestDetails, RequestId,
     clock::Moment,
     endpoint::{EndpointId, EndpointState},
     engine,
@@ -21,8 +21,6 @@ use crate::{
 /// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
 const SHORT_FIRST: f64 = 33.0;
 const MAX_SETBACK: Millis = Millis(10_000.0);
-/// Nor by more than this share of the time after which clients have given up.
-const PATIENCE_SHARE: f64 = 0.25;
 /// A pass looks at so many waiters from the front, and at fewer in a large pool, where each look costs more.
 const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
@@ -36,7 +34,7 @@ impl Picker {
         request.model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref()).or(request.model);
         let is_auxiliary = details.auxiliary;
         let may_be_paired = self.disaggregation.is_some_and(|mode| mode.covers(details.generation));
-        let is_pinned = details.rank.is_some() || details.session.is_some();
+        let is_pinned = details.rank.is_some() || details.session.is_some() || details.conversation.is_some();
         if details.background || details.fallback.is_some() || is_pinned || may_be_paired {
             self.details.insert(id, details);
             self.fall_back(id, &mut request, now, now);
@@ -79,12 +77,24 @@ impl Picker {
                 engine::prefill(pick.prompt_tokens.into(), cached.min(pick.prompt_tokens).into())
             }
             Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
-            Verdict::Wait { reservation: None, .. } => Work::ZERO,
+            Verdict::Wait { reservation: None, .. } | Verdict::Defer { .. } => Work::ZERO,
         };
         let rank = self.rank(work.at(slowness.min(1.0)), arrived, now);
         let tokens = Size::of(&request, self.pool.estimates(family)).total_tokens().0 as u64;
         let flow = FlowId::new(&request, family);
-        self.queue.insert(id, Waiter { request, flow, arrived, rank, deadline: now, target: EndpointId::NONE, tokens });
+        self.queue.insert(
+            id,
+            Waiter {
+                request,
+                flow,
+                arrived,
+                rank,
+                deadline: now,
+                target: EndpointId::NONE,
+                tokens,
+                was_deferred: false,
+            },
+        );
         self.pass(now);
         self.make_room(id, now);
     }
@@ -94,7 +104,7 @@ impl Picker {
             return Rank::NewestFirst(Reverse(arrived));
         }
         let setback = prefill * SHORT_FIRST;
-        let bearable = self.impatience.patience(now).map_or(MAX_SETBACK, |patience| patience * PATIENCE_SHARE);
+        let bearable = self.impatience.bearable(now);
         Rank::OldestFirst(arrived + setback.min(MAX_SETBACK).min(bearable).min(self.config.late_binding.into()))
     }
 
@@ -206,10 +216,18 @@ impl Picker {
             Some(Verdict::Wait { reservation, until }) => {
                 let target =
                     reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
-                let until = self.fallback_due(id).filter(|&due| due > now).map_or(until, |due| due.min(until));
-                self.queue.update(id, target.unwrap_or(EndpointId::NONE), until);
+                self.keep_waiting(id, target.unwrap_or(EndpointId::NONE), until, now);
+            }
+            Some(Verdict::Defer { until }) => {
+                self.effects.extend(self.queue.note_deferred(id).then_some(Output::Deferred { id }));
+                self.keep_waiting(id, EndpointId::NONE, until, now);
             }
         }
+    }
+
+    fn keep_waiting(&mut self, id: RequestId, target: EndpointId, until: Moment, now: Moment) {
+        let until = self.fallback_due(id).filter(|&due| due > now).map_or(until, |due| due.min(until));
+        self.queue.update(id, target, until);
     }
 
     /// Brings the queue back within its bounds. A request that only waited for a better endpoint is sent, not refused.

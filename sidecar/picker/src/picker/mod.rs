@@ -20,8 +20,8 @@ use std::{
 use foldhash::HashMap;
 
 use crate::{
-    Config, Disaggregation, Effect, Endpoint, EndpointView, Event, Input, Metrics, Output, PoolSnapshot, QueueView,
-    RequestDetails, RequestId, Vitals,
+    Config, Disaggregation, Effect, Endpoint, EndpointView, Event, Input, Lineage, Metrics, Output, PoolSnapshot,
+    QueueView, RequestDetails, RequestId, Vitals,
     clock::{Clock, Moment},
     endpoint::{EndpointState, Failure},
     impatience::Impatience,
@@ -150,9 +150,12 @@ impl Picker {
             Input::Scraped { address, metrics, vitals } => self.scraped(address, vec![(metrics, vitals)], now),
             Input::ScrapedRanks { address, pages } => self.scraped(address, pages, now),
             Input::Cache { address, rank, news } => self.pool.hear(address, rank, news, now),
-            Input::Adopt { id, address, load, rank } => self.adopt(id, address, load, rank, now),
+            Input::Adopt { id, address, load, rank, lineage } => self.adopt(id, (address, rank), load, lineage, now),
             Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
             Input::Retried { id, address } => self.served(id, address, Failure::Broken, now),
+            Input::CalledTool { id } => {
+                self.requests.get(&id).into_iter().for_each(|it| it.note_tool_call(&mut self.pool))
+            }
             Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
             Input::Disaggregate(mode) => self.disaggregation = Some(mode),
             Input::Roles(roles) => {
@@ -174,7 +177,7 @@ impl Picker {
             Event::Models { address, models } => self.listed(address, models, now),
             Event::Avoid(addresses) => self.pool.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, RequestDetails::default(), now),
-            Event::Adopt { id, address, load } => self.adopt(id, address, load, None, now),
+            Event::Adopt { id, address, load } => self.adopt(id, (address, None), load, Lineage::default(), now),
             Event::Served { id, address } => self.served(id, address, Failure::NoConnection, now),
             Event::FirstByte { id, after } => self.first_byte(id, after, now),
             Event::End { id, outcome } => self.end(id, &outcome, None, now),

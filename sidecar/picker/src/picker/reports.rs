@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::Picker;
 use crate::{
-    Adopted, Ending, Handover, Outcome, RequestId,
+    Adopted, Ending, Handover, Lineage, Outcome, RequestId,
     clock::Moment,
     endpoint::Failure,
     in_flight::{InFlight, Source},
@@ -12,7 +12,14 @@ use crate::{
 };
 
 impl Picker {
-    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, load: Adopted, rank: Option<u16>, now: Moment) {
+    pub(super) fn adopt(
+        &mut self,
+        id: RequestId,
+        (address, rank): (SocketAddr, Option<u16>),
+        load: Adopted,
+        lineage: Lineage,
+        now: Moment,
+    ) {
         if self.requests.contains_key(&id) {
             return self.reassign(id, address, now);
         }
@@ -27,7 +34,7 @@ impl Picker {
         let size = Size::new(&prompt, load.body_bytes, None, self.pool.estimates(family));
         let source = if load.remote { Source::Remote } else { Source::Adopted };
         let mut in_flight = InFlight::new(address, source, prompt, size, now);
-        in_flight.rank = rank;
+        (in_flight.rank, in_flight.lineage) = (rank, lineage);
         in_flight.place(&mut self.pool, now);
         self.requests.insert(id, in_flight);
     }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::{Picker, pair::Plan};
 use crate::{
-    CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Output, Pick, Refusal, RefusalReason,
-    Request, RequestDetails, RequestId,
+    CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Lineage, Output, Pick, Refusal,
+    RefusalReason, Request, RequestDetails, RequestId,
     clock::Moment,
     disaggregation::Part,
     endpoint::{EndpointState, Reservation},
@@ -21,6 +21,8 @@ use crate::{
 const PRIORITY_MEMORY: Duration = Duration::from_secs(60);
 /// A request with a negative priority may wait this many times less than others.
 const SHED_SOONER: u32 = 10;
+/// Conversations go quiet with no event, so a deferred request gets another look this often.
+const DEFERRAL_STEP: Duration = Duration::from_millis(250);
 
 pub(super) struct Assignment {
     pub pick: Pick,
@@ -37,6 +39,10 @@ pub(super) enum Verdict {
         reservation: Option<(usize, Reservation)>,
         until: Moment,
     },
+    /// For any endpoint to have room for its conversation. It reserves nothing, so it holds up nobody.
+    Defer {
+        until: Moment,
+    },
 }
 
 /// A request that is up for a verdict.
@@ -44,6 +50,7 @@ pub(super) enum Verdict {
 pub(super) struct Pending<'a> {
     pub request: &'a Request,
     pub rank: Option<u16>,
+    pub conversation: Option<u64>,
     pub kind: Kind,
     pub generation: Generation,
     pub arrived: Moment,
@@ -54,7 +61,8 @@ pub(super) struct Pending<'a> {
 impl<'a> Pending<'a> {
     pub fn new(request: &'a Request, details: Option<&RequestDetails>, arrived: Moment) -> Self {
         let (rank, generation) = details.map(|details| (details.rank, details.generation)).unwrap_or_default();
-        Self { request, rank, generation, kind: Kind::Inference, arrived, may_linger: true }
+        let conversation = details.and_then(|details| details.conversation);
+        Self { request, rank, conversation, generation, kind: Kind::Inference, arrived, may_linger: true }
     }
 }
 
@@ -75,7 +83,7 @@ impl Picker {
         ranking.whole.choose(self.config.policy, &context);
         Explanation {
             candidates: ranking.whole.candidates(&context, usize::MAX),
-            would_wait: matches!(verdict, Verdict::Wait { .. }),
+            would_wait: matches!(verdict, Verdict::Wait { .. } | Verdict::Defer { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(self.refusal(reason, now)) } else { None },
             prompt_tokens: context.size.tokens.whole(),
         }
@@ -121,6 +129,9 @@ impl Picker {
                     if pending.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
                 (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
             }
+            Choice::Defer(_) => {
+                return Verdict::Defer { until: (now + DEFERRAL_STEP).min(self.patient_until(pending)) };
+            }
             Choice::Asleep => (None, self.give_up_at(pending), RefusalReason::NoEndpoints),
             Choice::NoEndpoints if self.awaits_a_pod(pending.request.model.as_deref(), part) => {
                 (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
@@ -142,6 +153,7 @@ impl Picker {
             estimates,
             request: pending.request,
             rank: pending.rank,
+            conversation: pending.conversation,
             kind: pending.kind,
             part: Part::Whole,
             failed: self.retries.failures_of(&pending.request.prompt),
@@ -151,6 +163,7 @@ impl Picker {
             now,
             waited: now.ms_since(pending.arrived),
             patient: pending.may_linger && now < self.patient_until(pending),
+            may_defer: self.impatience.bearable(now),
             outranked,
             outranks: self.queue.has_lower_than(pending.request.priority),
             turn: self.turn,
@@ -181,6 +194,7 @@ impl Picker {
         directions.rank.take_if(|_| details.rank.is_some());
         (in_flight.rank, in_flight.session, in_flight.background) =
             (Some(endpoint.rank()), details.session, details.background);
+        in_flight.lineage = Lineage { session: details.conversation, priority: request.priority };
         if let Some((position, candidate)) = prefiller {
             let directions = self::directions(&self.pool.members()[position], details.session);
             self.begin_prefill(id, &mut in_flight, (position, candidate), directions, now);

@@ -22,6 +22,8 @@ pub(crate) struct ScoringContext<'a> {
     pub request: &'a Request,
     /// The rank that its client has chosen.
     pub rank: Option<u16>,
+    /// See [`RequestDetails::conversation`](crate::RequestDetails::conversation).
+    pub conversation: Option<u64>,
     pub kind: Kind,
     pub part: Part,
     /// Where the same prompt has just failed.
@@ -35,6 +37,8 @@ pub(crate) struct ScoringContext<'a> {
     pub waited: Millis,
     /// Whether the request may still wait for the best endpoint, rather than take the best that has room.
     pub patient: bool,
+    /// The longest that it may be put back for the sake of others.
+    pub may_defer: Millis,
     /// Whether a higher priority has been seen lately.
     pub outranked: bool,
     /// Whether a lower priority is waiting.

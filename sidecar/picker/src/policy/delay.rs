@@ -2,6 +2,7 @@
 
 use super::{
     Prospect, ScoringContext, Term, mix,
+    residence::Residence,
     room::{Obstacle, Room},
     survey::{Survey, congestion, own_time},
 };
@@ -65,6 +66,7 @@ pub(crate) struct Delay {
     /// The prefill beyond the longest prefix that requests in flight are using.
     work_beyond_hot: Work,
     survey: Survey,
+    residence: Option<Residence>,
     /// How many more turns a conversation is expected to have.
     turns_left: f64,
     /// What a failure costs.
@@ -84,6 +86,13 @@ pub(crate) struct Delay {
     transfer: Option<(Millis, Tokens)>,
 }
 
+pub(crate) struct Assessment {
+    pub costs: [(Term, Millis); 15],
+    pub obstacle: Obstacle,
+    /// See [`Displacement::defers`](super::residence::Displacement::defers).
+    pub defers: bool,
+}
+
 impl Delay {
     pub fn new(context: &ScoringContext, prospects: &[Prospect]) -> Self {
         let estimates = context.estimates;
@@ -101,6 +110,7 @@ impl Delay {
         let key = first_new.map_or(context.salt, |block| block.hash);
         let hit_ratio = estimates.hit_ratio.known().unwrap_or(0.0);
         let survey = Survey::new(context, prospects);
+        let residence = Residence::new(context, prospects);
         let others_share = survey.others_share;
         let maybe_elsewhere = others_share > 0.0 && longest < Bytes(context.size.bytes.0 / 4);
         let trust = (1.0 - others_share).powi(2);
@@ -114,11 +124,13 @@ impl Delay {
             least_work,
             work_beyond_hot: engine::prefill(context.size.tokens, context.tokens(hot)),
             survey,
+            residence,
             turns_left: (hit_ratio / (1.0 - hit_ratio)).min(MAX_TURNS_LEFT),
             loss: Millis(estimates.duration.get()) * LOSS_FACTOR
                 + (engine::prefill(context.size.tokens, Tokens::ZERO) * (2.0 * LOSS_FACTOR * REPEAT_FACTOR))
                     .at(estimates.speed.speed().prefill),
-            eviction_factor: EVICTION_FACTOR * hit_ratio * hit_ratio * trust,
+            // Where live conversations are counted, there is no need to guess at them.
+            eviction_factor: if residence.is_some() { 0.0 } else { EVICTION_FACTOR * hit_ratio * hit_ratio * trust },
             stale_after: Millis(estimates.reuse_gap.known().unwrap_or(0.0).max(1.0)) * STALE_AFTER_GAPS,
             trust,
             is_adapter: context.request.model.as_ref().is_some_and(|model| context.pool.may_be_adapter(model)),
@@ -131,7 +143,7 @@ impl Delay {
     }
 
     #[inline]
-    pub fn assess(&self, context: &ScoringContext, prospect: &Prospect) -> ([(Term, Millis); 14], Obstacle) {
+    pub fn assess(&self, context: &ScoringContext, prospect: &Prospect) -> Assessment {
         let (endpoint, estimates, now) = (context.endpoint(prospect), context.estimates, context.now);
         let (tokens, cached) = (context.size.tokens, context.tokens(prospect.overlap.cached));
         let speed = endpoint.speed(estimates);
@@ -183,11 +195,13 @@ impl Delay {
                 ((Term::Transfer, transfer), per_token * (tokens - cached - least).0, evicted)
             }
         };
+        let displacement = self.residence.map(|it| it.displacement(context, prospect)).unwrap_or_default();
         let costs = [
             (Term::Queue, queue),
             own,
             (Term::Repeat, repeated * REPEAT_FACTOR),
             (Term::Eviction, evicted),
+            (Term::Displacement, displacement.cost),
             (Term::Decode, decode),
             (Term::Saturation, wait_for_room),
             (Term::Speed, own_time(context, speed) * SPEED_SHARE),
@@ -199,7 +213,7 @@ impl Delay {
             (Term::SlowStart, (queue + stall + decode) * (COLD_FACTOR * endpoint.coldness(now))),
             (Term::Rendezvous, (self.least_work * (draw * NEAR_EQUAL) + away).at(pool_slowness)),
         ];
-        (costs, room.obstacle)
+        Assessment { costs, obstacle: room.obstacle, defers: displacement.defers }
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod baselines;
 mod context;
 pub(crate) mod delay;
 pub(crate) mod pairing;
+pub(crate) mod residence;
 pub(crate) mod room;
 mod survey;
 mod term;

@@ -46,6 +46,8 @@ terms! {
     Repeat = "repeat", "a slightly longer cached prefix";
     /// Live prefixes that the prompt would push out of the cache.
     Eviction = "eviction", "the least to evict";
+    /// Live conversations that would no longer fit in the cache.
+    Displacement = "displacement", "the most room for its conversation";
     /// How the request and those on the endpoint slow each other.
     Decode = "decode", "the least loaded";
     /// The wait for a slot or for KV cache.

@@ -38,6 +38,7 @@ impl Pool {
     /// Finds what only time shows: requests without an answer, and failures that peers turn out not to share.
     pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Output>) {
         self.prune_marks(now);
+        self.settle_habits(now);
         for position in 0..self.members {
             let endpoint = &mut self.endpoints[position];
             endpoint.count_lost_requests(self.families.get_mut(endpoint.family()), now);

@@ -40,6 +40,10 @@ impl Families {
         &mut self.estimates[family.0]
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut PoolEstimates> {
+        self.estimates.iter_mut()
+    }
+
     /// The family of an endpoint with these models, which is founded if need be. None if they name no base model.
     pub fn of(&mut self, models: &ServedModels) -> Option<FamilyId> {
         models.bases().next()?;

@@ -2,18 +2,20 @@
 
 mod absent;
 mod caches;
+mod conversations;
 mod ejection;
 mod eligibility;
 mod families;
 mod models;
 mod ranks;
+mod turns;
 
 use std::{net::SocketAddr, ops::Range, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
-use self::families::Families;
-pub(crate) use self::{absent::Absent, eligibility::Wanted};
+pub(crate) use self::{absent::Absent, conversations::Turn, eligibility::Wanted};
+use self::{conversations::Conversations, families::Families};
 use crate::{
     Endpoint, Output, Role,
     catalog::Catalog,
@@ -48,6 +50,7 @@ pub(crate) struct Pool {
     absent: Arc<Absent>,
     marks: Marks<EndpointId>,
     marks_pruned: Moment,
+    conversations: Conversations,
 }
 
 impl Pool {

@@ -4,6 +4,7 @@
 mod accounting;
 mod baselines;
 mod blame;
+mod conversations;
 mod events;
 mod evidence;
 mod flow_control;

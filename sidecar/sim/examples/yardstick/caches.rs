@@ -26,13 +26,9 @@ pub fn events(options: &Options) {
                 (offload * server.hardware.kv_tokens, publishes_events);
             options.average(|seed| {
                 let setup = Setup { replicas, shared_store: false, ..Setup::new(policy, PODS, seed) };
-                let summary = Summary::of(&replay_on(
-                    &[server; PODS],
-                    Default::default(),
-                    &Workload::new(&trace, load, PODS, seed),
-                    &setup,
-                    || (),
-                ));
+                let summary = Summary::of(
+                    &replay_on(&[server; PODS], Default::default(), &Workload::new(&trace, load, PODS, seed), &setup).0,
+                );
                 [summary.e2e_mean_ms, summary.ttft_mean_ms]
             })
         };

@@ -35,12 +35,15 @@ fn rows() -> Vec<Row> {
     let other = |name, trace, load| Row { group: "other", ..main(name, trace, load, level) };
     vec![
         main("chat-2.6", CHAT, Load::Fixed(BUSY_CHAT), [0.9, 1.05, 1.1]),
-        main("agents-40", "agents", Load::Fixed(40.0), [0.98, 0.9, 1.0]),
+        main("agents-40", "agents", Load::Fixed(40.0), [0.88, 0.9, 2.0]),
+        main("agents-60", "agents with long pauses", Load::Fixed(60.0), [0.92, 1.0, 2.0]),
         main("chat-1.6", CHAT, Load::Fixed(1.6), level),
         main("agents-24", "agents", Load::Fixed(24.0), level),
         main("shared-13", "shared-prefix", Load::Fixed(13.0), level),
         main("no-sharing", AZURE, Load::ShareOfCapacity(0.9), level),
         other("no-sharing-calm", AZURE, Load::ShareOfCapacity(0.75)),
+        other("agents-32", "agents", Load::Fixed(32.0)),
+        other("agents-56", "agents", Load::Fixed(56.0)),
         other("multi-turn-200", "multi-turn", Load::Fixed(200.0)),
         other("multi-turn-300", "multi-turn", Load::Fixed(300.0)),
         robust("half-prefill", Load::AsBusy, |setup| setup.pods.iter_mut().for_each(|pod| pod.prefill_speed = 0.5)),

@@ -12,7 +12,7 @@ use std::{
     process::ExitCode,
 };
 
-use usher_sim::Trace;
+use usher_sim::{Trace, trace::Reading};
 
 const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
@@ -25,6 +25,8 @@ ROW          runs only the rows whose name or group (main, other, robust, flow, 
 
 const PODS: usize = 8;
 const CHAT: &str = "mooncake_conversation_trace.jsonl";
+/// After a trace's name: its pauses may last 300 s.
+const LONG_PAUSES: &str = " with long pauses";
 const AZURE: &str = "azure2023_conv.csv";
 
 struct Options {
@@ -57,8 +59,10 @@ impl Options {
 
     fn trace(&self, name: &str) -> Trace {
         let read = |path: &Path| std::fs::read_to_string(path);
+        let mut reading = Reading::default();
+        let name = name.strip_suffix(LONG_PAUSES).inspect(|_| reading.max_pause *= 10).unwrap_or(name);
         let path = if ["shared-prefix", "multi-turn"].contains(&name) { name.into() } else { self.traces.join(name) };
-        Trace::open(&path, read).unwrap_or_else(|error| panic!("{error}"))
+        Trace::open_with(&path, &reading, read).unwrap_or_else(|error| panic!("{error}")).0
     }
 
     /// The mean of each figure over the seeds.

@@ -27,7 +27,7 @@ pub fn disaggregation(options: &Options) {
                     let compute = || {
                         let (workload, setup) =
                             (Workload::new(&trace, load, PODS, seed), Setup::new(policy, PODS, seed));
-                        let summary = Summary::of(&replay_on(&servers, remote_prefill, &workload, &setup, || ()));
+                        let summary = Summary::of(&replay_on(&servers, remote_prefill, &workload, &setup).0);
                         [summary.e2e_mean_ms, summary.ttft_mean_ms, summary.refused as f64]
                     };
                     let key = format!("{name}-{link_speed}-{policy}-{remote_prefill:?}-{seed}");

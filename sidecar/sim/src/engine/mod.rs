@@ -27,13 +27,13 @@ pub use self::{
 use crate::Content;
 
 // An 8B model on one H100, in milliseconds.
-const STEP_MS: f64 = 7.0;
-const PREFILL_MS_PER_TOKEN: f64 = 0.025;
-const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
+pub const STEP_MS: f64 = 7.0;
+pub const PREFILL_MS_PER_TOKEN: f64 = 0.025;
+pub const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
 /// 128 KiB at 25 GB a second.
 const RESTORE_MS_PER_TOKEN: f64 = 0.005;
-const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
-const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
+pub const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
+pub const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
 /// What an engine has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -34,7 +34,7 @@ impl Run<'_> {
         let (arrived, prompt_tokens, output_tokens) =
             (self.agenda.now(), sent.prompt.tokens(), sent.output_tokens.max(1));
         let sample = Sample { arrived, prompt_tokens, output_tokens, priority, tenant, fate: Fate::Refused };
-        self.calls.push(Call { sample, client, turn, replica, streamed, poison, attempts: 0 });
+        self.calls.push(Call { sample, client, turn, replica, streamed, poison, attempts: 0, waited: Duration::ZERO });
         self.attempt(self.calls.len() - 1);
     }
 

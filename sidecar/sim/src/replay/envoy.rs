@@ -20,8 +20,11 @@ const HOST_SELECTION_RETRIES: usize = 5;
 impl Run<'_> {
     pub(super) fn follow(&mut self, index: usize, verdict: Verdict) {
         let flight = &mut self.flights[index];
+        if flight.is_over {
+            return;
+        }
+        self.calls[flight.call].waited += self.agenda.now() - flight.left_gateway;
         match verdict {
-            _ if flight.is_over => {}
             Verdict::Refuse { status } => {
                 flight.is_over = true;
                 self.retry_or_give_up(self.flights[index].call, Some(status));
@@ -100,6 +103,10 @@ impl Run<'_> {
         };
         let usage = if self.setup.usage { usage } else { Usage::default() };
         let chunks = if streamed { sample.output_tokens } else { 1 };
+        let Call { client, turn, replica, .. } = self.calls[call];
+        if self.workload.clients[client].turns[turn].prompt.gets_tool_call() {
+            self.report(index, Input::CalledTool { id: id_of(replica, index) });
+        }
         self.close(index, Outcome { ending: Ending::Served, duration: None, chunks, usage }, Some(200));
         let (first_token, end) = (first_token - sample.arrived, self.agenda.now() - sample.arrived);
         self.end_call(call, Fate::Served(Response { first_token, end, cached_tokens }));

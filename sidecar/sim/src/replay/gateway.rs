@@ -8,8 +8,8 @@ use std::{
 use fastrand::Rng;
 use foldhash::HashMap;
 use usher_picker::{
-    Adopted, Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Input, Output, Picker, RANKED,
-    Request, RequestDetails, RequestId, kv::Tag,
+    Adopted, Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Input, Lineage, Output, Picker,
+    RANKED, Request, RequestDetails, RequestId, kv::Tag,
 };
 
 use super::{
@@ -57,7 +57,7 @@ struct Replica {
 pub struct Gateways {
     replicas: Vec<Replica>,
     /// The requests that await their verdicts, as other replicas would be told of them.
-    undecided: HashMap<RequestId, (Adopted, Directions, Option<Prefiller>)>,
+    undecided: HashMap<RequestId, (Adopted, Directions, Option<Prefiller>, Lineage)>,
     has_store: bool,
     epoch: Instant,
     rng: Rng,
@@ -95,7 +95,8 @@ impl Gateways {
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
         let id = id_of(replica, flight);
         let load = Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true };
-        self.undecided.insert(id, (load, Directions::default(), None));
+        self.undecided
+            .insert(id, (load, Directions::default(), None, Lineage { session: None, priority: request.priority }));
         let mut details = RequestDetails::default();
         details.generation = Generation::Single;
         self.tell(replica, Input::Arrive { id, request, details }, agenda);
@@ -112,6 +113,7 @@ impl Gateways {
             Input::Event(Event::FirstByte { id, .. }) => {
                 self.share(replica, delay, Event::FirstByte { id, after: None }.into(), agenda)
             }
+            Input::CalledTool { .. } => self.share(replica, delay, input.clone(), agenda),
             Input::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }.into(), agenda),
             Input::Prefilled { id, outcome, .. } => {
                 self.share(replica, delay, Event::End { id: prefill_of(id), outcome }.into(), agenda)
@@ -143,23 +145,25 @@ impl Gateways {
                     continue;
                 }
                 Output::Prefiller { id, prefiller } => {
-                    let Some((load, _, noted)) = self.undecided.get_mut(&id) else { continue };
-                    let (address, rank, load) = (prefiller.candidate.address, prefiller.directions.rank, load.clone());
+                    let Some((load, _, noted, lineage)) = self.undecided.get_mut(&id) else { continue };
+                    let (address, rank) = (prefiller.candidate.address, prefiller.directions.rank);
+                    let (load, lineage) = (load.clone(), *lineage);
                     *noted = Some(Prefiller { pod: pod_at(address), pin: rank });
                     self.share(
                         replica,
                         Duration::ZERO,
-                        Input::Adopt { id: prefill_of(id), address, load, rank },
+                        Input::Adopt { id: prefill_of(id), address, load, rank, lineage },
                         agenda,
                     );
                     continue;
                 }
                 Output::Effect(Effect::Route { id, pick }) => {
-                    let Some((load, Directions { rank, tagging, .. }, prefiller)) = self.undecided.remove(&id) else {
+                    let Some((load, Directions { rank, tagging, .. }, prefiller, lineage)) = self.undecided.remove(&id)
+                    else {
                         continue;
                     };
                     let (address, tag) = (pick.candidates[0].address, tagging.and_then(|_| Tag::of(&load.prompt)));
-                    self.share(replica, Duration::ZERO, Input::Adopt { id, address, load, rank }, agenda);
+                    self.share(replica, Duration::ZERO, Input::Adopt { id, address, load, rank, lineage }, agenda);
                     if prefiller.is_some() {
                         self.share(replica, Duration::ZERO, Event::FirstByte { id, after: None }.into(), agenda);
                     }

@@ -2,6 +2,7 @@
 
 mod agenda;
 mod clients;
+mod delays;
 mod envoy;
 mod gateway;
 mod happening;
@@ -17,7 +18,7 @@ mod world;
 
 use usher_picker::RemotePrefill;
 
-pub use self::setup::Setup;
+pub use self::{delays::Delays, setup::Setup};
 use self::{happening::Happening, run::Run};
 pub(crate) use self::{
     run::Call,
@@ -36,10 +37,10 @@ pub fn replay_on(
     remote_prefill: RemotePrefill,
     workload: &Workload,
     setup: &Setup,
-    ended: impl FnMut(),
-) -> Vec<Sample> {
+) -> (Vec<Sample>, Delays) {
     let world = World { servers: servers.into(), remote_prefill, ..World::default() };
-    replay_in(&world, workload, setup, ended).into_iter().map(|call| call.sample).collect()
+    let calls = replay_in(&world, workload, setup, || ());
+    (calls.iter().map(|call| call.sample).collect(), Delays::of(&calls, workload))
 }
 
 /// The world's servers take the place of the setup's pods.

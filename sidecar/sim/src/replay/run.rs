@@ -18,6 +18,8 @@ pub struct Call {
     pub(super) streamed: bool,
     pub(super) poison: bool,
     pub(super) attempts: u32,
+    /// For its verdicts.
+    pub(super) waited: Duration,
 }
 
 /// One attempt at a call.

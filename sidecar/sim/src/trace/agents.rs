@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::record::{Flaw, deserialize_ids, deserialize_token_count};
+use super::{
+    Reading,
+    record::{Flaw, deserialize_ids, deserialize_seconds, deserialize_token_count, from_json},
+};
 use crate::{Content, Turn};
 
 /// A conversation ends at its first prompt that is longer: the modelled engine could not serve it.
 const MAX_PROMPT_TOKENS: u32 = 200_000;
 const MIN_THINK_SECONDS: f64 = 0.05;
-const MAX_THINK_SECONDS: f64 = 30.0;
 const BLOCK_TOKENS: u32 = 64;
 
 #[derive(Deserialize)]
@@ -26,6 +28,7 @@ enum Entry {
         input: u32,
         output: u32,
         think_seconds: f64,
+        calls_tool: bool,
         hash_ids: Vec<u64>,
     },
     /// Such as the summary of a sub-agent's work.
@@ -36,7 +39,10 @@ enum Entry {
 struct Fields {
     r#in: Option<Tokens>,
     out: Option<Tokens>,
-    think_time: Option<f64>,
+    #[serde(default, deserialize_with = "deserialize_seconds")]
+    think_time: f64,
+    #[serde(default)]
+    stop: serde_json::Value,
     #[serde(default, deserialize_with = "deserialize_ids")]
     hash_ids: Vec<u64>,
 }
@@ -54,7 +60,8 @@ impl TryFrom<Fields> for Entry {
         Ok(Self::Request {
             input: fields.r#in.ok_or("missing field `in`")?.0,
             output: fields.out.ok_or("missing field `out`")?.0,
-            think_seconds: fields.think_time.unwrap_or_default(),
+            think_seconds: fields.think_time,
+            calls_tool: fields.stop == "tool_use",
             hash_ids: fields.hash_ids,
         })
     }
@@ -72,14 +79,14 @@ pub(super) fn recognises(text: &str) -> bool {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<Turn>, Flaw> {
-    let Conversation { block_size, requests } = serde_json::from_str(text).map_err(|error| Flaw::json(&error, 1))?;
+pub(super) fn parse(text: &str, reading: &Reading) -> Result<Vec<Turn>, Flaw> {
+    let Conversation { block_size, requests } = from_json(text, 1)?;
     let block_tokens = block_size.map_or(BLOCK_TOKENS, |Tokens(size)| size);
     let turns = (0..).zip(requests).filter_map(|(serial, entry)| {
-        let Entry::Request { input, output, think_seconds, hash_ids } = entry else { return None };
+        let Entry::Request { input, output, think_seconds, calls_tool, hash_ids } = entry else { return None };
         Some(Turn {
-            pause: Duration::from_secs_f64(think_seconds.clamp(MIN_THINK_SECONDS, MAX_THINK_SECONDS)),
-            prompt: Content::new(input, block_tokens, hash_ids, serial),
+            pause: Duration::from_secs_f64(think_seconds.min(reading.max_pause.as_secs_f64()).max(MIN_THINK_SECONDS)),
+            prompt: Content::new(input, block_tokens, hash_ids, serial).answered_by_tool_call(calls_tool),
             output_tokens: output,
         })
     });

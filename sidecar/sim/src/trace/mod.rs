@@ -1,23 +1,28 @@
 //! Reads recorded traffic.
 
 mod agents;
-mod azure;
+mod arrivals;
 mod mooncake;
+mod reading;
 mod record;
+mod table;
 #[cfg(test)]
 mod tests;
+mod time;
+mod uneven;
 
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-pub use self::mooncake::{BLOCK_TOKENS as MOONCAKE_BLOCK_TOKENS, Record as MooncakeRecord};
 use self::record::Flaw;
+pub use self::{
+    mooncake::{BLOCK_TOKENS as MOONCAKE_BLOCK_TOKENS, Record as MooncakeRecord},
+    reading::Reading,
+    time::TimeUnit,
+};
 use crate::Turn;
-
-const MAX_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trace {
@@ -41,28 +46,43 @@ pub enum Error {
 
 impl Flaw {
     fn within(self, path: &Path) -> Error {
-        Error::BadRecord { path: path.into(), line: self.line, problem: self.problem }
+        match self.line {
+            Some(line) => Error::BadRecord { path: path.into(), line, problem: self.problem },
+            None => Error::Unreadable { path: path.into(), cause: io::Error::other(self.problem) },
+        }
     }
 }
 
 impl Trace {
     /// Opens a generated trace by its name, or a file or folder by what it holds. `read` gives a file's text.
     pub fn open(path: &Path, read: impl Fn(&Path) -> io::Result<String>) -> Result<Self, Error> {
+        Self::open_with(path, &Reading::default(), read).map(|(trace, _)| trace)
+    }
+
+    /// The same, with notes for the user on all that had to be guessed or was left out.
+    pub fn open_with(
+        path: &Path,
+        reading: &Reading,
+        read: impl Fn(&Path) -> io::Result<String>,
+    ) -> Result<(Self, Vec<String>), Error> {
         let read = |path: &Path| read(path).map_err(|cause| Error::Unreadable { path: path.into(), cause });
-        let trace = match path.to_str() {
-            Some("shared-prefix") => Self::SharedPrefix,
-            Some("multi-turn") => Self::MultiTurn,
+        let (trace, mut notes) = match path.to_str() {
+            Some("shared-prefix") => (Self::SharedPrefix, vec![]),
+            Some("multi-turn") => (Self::MultiTurn, vec![]),
             _ if path.is_dir() => {
                 let files = json_files(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
-                let parse = |file: &PathBuf| agents::parse(&read(file)?).map_err(|flaw| flaw.within(file));
-                Self::conversations(files.iter().map(parse).collect::<Result<_, _>>()?)
+                let parse = |file: &PathBuf| agents::parse(&read(file)?, reading).map_err(|flaw| flaw.within(file));
+                (Self::conversations(files.iter().map(parse).collect::<Result<_, _>>()?), vec![])
             }
-            _ => Self::parse(&read(path)?).map_err(|flaw| flaw.within(path))?,
+            _ => Self::parse(&read(path)?, reading).map_err(|flaw| flaw.within(path))?,
         };
+        if reading.model.is_some() && !matches!(trace, Self::Arrivals(_)) {
+            notes.push("--model does not apply to this kind of trace, and all of it is replayed".into());
+        }
         match &trace {
             Self::Arrivals(turns) if turns.is_empty() => Err(Error::Empty { path: path.into() }),
             Self::Conversations(all) if all.is_empty() => Err(Error::Empty { path: path.into() }),
-            _ => Ok(trace),
+            _ => Ok((trace, notes)),
         }
     }
 
@@ -75,29 +95,21 @@ impl Trace {
         }
     }
 
-    fn parse(text: &str) -> Result<Self, Flaw> {
-        match text.trim_start().chars().next() {
-            None => Ok(Self::Arrivals(vec![])),
-            Some('{') if agents::recognises(text) => Ok(Self::conversations(vec![agents::parse(text)?])),
-            Some('{') => Self::arrivals(mooncake::parse(text)?),
-            Some(_) => Self::arrivals(azure::parse(text)?),
-        }
+    fn parse(text: &str, reading: &Reading) -> Result<(Self, Vec<String>), Flaw> {
+        let arrivals = match text.trim_start().chars().next() {
+            None => return Ok((Self::Arrivals(vec![]), vec![])),
+            Some('{') if agents::recognises(text) => {
+                return Ok((Self::conversations(vec![agents::parse(text, reading)?]), vec![]));
+            }
+            Some('{') => mooncake::parse(text)?,
+            Some(_) => table::parse(text)?,
+        };
+        arrivals.into_turns(reading).map(|(turns, notes)| (Self::Arrivals(turns), notes))
     }
 
     fn conversations(mut conversations: Vec<Vec<Turn>>) -> Self {
         conversations.retain(|turns| !turns.is_empty());
         Self::Conversations(conversations)
-    }
-
-    /// Takes turns in any order and from any epoch, each with its line.
-    fn arrivals(mut turns: Vec<(usize, Turn)>) -> Result<Self, Flaw> {
-        turns.sort_by_key(|(_, turn)| turn.pause);
-        let (first_line, start) = turns.first().map(|(line, turn)| (*line, turn.pause)).unwrap_or_default();
-        let rebase = |(line, turn): (usize, Turn)| match turn.pause - start {
-            pause if pause <= MAX_SPAN => Ok(Turn { pause, ..turn }),
-            _ => Err(Flaw { line, problem: format!("its time is over a year after that of line {first_line}") }),
-        };
-        turns.into_iter().map(rebase).collect::<Result<_, _>>().map(Self::Arrivals)
     }
 }
 

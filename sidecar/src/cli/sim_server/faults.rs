@@ -7,7 +7,7 @@ use std::{
 
 use http::StatusCode;
 
-use crate::{base::flags, cli::simulate::parse_share};
+use crate::{base::flags, cli::simulate::numbers::parse_share};
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 

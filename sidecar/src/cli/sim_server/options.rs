@@ -11,7 +11,7 @@ use usher_sim::{
 use super::faults::Faults;
 use crate::{
     base::flags,
-    cli::simulate::{KV_TOKENS, parse_speed},
+    cli::simulate::numbers::{KV_TOKENS, parse_speed},
 };
 
 const MODEL: &str = "sim";

@@ -1,45 +1,52 @@
-//! `usher simulate`: replays a trace against a modelled pool, once for each policy and load.
+//! `usher simulate`: replays a trace against a modelled pool, once for each policy, load and size of pool.
 
 mod chart;
+mod learnt;
+mod notes;
+pub(super) mod numbers;
+mod pool;
 mod row;
+mod runs;
+mod search;
+mod slo;
 mod table;
+mod traffic;
 
 use std::{
     fs,
     io::{self, Write as _},
-    num::NonZero,
-    ops::RangeInclusive,
     path::PathBuf,
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
 };
 
 use anyhow::{Context as _, ensure};
 use clap::value_parser;
-use indicatif::{ProgressBar, ProgressStyle};
-use parking_lot::Mutex;
 use serde::Serialize;
-use usher_picker::{Policy, RemotePrefill, Role};
-use usher_sim::{Server, Setup, Summary, Trace, Workload, engine::Hardware, replay_on};
+use usher_picker::Policy;
 
-use self::row::Row;
-use crate::base::text;
+use self::{
+    numbers::{MAX_PODS, parse_load},
+    row::Row,
+    runs::{Run, Runner},
+    search::Goal,
+};
 
-pub(crate) const KV_TOKENS: RangeInclusive<u64> = 16..=1_000_000_000;
+const USUAL_PODS: u16 = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A Mooncake JSON Lines file, an Azure CSV file, a folder of agent traces, `shared-prefix` or `multi-turn`
-    #[arg(long, value_name = "PATH")]
-    trace: PathBuf,
+    #[command(flatten)]
+    traffic: traffic::Args,
     /// The speed-up of a file's arrivals; concurrent users for a folder or `multi-turn`; requests a second for
     /// `shared-prefix`. A list runs each
-    #[arg(long = "load", value_name = "X,...", required = true, value_delimiter = ',')]
-    #[arg(allow_negative_numbers = true, value_parser = |text: &str| parse_within(text, 0.01..=10_000.0))]
+    #[arg(long = "load", value_name = "X,...", required_unless_present = "find", value_delimiter = ',')]
+    #[arg(allow_negative_numbers = true, value_parser = parse_load)]
     loads: Vec<f64>,
-    /// How many pods the pool has
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..=4096))]
-    pods: u16,
+    /// How many pods the pool has. A list runs each [default: 8, or as many as at --engine-from]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u16).range(1..=MAX_PODS.into()))]
+    pods: Vec<u16>,
+    /// Search for the limit at which the SLO is still met, for each policy
+    #[arg(long, value_name = "WHAT")]
+    find: Option<Goal>,
     /// A policy to run. Repeat the flag for more [default: all, or usher if the pods are split]
     #[arg(long = "policy", value_name = "NAME", value_delimiter = ',')]
     policies: Vec<Policy>,
@@ -50,52 +57,12 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Write an SVG chart of latency against load
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "find")]
     chart: Option<PathBuf>,
-    /// How fast pods read prompts, where 1 is an 8B model on an H100. Pods take turns at a list's values
-    #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
-    prefill_speed: Vec<f64>,
-    /// How fast pods write responses, likewise
-    #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
-    decode_speed: Vec<f64>,
-    /// The size of the pods' KV caches, likewise
-    #[arg(long, value_name = "N,...", default_values_t = [Hardware::default().kv_tokens], value_delimiter = ',')]
-    #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
-    kv_tokens: Vec<u64>,
-    /// How many data-parallel engines each pod has, each with those speeds and that cache
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
-    ranks: u32,
-    /// The size of each engine's second cache, in CPU memory
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    offload_tokens: u64,
-    /// Have the engines publish KV events, which every policy then uses
-    #[arg(long)]
-    kv_events: bool,
-    /// How many of the pods only prefill. A list runs each, and names the best
-    #[arg(long, value_name = "N,...", value_delimiter = ',')]
-    prefill_pods: Vec<u16>,
-    /// Run every split of the pods, and none
-    #[arg(long, conflicts_with = "prefill_pods")]
-    best_split: bool,
-    /// When a request gets a prefill pod: auto, always or never
-    #[arg(long, value_name = "WHEN", default_value = "auto")]
-    remote_prefill: RemotePrefill,
-    /// How fast a pod sends or receives a cache, in gigabytes a second
-    #[arg(long, value_name = "X", default_value_t = Server::default().link_speed, value_parser = parse_speed)]
-    link_speed: f64,
-    /// The share of requests, from 0 to 1, whose response is not streamed
-    #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
-    #[arg(value_parser = parse_share)]
-    non_streamed: f64,
-    /// Leave token counts out of responses
-    #[arg(long)]
-    no_usage: bool,
-    /// How many gateways share the requests, at random
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
-    replicas: u16,
-    /// Keep the gateways from sharing their picks, as when they have no --state-url
-    #[arg(long)]
-    no_shared_state: bool,
+    #[command(flatten)]
+    slo: slo::Args,
+    #[command(flatten)]
+    pool: pool::Args,
 }
 
 #[derive(Serialize)]
@@ -103,21 +70,46 @@ struct Report<'a> {
     results: &'a [Row],
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args) -> anyhow::Result<()> {
+    args.check()?;
+    if let Some(url) = &args.pool.engine_from {
+        args.pool.learnt = learnt::servers(url, args.traffic.model.as_deref()).await?;
+    }
+    if args.pods.is_empty() {
+        let learnt = args.pool.learnt.len().min(MAX_PODS.into()) as u16;
+        args.pods.push(if learnt > 0 { learnt } else { USUAL_PODS });
+    }
     tokio::task::spawn_blocking(move || args.simulate()).await?
 }
 
 impl Args {
-    fn simulate(&self) -> anyhow::Result<()> {
+    fn check(&self) -> anyhow::Result<()> {
         ensure!(self.chart.is_none() || self.loads.len() > 1, "--chart needs several loads, as in --load 1,2,3");
-        ensure!(self.prefill_pods.iter().all(|&count| count < self.pods), "--prefill-pods must leave a pod to decode");
-        let trace = Trace::open(&self.trace, |path| fs::read(path).and_then(text::decode))?;
-        let rows = self.replay_all(&trace)?;
+        ensure!(self.chart.is_none() || self.pods.len() <= 1, "--chart shows one size of pool: give --pods one number");
+        match self.find {
+            Some(Goal::MaxLoad) => ensure!(self.loads.is_empty(), "--find max-load chooses the load: leave --load out"),
+            Some(Goal::MinPods) => {
+                ensure!(!self.loads.is_empty(), "--find min-pods needs the --load to carry");
+                ensure!(self.pods.is_empty(), "--find min-pods chooses the pods: leave --pods out");
+                ensure!(!self.pool.best_split, "--find min-pods cannot try every split: list some in --prefill-pods");
+            }
+            None => {}
+        }
+        Ok(())
+    }
 
-        let report = if self.json {
-            serde_json::to_string(&Report { results: &rows })? + "\n"
-        } else {
-            table::render(&rows, self.pods, trace.load_unit())
+    fn simulate(&self) -> anyhow::Result<()> {
+        let (runs, trace) = (self.runs()?, self.traffic.open()?);
+        let runner = Runner { trace: &trace, pool: &self.pool, slo: self.slo.slo(), seed: self.seed };
+        let rows = runs::in_parallel(&runs, |run| match self.find {
+            Some(goal) => goal.find(&runner, run, self.slo.share),
+            None => runner.replay(run),
+        })?;
+
+        let report = match self.find {
+            _ if self.json => serde_json::to_string(&Report { results: &rows })? + "\n",
+            Some(goal) => table::render_limits(&rows, goal, self.slo.share, trace.load_unit()),
+            None => table::render(&rows, trace.load_unit()),
         };
         match io::stdout().write_all(report.as_bytes()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -127,99 +119,25 @@ impl Args {
         }
 
         let Some(path) = &self.chart else { return Ok(()) };
-        let name = self.trace.file_name().unwrap_or_default().to_string_lossy();
-        let chart = chart::render(&rows, &format!("{name} on {} simulated pods", self.pods), trace.load_unit());
-        fs::write(path, chart).with_context(|| format!("cannot write {}", path.display()))
+        let title = format!("{} on {} simulated pods", self.traffic.name(), self.pods[0]);
+        fs::write(path, chart::render(&rows, &title, trace.load_unit()))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 
-    fn setup(&self, policy: Policy) -> Setup {
-        fn nth<T: Copy>(values: &[T], pod: usize) -> T {
-            values[pod % values.len()]
-        }
-        let hardware = |pod| Hardware {
-            prefill_speed: nth(&self.prefill_speed, pod),
-            decode_speed: nth(&self.decode_speed, pod),
-            kv_tokens: nth(&self.kv_tokens, pod),
-        };
-        Setup {
-            pods: (0..self.pods.into()).map(hardware).collect(),
-            non_streamed: self.non_streamed,
-            usage: !self.no_usage,
-            replicas: self.replicas.into(),
-            shared_store: !self.no_shared_state,
-            ..Setup::new(policy, self.pods.into(), self.seed)
-        }
-    }
-
-    fn server(&self, hardware: Hardware, only_prefills: bool) -> Server {
-        let mut server = Server::from(hardware);
-        (server.role, server.link_speed) = (if only_prefills { Role::Prefill } else { Role::Decode }, self.link_speed);
-        (server.ranks, server.limits.offload_tokens, server.limits.publishes_events) =
-            (self.ranks, self.offload_tokens, self.kv_events);
-        server
-    }
-
-    /// Runs on every core, and gives the rows by load and then policy.
-    fn replay_all(&self, trace: &Trace) -> anyhow::Result<Vec<Row>> {
-        let splits = if self.best_split { (0..self.pods).collect() } else { self.prefill_pods.clone() };
-        let (splits, usual) = match splits[..] {
-            [] => (vec![None], &Policy::ALL[..]),
-            _ => (splits.into_iter().map(Some).collect(), &[Policy::Usher][..]),
-        };
+    /// By size of pool, then load, policy and split. A search starts from its run.
+    fn runs(&self) -> anyhow::Result<Vec<Run>> {
+        let usual = if self.pool.is_split() { &[Policy::Usher][..] } else { &Policy::ALL };
         let policies = if self.policies.is_empty() { usual } else { &self.policies };
-        let setups: Vec<_> =
-            policies.iter().flat_map(|&policy| splits.iter().map(move |&split| (policy, split))).collect();
-        let workload = |&load| (load, Workload::new(trace, load, self.pods.into(), self.seed));
-        let workloads: Vec<_> = self.loads.iter().map(workload).collect();
-        let runs: Vec<_> = workloads.iter().flat_map(|load| setups.iter().map(move |&setup| (load, setup))).collect();
-
-        let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} requests, {eta} left")?;
-        let bar = ProgressBar::new(runs.iter().map(|((_, workload), _)| workload.requests() as u64).sum());
-        bar.set_style(style);
-
-        let (next, rows) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-        let work = || {
-            let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            for (index, &((load, workload), (policy, prefill_pods))) in
-                indices.map_while(|index| Some((index, runs.get(index)?)))
-            {
-                let setup = self.setup(policy);
-                let servers: Vec<_> = setup
-                    .pods
-                    .iter()
-                    .zip(0..)
-                    .map(|(&hardware, pod)| self.server(hardware, Some(pod) < prefill_pods))
-                    .collect();
-                let summary = Summary::of(&replay_on(&servers, self.remote_prefill, workload, &setup, || bar.inc(1)));
-                let mut rows = rows.lock();
-                rows.push((index, Row { policy: policy.to_string(), load: *load, prefill_pods, summary }));
-                if bar.is_hidden() {
-                    let _ = writeln!(io::stderr(), "{} of {}: {policy} at load {load}", rows.len(), runs.len());
-                }
+        let loads = if self.loads.is_empty() { &[1.0][..] } else { &self.loads };
+        let mut runs = Vec::new();
+        for &pods in &self.pods {
+            let (splits, most) =
+                (self.pool.splits(pods), if self.find == Some(Goal::MinPods) { MAX_PODS } else { pods });
+            ensure!(splits.iter().all(|&split| split < Some(most)), "--prefill-pods must leave a pod to decode");
+            for (&load, &policy) in loads.iter().flat_map(|load| policies.iter().map(move |policy| (load, policy))) {
+                runs.extend(splits.iter().map(|&prefill_pods| Run { policy, pods, prefill_pods, load }));
             }
-        };
-        thread::scope(|scope| {
-            for _ in 0..thread::available_parallelism().map_or(1, NonZero::get).min(runs.len()) {
-                scope.spawn(work);
-            }
-        });
-        bar.finish_and_clear();
-
-        let mut rows = rows.into_inner();
-        rows.sort_by_key(|(index, _)| *index);
-        Ok(rows.into_iter().map(|(_, row)| row).collect())
+        }
+        Ok(runs)
     }
-}
-
-pub(crate) fn parse_speed(text: &str) -> Result<f64, String> {
-    parse_within(text, 0.01..=1000.0)
-}
-
-pub(crate) fn parse_share(text: &str) -> Result<f64, String> {
-    parse_within(text, 0.0..=1.0)
-}
-
-fn parse_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
-    let number = text.trim().parse().ok().filter(|number| range.contains(number));
-    number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
 }

@@ -2,24 +2,57 @@
 
 use std::collections::BTreeSet;
 
-use super::row::Row;
+use super::{numbers::LOADS, row::Row, search::Goal};
 
-pub fn render(rows: &[Row], pods: u16, load_unit: &str) -> String {
-    let blocks = rows.chunk_by(|a, b| a.load == b.load).map(|rows| {
-        let Row { load, summary, .. } = &rows[0];
+const FIGURES: [&str; 6] = ["TTFT mean ms", "TTFT p99 ms", "end-to-end mean ms", "cache hits", "within SLO", "refused"];
+
+pub fn render(rows: &[Row], load_unit: &str) -> String {
+    let blocks = rows.chunk_by(|a, b| (a.pods, a.load) == (b.pods, b.load)).map(|rows| {
+        let Row { load, pods, summary, .. } = &rows[0];
         let title = format!("Simulated: {} requests on {pods} pods at load {load} ({load_unit})", summary.requests);
         format!(
             "{title}\n\n{}\nMean time to first token (ms), by tokens in the prompt\n\n{}{}",
             totals(rows),
             sizes(rows),
-            best_split(rows, pods)
+            best_split(rows, *pods)
         )
     });
+    blocks.collect::<Vec<_>>().join("\n") + &too_long(rows)
+}
+
+/// The results of searches, with the figures at the limit that each found.
+pub fn render_limits(rows: &[Row], goal: Goal, share: f64, load_unit: &str) -> String {
+    let is_alike = |a: &Row, b: &Row| if goal == Goal::MaxLoad { a.pods == b.pods } else { a.load == b.load };
+    let blocks = rows.chunk_by(is_alike).map(|rows| {
+        let (title, column) = match goal {
+            Goal::MaxLoad => (format!("the most load ({load_unit}) that {} pods carry", rows[0].pods), "load"),
+            Goal::MinPods => (format!("the fewest pods that carry load {} ({load_unit})", rows[0].load), "pods"),
+        };
+        let line = |row: &Row| {
+            let limit = match goal {
+                _ if !row.meets(share) => "none".into(),
+                Goal::MaxLoad if row.load == *LOADS.end() => format!("{} or more", row.load),
+                Goal::MaxLoad => row.load.to_string(),
+                Goal::MinPods => row.pods.to_string(),
+            };
+            [row.label(), limit].into_iter().chain(figures(row)).collect()
+        };
+        let table =
+            align(["policy", column].into_iter().chain(FIGURES).map(String::from).collect(), rows.iter().map(line));
+        format!("Simulated: {title} with {}% of requests within the SLO\n\n{table}", (share * 1e4).round() / 100.0)
+    });
     let mut text = blocks.collect::<Vec<_>>().join("\n");
-    if let Some(count) = rows.iter().map(|row| row.summary.too_long).max().filter(|&count| count > 0) {
-        text += &format!("\nUp to {count} requests were larger than a pod's whole KV cache: see --kv-tokens.\n");
+    if rows.iter().any(|row| !row.meets(share)) {
+        text += "\n\"none\": the SLO is missed even on a pool with room to spare. The figures are from such a run.\n";
     }
-    text
+    text + &too_long(rows)
+}
+
+fn too_long(rows: &[Row]) -> String {
+    match rows.iter().map(|row| row.summary.too_long).max() {
+        None | Some(0) => String::new(),
+        Some(count) => format!("\nUp to {count} requests were larger than a pod's whole KV cache: see --kv-tokens.\n"),
+    }
 }
 
 /// A split that serves fewer requests is no better for being quicker with the rest.
@@ -36,13 +69,24 @@ fn best_split(rows: &[Row], pods: u16) -> String {
 }
 
 fn totals(rows: &[Row]) -> String {
-    let header = ["policy", "TTFT mean ms", "TTFT p99 ms", "end-to-end mean ms", "cache hits", "within SLO", "refused"];
-    let line = |row @ Row { summary, .. }: &Row| {
-        let times = [summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms].map(|ms| figure(ms, 0, ""));
-        let shares = [summary.hit_ratio, summary.slo_ratio].map(|ratio| figure(100.0 * ratio, 1, "%"));
-        [row.label()].into_iter().chain(times).chain(shares).chain([summary.refused.to_string()]).collect()
+    let conversation = rows[0].delays.conversation_mean_ms.map(|_| "conversation s");
+    let header = ["policy"].into_iter().chain(FIGURES).chain(["longest wait ms"]).chain(conversation);
+    let line = |row @ Row { delays, .. }: &Row| {
+        let conversation = delays.conversation_mean_ms.map(|ms| figure(ms / 1e3, 1, ""));
+        [row.label()]
+            .into_iter()
+            .chain(figures(row))
+            .chain([figure(delays.wait_max_ms, 0, "")])
+            .chain(conversation)
+            .collect()
     };
-    align(header.map(String::from).into(), rows.iter().map(line))
+    align(header.map(String::from).collect(), rows.iter().map(line))
+}
+
+fn figures(Row { summary, .. }: &Row) -> impl Iterator<Item = String> {
+    let times = [summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms].map(|ms| figure(ms, 0, ""));
+    let shares = [summary.hit_ratio, summary.slo_ratio].map(|ratio| figure(100.0 * ratio, 1, "%"));
+    times.into_iter().chain(shares).chain([summary.refused.to_string()])
 }
 
 fn sizes(rows: &[Row]) -> String {

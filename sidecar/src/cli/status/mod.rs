@@ -8,16 +8,10 @@ use std::{
 };
 
 use anyhow::Context as _;
-use http::Uri;
-use serde::Deserialize as _;
-use serde_json::Value;
 
+use super::debug_url::DebugUrl;
 use crate::{
-    base::{
-        client::{self, Client, Trust},
-        fault::Fault,
-        signals::Signals,
-    },
+    base::{client::Client, fault::Fault, signals::Signals},
     observe::telemetry::Pool,
 };
 
@@ -29,8 +23,8 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 #[group(skip)]
 pub struct Args {
     /// The gateway's debug listener
-    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:9091", value_parser = base_url)]
-    debug_url: Uri,
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:9091")]
+    debug_url: DebugUrl,
     /// Show it again every second, until Ctrl-C
     #[arg(long, short)]
     watch: bool,
@@ -40,8 +34,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let is_secure = args.debug_url.scheme_str() == Some("https");
-    let client = if is_secure { Client::secure(&Trust::default())? } else { Client::plain() };
+    let client = args.debug_url.client()?;
     // A wrong address is an error at once. Only a gateway that has answered is waited for.
     if !show(&args.look(&client).await?)? || !args.watch {
         return Ok(());
@@ -67,16 +60,7 @@ async fn watch(args: &Args, client: &Client) -> anyhow::Result<()> {
 
 impl Args {
     async fn look(&self, client: &Client) -> anyhow::Result<String> {
-        let (scheme, url) = (self.debug_url.scheme_str().unwrap_or_default(), &self.debug_url);
-        // Without any user and password, which the client would not send.
-        let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
-        let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/'));
-        let failure = || format!("found no gateway's debug listener at {base} (--debug-url)");
-
-        let response = client.fetch(&format!("{base}/debug/endpoints").parse()?, None).await.with_context(failure)?;
-        let parsed =
-            serde_json::from_slice(&response).ok().and_then(|json: Value| Some((Pool::deserialize(&json).ok()?, json)));
-        let (pool, json) = parsed.context("the response is not usher's").with_context(failure)?;
+        let (pool, json): (Pool, _) = self.debug_url.get(client, "/debug/endpoints", "--debug-url").await?;
         Ok(match (self.json, self.watch) {
             (true, false) => table::harmless_json(&format!("{json:#}\n")),
             (true, true) => table::harmless_json(&format!("{json}\n")),
@@ -95,9 +79,4 @@ fn show(text: &str) -> anyhow::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         result => result.map(|()| true).context("cannot write to standard output"),
     }
-}
-
-/// `HOST:PORT` will do, as `--debug-listen` has it.
-fn base_url(text: &str) -> anyhow::Result<Uri> {
-    if text.contains("://") { client::parse_url(text) } else { client::parse_url(&format!("http://{text}")) }
 }

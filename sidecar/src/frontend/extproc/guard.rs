@@ -105,6 +105,9 @@ impl Drop for RequestGuard {
             finish.outcome.ending = Ending::Served;
         }
         finish.outcome.duration.take_if(|_| self.response_mode == BodyMode::None);
+        if self.response.calls_tool() {
+            self.scheduler.called_tool(self.id, Instant::now());
+        }
         self.scheduler.end(self.id, finish, Instant::now());
     }
 }

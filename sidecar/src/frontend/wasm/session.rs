@@ -87,6 +87,7 @@ impl Session {
             match finding {
                 Finding::ResponseId(response_id) => scheduler.response_id(self.name(*id), response_id),
                 Finding::Prefilled(end) => scheduler.prefilled(self.name(*id), Finish::from(*end), now),
+                Finding::CalledTool => scheduler.called_tool(self.name(*id), now),
                 _ => {}
             }
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{CacheView, EndpointDetails, EndpointView, Metrics, Role};
+use usher_picker::{CacheView, EndpointDetails, EndpointView, EngineView, Metrics, Role};
 
 use crate::sources::discovery::Member;
 
@@ -31,6 +31,7 @@ pub struct Endpoint {
     pub base_models: Vec<Arc<str>>,
     pub saturation: Option<f64>,
     pub cache: Option<Cache>,
+    pub engine: Option<Engine>,
     /// Its data-parallel engines, if it has several.
     #[serde(default)]
     pub ranks: Vec<Rank>,
@@ -45,6 +46,16 @@ pub struct Cache {
     /// Why it is not.
     pub reason: Option<String>,
     pub prediction_error: Option<f64>,
+}
+
+/// What has been learnt of the engine: see [`EngineView`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Engine {
+    pub prefill_speed: Option<f64>,
+    pub decode_speed: Option<f64>,
+    pub delay_ms: u32,
+    pub kv_tokens: Option<u64>,
+    pub slots: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +73,12 @@ impl From<&CacheView> for Cache {
     fn from(view: &CacheView) -> Self {
         let reason = view.doubt.as_deref().or((!view.is_known).then_some("no KV events are read from it"));
         Self { known: view.is_known, reason: reason.map(Into::into), prediction_error: view.prediction_error }
+    }
+}
+
+impl From<EngineView> for Engine {
+    fn from(EngineView { prefill_speed, decode_speed, delay, kv_tokens, slots, .. }: EngineView) -> Self {
+        Self { prefill_speed, decode_speed, delay_ms: delay.as_millis() as u32, kv_tokens, slots }
     }
 }
 
@@ -134,6 +151,7 @@ impl Endpoint {
             base_models: details.map(|details| details.base_models.clone()).unwrap_or_default(),
             saturation: details.and_then(|details| details.saturation),
             cache: details.map(|details| (&details.cache).into()),
+            engine: details.map(|details| details.engine.into()),
             ranks: details.iter().flat_map(|details| &details.ranks).enumerate().map(Rank::new).collect(),
             custom: BTreeMap::new(),
         }

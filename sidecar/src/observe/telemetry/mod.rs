@@ -43,7 +43,7 @@ use self::{
     native::Native,
 };
 pub use self::{
-    endpoint::{Cache, Endpoint, Rank},
+    endpoint::{Cache, Endpoint, Rank, State},
     history::Search,
     models::Model,
     native::Totals,

@@ -38,6 +38,7 @@ pub struct Native {
     pub pick_time: Histogram,
     pub totals: Totals,
     wait: Histogram,
+    deferred: u64,
     refused: BTreeMap<&'static str, u64>,
     unpicked: BTreeMap<&'static str, u64>,
     prefills: BTreeMap<&'static str, u64>,
@@ -86,6 +87,7 @@ impl Default for Native {
             pick_time: Histogram::new(PICK_TIME),
             totals: Totals::default(),
             wait: Histogram::new(LATENCY),
+            deferred: 0,
             refused: refused.into(),
             unpicked: unpicked.map(|reason| (reason.code(), 0)).into(),
             prefills: ["served", "failed", "abandoned"].map(|outcome| (outcome, 0)).into(),
@@ -109,6 +111,7 @@ impl Native {
             Some(reason) => *self.unpicked.entry(reason.code()).or_default() += 1,
             None => self.wait.observe(record.waited.as_secs_f64()),
         }
+        self.deferred += u64::from(record.was_deferred);
         if let Some(outcome) = record.prefill_state() {
             *self.prefills.entry(outcome).or_default() += 1;
         }
@@ -137,6 +140,8 @@ impl Native {
             figures.write(out, &NAMES, &[model], &[]);
         }
         self.tenants.write(out);
+        let help = "Requests that waited for a cache with room for their conversation.";
+        out.counter("usher_deferred_requests_total", &[], self.deferred, help);
         for (name, reasons, help) in [
             ("usher_refused_requests_total", &self.refused, "Requests that the picker turned away."),
             ("usher_unpicked_requests_total", &self.unpicked, "Requests that went on without a pick."),

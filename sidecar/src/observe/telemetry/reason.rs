@@ -8,6 +8,7 @@ use super::record::Record;
 use crate::scheduler::why_first;
 
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
+const ROOM: &str = "a cache with room for its conversation";
 
 impl Record {
     /// One short line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
@@ -20,6 +21,7 @@ impl Record {
         }
         let reason = match (self.candidates.first(), self.endpoint, self.outcome) {
             (None, Some(_), _) => return "picked before this sidecar started".into(),
+            (None, None, None) if self.was_deferred => return format!("waiting for {ROOM}"),
             (None, None, None) => return "waiting for a pod".into(),
             (None, None, Some(_)) => return "ended before a pod was picked".into(),
             (Some(first), endpoint, _) if endpoint != Some(first.address) => {
@@ -31,7 +33,11 @@ impl Record {
             }
             _ => why_first(&self.candidates, self.prompt_tokens.unwrap_or(0)),
         };
-        if self.waited < NOTABLE_WAIT { reason } else { format!("{reason}; waited {} ms", self.waited.as_millis()) }
+        match self.waited.as_millis() {
+            _ if self.waited < NOTABLE_WAIT => reason,
+            ms if self.was_deferred => format!("{reason}; waited {ms} ms for {ROOM}"),
+            ms => format!("{reason}; waited {ms} ms"),
+        }
     }
 }
 
@@ -75,6 +81,14 @@ mod tests {
         ] {
             assert_eq!(why(&tracked), expected);
         }
+    }
+
+    #[test]
+    fn a_wait_for_room_in_a_cache_is_named() {
+        let mut tracked = RequestState { was_deferred: true, ..pick(&[(0, 0.0, 1.0)], 900) };
+        assert!(why(&tracked).ends_with("; waited 900 ms for a cache with room for its conversation"));
+        (tracked.pick, tracked.endpoint) = (None, None);
+        assert_eq!(why(&tracked), "waiting for a cache with room for its conversation");
     }
 
     #[test]

@@ -86,6 +86,8 @@ pub struct Record {
     pub rank: Option<u16>,
     pub prefill: Option<Box<Prefill>>,
     pub waited: Duration,
+    /// Whether some of that was for a cache with room for its conversation.
+    pub was_deferred: bool,
     /// From the request's arrival to the first byte of a streamed response that is not an error.
     pub first_token: Option<Duration>,
     /// From the request's arrival to its end, or until now.
@@ -135,6 +137,7 @@ impl Record {
             rank: tracked.rank,
             prefill: tracked.prefill.clone().filter(|_| pick.is_some()),
             waited,
+            was_deferred: tracked.was_deferred,
             first_token: first_byte.map(|after| waited.saturating_add(after)),
             duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),
             outcome: finish.map(Outcome::of),

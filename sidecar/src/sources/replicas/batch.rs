@@ -4,7 +4,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{Ending, Prompt, Usage};
+use usher_picker::{Ending, Lineage, Prompt, Usage};
 
 use crate::scheduler::StoredResponse;
 
@@ -26,8 +26,16 @@ pub struct Batch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extras {
     pub stored: Vec<StoredResponse>,
-    /// The ranks that requests are pinned to, by id.
-    pub ranks: Vec<(u64, u16)>,
+    /// By the id of their request.
+    pub notes: Vec<(u64, Note)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    /// The rank that the request is pinned to.
+    Rank(u16),
+    Lineage(Lineage),
+    CalledTool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -153,7 +161,7 @@ mod tests {
         let (key, address) = (usher_picker::intake::ResponseKey::of("resp_1"), "10.0.0.7:80".parse().unwrap());
         let extras = Extras {
             stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9 }],
-            ranks: vec![(7, 1)],
+            notes: vec![(7, Note::Rank(1))],
         };
         let entry = batch(&[100]).encode(&extras);
         assert_eq!(postcard::from_bytes(&entry[1..]), Ok(batch(&[100])));

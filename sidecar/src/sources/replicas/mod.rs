@@ -4,9 +4,9 @@
 
 mod args;
 mod batch;
+mod notes;
 mod outbox;
 mod peers;
-mod ranks;
 mod store;
 
 use std::{
@@ -25,9 +25,9 @@ use tokio::{
 pub use self::args::Args;
 use self::{
     batch::{Batch, Change, Extras},
+    notes::Notes,
     outbox::Outbox,
     peers::{Age, HEARTBEAT_PERIOD, Incarnations, Peers},
-    ranks::Ranks,
     store::{Connection, Cursor, Page, Store},
 };
 use crate::{
@@ -84,7 +84,7 @@ impl Replicas {
             outbox: self.outbox,
             sharing: self.sharing,
             peers: Mutex::default(),
-            ranks: Mutex::default(),
+            notes: Mutex::default(),
             unreadable: Mutex::new((Fault::new("reading other replicas' entries", &self.store), Instant::now())),
         };
         tokio::select! {
@@ -118,7 +118,7 @@ struct Exchange {
     outbox: Arc<Outbox>,
     sharing: watch::Sender<Sharing>,
     peers: Mutex<Peers>,
-    ranks: Mutex<Ranks>,
+    notes: Mutex<Notes>,
     /// The fault of entries that cannot be read, and when the last of them came.
     unreadable: Mutex<(Fault, Instant)>,
 }
@@ -184,9 +184,9 @@ impl Exchange {
 
     fn receive(&self, (batch, extras): (Batch, Extras), age: Age<'_>) {
         if batch.replica != self.replica {
-            self.ranks.lock().note(batch.replica, extras.ranks);
+            self.notes.lock().add(batch.replica, extras.notes);
             let events = self.peers.lock().receive(batch, age, Instant::now());
-            let events = self.ranks.lock().add_to(events);
+            let events = self.notes.lock().add_to(events);
             // Together, so that no pick sees a request that both began and ended in this batch.
             self.scheduler.tell_all(events);
             self.scheduler.remember(extras.stored);
@@ -253,7 +253,7 @@ impl Exchange {
         loop {
             sleep(HEARTBEAT_PERIOD / 2).await;
             let events = self.peers.lock().sweep(Instant::now());
-            let events = self.ranks.lock().add_to(events);
+            let events = self.notes.lock().add_to(events);
             self.scheduler.tell_all(events);
             let (fault, last) = &mut *self.unreadable.lock();
             if last.elapsed() >= UNREADABLE_QUIET {

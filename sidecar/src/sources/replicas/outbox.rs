@@ -5,10 +5,10 @@ use std::{collections::VecDeque, sync::Arc};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use usher_picker::{RequestId, Usage};
+use usher_picker::{Lineage, RequestId, Usage};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::batch::{self, Change, Extras, Load};
+use super::batch::{self, Change, Extras, Load, Note};
 use crate::scheduler::{Finish, Observer, RequestState, StoredResponse};
 
 /// Past this weight the oldest changes are dropped. With the largest heartbeat, a batch still fits in an entry.
@@ -70,7 +70,7 @@ impl Outbox {
     /// These could not be sent. They are older than what is pending, and so are the first to go if there is no room.
     pub fn put_back(&self, changes: Vec<Change>, extras: Extras) {
         extras.stored.iter().for_each(|response| self.stored(response));
-        self.add_ranks(&extras.ranks);
+        extras.notes.iter().for_each(|&(id, note)| self.note(id, note));
         let mut pending = self.pending.lock();
         for change in changes.into_iter().rev() {
             if pending.weight + change.weight() > MAX_WEIGHT {
@@ -81,11 +81,11 @@ impl Outbox {
         }
     }
 
-    fn add_ranks(&self, ranks: &[(u64, u16)]) {
+    fn note(&self, id: u64, note: Note) {
         let mut pending = self.pending.lock();
-        if pending.extras_weight + size_of_val(ranks) <= MAX_EXTRAS_WEIGHT {
-            pending.extras_weight += size_of_val(ranks);
-            pending.extras.ranks.extend(ranks);
+        if pending.extras_weight + size_of::<(u64, Note)>() <= MAX_EXTRAS_WEIGHT {
+            pending.extras_weight += size_of::<(u64, Note)>();
+            pending.extras.notes.push((id, note));
         }
     }
 
@@ -108,14 +108,18 @@ impl Outbox {
 impl Observer for Outbox {
     fn assigned(&self, id: RequestId, tracked: &RequestState) {
         let Some(load) = load(id, tracked) else { return };
-        tracked.rank.into_iter().for_each(|rank| self.add_ranks(&[(load.id, rank)]));
+        tracked.rank.into_iter().for_each(|rank| self.note(load.id, Note::Rank(rank)));
+        let lineage = Lineage { session: tracked.conversation, priority: tracked.request.priority };
+        if lineage != Lineage::default() {
+            self.note(load.id, Note::Lineage(lineage));
+        }
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
         let assigned =
             |load| Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None };
         self.push(assigned(load));
         // To other replicas a prefill is a request of its own.
         if let Some(prefill) = tracked.prefill.as_ref().filter(|prefill| prefill.outcome.is_none()) {
-            prefill.rank.into_iter().for_each(|rank| self.add_ranks(&[(!load.id, rank)]));
+            prefill.rank.into_iter().for_each(|rank| self.note(!load.id, Note::Rank(rank)));
             self.push(assigned(Load { id: !load.id, address: prefill.on.address, answered: false, ..load }));
         }
     }
@@ -147,6 +151,9 @@ impl Observer for Outbox {
 
     fn finished(&self, id: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
         if tracked.endpoint.is_some() {
+            if tracked.called_tool {
+                self.note(alias(id), Note::CalledTool);
+            }
             // A decoder reports its prefiller's hit.
             let usage = Usage {
                 cached_tokens: outcome.usage.cached_tokens.filter(|_| tracked.prefill.is_none()),

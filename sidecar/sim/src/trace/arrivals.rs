@@ -1,0 +1,97 @@
+//! Puts the requests of any file on one time line, and says how it read them.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{
+    Reading,
+    record::Flaw,
+    time::{TimeUnit, Timestamp},
+};
+use crate::{Content, Turn};
+
+const MAX_SPAN: Duration = Duration::from_secs(366 * 24 * 3600);
+/// Requests a second. A trace outside this range more likely has another unit of time.
+const PLAUSIBLE_RATE: std::ops::Range<f64> = 0.002..200.0;
+const MODELS_NAMED: usize = 5;
+
+/// A request, as its file has it.
+pub(super) struct Arrival {
+    pub line: usize,
+    pub timestamp: Timestamp,
+    pub model: Option<String>,
+    pub prompt: Content,
+    pub output_tokens: u32,
+}
+
+pub(super) struct Arrivals {
+    pub requests: Vec<Arrival>,
+    /// The unit of time that the file's format calls for.
+    pub usual_unit: TimeUnit,
+    /// What the user should know of how the file was read.
+    pub notes: Vec<String>,
+}
+
+impl Arrivals {
+    /// Gives the requests in order of time, the first at zero, and the notes.
+    pub fn into_turns(mut self, reading: &Reading) -> Result<(Vec<Turn>, Vec<String>), Flaw> {
+        self.choose_model(reading.model.as_deref())?;
+        let earliest = self.requests.iter().filter_map(|request| request.timestamp.number()).reduce(f64::min);
+        let known_unit = reading.time_unit.or(earliest.and_then(TimeUnit::of_date));
+        let unit = known_unit.unwrap_or(self.usual_unit);
+
+        let timed = self.requests.into_iter().map(|Arrival { line, timestamp, prompt, output_tokens, .. }| {
+            let pause = match timestamp {
+                Timestamp::Date(date) => date,
+                Timestamp::Number(number) => unit
+                    .duration(number)
+                    .ok_or_else(|| Flaw::at(line, format!("timestamp {number} is not a time in {unit}")))?,
+            };
+            Ok((line, Turn { pause, prompt, output_tokens }))
+        });
+        let turns = rebase(timed.collect::<Result<_, _>>()?, earliest.map(|_| unit))?;
+        if let (Some(_), [_, .., last]) = (earliest, &turns[..]) {
+            self.notes.push(describe(unit, known_unit.is_some(), turns.len(), last.pause));
+        }
+        Ok((turns, self.notes))
+    }
+
+    fn choose_model(&mut self, wanted: Option<&str>) -> Result<(), Flaw> {
+        let models: BTreeSet<_> = self.requests.iter().filter_map(|request| request.model.as_deref()).collect();
+        let mut names: Vec<_> = models.iter().take(MODELS_NAMED).map(|name| format!("{name:?}")).collect();
+        names.extend((models.len() > MODELS_NAMED).then(|| format!("and {} more", models.len() - MODELS_NAMED)));
+        let names = if names.is_empty() { "no model".into() } else { names.join(", ") };
+        match wanted {
+            Some(wanted) if !models.contains(wanted) => {
+                return Err(Flaw::overall(format!("no request is for the model {wanted:?}; it names {names}")));
+            }
+            Some(_) => self.requests.retain(|request| request.model.as_deref() == wanted),
+            None if models.len() > 1 => {
+                self.notes.push(format!("its models ({names}) are replayed on one pool; --model keeps one of them"));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+/// Takes turns in any order and from any epoch, each with its line. `unit` is that of times that were numbers.
+fn rebase(mut turns: Vec<(usize, Turn)>, unit: Option<TimeUnit>) -> Result<Vec<Turn>, Flaw> {
+    turns.sort_by_key(|(_, turn)| turn.pause);
+    let (first_line, start) = turns.first().map(|(line, turn)| (*line, turn.pause)).unwrap_or_default();
+    let hint = unit.map(|unit| format!(", if timestamp is in {unit} (see --time-unit)")).unwrap_or_default();
+    let rebase = |(line, turn): (usize, Turn)| match turn.pause - start {
+        pause if pause <= MAX_SPAN => Ok(Turn { pause, ..turn }),
+        _ => Err(Flaw::at(line, format!("its time is over a year after that of line {first_line}{hint}"))),
+    };
+    turns.into_iter().map(rebase).collect()
+}
+
+fn describe(unit: TimeUnit, is_known: bool, requests: usize, span: Duration) -> String {
+    let rounded = if span.as_secs() < 10 { span.as_millis() as u64 } else { span.as_secs() * 1000 };
+    let shown = humantime::format_duration(Duration::from_millis(rounded));
+    let doubt = match requests as f64 / span.as_secs_f64() {
+        rate if is_known || PLAUSIBLE_RATE.contains(&rate) => "",
+        _ => ". That is an unlikely rate: if the unit is wrong, give --time-unit s, ms, us or ns",
+    };
+    format!("timestamps are read as {unit}, which puts {requests} requests in {shown}{doubt}")
+}

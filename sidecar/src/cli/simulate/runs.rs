@@ -1,0 +1,75 @@
+//! Carries out runs on every core, and shows their progress.
+
+use std::{
+    num::NonZero,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use usher_picker::Policy;
+use usher_sim::{Slo, Summary, Trace, Workload, replay_on};
+
+use super::{notes::say, pool, row::Row};
+
+/// What differs between the runs of one command.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub policy: Policy,
+    pub pods: u16,
+    pub prefill_pods: Option<u16>,
+    pub load: f64,
+}
+
+/// What they have in common.
+pub struct Runner<'a> {
+    pub trace: &'a Trace,
+    pub pool: &'a pool::Args,
+    pub slo: Slo,
+    pub seed: u64,
+}
+
+impl Runner<'_> {
+    pub fn replay(&self, Run { policy, pods, prefill_pods, load }: Run) -> Row {
+        let workload = Workload::new(self.trace, load, pods.into(), self.seed);
+        let (servers, setup) = (self.pool.servers(pods, prefill_pods), self.pool.setup(policy, pods, self.seed));
+        let (samples, delays) = replay_on(&servers, self.pool.remote_prefill, &workload, &setup);
+        Row {
+            policy: policy.to_string(),
+            load,
+            pods,
+            prefill_pods,
+            summary: Summary::against(&samples, &self.slo),
+            delays,
+        }
+    }
+}
+
+/// Gives a row for each run, in their order.
+pub fn in_parallel(runs: &[Run], carry_out: impl Fn(Run) -> Row + Sync) -> anyhow::Result<Vec<Row>> {
+    let style = ProgressStyle::with_template("{wide_bar} {pos} of {len}, {eta} left")?;
+    let (bar, next) = (ProgressBar::new(runs.len() as u64).with_style(style), AtomicUsize::new(0));
+    bar.tick();
+    let work = || -> Vec<_> {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let rows = indices.map_while(|index| Some((index, carry_out(*runs.get(index)?))));
+        let report = |(_, Row { policy, load, pods, .. }): &(usize, Row)| {
+            bar.inc(1);
+            if bar.is_hidden() {
+                say(format_args!("{} of {}: {policy} at load {load} on {pods} pods", bar.position(), runs.len()));
+            }
+        };
+        rows.inspect(report).collect()
+    };
+    let mut rows: Vec<_> = thread::scope(|scope| {
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let threads: Vec<_> = (0..cores.min(runs.len())).map(|_| scope.spawn(work)).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    });
+    bar.finish_and_clear();
+    rows.sort_by_key(|(index, _)| *index);
+    Ok(rows.into_iter().map(|(_, row)| row).collect())
+}
