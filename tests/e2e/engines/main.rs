@@ -9,36 +9,16 @@ mod vllm_apis;
 mod vllm_caches;
 mod vllm_faults;
 mod vllm_pairs;
-mod vllm_server;
 
-use std::{
-    net::SocketAddr,
-    path::PathBuf,
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
+use std::process::Command;
 
-use http::Method;
 use serde::Deserialize;
-use usher_harness::{Gateway, Process, client, isolation::isolate_test, root, tool};
-
-const MODEL: &str = "smol";
-/// vLLM takes a minute to start on an idle machine.
-const STARTUP: Duration = Duration::from_secs(600);
-
-fn here() -> PathBuf {
-    root().join("tests/e2e/engines")
-}
-
-fn output_of(command: &mut Command) -> String {
-    let output = command.stderr(Stdio::inherit()).output().unwrap();
-    assert!(output.status.success(), "{command:?} failed");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn installed(name: &str) -> PathBuf {
-    output_of(Command::new(here().join("install.sh")).arg(name)).trim().into()
-}
+use usher_harness::{
+    Gateway,
+    engines::{MODEL, healthy, here, installed, output_of},
+    isolation::isolate_test,
+    tool,
+};
 
 /// See [`isolate_test`].
 fn isolated(needs: &[&str]) -> bool {
@@ -46,15 +26,6 @@ fn isolated(needs: &[&str]) -> bool {
         needs.iter().for_each(|name| drop(installed(name)));
         tool("envoy");
     })
-}
-
-async fn healthy(server: &mut Process, address: SocketAddr) {
-    let start = Instant::now();
-    let ask = || client::try_send(address, client::request(Method::GET, "/health", &[], client::full("")));
-    while !ask().await.is_ok_and(|reply| reply.status == 200) {
-        assert!(server.is_running() && start.elapsed() < STARTUP, "the model server did not start");
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
 }
 
 /// A line from `chat.py`.

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use usher_harness::{Gateway, chat, client, until};
-
-use crate::{
-    converse,
-    vllm_server::{ADAPTERS, BLOCK_TOKENS, Vllm},
+use usher_harness::{
+    Gateway, chat, client, until,
+    vllm::{ADAPTERS, BLOCK_TOKENS, Vllm},
 };
+
+use crate::converse;
 
 fn unrelated_chat(adapter: &str, max_tokens: u32) -> Value {
     let mut body = chat([format!("Case {}.", fastrand::u64(..)), "Go on.".into()]);

@@ -4,12 +4,13 @@ use std::process::Command;
 
 use futures::future::join_all;
 use serde::Deserialize;
-use usher_harness::{Gateway, valkey::Valkey};
-
-use crate::{
-    MODEL, here, installed, output_of,
-    vllm_server::{BLOCK_TOKENS, Vllm},
+use usher_harness::{
+    Gateway,
+    valkey::Valkey,
+    vllm::{BLOCK_TOKENS, Vllm},
 };
+
+use crate::{MODEL, here, installed, output_of};
 
 /// A line from `apis.py`.
 #[derive(Debug, Deserialize)]

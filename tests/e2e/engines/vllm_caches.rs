@@ -4,9 +4,9 @@ use std::{cell::RefCell, net::SocketAddr};
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use usher_harness::{Gateway, chat, client, until};
+use usher_harness::{Gateway, chat, client, until, vllm::Vllm};
 
-use crate::{MODEL, isolated, vllm_server::Vllm};
+use crate::{MODEL, isolated};
 
 /// Port 0 binds a free port on the server's own address alone.
 const EVENTS: &str =

@@ -6,9 +6,9 @@ use futures::future::join_all;
 use http::Method;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
-use usher_harness::{Gateway, chat, client, until};
+use usher_harness::{Gateway, chat, client, until, vllm::Vllm};
 
-use crate::{MODEL, vllm_server::Vllm};
+use crate::MODEL;
 
 /// Sends ten requests a second, whose clients give up after five seconds. Returns how many did.
 async fn lost(gateway: &Gateway, requests: u32) -> usize {

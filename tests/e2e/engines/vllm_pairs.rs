@@ -3,9 +3,9 @@
 use std::{net::SocketAddr, process::Command};
 
 use serde_json::json;
-use usher_harness::{Gateway, Process, client, free_address, gateway::Builder};
+use usher_harness::{Gateway, Process, client, free_address, gateway::Builder, vllm::Vllm};
 
-use crate::{MODEL, isolated, vllm_server::Vllm};
+use crate::{MODEL, isolated};
 
 const NEEDS: [&str; 3] = ["vllm", "model", "nixl"];
 

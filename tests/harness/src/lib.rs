@@ -3,6 +3,7 @@
 pub mod bodies;
 pub mod client;
 pub mod control_plane;
+pub mod engines;
 pub mod extproc;
 pub mod filter;
 pub mod gateway;
@@ -16,6 +17,7 @@ pub mod publisher;
 mod sim;
 pub mod tls;
 pub mod valkey;
+pub mod vllm;
 pub mod wait;
 
 pub use client::{Reply, Stream, chat, get};

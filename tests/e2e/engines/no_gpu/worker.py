@@ -1,5 +1,6 @@
 """The forward pass, replaced by a pause."""
 
+import os
 import time
 
 import torch
@@ -12,31 +13,50 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from .device import MEMORY_BYTES
 
-SECONDS_PER_STEP = 0.01
-SECONDS_PER_TOKEN = 0.0001
+# The terms of the simulator's formula, in milliseconds: for a step; for a prompt token, and for each token before it; for
+# a decoding sequence, and for each token of its context.
+STEP, PER_TOKEN, PER_PAIR, PER_SEQUENCE, PER_CONTEXT = map(
+    float, os.environ.get("NO_GPU_COSTS", "10,0.1,0,0.1,0").split(",")
+)
 # Any token will do that does not end a reply.
 TOKEN = 1000
 
 
 class Sleeper(WorkerBase):
     def init_device(self) -> None:
-        # For each request, how many tokens of its prompt are still to be read.
-        self.unread: dict[str, int] = {}
+        # For each request, how many tokens it began with, and how many have been computed.
+        self.prompts: dict[str, int] = {}
+        self.computed: dict[str, int] = {}
+        self.last_end = 0.0
         self.adapters: set[int] = set()
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
         for name in scheduler_output.finished_req_ids:
-            self.unread.pop(name, None)
+            self.prompts.pop(name, None)
+            self.computed.pop(name, None)
         for request in scheduler_output.scheduled_new_reqs:
-            self.unread[request.req_id] = len(request.prefill_token_ids) - request.num_computed_tokens
+            self.prompts[request.req_id] = len(request.prefill_token_ids)
+            self.computed[request.req_id] = request.num_computed_tokens
 
         batch = scheduler_output.num_scheduled_tokens
-        for name, tokens in batch.items():
-            self.unread[name] -= tokens
         if batch:
-            time.sleep(SECONDS_PER_STEP + SECONDS_PER_TOKEN * sum(batch.values()))
-        sampled = [[TOKEN] if self.unread[name] <= 0 else [] for name in batch]
+            milliseconds = STEP + sum(self.compute(name, tokens) for name, tokens in batch.items())
+            self.pause(milliseconds / 1000, follows_on=len(batch) > len(scheduler_output.scheduled_new_reqs))
+        sampled = [[TOKEN] if self.computed[name] >= self.prompts[name] else [] for name in batch]
         return ModelRunnerOutput(req_ids=list(batch), sampled_token_ids=sampled)
+
+    def compute(self, name: str, tokens: int) -> float:
+        context = self.computed[name]
+        self.computed[name] += tokens
+        if context >= self.prompts[name]:
+            return PER_SEQUENCE + PER_CONTEXT * context
+        return tokens * (PER_TOKEN + PER_PAIR * (context + tokens / 2))
+
+    def pause(self, seconds: float, follows_on: bool) -> None:
+        """On a GPU the scheduler works while the last step runs, so a step that follows on counts from that one's end."""
+        now = time.monotonic()
+        self.last_end = max(now, (self.last_end if follows_on else now) + seconds)
+        time.sleep(self.last_end - now)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self.adapters.add(lora_request.lora_int_id)

@@ -3,9 +3,13 @@
 use std::{collections::BTreeSet, fs, net::SocketAddr, process::Command, time::Duration};
 
 use tempfile::TempDir;
-use usher_harness::{Process, free_address, get, process::Signal};
 
-use crate::{MODEL, healthy, here, installed};
+use crate::{
+    Process,
+    engines::{MODEL, healthy, here, installed},
+    free_address, get,
+    process::Signal,
+};
 
 pub const ADAPTERS: [&str; 2] = ["poet", "lawyer"];
 pub const BLOCK_TOKENS: u32 = 16;

@@ -1,0 +1,61 @@
+//! The routers that are compared, each on its recommended settings.
+
+use std::{any::Any, net::SocketAddr};
+
+use serde_json::json;
+use usher_harness::{Gateway, extproc::Host, go_picker::GoPicker, peers::Peer};
+use usher_sim::engine::{PREFILL_MS_PER_TOKEN, PREFILL_MS_PER_TOKEN_PAIR};
+
+use crate::scale::Scale;
+
+pub const USHER: &str = "usher";
+pub const GO_PICKER: &str = "go-picker";
+pub const NAMES: [&str; 5] = [USHER, GO_PICKER, "sglang-router", "smg", "envoy"];
+
+/// The Go picker's default, in the model's time.
+const MAX_TTFT_PENALTY_MS: f64 = 18_000.0;
+
+pub struct Router {
+    pub address: SocketAddr,
+    gateway: Option<Gateway>,
+    _processes: Box<dyn Any>,
+}
+
+pub fn peer(name: &str) -> Option<Peer> {
+    Peer::ALL.into_iter().find(|peer| peer.name().starts_with(name))
+}
+
+impl Router {
+    pub async fn start(name: &str, pods: &[SocketAddr], scale: Scale) -> Self {
+        let (address, gateway, processes): (_, _, Box<dyn Any>) = match name {
+            USHER => {
+                let gateway = Gateway::builder().endpoints(pods.to_vec()).real_timeout().start().await;
+                (gateway.listen, Some(gateway), Box::new(()))
+            }
+            GO_PICKER => {
+                // Its guide has the operator measure the speed of prefill, here that of a prompt of 8,192 tokens.
+                let per_second = 1e3 / (PREFILL_MS_PER_TOKEN + PREFILL_MS_PER_TOKEN_PAIR * 4096.0);
+                let affinity = json!({
+                    "peakPrefillThroughput": per_second * scale.time / f64::from(scale.tokens),
+                    "maxTTFTPenaltyMs": MAX_TTFT_PENALTY_MS / scale.time,
+                });
+                let picker = GoPicker::calibrated(pods, affinity).await;
+                let proxy = Host::default().start(picker.grpc).await;
+                (proxy.listen, None, Box::new((picker, proxy)))
+            }
+            _ => {
+                let router = peer(name).unwrap_or_else(|| panic!("the routers are {NAMES:?}")).start(pods).await;
+                (router.address, None, Box::new(router))
+            }
+        };
+        Self { address, gateway, _processes: processes }
+    }
+
+    /// Requests that usher let go without a pick, as it does when the machine is too busy.
+    pub async fn failed_open(&self) -> u64 {
+        match &self.gateway {
+            Some(gateway) => gateway.failed_open().await,
+            None => 0,
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! How the modelled engine and its traffic are shrunk, so that two cores can run three real servers.
+
+use std::time::Duration;
+
+use usher_harness::vllm::{BLOCK_TOKENS, Vllm};
+use usher_sim::engine::{
+    DECODE_MS_PER_CONTEXT_TOKEN, DECODE_MS_PER_SEQUENCE, Hardware, Limits, PREFILL_MS_PER_TOKEN,
+    PREFILL_MS_PER_TOKEN_PAIR, STEP_MS,
+};
+
+#[derive(Clone, Copy)]
+pub struct Scale {
+    /// Each real token, of a prompt or of a response, stands for so many of the model's.
+    pub tokens: u32,
+    /// Each real second stands for so many of the model's.
+    pub time: f64,
+    pub kv_tokens: u64,
+}
+
+impl Scale {
+    pub fn of_reference() -> Self {
+        Self { tokens: 16, time: 8.0, kv_tokens: Hardware::default().kv_tokens }
+    }
+
+    pub fn real_tokens(self, tokens: u32) -> u32 {
+        ((tokens + self.tokens / 2) / self.tokens).max(1)
+    }
+
+    pub fn real_time(self, time: Duration) -> Duration {
+        time.div_f64(self.time)
+    }
+
+    /// A real step stands for `tokens` of the model's, so the real batch has the model's size.
+    pub async fn start_server(self) -> Vllm {
+        let (one, two) = (f64::from(self.tokens), f64::from(self.tokens).powi(2));
+        let costs = [
+            STEP_MS * one,
+            PREFILL_MS_PER_TOKEN * one,
+            PREFILL_MS_PER_TOKEN_PAIR * two,
+            DECODE_MS_PER_SEQUENCE * one,
+            DECODE_MS_PER_CONTEXT_TOKEN * two,
+        ];
+        let costs = costs.map(|cost| (cost / self.time).to_string()).join(",");
+        let (limits, blocks) = (Limits::default(), self.kv_tokens / u64::from(self.tokens * BLOCK_TOKENS));
+        let flags = [
+            format!("--num-gpu-blocks-override={blocks}"),
+            format!("--max-num-batched-tokens={}", limits.batch_tokens),
+            format!("--max-num-seqs={}", limits.slots),
+            "--max-model-len=16384".into(),
+            "--disable-uvicorn-access-log".into(),
+        ];
+        // The second lets its cache be emptied between runs.
+        let variables =
+            [("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1"), ("VLLM_SERVER_DEV_MODE", "1"), ("NO_GPU_COSTS", &costs)];
+        Vllm::with(&flags.each_ref().map(String::as_str), &variables).await
+    }
+}
