@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::Sample;
-
 /// What the tokens after the first may take in all, beside their own time: a short response may be stalled once.
 const STALL_ALLOWANCE: Duration = Duration::from_millis(500);
 
@@ -28,10 +26,11 @@ impl Default for Slo {
 }
 
 impl Slo {
-    pub fn is_met_by(&self, sample: &Sample) -> bool {
-        sample.response().is_some_and(|response| {
-            response.first_token <= self.ttft + self.ttft_per_1k * sample.prompt_tokens / 1000
-                && response.end - response.first_token <= STALL_ALLOWANCE + self.tpot * sample.output_tokens
-        })
+    pub(crate) fn first_token(&self, prompt_tokens: u32) -> Duration {
+        self.ttft + self.ttft_per_1k * prompt_tokens / 1000
+    }
+
+    pub(crate) fn later_tokens(&self, output_tokens: u32) -> Duration {
+        STALL_ALLOWANCE + self.tpot * output_tokens
     }
 }

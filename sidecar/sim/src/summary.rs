@@ -49,6 +49,13 @@ impl Sample {
             Fate::Refused | Fate::TooLong => None,
         }
     }
+
+    fn meets(&self, slo: &Slo) -> bool {
+        self.response().is_some_and(|Response { first_token, end, .. }| {
+            first_token <= slo.first_token(self.prompt_tokens)
+                && end - first_token <= slo.later_tokens(self.output_tokens)
+        })
+    }
 }
 
 /// Latencies and the hit ratio are over the requests that were served, and are NaN if none was.
@@ -105,7 +112,7 @@ impl Summary {
             e2e_mean_ms: mean(served().map(|(_, response)| ms(response.end))),
             hit_ratio: mean(served().map(|(_, response)| response.cached_tokens.into()))
                 / mean(served().map(|(tokens, _)| tokens.into())),
-            slo_ratio: mean(samples.iter().map(|sample| slo.is_met_by(sample).into())),
+            slo_ratio: mean(samples.iter().map(|sample| sample.meets(slo).into())),
             ttft_by_prompt_size: classes.filter(|class| class.requests > 0).collect(),
         }
     }
