@@ -31,13 +31,20 @@ pub(super) struct Arrivals {
     pub notes: Vec<String>,
 }
 
+/// How sure the unit of time is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Certainty {
+    Known,
+    Assumed,
+    Ambiguous,
+}
+
 impl Arrivals {
     /// Gives the requests in order of time, the first at zero, and the notes.
     pub fn into_turns(mut self, reading: &Reading) -> Result<(Vec<Turn>, Vec<String>), Flaw> {
         self.choose_model(reading.model.as_deref())?;
-        let earliest = self.requests.iter().filter_map(|request| request.timestamp.number()).reduce(f64::min);
-        let known_unit = reading.time_unit.or(earliest.and_then(TimeUnit::of_date));
-        let unit = known_unit.unwrap_or(self.usual_unit);
+        let earliest = self.numbers().reduce(f64::min);
+        let (unit, certainty) = reading.time_unit.map_or_else(|| self.unit(), |unit| (unit, Certainty::Known));
 
         let timed = self.requests.into_iter().map(|Arrival { line, timestamp, prompt, output_tokens, .. }| {
             let pause = match timestamp {
@@ -50,9 +57,28 @@ impl Arrivals {
         });
         let turns = rebase(timed.collect::<Result<_, _>>()?, earliest.map(|_| unit))?;
         if let (Some(_), [_, .., last]) = (earliest, &turns[..]) {
-            self.notes.push(describe(unit, known_unit.is_some(), turns.len(), last.pause));
+            self.notes.push(describe(unit, certainty, turns.len(), last.pause));
         }
         Ok((turns, self.notes))
+    }
+
+    fn numbers(&self) -> impl Iterator<Item = f64> {
+        self.requests.iter().filter_map(|request| request.timestamp.number())
+    }
+
+    fn unit(&self) -> (TimeUnit, Certainty) {
+        let (Some(first), Some(last)) = (self.numbers().reduce(f64::min), self.numbers().reduce(f64::max)) else {
+            return (self.usual_unit, Certainty::Known);
+        };
+        match (TimeUnit::of_date(first), self.usual_unit) {
+            // The milliseconds from the 18th to the 29th day of a recording look like dates in seconds.
+            (Some(TimeUnit::Seconds), TimeUnit::Milliseconds) if self.numbers().all(|time| time.fract() == 0.0) => {
+                let fits = 1e3 * self.requests.len() as f64 / (last - first) < PLAUSIBLE_RATE.end;
+                (if fits { TimeUnit::Milliseconds } else { TimeUnit::Seconds }, Certainty::Ambiguous)
+            }
+            (Some(unit), _) => (unit, Certainty::Known),
+            (None, unit) => (unit, Certainty::Assumed),
+        }
     }
 
     fn choose_model(&mut self, wanted: Option<&str>) -> Result<(), Flaw> {
@@ -86,12 +112,17 @@ fn rebase(mut turns: Vec<(usize, Turn)>, unit: Option<TimeUnit>) -> Result<Vec<T
     turns.into_iter().map(rebase).collect()
 }
 
-fn describe(unit: TimeUnit, is_known: bool, requests: usize, span: Duration) -> String {
+fn describe(unit: TimeUnit, certainty: Certainty, requests: usize, span: Duration) -> String {
     let rounded = if span.as_secs() < 10 { span.as_millis() as u64 } else { span.as_secs() * 1000 };
     let shown = humantime::format_duration(Duration::from_millis(rounded));
-    let doubt = match requests as f64 / span.as_secs_f64() {
-        rate if is_known || PLAUSIBLE_RATE.contains(&rate) => "",
-        _ => ". That is an unlikely rate: if the unit is wrong, give --time-unit s, ms, us or ns",
+    let doubt = match certainty {
+        Certainty::Ambiguous => {
+            ". They could be seconds or milliseconds: if the unit is wrong, give --time-unit s or ms"
+        }
+        Certainty::Assumed if !PLAUSIBLE_RATE.contains(&(requests as f64 / span.as_secs_f64())) => {
+            ". That is an unlikely rate: if the unit is wrong, give --time-unit s, ms, us or ns"
+        }
+        Certainty::Assumed | Certainty::Known => "",
     };
     format!("timestamps are read as {unit}, which puts {requests} requests in {shown}{doubt}")
 }

@@ -86,6 +86,17 @@ fn the_unit_of_time_is_worked_out_and_always_said() {
 }
 
 #[test]
+fn milliseconds_that_look_like_a_date_in_seconds_are_told_by_their_rate_and_the_doubt_is_said() {
+    let line = |at| timed([at, at], "").lines().next().unwrap().to_owned();
+    let burst = ["1700000000"; 9].into_iter().chain(["1700000002"]).map(line).collect::<Vec<_>>().join("\n");
+    for (text, span_ms) in [(timed(["1700000000", "1700002500"], ""), 2500), (burst, 2000)] {
+        let (turns, notes) = read(&text, &Reading::default()).unwrap();
+        assert_eq!(turns.last().unwrap().pause.as_millis(), span_ms);
+        assert!(notes.contains("give --time-unit"), "{notes}");
+    }
+}
+
+#[test]
 fn an_unlikely_rate_asks_for_the_unit_which_then_decides() {
     for (last, unit) in [("2.5", "s"), ("2500000", "us"), ("2500000000", "ns")] {
         let text = timed(["0", last], "");
