@@ -18,13 +18,15 @@ use crate::{
 const SPEEDS: RangeInclusive<f64> = 0.05..=20.0;
 /// As a share of what the pool could serve if every request found its conversation cached.
 const LOADS: RangeInclusive<f64> = 0.05..=1.3;
+/// One scenario in so many has coding agents for its traffic.
+const AGENTS_EVERY: u64 = 10;
 /// How long OpenAI's clients wait by default.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
         let mut dice = Dice(Rng::with_seed(mix(0, seed)));
-        let mut traffic = dice.traffic();
+        let mut traffic = if seed.is_multiple_of(AGENTS_EVERY) { dice.agents() } else { dice.traffic() };
         let longest = traffic.system_tokens
             + (f64::from(traffic.prompt_tokens + traffic.turns * (traffic.output_tokens + 100)) * traffic.spread)
                 as u32;
@@ -81,6 +83,19 @@ impl Dice {
             oversized: if self.chance(0.1) { self.between(0.002..=0.05) } else { 0.0 },
             non_streamed: if is_embeddings { 1.0 } else { self.one_of([0.0, 0.0, 0.5, 1.0]) },
             usage: self.chance(0.7),
+        }
+    }
+
+    /// A few long conversations, each of which takes a good part of a cache.
+    fn agents(&mut self) -> Traffic {
+        Traffic {
+            prompt_tokens: self.between(15_000.0..=60_000.0) as u32,
+            spread: self.one_of([1.0, 2.0]),
+            output_tokens: self.between(50.0..=500.0) as u32,
+            system_tokens: self.one_of([4096, 16_384]),
+            turns: self.one_of([10, 30, 60]),
+            non_streamed: self.one_of([0.0, 0.0, 0.5]),
+            ..self.traffic()
         }
     }
 
