@@ -12,6 +12,8 @@ use super::{
 const PRECISION: f64 = 0.01;
 /// If half the pressure on a pool shortens its responses by less than this share, pressure is not what is wrong.
 const LEAST_RELIEF: f64 = 0.02;
+/// Unless it brings this share of all requests within the SLO. Long responses hide a change in their first tokens.
+const LEAST_GAIN: f64 = 0.005;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Goal {
@@ -62,7 +64,10 @@ impl Goal {
 }
 
 fn is_relief(harder: &Row, easier: &Row) -> bool {
-    harder.summary.refused > 0 || easier.summary.e2e_mean_ms < harder.summary.e2e_mean_ms * (1.0 - LEAST_RELIEF)
+    let (harder, easier) = (&harder.summary, &easier.summary);
+    harder.refused > 0
+        || easier.e2e_mean_ms < harder.e2e_mean_ms * (1.0 - LEAST_RELIEF)
+        || easier.slo_ratio > harder.slo_ratio + LEAST_GAIN
 }
 
 /// The values that a search may try.
