@@ -176,9 +176,14 @@ mod tests {
         let shared =
             |a: usize, b: usize| turns[a].prompt.blocks().zip(turns[b].prompt.blocks()).filter(|(a, b)| a == b);
         assert_eq!((shared(0, 2).count(), shared(0, 1).count()), (6000 / 16, 0));
-        let first: serde_json::Value =
-            serde_json::from_str(std::fs::read_to_string(&file).unwrap().lines().next().unwrap()).unwrap();
-        assert_eq!((&first["model"], first["hash_ids"].as_array().unwrap().len()), (&"model 2".into(), 5120 / 512));
+
+        // Other tools have only `hash_ids` to go by.
+        let text = std::fs::read_to_string(&file).unwrap();
+        let lines: Vec<serde_json::Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let ids = |line: usize| lines[line]["hash_ids"].as_array().unwrap();
+        assert_eq!((&lines[0]["model"], ids(0).len()), (&"model 2".into(), 5120 / 512));
+        let shared = |a, b| ids(a).iter().zip(ids(b)).take_while(|(a, b)| a == b).count();
+        assert_eq!((shared(1, 2), shared(1, 0)), (6000 / 512, 0));
     }
 
     #[test]
