@@ -16,7 +16,7 @@ use std::path::Path;
 
 use futures::future::join_all;
 use http::Method;
-use usher_harness::{client, engines::installed, go_picker::GoPicker, isolation, tool, vllm::Vllm};
+use usher_harness::{client, engines::installed, go_picker::GoPicker, isolation, process::argument, tool, vllm::Vllm};
 use usher_picker::Policy;
 use usher_sim::{Setup, Summary, replay};
 
@@ -26,10 +26,6 @@ use self::{
     scale::Scale,
     workloads::PODS,
 };
-
-fn argument(name: &str) -> Option<String> {
-    std::env::args().find_map(|argument| Some(argument.strip_prefix(name)?.strip_prefix('=')?.into()))
-}
 
 fn list(name: &str, usual: &[&str]) -> Vec<String> {
     argument(name).unwrap_or_else(|| usual.join(",")).split(',').map(String::from).collect()

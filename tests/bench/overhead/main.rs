@@ -11,7 +11,7 @@ mod report;
 use std::{sync::atomic::Ordering, time::Duration};
 
 use futures::future::join_all;
-use usher_harness::{go_picker::GoPicker, isolation, peers::Peer};
+use usher_harness::{go_picker::GoPicker, isolation, peers::Peer, process::argument};
 
 use self::{
     contender::{BASELINE, Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, PEERS, USHER},
@@ -30,10 +30,6 @@ const STREAM_CPU: &str = "CPU µs, 300-chunk reply";
 const ADDED_P99: &str = "Added p99 µs, 32 KB at 500/s";
 const ALONE: &str = "p99 µs, 1 KB at 500/s";
 const BESIDE_LARGE: &str = "p99 µs, 1 KB at 500/s beside 4 MB at 2/s";
-
-fn argument(name: &str) -> Option<String> {
-    std::env::args().find_map(|argument| Some(argument.strip_prefix(name)?.strip_prefix('=')?.into()))
-}
 
 fn is_chosen(list: &str, name: &str) -> bool {
     argument(list).is_none_or(|chosen| chosen.split(',').any(|one| one == name))

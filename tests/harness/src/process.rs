@@ -168,3 +168,8 @@ pub fn raise_file_limit() {
     files.current = files.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
 }
+
+/// The value of this program's argument `NAME=VALUE`.
+pub fn argument(name: &str) -> Option<String> {
+    std::env::args().find_map(|argument| Some(argument.strip_prefix(name)?.strip_prefix('=')?.into()))
+}

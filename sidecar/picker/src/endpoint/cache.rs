@@ -81,7 +81,7 @@ impl Cache {
     }
 
     pub fn indexed(&self, estimates: &PoolEstimates) -> Tokens {
-        self.index.bytes().to_tokens(self.tokens_per_byte(estimates))
+        self.tokens(self.index.bytes(), estimates)
     }
 
     pub fn tokens(&self, bytes: Bytes, estimates: &PoolEstimates) -> Tokens {
@@ -90,7 +90,7 @@ impl Cache {
 
     /// The size of the pinned prompts, and of `opaque` bytes that are not in the index.
     pub fn pinned(&self, opaque: Bytes, estimates: &PoolEstimates) -> Tokens {
-        (self.index.pinned_bytes() + opaque).to_tokens(self.tokens_per_byte(estimates))
+        self.tokens(self.index.pinned_bytes() + opaque, estimates)
     }
 
     /// The part of the cache that can hold prompts while responses take `output`.

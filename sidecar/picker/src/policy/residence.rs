@@ -13,7 +13,7 @@ use crate::{
 /// The rule holds only for traffic that is mostly the turns of live conversations.
 const MIN_RETURNING: f64 = 0.5;
 /// A cache that holds more conversations than this overflows by degrees, and the `eviction` term does better.
-const MAX_RESIDENTS: f64 = 24.0;
+const FEW_CONVERSATIONS: f64 = 24.0;
 /// Conversations grow, so a cache that they only just fit will overflow with this chance.
 const GROWTH_RISK: f64 = 0.5;
 /// One miss leads to as many more as a conversation has turns. That is believed up to this.
@@ -21,7 +21,7 @@ const MAX_MISSES: f64 = 4.0;
 /// A conversation is at home where this share of its prompt is cached.
 const HOME_SHARE: f64 = 0.5;
 /// A prompt that takes less than this share of a cache goes anywhere.
-const MIN_CACHE_SHARE: f64 = 1.0 / 128.0;
+const NEGLIGIBLE_SHARE: f64 = 1.0 / 128.0;
 /// An endpoint that has nothing to do takes a request that has waited for this share of its patience.
 const IDLE_TAKES_AFTER: f64 = 0.6;
 
@@ -50,7 +50,7 @@ impl Residence {
         let (returning, usual_size) = (habits.returning_share(), context.tokens(habits.usual_size()));
         let holds_few = |prospect| {
             let capacity = context.endpoint(prospect).cache().capacity_of_all_tiers();
-            capacity.is_some_and(|capacity| capacity < usual_size * MAX_RESIDENTS)
+            capacity.is_some_and(|capacity| capacity < usual_size * FEW_CONVERSATIONS)
         };
         if returning < MIN_RETURNING || context.kind != Kind::Inference || !prospects.iter().any(holds_few) {
             return None;
@@ -86,7 +86,7 @@ impl Residence {
     fn overflow(&self, context: &ScoringContext, prospect: &Prospect) -> Option<Tokens> {
         let (endpoint, estimates, tokens) = (context.endpoint(prospect), context.estimates, context.size.tokens);
         let (cache, is_at_home) = (endpoint.cache(), context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE);
-        let capacity = cache.capacity_of_all_tiers().filter(|&all| !is_at_home && tokens >= all * MIN_CACHE_SHARE)?;
+        let capacity = cache.capacity_of_all_tiers().filter(|&all| !is_at_home && tokens >= all * NEGLIGIBLE_SHARE)?;
         let idle = cache.residents.live_bytes(context.request.priority, self.own, context.now);
         let live = endpoint.in_flight_kv_tokens(estimates) + cache.tokens(idle, estimates);
         Some(live + tokens - context.tokens(prospect.overlap.pinned) - capacity)
