@@ -156,4 +156,6 @@ pub struct Vitals {
     pub generated_tokens: Option<f64>,
     /// The prompt tokens that it has computed since then, and the time that those took.
     pub prefilled: Option<(f64, Duration)>,
+    /// Whether it keeps prefixes, if it says.
+    pub prefix_caching: Option<bool>,
 }

@@ -43,7 +43,7 @@ pub use effect::*;
 pub use event::*;
 pub use input::{Fallback, Input, Lineage, RequestDetails, Vitals};
 pub use lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
-pub use output::{Directions, Output, Prefiller};
+pub use output::{Directions, Output, Prefiller, WaitReason};
 pub use picker::Picker;
 pub use policy::{Policy, Term, UnknownPolicy};
 pub use prompt::Prompt;

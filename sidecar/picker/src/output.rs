@@ -36,9 +36,10 @@ pub enum Output {
         id: RequestId,
         prefiller: Prefiller,
     },
-    /// The request has begun to wait for a cache with room for its conversation.
-    Deferred {
+    /// The request has begun to wait in the queue, or waits for something else than it did.
+    Waiting {
         id: RequestId,
+        reason: WaitReason,
     },
     /// The request is for its fallback from now on. This comes before its verdict.
     FellBack {
@@ -51,6 +52,22 @@ impl From<Effect> for Output {
     fn from(effect: Effect) -> Self {
         Self::Effect(effect)
     }
+}
+
+/// What a request in the queue waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitReason {
+    /// Its best endpoint is computing other prompts.
+    Prefills,
+    /// Its best endpoint has no free slot, or no free KV cache.
+    Capacity,
+    /// No cache has room for its conversation beside the live ones.
+    CacheRoom,
+    /// No endpoint serves its model.
+    Endpoint,
+    /// Every endpoint that does is asleep.
+    Waking,
 }
 
 /// What a request must carry to its endpoint.

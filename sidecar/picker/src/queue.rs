@@ -11,7 +11,7 @@ use std::{
 use foldhash::HashMap;
 
 use crate::{
-    Request, RequestId,
+    Request, RequestId, WaitReason,
     clock::Moment,
     endpoint::{EndpointId, FamilyId},
 };
@@ -50,7 +50,7 @@ pub(crate) struct Waiter {
     /// The endpoint that the waiter was last found to be waiting for.
     pub target: EndpointId,
     pub tokens: u64,
-    pub was_deferred: bool,
+    pub reason: Option<WaitReason>,
 }
 
 impl Waiter {
@@ -162,8 +162,8 @@ impl Queue {
     }
 
     /// Returns whether that is news.
-    pub fn note_deferred(&mut self, id: RequestId) -> bool {
-        self.waiters.get_mut(&id).is_some_and(|waiter| !std::mem::replace(&mut waiter.was_deferred, true))
+    pub fn note_reason(&mut self, id: RequestId, reason: WaitReason) -> bool {
+        self.waiters.get_mut(&id).is_some_and(|waiter| waiter.reason.replace(reason) != Some(reason))
     }
 
     pub fn insert(&mut self, id: RequestId, waiter: Waiter) {

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use crate::{
-    Candidate, Policy,
+    Candidate, Policy, WaitReason,
     endpoint::Match,
     in_flight::Kind,
     policy::{
@@ -92,7 +92,7 @@ pub(crate) enum Choice {
     /// Every endpoint that could serve the request sleeps.
     Asleep,
     Go(Prospect),
-    Wait(Prospect),
+    Wait(Prospect, WaitReason),
     /// No endpoint has room for the request's conversation. This is the best of them.
     Defer(Prospect),
 }
@@ -100,7 +100,7 @@ pub(crate) enum Choice {
 impl Choice {
     pub fn prospect(self) -> Option<Prospect> {
         match self {
-            Self::Go(prospect) | Self::Wait(prospect) | Self::Defer(prospect) => Some(prospect),
+            Self::Go(prospect) | Self::Wait(prospect, _) | Self::Defer(prospect) => Some(prospect),
             Self::NoEndpoints | Self::Asleep => None,
         }
     }
@@ -152,8 +152,8 @@ impl Ranking {
                 Choice::Defer(best.prospect)
             }
             Some(best) => match best.obstacle {
-                Obstacle::Saturated => Choice::Wait(best.prospect),
-                Obstacle::Busy if context.patient => Choice::Wait(best.prospect),
+                Obstacle::Saturated => Choice::Wait(best.prospect, WaitReason::Capacity),
+                Obstacle::Busy if context.patient => Choice::Wait(best.prospect, WaitReason::Prefills),
                 Obstacle::Busy | Obstacle::None => Choice::Go(best.prospect),
             },
         }

@@ -40,6 +40,10 @@ impl Readiness {
         if status.draining { Some("draining".into()) } else { status.blockers.first().cloned() }
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.0.borrow().draining
+    }
+
     pub async fn draining(&self) {
         // The sender is `self`, so it cannot be gone.
         let _ = self.changes().wait_for(|status| status.draining).await;

@@ -4,10 +4,26 @@ use std::str::FromStr;
 
 use anyhow::Context as _;
 use http::Uri;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::base::client::{self, Client, Trust};
+use crate::{
+    base::client::{self, Client, Trust},
+    observe::{
+        findings::Finding,
+        telemetry::{Pool, Recent},
+    },
+};
+
+/// What commands read of `/debug/endpoints`. An older gateway gives only the pool.
+#[derive(Debug, Deserialize)]
+pub struct Overview {
+    #[serde(flatten)]
+    pub pool: Pool,
+    pub findings: Option<Vec<Finding>>,
+    #[serde(default)]
+    pub recent: Recent,
+}
 
 #[derive(Clone, Debug)]
 pub struct DebugUrl(Uri);

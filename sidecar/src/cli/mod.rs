@@ -2,6 +2,7 @@
 
 mod debug_url;
 mod demo;
+mod doctor;
 mod drain;
 mod gateway;
 mod go_picker;
@@ -9,6 +10,7 @@ mod sim_server;
 mod simulate;
 mod snapshot;
 mod status;
+mod terminal;
 
 use std::{env, process::ExitCode};
 
@@ -43,6 +45,7 @@ enum Command {
     Serve(Box<serve::Args>),
     Drain(drain::Args),
     Status(status::Args),
+    Doctor(doctor::Args),
     /// Write one JSON summary of the metrics of many components
     Snapshot(Box<snapshot::Args>),
     /// Replay a trace against a modelled pool
@@ -62,18 +65,15 @@ pub fn main() -> ExitCode {
     log::start(cli.log);
     panic::exit_on_panic();
     line.notes.iter().for_each(|note| tracing::info!("{note}"));
-    let status = match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-    };
+    let status = run(cli).unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        ExitCode::FAILURE
+    });
     log::flush();
     status
 }
 
-fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
+fn run(Cli { command, log }: Cli) -> anyhow::Result<ExitCode> {
     // Each stream and each pod takes descriptors, in Envoy too, and the usual soft limit is 1,024.
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -87,11 +87,13 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<()> {
             Command::Serve(args) => serve::run(*args).await,
             Command::Drain(args) => drain::run(args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Doctor(args) => return doctor::run(args).await,
             Command::Snapshot(args) => snapshot::run(*args).await,
             Command::Simulate(args) => simulate::run(*args).await,
             Command::SimServer(args) => sim_server::run(*args).await,
             Command::Tethered(args) => child::run(&args),
         }
+        .map(|()| ExitCode::SUCCESS)
     });
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

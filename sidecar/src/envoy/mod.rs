@@ -1,12 +1,12 @@
 //! The files through which usher configures a stock Envoy, and the Envoy that `usher gateway` runs.
 
+pub mod admission;
 mod dir;
 pub mod endpoints;
 mod extensions;
 pub mod health;
 pub mod init;
 mod options;
-pub mod overload;
 pub mod process;
 mod setup;
 mod tls;

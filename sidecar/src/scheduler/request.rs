@@ -7,7 +7,7 @@ use std::{
 };
 
 use usher_picker::{
-    Candidate, Outcome, Pick, RefusalReason, Request,
+    Candidate, Outcome, Pick, RefusalReason, Request, WaitReason,
     intake::{ResponseKey, Storage},
     prompt::Outline,
 };
@@ -47,6 +47,8 @@ pub struct RequestState {
     pub stored_as: Option<ResponseKey>,
     /// A hash of the session that its client names.
     pub conversation: Option<u64>,
+    /// What it waits for in the queue, or last waited for.
+    pub wait_reason: Option<WaitReason>,
     /// Whether it has waited for a cache with room for its conversation.
     pub was_deferred: bool,
     pub pick: Option<Pick>,
@@ -87,6 +89,7 @@ impl RequestState {
             searches: false,
             stored_as: None,
             conversation: None,
+            wait_reason: None,
             was_deferred: false,
             pick: None,
             fallback: None,

@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
 use usher_picker::{
-    Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, Refusal, Request, RequestId,
+    Adopted, Effect, Ending, Event, Input, Outcome, Output, Pick, Picker, Refusal, Request, RequestId, WaitReason,
     intake::ResponseKey,
 };
 use usher_wire::{Fallback, HostFields, Verdict};
@@ -255,8 +255,11 @@ impl State {
             Output::Prefiller { id, prefiller } => {
                 self.undecided.entry(id).and_modify(|undecided| undecided.draft.prefiller = Some(prefiller));
             }
-            Output::Deferred { id } => {
-                self.requests.entry(id).and_modify(|tracked| Arc::make_mut(tracked).was_deferred = true);
+            Output::Waiting { id, reason } => {
+                if let Some(tracked) = self.requests.get_mut(&id).map(Arc::make_mut) {
+                    tracked.wait_reason = Some(reason);
+                    tracked.was_deferred |= reason == WaitReason::CacheRoom;
+                }
             }
             Output::FellBack { id, to } => {
                 if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {

@@ -2,6 +2,7 @@
 
 mod args;
 mod ceilings;
+mod checks;
 mod config;
 mod config_file;
 mod disaggregation;

@@ -64,13 +64,11 @@ impl Reloader {
                 path = self.file.changed() => Some(path),
             };
             if let Some(path) = edited {
-                let result = self.reload(&path).await;
-                self.telemetry.config_was_read(result.is_ok());
-                match result {
-                    Ok(()) => tracing::info!(file = %path.display(), "config reloaded"),
-                    Err(error) => {
-                        tracing::warn!(cause = format!("{error:#}"), "config not reloaded: the last good one stays")
-                    }
+                let error = self.reload(&path).await.err().map(|error| format!("{error:#}"));
+                self.telemetry.config_was_read(error.clone());
+                match error {
+                    None => tracing::info!(file = %path.display(), "config reloaded"),
+                    Some(cause) => tracing::warn!(cause, "config not reloaded: the last good one stays"),
                 }
             }
         }

@@ -21,7 +21,7 @@ use usher_picker::{
 
 use super::{
     args::Options,
-    ceilings,
+    ceilings, checks,
     config::Config,
     config_file::ConfigFile,
     envoy_ready,
@@ -34,13 +34,14 @@ use crate::{
         listener,
         readiness::{Blocker, Readiness},
     },
-    envoy::{Dir, Setup, overload},
+    envoy::{Dir, Setup, admission},
     frontend::{
         extproc,
         wasm::{self, Frontend},
     },
     observe::{
         admin::{self, MetricsAuth},
+        findings::Findings,
         recording::Recording,
         telemetry::Telemetry,
     },
@@ -79,7 +80,8 @@ impl Sidecar {
         let setup = dir.as_ref().and_then(Setup::read);
         let envoy_tls = setup.as_ref().map(Setup::model_server_trust);
         let headers_only = setup.as_ref().is_some_and(|setup| setup.headers_only);
-        options.pairs.check(headers_only, extproc.is_some_and(|args| args.grpc_port.is_some()))?;
+        let serves_ext_proc = extproc.is_some_and(|args| args.grpc_port.is_some());
+        options.pairs.check(headers_only, serves_ext_proc)?;
         let mut flags = Flags { source: source.clone(), scrape: options.scrape.clone(), envoy_tls };
         flags.source.roles.disaggregates = options.pairs.disaggregation.is_some();
         // The first source alone names the shared stream, so that the config file can gain pools.
@@ -138,13 +140,16 @@ impl Sidecar {
             telemetry.follow_sharing(replicas.sharing());
             tasks.spawn(replicas.share(scheduler.clone(), listing.clone()));
         }
+        let admission = watch::Sender::default();
+        let mut checks = vec![checks::admission(readiness.clone(), admission.subscribe())];
         if let Some(dir) = &dir {
             let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
             let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
             tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
             filter_has_called = frontend.has_called();
             tasks.spawn(envoy_ready::keep(dir.clone(), has_list, frontend.has_called(), readiness.clone()));
-            tasks.spawn(overload::watch(dir.clone()));
+            tasks.spawn(admission::watch(dir.clone(), admission));
+            checks.extend((!serves_ext_proc).then(|| checks::filter(frontend.clone())));
             tasks.spawn(frontend.watch_over(dir.clone()));
         }
 
@@ -161,6 +166,8 @@ impl Sidecar {
         let state = Arc::new(admin::State {
             scheduler: scheduler.clone(),
             telemetry: telemetry.clone(),
+            findings: Findings::new(checks),
+            policy: options.routing.policy,
             scrapers,
             listing: listing.clone(),
             readiness: readiness.clone(),

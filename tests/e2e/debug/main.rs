@@ -1,9 +1,9 @@
-//! What an operator can see: metrics, the debug listener, its page, `usher status` and the access log.
+//! What an operator can see: metrics, the debug listener, its page, `usher status`, `usher doctor` and the access log.
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
-mod browser;
 mod compat;
+mod doctor;
 mod limits;
 mod metrics;
 mod monitoring;
@@ -18,7 +18,10 @@ use std::{io::Write as _, net::SocketAddr};
 use http::Method;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
-use usher_harness::{Gateway, MockPod, Reply, chat, client, eventually, gateway::Builder, get};
+use tokio::task::JoinSet;
+use usher_harness::{
+    Gateway, MockPod, Reply, chat, client, eventually, gateway::Builder, get, mock::SCRIPT_HEADER, until,
+};
 
 /// Gauges that follow the pool at once, and pages that a busy machine does not make stale.
 fn prompt_gateway() -> Builder {
@@ -51,6 +54,22 @@ async fn empty_gateway(builder: Builder) -> (Gateway, NamedTempFile) {
     let endpoints = file("");
     let builder = builder.serve(["--empty-pool-wait=10m", "--endpoints-file"]).serve([endpoints.path()]);
     (builder.start().await, endpoints)
+}
+
+/// A gateway whose one pod is kept full by others, so that it is given one request at a time.
+async fn saturated() -> (Vec<MockPod>, Gateway) {
+    let pods = MockPod::pool(1);
+    pods[0].state().is_overloaded = true;
+    let gateway = prompt_gateway().pods(&pods).serve(["--queue-max-wait=1h"]).start().await;
+    until("the queue to be seen to last", async || pods[0].state().scrapes > 3).await;
+    (pods, gateway)
+}
+
+/// A request that stays open until its pod releases it, or this is dropped.
+fn held(gateway: &Gateway, request_id: &str) -> JoinSet<bool> {
+    let request = client::post(&essay(request_id), &[("x-request-id", request_id), (SCRIPT_HEADER, "headers")]);
+    let address = gateway.listen;
+    JoinSet::from_iter([async move { client::try_send(address, request).await.is_ok() }])
 }
 
 async fn post_as(gateway: &Gateway, request_id: &str, body: &Value) -> Reply {

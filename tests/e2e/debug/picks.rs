@@ -32,6 +32,13 @@ async fn a_request_is_found_by_its_id_with_its_costs_and_its_reason() {
     }
     assert_eq!(picks(&gateway, "limit=1").await[0]["request_id"], "a b&c");
     assert!(picks(&gateway, "request_id=nobody").await.is_empty());
+
+    let by_id = format!("ids=1-1,{}", again["id"].as_str().unwrap());
+    for (query, matches) in [("search=IRS", 1), ("search=mock&limit=1", 2), ("request_id=irs", 0), (&by_id, 1)] {
+        let found = get(gateway.debug, &format!("/debug/picks?{query}")).await.json();
+        assert_eq!((&found["matches"], &found["cost_unit"]), (&json!(matches), &json!("ms")), "{query}");
+    }
+    assert_eq!(get(gateway.debug, "/debug/picks?ids=first").await.status, 400);
 }
 
 #[tokio::test]

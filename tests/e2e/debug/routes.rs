@@ -52,7 +52,7 @@ async fn a_wrong_call_is_told_what_would_be_right() {
         (Method::GET, "/metrics", "", 404, "/debug/endpoints, /debug/picks"),
         (Method::GET, "/debug/explain", "", 405, "takes POST"),
         (Method::POST, LEVEL, "debug", 405, "takes GET, PUT"),
-        (Method::GET, "/debug/picks?id=1", "", 400, "takes request_id, only, limit"),
+        (Method::GET, "/debug/picks?id=1", "", 400, "takes request_id, search, ids, only, limit"),
         (Method::GET, "/debug/picks?limit=0", "", 400, "from 1 to 1000"),
         (Method::GET, "/debug/picks?limit=1&limit=2", "", 400, "twice"),
         (Method::GET, "/debug/picks?only=%ff", "", 400, "open, slow and failed"),

@@ -9,7 +9,8 @@ use tokio::{
     process::{Child, ChildStdout, Command},
     time::timeout,
 };
-use usher_harness::{until, wait::PATIENCE};
+
+use crate::{until, wait::PATIENCE};
 
 /// The last four keep it from calling home.
 const FLAGS: &str = "--headless --disable-gpu --no-first-run --remote-debugging-pipe --window-size=1280,900 \
@@ -89,6 +90,22 @@ impl Browser {
 
     pub async fn shows(&mut self, selector: &str, count: usize) {
         until(&format!("{count} of {selector}"), async || self.texts(selector).await.len() == count).await;
+    }
+
+    /// Waits until a visible element that matches has `text` in it.
+    pub async fn says(&mut self, selector: &str, text: &str) {
+        let what = format!("{selector} to say {text:?}");
+        until(&what, async || self.texts(selector).await.iter().any(|shown| shown.contains(text))).await;
+    }
+
+    /// Waits until `script` gives true.
+    pub async fn finds(&mut self, script: &str) {
+        until(script, async || self.evaluate(script).await == true).await;
+    }
+
+    pub async fn resize(&mut self, width: u32) {
+        let window = json!({"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", window).await;
     }
 
     pub async fn click(&mut self, selector: &str) {

@@ -1,4 +1,4 @@
-//! Calls the sidecar as the filter does, for benchmarks that must leave Envoy out.
+//! Calls the sidecar as the filter does, for tests and benchmarks that must leave Envoy out.
 
 use std::{
     path::Path,
@@ -53,10 +53,15 @@ impl Filter {
         self.seq += 1;
         let frame =
             Call { vm: 1, seq: self.seq, directions: self.settings_version, reports, errand }.encode(body.into());
-        self.sender.ready().await.unwrap();
-        let response = self.sender.send_request(Request::post("/").body(Full::from(frame)).unwrap()).await.unwrap();
-        let answer = Answer::decode(&response.into_body().collect().await.unwrap().to_bytes()).unwrap();
+        let answer = Answer::decode(&self.send(frame).await).unwrap();
         self.settings_version = answer.directions.as_ref().map_or(self.settings_version, |settings| settings.version);
         answer
+    }
+
+    /// Sends any bytes as a call, and gives those of the answer.
+    pub async fn send(&mut self, frame: Vec<u8>) -> Bytes {
+        self.sender.ready().await.unwrap();
+        let response = self.sender.send_request(Request::post("/").body(Full::from(frame)).unwrap()).await.unwrap();
+        response.into_body().collect().await.unwrap().to_bytes()
     }
 }

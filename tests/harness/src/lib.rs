@@ -1,6 +1,7 @@
 //! Starts real components on loopback for usher's tests and benchmarks, and stops them when they are dropped.
 
 pub mod bodies;
+pub mod browser;
 pub mod client;
 pub mod control_plane;
 pub mod engines;

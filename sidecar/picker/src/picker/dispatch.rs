@@ -77,23 +77,14 @@ impl Picker {
                 engine::prefill(pick.prompt_tokens.into(), cached.min(pick.prompt_tokens).into())
             }
             Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
-            Verdict::Wait { reservation: None, .. } | Verdict::Defer { .. } => Work::ZERO,
+            Verdict::Wait { reservation: None, .. } => Work::ZERO,
         };
         let rank = self.rank(work.at(slowness.min(1.0)), arrived, now);
         let tokens = Size::of(&request, self.pool.estimates(family)).total_tokens().0 as u64;
         let flow = FlowId::new(&request, family);
         self.queue.insert(
             id,
-            Waiter {
-                request,
-                flow,
-                arrived,
-                rank,
-                deadline: now,
-                target: EndpointId::NONE,
-                tokens,
-                was_deferred: false,
-            },
+            Waiter { request, flow, arrived, rank, deadline: now, target: EndpointId::NONE, tokens, reason: None },
         );
         self.pass(now);
         self.make_room(id, now);
@@ -213,14 +204,11 @@ impl Picker {
                 }
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),
-            Some(Verdict::Wait { reservation, until }) => {
+            Some(Verdict::Wait { reason, reservation, until }) => {
+                self.effects.extend(self.queue.note_reason(id, reason).then_some(Output::Waiting { id, reason }));
                 let target =
                     reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
                 self.keep_waiting(id, target.unwrap_or(EndpointId::NONE), until, now);
-            }
-            Some(Verdict::Defer { until }) => {
-                self.effects.extend(self.queue.note_deferred(id).then_some(Output::Deferred { id }));
-                self.keep_waiting(id, EndpointId::NONE, until, now);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Picker, pair::Plan};
 use crate::{
     CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Lineage, Output, Pick, Refusal,
-    RefusalReason, Request, RequestDetails, RequestId,
+    RefusalReason, Request, RequestDetails, RequestId, WaitReason,
     clock::Moment,
     disaggregation::Part,
     endpoint::{EndpointState, Reservation},
@@ -34,13 +34,10 @@ pub(super) struct Assignment {
 pub(super) enum Verdict {
     Route(Assignment),
     Refuse(RefusalReason),
-    /// For the endpoint at a position, or for there to be one.
     Wait {
+        reason: WaitReason,
+        /// On the endpoint at a position. A request that waits for any endpoint reserves nothing, and holds up nobody.
         reservation: Option<(usize, Reservation)>,
-        until: Moment,
-    },
-    /// For any endpoint to have room for its conversation. It reserves nothing, so it holds up nobody.
-    Defer {
         until: Moment,
     },
 }
@@ -83,7 +80,7 @@ impl Picker {
         ranking.whole.choose(self.config.policy, &context);
         Explanation {
             candidates: ranking.whole.candidates(&context, usize::MAX),
-            would_wait: matches!(verdict, Verdict::Wait { .. } | Verdict::Defer { .. }),
+            would_wait: matches!(verdict, Verdict::Wait { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(self.refusal(reason, now)) } else { None },
             prompt_tokens: context.size.tokens.whole(),
         }
@@ -112,7 +109,7 @@ impl Picker {
         let context = self.context(pending, now);
         let Plan { part, choice, prefiller } = self.plan(rankings, &context, pending.generation);
         let context = context.for_part(part);
-        let (reservation, until, reason) = match choice {
+        let (reason, reservation, until) = match choice {
             Choice::Go(best) => {
                 let ranking = if part == Part::Whole { &mut rankings.whole } else { &mut rankings.decode };
                 let (candidates, waited) = (ranking.candidates(&context, CANDIDATES_KEPT), now.since(pending.arrived));
@@ -123,22 +120,26 @@ impl Picker {
                     prefiller,
                 });
             }
-            Choice::Wait(prospect) => {
+            Choice::Wait(prospect, reason) => {
                 let until = if context.patient { self.patient_until(pending) } else { self.give_up_at(pending) };
-                let reason =
-                    if pending.request.priority < 0 { RefusalReason::Shed } else { RefusalReason::QueueTimeout };
-                (Some((prospect.position, room::reservation(&context, &prospect))), until, reason)
+                (reason, Some((prospect.position, room::reservation(&context, &prospect))), until)
             }
             Choice::Defer(_) => {
-                return Verdict::Defer { until: (now + DEFERRAL_STEP).min(self.patient_until(pending)) };
+                let until = (now + DEFERRAL_STEP).min(self.patient_until(pending));
+                return Verdict::Wait { reason: WaitReason::CacheRoom, reservation: None, until };
             }
-            Choice::Asleep => (None, self.give_up_at(pending), RefusalReason::NoEndpoints),
+            Choice::Asleep => (WaitReason::Waking, None, self.give_up_at(pending)),
             Choice::NoEndpoints if self.awaits_a_pod(pending.request.model.as_deref(), part) => {
-                (None, pending.arrived + self.config.queue.empty_pool_wait, RefusalReason::NoEndpoints)
+                (WaitReason::Endpoint, None, pending.arrived + self.config.queue.empty_pool_wait)
             }
-            Choice::NoEndpoints => (None, now, RefusalReason::NoEndpoints),
+            Choice::NoEndpoints => (WaitReason::Endpoint, None, now),
         };
-        if now < until { Verdict::Wait { reservation, until } } else { Verdict::Refuse(reason) }
+        match reservation {
+            _ if now < until => Verdict::Wait { reason, reservation, until },
+            None => Verdict::Refuse(RefusalReason::NoEndpoints),
+            Some(_) if pending.request.priority < 0 => Verdict::Refuse(RefusalReason::Shed),
+            Some(_) => Verdict::Refuse(RefusalReason::QueueTimeout),
+        }
     }
 
     fn awaits_a_pod(&self, model: Option<&str>, part: Part) -> bool {

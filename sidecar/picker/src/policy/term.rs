@@ -1,13 +1,13 @@
 //! The parts that costs are made of.
 
-/// Declares each term with its name and its merit, so that none can lack either.
+/// Declares each term with its meaning, its name and its advantage, so that none can lack one.
 macro_rules! terms {
-    ($($(#[$doc:meta])* $term:ident = $name:literal, $merit:literal;)*) => {
+    ($(#[doc = $meaning:literal] $term:ident = $name:literal, $advantage:literal;)*) => {
         /// One part of a candidate's cost.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Term {
-            $($(#[$doc])* $term,)*
+            $(#[doc = $meaning] $term,)*
         }
 
         impl Term {
@@ -25,10 +25,17 @@ macro_rules! terms {
                 }
             }
 
-            /// Why an endpoint was picked, if it won on this term.
-            pub fn merit(self) -> &'static str {
+            /// What it counts, in a sentence.
+            pub fn meaning(self) -> &'static str {
                 match self {
-                    $(Self::$term => $merit,)*
+                    $(Self::$term => $meaning.trim_ascii_start(),)*
+                }
+            }
+
+            /// Says that an endpoint beat a rival on this term. The rival's name completes the sentence.
+            pub fn advantage(self) -> &'static str {
+                match self {
+                    $(Self::$term => $advantage,)*
                 }
             }
         }
@@ -37,58 +44,58 @@ macro_rules! terms {
 
 terms! {
     /// The wait for the prefills ahead of the request.
-    Queue = "queue", "the shortest queue";
+    Queue = "queue", "the queue is shorter there than on";
     /// The request's own prefill, and how that stalls others.
-    Prefill = "prefill", "the quickest prefill";
-    /// Receiving the cache that another endpoint computes.
-    Transfer = "transfer", "the quickest transfer";
-    /// Prefill that another endpoint's cache would have saved.
-    Repeat = "repeat", "a slightly longer cached prefix";
+    Prefill = "prefill", "its prefill costs less there than on";
+    /// Receiving the cache that another pod computes.
+    Transfer = "transfer", "the transfer is quicker there than to";
+    /// Prefill that another pod's cache would have saved.
+    Repeat = "repeat", "a little more of the prompt is cached there than on";
     /// Live prefixes that the prompt would push out of the cache.
-    Eviction = "eviction", "the least to evict";
+    Eviction = "eviction", "the prompt evicts less there than on";
     /// Live conversations that would no longer fit in the cache.
-    Displacement = "displacement", "the most room for its conversation";
-    /// How the request and those on the endpoint slow each other.
-    Decode = "decode", "the least loaded";
+    Displacement = "displacement", "the conversation has more room there than on";
+    /// How the request and those on the pod slow each other.
+    Decode = "decode", "the load is lighter there than on";
     /// The wait for a slot or for KV cache.
-    Saturation = "saturation", "the most room";
-    /// The response's own decoding and the fixed delay, at the endpoint's speed.
-    Speed = "speed", "the fastest";
+    Saturation = "saturation", "there is more room there than on";
+    /// The response's own decoding and the fixed delay, at the pod's speed.
+    Speed = "speed", "the engine is faster there than on";
     /// The delay that requests in flight have been seen to cause beyond what the other terms predict.
-    Crowding = "crowding", "the least loaded";
-    /// The endpoint holds far more requests than its peers.
-    Surplus = "surplus", "the next best holds too many requests";
-    /// What staying on an endpoint that is lastingly busier than another costs a conversation over its further turns.
-    Imbalance = "imbalance", "a move to a less loaded pod";
-    /// The endpoint has lately failed more than its peers.
-    Failures = "failures", "the next best has been failing";
+    Crowding = "crowding", "the load is lighter there than on";
+    /// The pod holds far more requests than its peers.
+    Surplus = "surplus", "too many requests are on";
+    /// What staying on a pod that is lastingly busier than another costs a conversation over its further turns.
+    Imbalance = "imbalance", "the load is lastingly lighter there than on";
+    /// The pod has lately failed more than its peers.
+    Failures = "failures", "fewer requests have failed there than on";
     /// Loading a LoRA adapter.
-    Adapter = "adapter", "the quickest to have the adapter loaded";
-    /// The endpoint has just joined.
-    SlowStart = "slow_start", "the next best is still warming up";
+    Adapter = "adapter", "the adapter is ready sooner there than on";
+    /// The pod has just joined.
+    SlowStart = "slow_start", "that pod has had longer to warm up than";
     /// A hash of the prompt, which breaks ties the same way on every replica.
-    Rendezvous = "rendezvous", "a tie among equal pods";
+    Rendezvous = "rendezvous", "a hash of the prompt broke the tie with";
 
     // Only the baselines have the rest.
 
-    /// How many places the endpoint is behind round robin's next.
-    Turn = "turn", "its turn";
+    /// How many places the pod is behind round robin's next.
+    Turn = "turn", "that pod's turn comes before that of";
     /// Requests in flight.
-    InFlight = "in_flight", "the least loaded";
+    InFlight = "in_flight", "fewer requests are in flight there than on";
     /// The share of the KV cache that is in use.
-    KvUsage = "kv_usage", "the most room";
+    KvUsage = "kv_usage", "the KV cache is emptier there than on";
     /// The share of the prompt that is not cached.
-    Prefix = "prefix", "a slightly longer cached prefix";
+    Prefix = "prefix", "a little more of the prompt is cached there than on";
     /// Prompt tokens that wait for their prefill.
-    QueuedTokens = "queued_tokens", "the shortest queue";
-    /// The endpoint failed a filter that others passed.
-    FilteredOut = "filtered_out", "the lowest cost";
+    QueuedTokens = "queued_tokens", "the queue is shorter there than on";
+    /// The pod failed a filter that others passed.
+    FilteredOut = "filtered_out", "a filter of the policy ruled out";
     /// The prompt's tokens that are not cached.
-    UncachedTokens = "uncached_tokens", "a slightly longer cached prefix";
+    UncachedTokens = "uncached_tokens", "a little more of the prompt is cached there than on";
     /// Tokens to prefill, times requests in flight.
-    TokensTimesRequests = "tokens_times_requests", "the least loaded";
+    TokensTimesRequests = "tokens_times_requests", "tokens times requests is lower there than on";
     /// KV cache that requests in flight hold, with this one.
-    ActiveTokens = "active_tokens", "the least loaded";
+    ActiveTokens = "active_tokens", "requests hold less KV cache there than on";
 }
 
 impl Term {

@@ -40,7 +40,7 @@ impl Rig {
     }
 
     fn was_deferred(&self, id: RequestId) -> bool {
-        self.changes.contains(&Output::Deferred { id })
+        self.waits.contains(&(id, WaitReason::CacheRoom))
     }
 
     fn send_in_session(&mut self, request: Request, session: u64) -> RequestId {

@@ -58,8 +58,9 @@ pub struct Rig {
     pub order: Vec<RequestId>,
     /// The effects that are not verdicts.
     pub notices: Vec<Effect>,
-    /// The outputs that are not effects.
+    /// The outputs that are neither effects nor waits.
     pub changes: Vec<Output>,
+    pub waits: Vec<(RequestId, WaitReason)>,
     /// Pages that are scraped again every half second.
     pages: BTreeMap<usize, Metrics>,
     /// Pods whose pages are true, and how many requests each runs at once.
@@ -87,6 +88,7 @@ impl Rig {
             order: Vec::new(),
             notices: Vec::new(),
             changes: Vec::new(),
+            waits: Vec::new(),
             pages: BTreeMap::new(),
             slots: BTreeMap::new(),
             next_scrape: now,
@@ -118,7 +120,10 @@ impl Rig {
     pub fn tell(&mut self, input: impl Into<Input>) {
         for output in self.picker.process(input.into(), self.now) {
             let Output::Effect(effect) = output else {
-                self.changes.push(output);
+                match output {
+                    Output::Waiting { id, reason } => self.waits.push((id, reason)),
+                    change => self.changes.push(change),
+                }
                 continue;
             };
             if let Effect::Route { id, .. } | Effect::Refuse { id, .. } = &effect {

@@ -76,7 +76,7 @@ async fn tour(args: &Args, gate: &Gate, scheduler: &Scheduler, telemetry: &Telem
     for turn in 1..=2 {
         for (name, chat) in &mut chats {
             chat.next_turn(gate).await.context("a request of the demo failed")?;
-            let newest = telemetry.picks(scheduler, &Search::default()).into_iter().next();
+            let newest = telemetry.picks(scheduler, &Search::default()).records.into_iter().next();
             say(&format!("  chat {name}, turn {turn}  {}", newest.as_deref().map_or("had no pick".into(), describe)));
         }
     }

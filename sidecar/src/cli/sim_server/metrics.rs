@@ -89,7 +89,8 @@ pub fn render(ranks: &[Readings], options: &Options, has_adapters: bool) -> prom
         let is_awake = options.faults.current() != Some(Fault::Sleep);
         let awake = [labels[0], labels[1], ("sleep_state", "awake")];
         page.add("engine_sleep_state", "1 if the engine is in this state.", &awake, is_awake.into())?;
-        let cache = [labels[0], ("block_size", &size), ("num_gpu_blocks", &blocks), ("enable_prefix_caching", "True")];
+        let caching = if options.quirks.no_prefix_caching { "False" } else { "True" };
+        let cache = [labels[0], ("block_size", &size), ("num_gpu_blocks", &blocks), ("enable_prefix_caching", caching)];
         page.add("cache_config_info", "The size of the KV cache, over all engines.", &cache, 1.0)?;
     }
 

@@ -73,7 +73,7 @@ pub struct Quirks {
     link_speed: Option<f64>,
     /// Compute every prompt afresh
     #[arg(long)]
-    no_prefix_caching: bool,
+    pub no_prefix_caching: bool,
     /// What a request takes before it reaches an engine, at any load
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     pub delay: Option<Duration>,

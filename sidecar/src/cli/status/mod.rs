@@ -3,17 +3,15 @@
 mod table;
 
 use std::{
-    io::{self, IsTerminal as _, Write as _},
+    io::{self, IsTerminal as _},
     time::{Duration, SystemTime},
 };
 
-use anyhow::Context as _;
-
-use super::debug_url::DebugUrl;
-use crate::{
-    base::{client::Client, fault::Fault, signals::Signals},
-    observe::telemetry::Pool,
+use super::{
+    debug_url::{DebugUrl, Overview},
+    terminal::{harmless_json, show},
 };
+use crate::base::{client::Client, fault::Fault, signals::Signals};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -60,23 +58,19 @@ async fn watch(args: &Args, client: &Client) -> anyhow::Result<()> {
 
 impl Args {
     async fn look(&self, client: &Client) -> anyhow::Result<String> {
-        let (pool, json): (Pool, _) = self.debug_url.get(client, "/debug/endpoints", "--debug-url").await?;
+        let (overview, json): (Overview, _) = self.debug_url.get(client, "/debug/endpoints", "--debug-url").await?;
         Ok(match (self.json, self.watch) {
-            (true, false) => table::harmless_json(&format!("{json:#}\n")),
-            (true, true) => table::harmless_json(&format!("{json}\n")),
-            (false, false) => table::render(&pool),
+            (true, false) => harmless_json(&format!("{json:#}\n")),
+            (true, true) => harmless_json(&format!("{json}\n")),
+            (false, false) => table::render(&overview),
             (false, true) => {
                 let start = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-                format!("{start}{}  {}\n", humantime::format_rfc3339_seconds(SystemTime::now()), table::render(&pool))
+                format!(
+                    "{start}{}  {}\n",
+                    humantime::format_rfc3339_seconds(SystemTime::now()),
+                    table::render(&overview)
+                )
             }
         })
-    }
-}
-
-/// Says whether anyone is still reading.
-fn show(text: &str) -> anyhow::Result<bool> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        result => result.map(|()| true).context("cannot write to standard output"),
     }
 }

@@ -1,16 +1,19 @@
 //! The pool, in the manner of kubectl.
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use usher_picker::Role;
 
-use crate::observe::telemetry::{Cache, Endpoint, Model, Pool, Rank};
+use crate::{
+    cli::{debug_url::Overview, terminal::harmless},
+    observe::telemetry::{Cache, Endpoint, Model, Rank, State},
+};
 
 const UNKNOWN: &str = "-";
 const COLUMNS: [&str; 9] =
     ["NAME", "ADDRESS", "STATE", "IN-FLIGHT", "WAITING", "RUNNING", "KV-USAGE", "CACHE-HITS", "METRICS-AGE"];
 
-pub fn render(pool: &Pool) -> String {
+pub fn render(Overview { pool, findings, .. }: &Overview) -> String {
     let ready = match pool.ready.zip(pool.total) {
         Some((ready, total)) => format!("{ready}/{total} ready"),
         None => "Waiting for the first list of endpoints".into(),
@@ -19,7 +22,8 @@ pub fn render(pool: &Pool) -> String {
     if pool.queue.requests > 0 {
         text += &format!(" (the oldest for {})", seconds(pool.queue.longest_wait_ms));
     }
-    if let Some(problem) = &pool.problem {
+    let problems = findings.iter().flatten().map(|finding| &finding.problem);
+    for problem in problems.chain(pool.problem.as_ref().filter(|_| findings.is_none())) {
         text += &format!("\nProblem: {}", harmless(problem));
     }
     if pool.models.len() > 1 || pool.models.iter().any(|model| model.ready_pods == 0) {
@@ -46,7 +50,9 @@ fn table(endpoints: &[Endpoint]) -> String {
         let ranks: Vec<_> = endpoint.ranks.iter().map(|rank| rank_row(rank, custom.len())).collect();
         [row(endpoint, &custom)].into_iter().chain(ranks)
     };
-    let mut rows: Vec<_> = [heading].into_iter().chain(endpoints.iter().flat_map(with_ranks)).collect();
+    let mut ordered: Vec<_> = endpoints.iter().collect();
+    ordered.sort_by_key(|endpoint| urgency(endpoint));
+    let mut rows: Vec<_> = [heading].into_iter().chain(ordered.into_iter().flat_map(with_ranks)).collect();
     if endpoints.iter().all(|endpoint| endpoint.role == Role::default()) {
         rows.iter_mut().for_each(|row| _ = row.remove(row.len() - 3));
     }
@@ -54,6 +60,17 @@ fn table(endpoints: &[Endpoint]) -> String {
         rows.iter_mut().for_each(|row| _ = row.remove(row.len() - 2));
     }
     columns(rows.into_iter())
+}
+
+/// What is wrong comes first, as on the page.
+fn urgency(endpoint: &Endpoint) -> (u8, Reverse<Option<u32>>) {
+    let level = match endpoint.state {
+        State::Failing | State::Ejected => 0,
+        State::Ready if endpoint.warning.is_some() => 1,
+        State::Excluded => 2,
+        State::Ready => return (3, Reverse(None)),
+    };
+    (level, Reverse(endpoint.waiting))
 }
 
 fn rank_row(rank: &Rank, custom_columns: usize) -> Vec<String> {
@@ -94,7 +111,7 @@ fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {
         .chain(custom.map(|value| value.map(|value| ((value * 1e3).round() / 1e3).to_string())))
         .chain([Some(endpoint.role.name().into()), endpoint.cache.as_ref().map(source)])
         .map(|cell| cell.unwrap_or_else(|| UNKNOWN.into()))
-        .chain(endpoint.reason.clone().or(no_metrics).or(Some(String::new())))
+        .chain(endpoint.reason.clone().or(endpoint.warning.clone()).or(no_metrics).or(Some(String::new())))
         .collect()
 }
 
@@ -106,23 +123,9 @@ fn seconds(ms: u64) -> String {
     format!("{:.1}s", ms as f64 / 1e3)
 }
 
-/// Whether a terminal would obey the character, or turn the text around for it.
-fn is_command(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-fn harmless(text: &str) -> String {
-    text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.into() }).collect()
-}
-
-/// JSON has escaped the control characters below a space already, so any that are left are its own layout.
-pub fn harmless_json(json: &str) -> String {
-    json.chars().map(|c| if c > ' ' && is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -138,17 +141,9 @@ mod tests {
 Problem: a\nb
 
 NAME       ADDRESS        STATE     IN-FLIGHT  WAITING  RUNNING  KV-USAGE  CACHE-HITS  METRICS-AGE  GPU   REASON
-llm/é-0    10.0.0.7:8000  ready     3          0        3        41%       90%         0.1s         0.87
 \u{1b}[2J  -              excluded  -          -        -        -         -           -            -     not\u{202e} ready
+llm/é-0    10.0.0.7:8000  ready     3          0        3        41%       90%         0.1s         0.87
 ";
         assert_eq!(render(&serde_json::from_value(pool).unwrap()), expected);
-    }
-
-    #[test]
-    fn json_means_the_same_without_its_commands() {
-        let value = json!(["\u{1b}\u{7f}\u{9b}2J\u{202e}"]);
-        let text = harmless_json(&format!("{value:#}"));
-        assert_eq!(text, "[\n  \"\\u001b\\u007f\\u009b2J\\u202e\"\n]");
-        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), value);
     }
 }

@@ -49,6 +49,16 @@ impl Frontend {
         self.has_called.subscribe()
     }
 
+    /// Whether no filter has called in the last few seconds, or none that could be understood.
+    pub fn is_unused(&self) -> bool {
+        self.sessions.lock().is_empty()
+    }
+
+    /// Whether the last call could not be read.
+    pub fn is_garbled(&self) -> bool {
+        self.garbled.lock().is_active()
+    }
+
     /// Even the answer to a call that cannot be read shows this sidecar's version.
     pub(super) async fn answer(&self, frame: Bytes, clock: impl Fn() -> Instant) -> Outgoing {
         let decoded = self.garbled.lock().observe(Call::decode_in_full(&frame));

@@ -26,6 +26,10 @@ impl Sessions {
         self.by_vm.entry(vm).or_insert_with(|| Session::new(vm, now))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.by_vm.is_empty()
+    }
+
     /// Releases the requests of silent VMs. Returns the generation of the filter if one of its VMs has died while
     /// others live, which is how a trap looks. When Envoy itself stops, they all fall silent together.
     pub fn sweep(&mut self, scheduler: &Scheduler, now: Instant) -> Option<u64> {

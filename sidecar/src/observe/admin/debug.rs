@@ -8,7 +8,10 @@ use super::{
     call::{Answer, Call, json},
     level, page, picks,
 };
-use crate::observe::telemetry::{Pool, Totals};
+use crate::observe::{
+    findings::Finding,
+    telemetry::{OpenRequests, Part, Pool, Recent, Totals},
+};
 
 const ROUTES: [(&str, &str); 6] = [
     ("/", "GET"),
@@ -24,7 +27,10 @@ struct Endpoints {
     gateway: String,
     #[serde(flatten)]
     pool: Pool,
+    findings: Vec<Finding>,
+    tenants: Vec<OpenRequests>,
     totals: Totals,
+    recent: Recent,
     notes: Vec<&'static str>,
 }
 
@@ -42,6 +48,14 @@ pub async fn answer(state: &State, call: Call) -> Answer {
 }
 
 fn endpoints(state: &State) -> Endpoints {
-    let gateway = rustix::system::uname().nodename().to_string_lossy().into();
-    Endpoints { gateway, pool: state.pool(), totals: state.telemetry.totals(), notes: state.telemetry.notes() }
+    let (pool, (totals, recent)) = (state.pool(), state.telemetry.totals());
+    Endpoints {
+        gateway: rustix::system::uname().nodename().to_string_lossy().into(),
+        findings: state.findings.list(&pool, &state.telemetry),
+        pool,
+        tenants: OpenRequests::by_tenant(&state.scheduler),
+        totals,
+        recent,
+        notes: state.telemetry.divergence().into_iter().map(Part::note).collect(),
+    }
 }

@@ -39,7 +39,9 @@ async fn refresh_gauges(state: &State, period: Duration) -> Infallible {
     let (mut listing, pause) = (state.listing.clone(), period.min(CHURN_PAUSE));
     loop {
         listing.mark_unchanged();
-        state.telemetry.refresh(state.pool());
+        let pool = state.pool();
+        state.findings.watch(&pool);
+        state.telemetry.refresh(pool);
         tokio::time::sleep(pause).await;
         tokio::select! {
             Ok(()) = listing.changed() => {}

@@ -1,10 +1,10 @@
 //! `/debug/picks` and `/debug/explain`: where requests went, where one would go, and why.
 
-use std::time::SystemTime;
+use std::{collections::BTreeMap, time::SystemTime};
 
 use http::StatusCode;
 use serde_json::{Map, Value, json};
-use usher_picker::{Candidate, Explanation};
+use usher_picker::{Candidate, Explanation, Policy, RequestId, Term};
 use usher_wire::{Head, INSPECT_LIMIT_BYTES};
 
 use super::{
@@ -12,16 +12,37 @@ use super::{
     call::{Answer, Call, Problem, json},
 };
 use crate::{
-    observe::telemetry::{Record, Search, clip, milliseconds},
+    observe::telemetry::{Found, Record, Search, clip, milliseconds},
     scheduler::why_first,
 };
 
+const USUAL_PICKS: usize = 100;
 const MOST_PICKS: usize = 1000;
 const DEFAULT_PATH: &str = "/v1/chat/completions";
 
 pub fn list(state: &State, call: &Call) -> Answer {
-    let [request_id, only, limit] = call.parameters(["request_id", "only", "limit"])?;
-    let mut search = Search { request_id: request_id.map(String::from), ..Search::default() };
+    let Found { records, matches } = state.telemetry.picks(&state.scheduler, &search(call)?);
+    let used = records.iter().filter_map(|record| record.candidates.first()).flat_map(|candidate| &candidate.terms);
+    let terms: BTreeMap<_, _> = used.map(|&(name, _)| (name, Term::from_name(name).map(Term::meaning))).collect();
+    Ok(json(&json!({
+        "picks": records.iter().map(|record| pick(record)).collect::<Vec<_>>(),
+        "matches": matches,
+        "cost_unit": (state.policy == Policy::Usher).then_some("ms"),
+        "terms": terms,
+    })))
+}
+
+fn search(call: &Call) -> Result<Search, Problem> {
+    let [request_id, text, ids, only, limit] = call.parameters(["request_id", "search", "ids", "only", "limit"])?;
+    let ids = ids.map(|ids| ids.split(',').map(parse_id).collect::<Option<_>>());
+    let ids = ids.map(|ids| ids.ok_or_else(|| Problem::invalid("ids are those of picks, with commas between them")));
+    let mut search = Search {
+        request_id: request_id.map(String::from),
+        text: text.map(str::to_lowercase),
+        ids: ids.transpose()?,
+        limit: Some(USUAL_PICKS),
+        ..Search::default()
+    };
     match only {
         None => {}
         Some("open") => search.only_open = true,
@@ -31,10 +52,15 @@ pub fn list(state: &State, call: &Call) -> Answer {
     }
     if let Some(limit) = limit {
         let limit = limit.parse().ok().filter(|limit| (1..=MOST_PICKS).contains(limit));
-        search.limit = limit.ok_or_else(|| Problem::invalid(format!("limit is a number from 1 to {MOST_PICKS}")))?;
+        search.limit =
+            Some(limit.ok_or_else(|| Problem::invalid(format!("limit is a number from 1 to {MOST_PICKS}")))?);
     }
-    let picks: Vec<_> = state.telemetry.picks(&state.scheduler, &search).iter().map(|record| pick(record)).collect();
-    Ok(json(&json!({"picks": picks})))
+    Ok(search)
+}
+
+fn parse_id(text: &str) -> Option<RequestId> {
+    let (origin, serial) = text.split_once('-')?;
+    Some(RequestId { origin: u64::from_str_radix(origin, 16).ok()?, serial: serial.parse().ok()? })
 }
 
 pub async fn explain(state: &State, mut call: Call) -> Answer {

@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::sync::watch;
+use usher_picker::Policy;
 
 use super::metrics_auth::MetricsAuth;
 use crate::{
     base::readiness::Readiness,
-    observe::telemetry::{Pool, Telemetry},
+    observe::{
+        findings::Findings,
+        telemetry::{Pool, Telemetry},
+    },
     scheduler::Scheduler,
     sources::{discovery::Listing, node_metrics, scrape::Scrapers},
 };
@@ -17,6 +21,8 @@ use crate::{
 pub struct State {
     pub scheduler: Arc<Scheduler>,
     pub telemetry: Arc<Telemetry>,
+    pub findings: Findings,
+    pub policy: Policy,
     pub scrapers: Arc<Scrapers>,
     /// The pool, as requests are being routed.
     pub listing: watch::Receiver<Listing>,

@@ -16,6 +16,13 @@ pub enum Part {
 }
 
 impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tools => "the tools",
+            Self::System => "the system prompt",
+        }
+    }
+
     pub fn note(self) -> &'static str {
         match self {
             Self::Tools => {
@@ -60,8 +67,9 @@ impl Divergence {
         found.flatten()
     }
 
-    pub fn notes(&self) -> impl Iterator<Item = &'static str> {
+    /// The parts in which follow-ups have often differed lately.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
         let parts = self.recent.into_iter().zip([Part::Tools, Part::System]);
-        parts.filter(|(recent, _)| recent.count_ones() >= NOTABLE).map(|(_, part)| part.note())
+        parts.filter(|(recent, _)| recent.count_ones() >= NOTABLE).map(|(_, part)| part)
     }
 }

@@ -5,7 +5,14 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use usher_picker::{CacheView, EndpointDetails, EndpointView, EngineView, Metrics, Role};
 
-use crate::sources::discovery::Member;
+use crate::sources::{
+    discovery::Member,
+    scrape::{NO_EVENTS, Status},
+};
+
+/// So many requests in an engine's own queue are worth a look, and so is a KV cache this full.
+const MANY_WAITING: u32 = 5;
+const FULL_CACHE: f64 = 0.95;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Endpoint {
@@ -14,6 +21,8 @@ pub struct Endpoint {
     pub node: Option<Arc<str>>,
     pub state: State,
     pub reason: Option<String>,
+    /// What is wrong with it, though it is ready.
+    pub warning: Option<String>,
     #[serde(default)]
     pub role: Role,
     pub queued_prefill_ms: Option<u64>,
@@ -26,8 +35,11 @@ pub struct Endpoint {
     pub indexed_tokens: Option<u64>,
     pub metrics_age_ms: Option<u64>,
     pub metrics_error: Option<String>,
+    pub models_error: Option<String>,
+    pub events_error: Option<String>,
+    pub prefix_caching: Option<bool>,
     pub models: Option<Vec<Arc<str>>>,
-    #[serde(skip)]
+    #[serde(default)]
     pub base_models: Vec<Arc<str>>,
     pub saturation: Option<f64>,
     pub cache: Option<Cache>,
@@ -121,7 +133,7 @@ impl State {
 }
 
 impl Endpoint {
-    pub(super) fn new(member: &Member, view: Option<&(EndpointView, EndpointDetails)>) -> Self {
+    pub(super) fn new(member: &Member, view: Option<&(EndpointView, EndpointDetails)>, status: Status) -> Self {
         let (view, details) = view.map(|(view, details)| (view, details)).unzip();
         let metrics = view.and_then(|view| view.metrics.as_ref());
         let reasons = [
@@ -136,6 +148,7 @@ impl Endpoint {
             node: member.node.clone(),
             state,
             reason: reason.cloned(),
+            warning: warning(metrics, &status).filter(|_| state == State::Ready),
             role: member.role,
             queued_prefill_ms: details.map(|details| details.queued_prefill.as_millis() as u64),
             in_flight: view.map(|view| view.in_flight),
@@ -146,7 +159,10 @@ impl Endpoint {
             prefill_tokens_per_second: view.and_then(|view| view.prefill_tokens_per_second).map(f64::round),
             indexed_tokens: view.map(|view| view.indexed_tokens),
             metrics_age_ms: view.and_then(|view| view.metrics_age).map(|age| age.as_millis() as u64),
-            metrics_error: None,
+            metrics_error: status.metrics_error,
+            models_error: status.models_error,
+            events_error: status.events_error,
+            prefix_caching: status.prefix_caching,
             models: view.and_then(|view| view.models.clone()),
             base_models: details.map(|details| details.base_models.clone()).unwrap_or_default(),
             saturation: details.and_then(|details| details.saturation),
@@ -156,4 +172,29 @@ impl Endpoint {
             custom: BTreeMap::new(),
         }
     }
+
+    /// Its requests, by its engine's count.
+    pub fn reported_requests(&self) -> Option<u32> {
+        self.waiting.into_iter().chain(self.running).reduce(u32::saturating_add)
+    }
+
+    pub fn publishes_no_events(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.reason.as_deref() == Some(NO_EVENTS))
+    }
+
+    /// Whether the two are there for the same requests.
+    pub fn is_peer_of(&self, other: &Self) -> bool {
+        self.role == other.role && self.base_models == other.base_models
+    }
+}
+
+fn warning(metrics: Option<&Metrics>, status: &Status) -> Option<String> {
+    let (waiting, kv_usage) = metrics.map(|metrics| (metrics.waiting, metrics.kv_usage)).unwrap_or_default();
+    let faults = [
+        status.metrics_error.as_ref().map(|error| format!("no metrics: {error}")),
+        waiting.filter(|&count| count >= MANY_WAITING).map(|count| format!("{count} requests wait in its engine")),
+        kv_usage.filter(|&usage| usage >= FULL_CACHE).map(|_| "its KV cache is full".into()),
+        status.events_error.clone(),
+    ];
+    faults.into_iter().flatten().reduce(|all, fault| format!("{all}; {fault}"))
 }

@@ -18,46 +18,50 @@ pub struct History {
     failed: VecDeque<Arc<Record>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Search {
+    /// A whole `x-request-id`.
     pub request_id: Option<String>,
+    /// A part of one, or of the name of the pod, the model or the tenant. In lower case.
+    pub text: Option<String>,
+    pub ids: Option<HashSet<RequestId>>,
     pub only_open: bool,
     pub only_slow: bool,
     pub only_failed: bool,
-    pub limit: usize,
+    pub limit: Option<usize>,
 }
 
-impl Default for Search {
-    fn default() -> Self {
-        Self { request_id: None, only_open: false, only_slow: false, only_failed: false, limit: 100 }
-    }
+#[derive(Debug)]
+pub struct Found {
+    /// Newest first.
+    pub records: Vec<Arc<Record>>,
+    /// How many there would be without the limit.
+    pub matches: usize,
 }
 
 impl Search {
-    /// The newest come first. A request that is both `open` and `ended` has ended.
-    pub(super) fn run(
-        &self,
-        mut open: Vec<(RequestId, Arc<RequestState>)>,
-        ended: Vec<Arc<Record>>,
-    ) -> Vec<Arc<Record>> {
+    /// A request that is both `open` and `ended` has ended.
+    pub(super) fn run(&self, open: Vec<(RequestId, Arc<RequestState>)>, ended: Vec<Arc<Record>>) -> Found {
         let ended_ids: HashSet<_> = ended.iter().map(|record| record.id).collect();
-        open.retain(|(id, tracked)| self.names(&tracked.request_id) && !ended_ids.contains(id));
-        open.sort_unstable_by_key(|(_, tracked)| Reverse(tracked.arrived));
-        let open = open.iter().map(|(id, tracked)| Record::new(*id, tracked, None));
-
-        let mut found: Vec<_> = ended.into_iter().filter(|record| self.finds(record)).collect();
-        found.extend(open.filter(|record| self.finds(record)).take(self.limit).map(Arc::new));
-        found.sort_by_key(|record| Reverse(record.arrived));
-        found.truncate(self.limit);
-        found
+        let open = open.iter().filter(|(id, tracked)| self.names(*id, &tracked.request_id) && !ended_ids.contains(id));
+        let open = open.map(|(id, tracked)| Arc::new(Record::new(*id, tracked, None)));
+        let mut records: Vec<_> = ended.into_iter().chain(open).filter(|record| self.finds(record)).collect();
+        let matches = records.len();
+        records.sort_by_key(|record| Reverse(record.arrived));
+        records.truncate(self.limit.unwrap_or(matches));
+        Found { records, matches }
     }
 
-    fn names(&self, request_id: &str) -> bool {
+    fn names(&self, id: RequestId, request_id: &str) -> bool {
         self.request_id.as_deref().is_none_or(|wanted| clip(wanted) == clip(request_id))
+            && self.ids.as_ref().is_none_or(|ids| ids.contains(&id))
     }
 
     fn finds(&self, record: &Record) -> bool {
-        self.names(&record.request_id)
+        let (pod, tenant) = (record.server().map(|server| &*server.name), record.tenant.as_deref());
+        let mut texts = [&*record.request_id, &record.model].into_iter().chain(pod).chain(tenant);
+        self.names(record.id, &record.request_id)
+            && self.text.as_deref().is_none_or(|wanted| texts.any(|text| text.to_lowercase().contains(clip(wanted))))
             && (!self.only_open || record.outcome.is_none())
             && (!self.only_slow || record.is_slow())
             && (!self.only_failed || record.is_failed())
@@ -115,8 +119,8 @@ mod tests {
     }
 
     fn count(history: &History, request_id: Option<&str>) -> usize {
-        let search = Search { request_id: request_id.map(String::from), limit: usize::MAX, ..Search::default() };
-        search.run(Vec::new(), history.records()).len()
+        let search = Search { request_id: request_id.map(String::from), ..Search::default() };
+        search.run(Vec::new(), history.records()).matches
     }
 
     #[test]

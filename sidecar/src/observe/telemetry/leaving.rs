@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, net::SocketAddr};
 use foldhash::HashSet;
 
 use super::endpoint::Endpoint;
-use crate::{scheduler::Scheduler, sources::discovery::Member};
+use crate::{
+    scheduler::Scheduler,
+    sources::{discovery::Member, scrape::Status},
+};
 
 const LEFT: &str = "it has left the pool, and is finishing its requests";
 
@@ -25,7 +28,7 @@ pub fn add(endpoints: &mut Vec<Endpoint>, scheduler: &Scheduler) {
             listed.in_flight = Some(count);
         } else if let Some(name) = name {
             let member = Member { name, address: Some(address), excluded: Some(LEFT.into()), ..Member::default() };
-            endpoints.push(Endpoint { in_flight: Some(count), ..Endpoint::new(&member, None) });
+            endpoints.push(Endpoint { in_flight: Some(count), ..Endpoint::new(&member, None, Status::default()) });
         }
     }
 }

@@ -19,12 +19,14 @@ mod queue;
 mod reason;
 mod record;
 mod roles;
+mod surprises;
 mod tenants;
+mod totals;
 
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -41,15 +43,19 @@ use self::{
     exposition::Exposition,
     history::History,
     native::Native,
+    totals::Window,
 };
 pub use self::{
+    divergence::Part,
     endpoint::{Cache, Endpoint, Rank, State},
-    history::Search,
+    history::{Found, Search},
     models::Model,
-    native::Totals,
     pool::Pool,
     queue::Queue,
     record::{Record, clip, milliseconds},
+    surprises::Surprises,
+    tenants::OpenRequests,
+    totals::{Recent, Totals},
 };
 use crate::{
     scheduler::{Finish, Observer, RequestState, Scheduler},
@@ -73,7 +79,7 @@ pub struct Telemetry {
     pool: Mutex<Arc<Pool>>,
     listed: Mutex<Arc<HashSet<Arc<str>>>>,
     scrape_failures: AtomicU64,
-    config_is_good: AtomicBool,
+    config_error: Mutex<Option<String>>,
     sharing: OnceLock<watch::Receiver<Sharing>>,
 }
 
@@ -84,20 +90,28 @@ struct Stats {
     compat: Option<Compat>,
     history: History,
     divergence: Divergence,
+    surprises: Surprises,
+    window: Window,
 }
 
 impl Telemetry {
     /// `pool_name` is the name of the InferencePool, if there is one.
     pub fn new(args: &Args, pool_name: Option<&str>) -> Arc<Self> {
         let compat = args.compat_metrics.map(|names| Compat::new(names, pool_name.unwrap_or("usher")));
-        let stats =
-            Stats { native: Native::default(), compat, history: History::default(), divergence: Divergence::default() };
+        let stats = Stats {
+            native: Native::default(),
+            compat,
+            history: History::default(),
+            divergence: Divergence::default(),
+            surprises: Surprises::default(),
+            window: Window::new(Instant::now()),
+        };
         Arc::new(Self {
             stats: Mutex::new(stats),
             pool: Mutex::default(),
             listed: Mutex::default(),
             scrape_failures: AtomicU64::new(0),
-            config_is_good: AtomicBool::new(true),
+            config_error: Mutex::default(),
             sharing: OnceLock::new(),
         })
     }
@@ -106,8 +120,13 @@ impl Telemetry {
         self.scrape_failures.fetch_add(1, Ordering::Relaxed);
     }
 
-    pub fn config_was_read(&self, is_good: bool) {
-        self.config_is_good.store(is_good, Ordering::Relaxed);
+    pub fn config_was_read(&self, error: Option<String>) {
+        *self.config_error.lock() = error;
+    }
+
+    /// Why the config file was not reloaded, while it has that mistake.
+    pub fn config_error(&self) -> Option<String> {
+        self.config_error.lock().clone()
     }
 
     pub fn follow_sharing(&self, sharing: watch::Receiver<Sharing>) {
@@ -125,7 +144,9 @@ impl Telemetry {
         *self.pool.lock() = Arc::new(pool);
         // The old list may be long, so it is freed here and not under the lock of the stats.
         let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
-        let Stats { native, compat, .. } = &mut *self.stats.lock();
+        let Stats { native, compat, surprises, window, .. } = &mut *self.stats.lock();
+        surprises.review(now);
+        window.note(native.totals, now);
         native.models.review(&listed, now);
         native.tenants.review(now);
         if let Some(compat) = compat {
@@ -143,7 +164,7 @@ impl Telemetry {
         let (mut out, pool, queue) = (Exposition::default(), self.pool.lock().clone(), Queue::read(scheduler));
         native.write(&mut out);
         native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
-        native::write_config(&mut out, self.config_is_good.load(Ordering::Relaxed));
+        native::write_config(&mut out, self.config_error().is_none());
         native::write_sharing(&mut out, self.sharing());
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
@@ -158,22 +179,27 @@ impl Telemetry {
         out.text()
     }
 
-    /// What the traffic shows that an operator can mend.
-    pub fn notes(&self) -> Vec<&'static str> {
-        self.stats.lock().divergence.notes().collect()
+    /// Where the turns of conversations have lately differed before their messages.
+    pub fn divergence(&self) -> Vec<Part> {
+        self.stats.lock().divergence.parts().collect()
     }
 
-    /// The same for one request.
+    pub fn surprises(&self) -> Surprises {
+        self.stats.lock().surprises.clone()
+    }
+
+    /// What the client of one request could mend.
     pub fn note_on(&self, outline: &Outline) -> Option<&'static str> {
-        self.stats.lock().divergence.of(outline)?.map(divergence::Part::note)
+        self.stats.lock().divergence.of(outline)?.map(Part::note)
     }
 
-    pub fn totals(&self) -> Totals {
-        self.stats.lock().native.totals
+    pub fn totals(&self) -> (Totals, Recent) {
+        let Stats { native, window, .. } = &mut *self.stats.lock();
+        (native.totals, window.recent(native.totals, Instant::now()))
     }
 
     /// Open requests and remembered ones, newest first.
-    pub fn picks(&self, scheduler: &Scheduler, search: &Search) -> Vec<Arc<Record>> {
+    pub fn picks(&self, scheduler: &Scheduler, search: &Search) -> Found {
         // In this order, a request that ends in between is in both copies and not in neither.
         let open = scheduler.requests();
         let ended = self.stats.lock().history.records();
@@ -187,10 +213,11 @@ impl Observer for Telemetry {
     }
 
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish) {
-        let Stats { native, compat, history, divergence } = &mut *self.stats.lock();
-        let note = divergence.observe(&tracked.outline).map(divergence::Part::note);
+        let Stats { native, compat, history, divergence, surprises, .. } = &mut *self.stats.lock();
+        let note = divergence.observe(&tracked.outline).map(Part::note);
         let record = history.remember(id, tracked, finish, note);
         native.count(tracked, finish, record);
+        surprises.observe(record);
         if let Some(compat) = compat {
             compat.count(tracked, finish, record);
         }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use usher_picker::RefusalReason;
 use usher_wire::Fallback;
 
@@ -16,6 +15,7 @@ use super::{
     queue::Queue,
     record::{Outcome, Record, milliseconds},
     tenants::Tenants,
+    totals::Totals,
 };
 use crate::{
     scheduler::{Finish, RequestState},
@@ -45,17 +45,6 @@ pub struct Native {
     predicted: Hits,
     reported: Hits,
     prediction_error: Histogram,
-}
-
-/// Sums since the start, from which the live page works out rates.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Totals {
-    requests: u64,
-    errors: u64,
-    ttft_count: u64,
-    ttft_sum_ms: f64,
-    estimated_prompt_tokens: u64,
-    predicted_cached_tokens: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -127,6 +116,8 @@ impl Native {
             ttft_sum_ms: self.totals.ttft_sum_ms + record.first_token.map_or(0.0, milliseconds),
             estimated_prompt_tokens: self.predicted.prompt_tokens,
             predicted_cached_tokens: self.predicted.cached_tokens,
+            reported_prompt_tokens: self.reported.prompt_tokens,
+            reported_cached_tokens: self.reported.cached_tokens,
         };
     }
 

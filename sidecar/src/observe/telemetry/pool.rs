@@ -39,10 +39,11 @@ impl Pool {
         let (snapshot, queue) = (scheduler.pool(), Queue::read(scheduler));
         let (bases, views) = (snapshot.base_models(), snapshot.detailed_endpoints());
         let mut views: HashMap<_, _> = views.map(|view| (view.0.address, view)).collect();
-        let endpoint = |member: &Member| Endpoint {
-            metrics_error: member.eligible().and_then(|address| scrapers.error(address)),
-            custom: usage.by_member.get(&member.name).cloned().unwrap_or_default(),
-            ..Endpoint::new(member, member.eligible().and_then(|address| views.remove(&address)).as_ref())
+        let endpoint = |member: &Member| {
+            let view = member.eligible().and_then(|address| views.remove(&address));
+            let status = member.eligible().map(|address| scrapers.status(address)).unwrap_or_default();
+            let custom = usage.by_member.get(&member.name).cloned().unwrap_or_default();
+            Endpoint { custom, ..Endpoint::new(member, view.as_ref(), status) }
         };
         let mut endpoints: Vec<_> = listing.members.iter().flatten().map(endpoint).collect();
         leaving::add(&mut endpoints, scheduler);
@@ -71,7 +72,7 @@ impl Pool {
         self.bases.keys().cloned().collect()
     }
 
-    fn serving(&self) -> impl Iterator<Item = &Endpoint> {
+    pub fn serving(&self) -> impl Iterator<Item = &Endpoint> {
         self.endpoints.iter().filter(|endpoint| endpoint.state == State::Ready)
     }
 }

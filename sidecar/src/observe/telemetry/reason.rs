@@ -1,42 +1,46 @@
-//! Says in a few words why a request went where it did.
+//! Says in a sentence why a request went where it did, or what it waits for.
 
 use std::time::Duration;
 
+use usher_picker::WaitReason;
 use usher_wire::Fallback;
 
 use super::record::Record;
 use crate::scheduler::why_first;
 
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
-const ROOM: &str = "a cache with room for its conversation";
 
 impl Record {
-    /// One short line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
+    /// One line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
     pub fn why(&self) -> String {
-        if let Some(refusal) = self.refusal {
-            return format!("refused: {}", refusal.code().replace('_', " "));
-        }
-        if let Some(fallback) = self.fallback {
-            return format!("not picked: {}", excuse(fallback));
-        }
-        let reason = match (self.candidates.first(), self.endpoint, self.outcome) {
-            (None, Some(_), _) => return "picked before this sidecar started".into(),
-            (None, None, None) if self.was_deferred => return format!("waiting for {ROOM}"),
-            (None, None, None) => return "waiting for a pod".into(),
-            (None, None, Some(_)) => return "ended before a pod was picked".into(),
-            (Some(first), endpoint, _) if endpoint != Some(first.address) => {
-                format!(
-                    "the first choice, {}, {}",
-                    first.name,
-                    if self.retries_failures { "failed" } else { "could not be reached" }
-                )
+        let reason = match (self.refusal, self.fallback, self.candidates.first(), self.endpoint) {
+            (Some(refusal), ..) => format!("refused: {}", refusal.code().replace('_', " ")),
+            (_, Some(fallback), ..) => return format!("not picked: {}", excuse(fallback)),
+            (.., None, Some(_)) => return "it was picked before this sidecar started".into(),
+            (.., None, None) if self.outcome.is_none() => return format!("waiting for {}", self.awaited()),
+            (.., None, None) => "it ended before a pod was picked".into(),
+            (.., Some(first), endpoint) if endpoint != Some(first.address) => {
+                let failure = if self.retries_failures { "failed" } else { "could not be reached" };
+                format!("the first choice, {}, {failure}", first.name)
             }
             _ => why_first(&self.candidates, self.prompt_tokens.unwrap_or(0)),
         };
-        match self.waited.as_millis() {
-            _ if self.waited < NOTABLE_WAIT => reason,
-            ms if self.was_deferred => format!("{reason}; waited {ms} ms for {ROOM}"),
-            ms => format!("{reason}; waited {ms} ms"),
+        if self.waited < NOTABLE_WAIT || (self.wait_reason.is_none() && self.candidates.is_empty()) {
+            return reason;
+        }
+        format!("{reason}; it waited {} ms for {}", self.waited.as_millis(), self.awaited())
+    }
+
+    fn awaited(&self) -> &'static str {
+        let is_over = self.outcome.is_some() || self.endpoint.is_some();
+        match if self.was_deferred && is_over { Some(WaitReason::CacheRoom) } else { self.wait_reason } {
+            Some(WaitReason::Prefills) => "the prompts ahead of it to be computed",
+            Some(WaitReason::Capacity) => "a free slot or free KV cache",
+            Some(WaitReason::CacheRoom) => "a cache with room for its conversation",
+            Some(WaitReason::Waking) => "a sleeping pod to wake",
+            Some(_) => "a pod that serves its model",
+            // Only the look-up of a model holds a request outside the queue.
+            None => "the pods to list their models again",
         }
     }
 }
@@ -71,30 +75,40 @@ mod tests {
     }
 
     #[test]
-    fn the_reason_is_what_set_the_pod_apart() {
-        for (tracked, expected) in [
-            (pick(&[(920, 9.0, 8.0), (0, 0.0, 100.0)], 0), "92% of the prompt is cached there"),
-            (pick(&[(900, 0.0, 10.0), (900, 50.0, 10.0)], 40), "the shortest queue; waited 40 ms"),
-            (pick(&[(0, 0.0, 100.0), (800, 900.0, 20.0)], 0), "the shortest queue, though pod-2 has 80% cached"),
-            (pick(&[(0, 0.0, 1.0), (0, 0.0, 1.0)], 0), "a tie among equal pods"),
-            (pick(&[(0, 0.0, 1.0)], 0), "the only pod that can serve it"),
+    fn the_reason_is_what_set_the_pod_apart_from_a_rival_that_it_names() {
+        for (pods, expected) in [
+            (&[(920, 9.0, 8.0), (0, 0.0, 100.0)][..], "92% of the prompt is cached there"),
+            (
+                &[(900, 5.0, 10.0), (900, 50.0, 10.0), (0, 0.0, 100.0)],
+                "the queue is shorter there than on pod-2, the next best",
+            ),
+            (
+                &[(0, 0.0, 100.0), (800, 900.0, 20.0)],
+                "the queue is shorter there than on pod-2, which has 80% of the prompt cached",
+            ),
+            (&[(0, 0.0, 1.0), (0, 0.0, 1.0)], "chance broke the tie with pod-2, the next best"),
+            (&[(0, 0.0, 1.0)], "no other pod can serve it"),
         ] {
-            assert_eq!(why(&tracked), expected);
+            assert_eq!(why(&pick(pods, 0)), expected);
         }
     }
 
     #[test]
-    fn a_wait_for_room_in_a_cache_is_named() {
-        let mut tracked = RequestState { was_deferred: true, ..pick(&[(0, 0.0, 1.0)], 900) };
-        assert!(why(&tracked).ends_with("; waited 900 ms for a cache with room for its conversation"));
-        (tracked.pick, tracked.endpoint) = (None, None);
-        assert_eq!(why(&tracked), "waiting for a cache with room for its conversation");
+    fn a_pod_that_won_in_spite_of_its_cost_is_not_praised_for_a_term() {
+        let cheaper_second = pick(&[(0, 5.0, 100.0), (0, 9.0, 10.0)], 0);
+        assert_eq!(why(&cheaper_second), "that pod was due a trial request, or the cheaper pod-2 is ejected or full");
+        let cheaper_third = pick(&[(0, 5.0, 100.0), (0, 9.0, 100.0), (900, 9.0, 10.0)], 0);
+        assert_eq!(why(&cheaper_third), "pod-3 has 90% of the prompt cached, but is ejected or full");
     }
 
     #[test]
-    fn a_lead_in_eviction_is_named() {
-        let pods = [candidate(1, 0, &[("eviction", 0.0)]), candidate(2, 0, &[("eviction", 9.0)])];
-        assert_eq!(why_first(&pods, 1000), "the least to evict");
+    fn a_wait_is_named_while_it_lasts_and_afterwards() {
+        let mut tracked = RequestState { wait_reason: Some(WaitReason::Capacity), ..pick(&[(0, 0.0, 1.0)], 900) };
+        assert!(why(&tracked).ends_with("; it waited 900 ms for a free slot or free KV cache"));
+        tracked.was_deferred = true;
+        assert!(why(&tracked).ends_with("; it waited 900 ms for a cache with room for its conversation"));
+        (tracked.pick, tracked.endpoint) = (None, None);
+        assert_eq!(why(&tracked), "waiting for a free slot or free KV cache");
     }
 
     #[test]

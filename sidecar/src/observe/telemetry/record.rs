@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage};
+use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage, WaitReason};
 use usher_wire::Fallback;
 
 use crate::scheduler::{Finish, Prefill, RequestState};
@@ -86,6 +86,7 @@ pub struct Record {
     pub rank: Option<u16>,
     pub prefill: Option<Box<Prefill>>,
     pub waited: Duration,
+    pub wait_reason: Option<WaitReason>,
     /// Whether some of that was for a cache with room for its conversation.
     pub was_deferred: bool,
     /// From the request's arrival to the first byte of a streamed response that is not an error.
@@ -137,6 +138,7 @@ impl Record {
             rank: tracked.rank,
             prefill: tracked.prefill.clone().filter(|_| pick.is_some()),
             waited,
+            wait_reason: tracked.wait_reason,
             was_deferred: tracked.was_deferred,
             first_token: first_byte.map(|after| waited.saturating_add(after)),
             duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),

@@ -1,11 +1,13 @@
 //! Requests and tokens by tenant and model.
 
 use std::{
+    cmp::Reverse,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
+use serde::Serialize;
 use usher_wire::{
     Usage,
     bill::{self, Estimate},
@@ -14,14 +16,17 @@ use usher_wire::{
 use super::{
     cardinality::OTHER,
     exposition::Exposition,
-    record::{Outcome, Record},
+    record::{Outcome, Record, is_unplaced},
 };
-use crate::scheduler::{Finish, RequestState};
+use crate::scheduler::{Finish, RequestState, Scheduler};
 
 /// So many pairs of a tenant and a model have series. Any more are counted as the tenant `other`.
 const MAX_ACCOUNTS: usize = 2000;
 /// An account that has not been used for this long makes room.
 const IDLE_LIFE: Duration = Duration::from_secs(24 * 3600);
+
+/// Only so many tenants have their open requests listed.
+const BUSIEST: usize = 20;
 
 type Name = Option<Arc<str>>;
 
@@ -97,6 +102,36 @@ impl Tenants {
                 }
             }
         }
+    }
+}
+
+/// What one tenant has open on this gateway.
+#[derive(Debug, Default, Serialize)]
+pub struct OpenRequests {
+    name: Arc<str>,
+    in_flight: usize,
+    queued: usize,
+    longest_wait_ms: u64,
+}
+
+impl OpenRequests {
+    /// The tenants that have the most, in order.
+    pub fn by_tenant(scheduler: &Scheduler) -> Vec<Self> {
+        let mut tenants = HashMap::<_, Self>::default();
+        for (_, tracked) in scheduler.requests() {
+            let Some(name) = &tracked.tenant else { continue };
+            let open = tenants.entry(name.clone()).or_insert_with(|| Self { name: name.clone(), ..Self::default() });
+            if is_unplaced(&tracked) {
+                open.queued += 1;
+                open.longest_wait_ms = open.longest_wait_ms.max(tracked.arrived.elapsed().as_millis() as u64);
+            } else {
+                open.in_flight += 1;
+            }
+        }
+        let mut tenants: Vec<_> = tenants.into_values().collect();
+        tenants.sort_by_key(|open| (Reverse(open.in_flight + open.queued), open.name.clone()));
+        tenants.truncate(BUSIEST);
+        tenants
     }
 }
 

@@ -14,6 +14,8 @@ pub enum Field {
     LoraInfo,
     /// 0 for an engine that sleeps.
     Awake,
+    /// 1 if it is on.
+    PrefixCaching,
     Started,
     GeneratedTokens,
     PrefilledTokens,
@@ -81,6 +83,7 @@ fn built_in() -> Vec<Source> {
         info(BlockSize, "vllm:cache_config_info", "block_size"),
         // Each engine's series carries the total over all engines.
         Source { combine: Combine::Max, ..info(Blocks, "vllm:cache_config_info", "num_gpu_blocks") },
+        info(PrefixCaching, "vllm:cache_config_info", "enable_prefix_caching"),
         gauge(LoraInfo, "vllm:lora_requests_info"),
         series(Awake, "vllm:engine_sleep_state", "sleep_state", "awake"),
         gauge(GeneratedTokens, "vllm:generation_tokens_total"),
@@ -128,7 +131,7 @@ impl Source {
             Field::Waiting | Field::Running | Field::KvTokens | Field::Blocks | Field::UsedBlocks => Combine::Sum,
             Field::GeneratedTokens | Field::PrefilledTokens | Field::PrefillSeconds => Combine::Sum,
             Field::KvUsage | Field::Awake => Combine::Mean,
-            Field::BlockSize | Field::LoraInfo | Field::Started => Combine::Max,
+            Field::BlockSize | Field::LoraInfo | Field::Started | Field::PrefixCaching => Combine::Max,
         };
         Self { field, spec, label: None, combine }
     }
@@ -147,7 +150,7 @@ impl Field {
         let range = match self {
             Self::Waiting | Self::Running => 0.0..=1e7,
             Self::UsedBlocks => 0.0..=1e12,
-            Self::KvUsage | Self::Awake => 0.0..=1.01,
+            Self::KvUsage | Self::Awake | Self::PrefixCaching => 0.0..=1.01,
             Self::KvTokens | Self::BlockSize | Self::Blocks => 1.0..=1e12,
             Self::Started | Self::GeneratedTokens | Self::PrefilledTokens | Self::PrefillSeconds => 0.0..=1e18,
             Self::LoraInfo => 0.0..=f64::MAX,

@@ -12,7 +12,8 @@ mod spec;
 
 pub use self::{
     args::{Args, Location, Overrides, path},
-    scrapers::Scrapers,
+    kv_events::NO_EVENTS,
+    scrapers::{Scrapers, Status},
     server::{explain, jittered},
     shared::{Access, Observation},
     spec::{Config, Spec},

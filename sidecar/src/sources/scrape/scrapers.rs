@@ -31,6 +31,15 @@ pub struct Scrapers {
     tasks: Mutex<BTreeMap<SocketAddr, Task>>,
 }
 
+/// How the reading of one server goes.
+#[derive(Debug, Default)]
+pub struct Status {
+    pub metrics_error: Option<String>,
+    pub models_error: Option<String>,
+    pub events_error: Option<String>,
+    pub prefix_caching: Option<bool>,
+}
+
 struct Task {
     server: Arc<Server>,
     handle: AbortHandle,
@@ -102,9 +111,11 @@ impl Scrapers {
         }
     }
 
-    /// Why this endpoint's last scrape failed, if it did.
-    pub fn error(&self, address: SocketAddr) -> Option<String> {
-        self.shared.scrapes.lock().cause(&address)
+    pub fn status(&self, address: SocketAddr) -> Status {
+        let cause = |outages: &Mutex<Outages<SocketAddr>>| outages.lock().cause(&address);
+        let prefix_caching = self.tasks.lock().get(&address).and_then(|task| task.server.prefix_caching());
+        let Shared { scrapes, keys, feeds, .. } = &*self.shared;
+        Status { metrics_error: cause(scrapes), models_error: cause(keys), events_error: cause(feeds), prefix_caching }
     }
 }
 

@@ -53,6 +53,7 @@ struct Profile {
 struct State {
     list: Option<Arc<ModelList>>,
     refusing: bool,
+    prefix_caching: Option<bool>,
     /// Aborting a task does not stop it at once, and a late report would be taken for the next server at this address.
     retired: bool,
 }
@@ -71,6 +72,10 @@ impl Server {
 
     pub fn model_list(&self) -> Option<Arc<ModelList>> {
         self.state.lock().list.clone()
+    }
+
+    pub fn prefix_caching(&self) -> Option<bool> {
+        self.state.lock().prefix_caching
     }
 
     pub fn retire(&self) {
@@ -119,8 +124,9 @@ impl Server {
             let parser = shared.parser.read().clone();
             let metrics = page.map_err(explain).and_then(|page| parser.parse_ranks(&page).ok_or(UNRECOGNISED.into()));
             let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].1.started));
-            let observation = self.unless_retired(|_| match metrics {
+            let observation = self.unless_retired(|state| match metrics {
                 Ok(pages) => {
+                    state.prefix_caching = pages[0].1.prefix_caching;
                     tracing::trace!(pod = &*self.endpoint.name, ?pages, "scraped");
                     shared.scrapes.lock().clear(&address);
                     Observation::Input(Input::ScrapedRanks { address, pages })

@@ -8,7 +8,14 @@ use warp::{
 
 const DOCUMENT: &str = include_str!("index.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPT: &str = concat!(include_str!("view.js"), include_str!("pool.js"), include_str!("picks.js"));
+const SCRIPT: &str = concat!(
+    include_str!("view.js"),
+    include_str!("chart.js"),
+    include_str!("summary.js"),
+    include_str!("pods.js"),
+    include_str!("picks.js"),
+    include_str!("live.js")
+);
 
 pub fn answer() -> Response {
     // The document holds no one's text, so the nonce is a second line of defence only.

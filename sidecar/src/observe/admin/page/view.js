@@ -1,7 +1,8 @@
-// What both tables need. Everything is built from text nodes, so a name can never become markup.
+// What every part of the page needs.
+//
+// All is built from text nodes, so a name can never become markup. Nodes are changed in place and only where they differ,
+// which is quick and leaves the reader's selection alone.
 
-const PERIOD_MS = 1000;
-const SAMPLES = 60;
 const UNKNOWN = "–";
 
 const byId = (id) => document.getElementById(id);
@@ -13,84 +14,124 @@ function element(tag, className, ...children) {
   return node;
 }
 
-/** A cell that may be cut short, and shows all of its text under the pointer. */
-function textCell(className, text) {
-  return Object.assign(element("td", className, text ?? UNKNOWN), { title: text ?? "" });
+function set(node, property, value) {
+  if (node[property] !== value) node[property] = value;
 }
 
-const numberCell = (...children) => element("td", "number", ...children);
-
-function emptyRow(text) {
-  return element("tr", "", Object.assign(element("td", "empty quiet", text), { colSpan: 99 }));
+function write(node, text, className = node.className) {
+  set(node, "textContent", text);
+  set(node, "className", className);
 }
 
 const known = (format) => (value) => (Number.isFinite(value) ? format(value) : UNKNOWN);
-const count = known((value) => Math.round(value).toLocaleString("en"));
-const decimal = known((value) => value.toLocaleString("en", { maximumFractionDigits: Math.abs(value) < 100 ? 2 : 0 }));
+const digits = (least, most) =>
+  known(new Intl.NumberFormat("en", { minimumFractionDigits: least, maximumFractionDigits: most }).format);
+const [count, tenths, decimal] = [digits(0, 0), digits(1, 1), digits(0, 2)];
 const percent = known((value) => `${Math.round(100 * value)}%`);
-const time = known((ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`));
+const time = known((ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${tenths(ms / 1000)} s`));
+const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 
-/** Adds to a series of the last minute. */
-function extend(series, value) {
-  series.push(value);
-  if (series.length > SAMPLES) series.shift();
+/** What the reader has chosen. It is kept in the address, so that it outlives a reload and can be sent to others. */
+const settings = new URLSearchParams(location.hash.slice(1));
+
+function remember(name, value) {
+  if (value) settings.set(name, value);
+  else settings.delete(name);
+  history.replaceState(null, "", `#${settings}`);
 }
 
-/** A small chart from 0 to `top`, with a gap where a value is unknown. */
-function chart(series, top) {
-  const shape = (tag, attributes) => {
-    const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-    Object.entries(attributes).forEach(([name, value]) => node.setAttribute(name, value));
-    return node;
-  };
-  const runs = [[]];
-  series.forEach((value, index) => {
-    if (!Number.isFinite(value)) return runs.push([]);
-    runs.at(-1).push([index + SAMPLES - series.length, (19 - 18 * Math.min(value / top, 1)).toFixed(1)]);
+/** Ties an input to the setting of the same name. */
+function bind(id, onChange) {
+  byId(id).value = settings.get(id) ?? "";
+  byId(id).addEventListener("input", ({ target }) => {
+    remember(id, target.value.trim());
+    onChange();
   });
-  const drawn = runs.filter((run) => run.length > 0);
-  const svg = shape("svg", { viewBox: `0 0 ${SAMPLES - 1} 20`, preserveAspectRatio: "none", "aria-hidden": true });
-  svg.append(
-    shape("path", { class: "area", d: drawn.map((run) => `M${run[0][0]},20L${run.join("L")}V20Z`).join("") }),
-    shape("path", { class: "line", d: drawn.map((run) => `M${run.join("L")}`).join("") }),
-  );
-  return svg;
 }
 
-/** Whether drawing `node` again would take away text that the reader is selecting. */
-function holdsSelection(node) {
+function selectedNode() {
   const selection = getSelection();
-  return !selection.isCollapsed && node.contains(selection.anchorNode);
+  return selection.isCollapsed ? null : selection.anchorNode;
 }
 
-function showBanner(id, text) {
-  byId(id).hidden = !text;
-  if (byId(id).textContent !== (text ?? "")) byId(id).textContent = text ?? "";
+/** A list of children of `parent`, each of which lives as long as its key does. */
+class KeyedList {
+  #views = new Map();
+
+  /** `create` makes a view: a `node`, and a function `draw` that is given its item. */
+  constructor(parent, key, create) {
+    Object.assign(this, { parent, key, create });
+  }
+
+  draw(items) {
+    const views = new Map(items.map((item) => [this.key(item), this.#views.get(this.key(item)) ?? this.create(item)]));
+    this.#views.forEach((view, key) => views.has(key) || view.node.remove());
+    this.#views = views;
+    items.forEach((item) => views.get(this.key(item)).draw(item));
+    this.#arrange([...views.values()].map((view) => view.node));
+  }
+
+  /** Moving a node would take its selection or its focus away, so the others move around that one. */
+  #arrange(nodes) {
+    const inUse = [selectedNode(), document.activeElement];
+    const pinned = nodes.find((node) => inUse.some((used) => node.contains(used)));
+    let next = this.parent.tHead ? this.parent.tHead.nextSibling : this.parent.firstChild;
+    for (const node of nodes) {
+      const isInPlace = node === next || node === pinned || (node === next?.nextSibling && next !== pinned);
+      if (isInPlace) next = node.nextSibling;
+      else this.parent.insertBefore(node, next);
+    }
+  }
 }
 
-async function load(path) {
-  const reply = await fetch(path, { signal: AbortSignal.timeout(10 * PERIOD_MS) });
-  if (!reply.ok) throw new Error(`it answered ${reply.status}`);
-  return reply.json();
+/** A cell whose text, and perhaps whose class, come from an item. */
+function textCell(className, text, style = () => "") {
+  const content = element("span");
+  return { node: element("td", className, content), draw: (item) => write(content, text(item), style(item)) };
 }
 
-let paused = false;
-byId("pause").addEventListener("click", ({ target }) => {
-  paused = !paused;
-  target.textContent = paused ? "Resume" : "Pause";
-  target.ariaPressed = paused;
-});
-
-function showFailure(error) {
-  showBanner("offline", error && `No news from the sidecar (${error.message}). What is shown is old.`);
-  document.querySelector("main").classList.toggle("stale", Boolean(error));
+/** A cell as wide as its table, whose text wraps within the window. */
+function wideCell(content) {
+  content.classList.add("wide");
+  return Object.assign(element("td", "", content), { colSpan: 99 });
 }
 
-/** Calls `update` for ever, one call at a time, while somebody is looking. */
-async function poll(update) {
-  for (;;) {
-    const period = new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
-    if (!paused && !document.hidden) await update();
-    await period;
+/** The row of an item, with a cell for each column. */
+function tableRow(className, columns) {
+  const cell = (column) => column.cell?.() ?? textCell(column.className, column.text, column.style);
+  const cells = columns.map(cell);
+  return {
+    node: element("tr", className, ...cells.map(({ node }) => node)),
+    draw: (item) => cells.forEach(({ draw }) => draw(item)),
+  };
+}
+
+/**
+ * A table with a group of rows for each item.
+ *
+ * A column has a `title`, the `source` of its figures, a `className`, and either a `text` for an item or its own `cell`.
+ */
+class Table {
+  #titles;
+  #list;
+  #empty = element("div", "quiet");
+
+  constructor(node, key, create, heading = (column) => column.title) {
+    Object.assign(this, { node, key, create, heading });
+    node.createTFoot().append(element("tr", "", wideCell(this.#empty)));
+  }
+
+  draw(columns, items, ifEmpty = "") {
+    const titles = JSON.stringify(columns.map((column) => column.title));
+    if (titles !== this.#titles) {
+      this.#titles = titles;
+      const heading = (column) => element("th", column.className, this.heading(column), element("small", "", column.source ?? ""));
+      this.node.tHead.replaceChildren(element("tr", "", ...columns.map(heading)));
+      this.#list?.draw([]);
+      this.#list = new KeyedList(this.node, this.key, (item) => this.create(columns, item));
+    }
+    this.#list.draw(items);
+    write(this.#empty, ifEmpty);
+    set(this.node.tFoot, "hidden", items.length > 0);
   }
 }

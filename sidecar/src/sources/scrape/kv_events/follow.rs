@@ -16,7 +16,7 @@ use crate::base::client::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const NO_EVENTS: &str = "its engine publishes no KV events";
+pub const NO_EVENTS: &str = "its engine publishes no KV events";
 const OTHER_RANKS: &str = "its metrics and its KV events show different numbers of ranks";
 const SESSIONS_HAVE_MEANING: &str = "its engine gives session ids a meaning, so requests cannot be tagged";
 

@@ -7,6 +7,6 @@ mod subscriber;
 mod tests;
 
 pub use self::{
-    follow::{Server, follow},
+    follow::{NO_EVENTS, Server, follow},
     sources::Engine,
 };

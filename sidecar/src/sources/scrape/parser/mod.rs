@@ -118,6 +118,7 @@ impl Parser {
         let mut vitals = Vitals::default();
         vitals.engines = found(Field::Running).map_or(0, |(_, tally)| tally.engines.len() as u32);
         vitals.asleep = value(Field::Awake).is_some_and(|share| share < 1.0);
+        vitals.prefix_caching = value(Field::PrefixCaching).map(|flag| flag > 0.0);
         (vitals.started, vitals.generated_tokens) = (value(Field::Started), value(Field::GeneratedTokens));
         let prefill_time = value(Field::PrefillSeconds).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         vitals.prefilled = value(Field::PrefilledTokens).zip(prefill_time);
@@ -153,7 +154,7 @@ impl<'a> Tally<'a> {
     }
 
     fn add(&mut self, source: &Source, sample: Sample<'a>) {
-        let value = source.label.map_or(Some(sample.value), |label| sample.labels.get(label)?.parse().ok());
+        let value = source.label.map_or(Some(sample.value), |label| number(&sample.labels.get(label)?));
         let Some(value) = value.filter(|&value| source.field.is_plausible(value)) else { return };
         let engine = if source.combine == Combine::Max { 0 } else { engine(sample) };
         let reading = Reading { engine, value, labels: sample.labels };
@@ -178,6 +179,15 @@ fn engine(sample: Sample<'_>) -> u64 {
     };
     let labels = sample.labels.iter().filter(|(name, _)| !repeats(name));
     labels.map(|pair| FixedState::default().hash_one(pair)).fold(0, u64::wrapping_add)
+}
+
+/// A label's value, which may be one of Python's booleans.
+fn number(text: &str) -> Option<f64> {
+    match text {
+        "False" => Some(0.0),
+        "True" => Some(1.0),
+        _ => text.parse().ok(),
+    }
 }
 
 fn adapters(labels: Labels<'_>) -> Option<Adapters> {

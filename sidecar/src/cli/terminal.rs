@@ -1,0 +1,42 @@
+//! Writes to standard output, where other people's text must stay text.
+
+use std::io::{self, Write as _};
+
+use anyhow::Context as _;
+
+/// Says whether anyone is still reading.
+pub fn show(text: &str) -> anyhow::Result<bool> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
+/// Whether a terminal would obey the character, or turn the text around for it.
+fn is_command(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn harmless(text: &str) -> String {
+    text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// JSON has escaped the control characters below a space already, so any that are left are its own layout.
+pub fn harmless_json(json: &str) -> String {
+    json.chars().map(|c| if c > ' ' && is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn json_means_the_same_without_its_commands() {
+        let value = json!(["\u{1b}\u{7f}\u{9b}2J\u{202e}"]);
+        let text = harmless_json(&format!("{value:#}"));
+        assert_eq!(text, "[\n  \"\\u001b\\u007f\\u009b2J\\u202e\"\n]");
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), value);
+    }
+}
