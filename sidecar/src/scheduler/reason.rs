@@ -10,11 +10,16 @@ const NOTABLE_SHARE: f64 = 0.05;
 
 /// Why the first of `candidates` beat the others.
 pub fn why_first(candidates: &[Candidate], prompt_tokens: u32) -> String {
-    let [best, second, ..] = candidates else { return "no other pod can serve it".into() };
+    let share = |candidate: &Candidate| (f64::from(candidate.cached_tokens) / f64::from(prompt_tokens.max(1))).min(1.0);
+    let cached = |candidate| format!("{:.0}% of the prompt is cached there", 100.0 * share(candidate));
+    let (best, second) = match candidates {
+        [best, second, ..] => (best, second),
+        [only] if share(only) >= NOTABLE_SHARE => return cached(only),
+        _ => return "no other pod was a candidate".into(),
+    };
     if second.cost < best.cost {
         return format!("that pod was due a trial request, or the cheaper {} is ejected or full", second.name);
     }
-    let share = |candidate: &Candidate| (f64::from(candidate.cached_tokens) / f64::from(prompt_tokens.max(1))).min(1.0);
     let warmest = candidates[1..].iter().rev().max_by_key(|rival| rival.cached_tokens).unwrap_or(second);
     if share(warmest) - share(best) >= NOTABLE_SHARE {
         let (name, percent) = (&warmest.name, 100.0 * share(warmest));
@@ -24,7 +29,7 @@ pub fn why_first(candidates: &[Candidate], prompt_tokens: u32) -> String {
         return format!("{}, which has {percent:.0}% of the prompt cached", comparison(best, warmest));
     }
     if longest_lead(best, second).is_some_and(Term::favours_cache) && share(best) - share(second) >= NOTABLE_SHARE {
-        return format!("{:.0}% of the prompt is cached there", 100.0 * share(best));
+        return cached(best);
     }
     format!("{}, the next best", comparison(best, second))
 }

@@ -54,7 +54,11 @@ fn models(pool: &Pool) -> Option<Finding> {
 fn queue(pool: &Pool) -> Option<Finding> {
     let (requests, wait_ms) = (pool.queue.requests, pool.queue.longest_wait_ms);
     (wait_ms >= LONG_WAIT_MS && pool.ready > Some(0)).then(|| {
-        let problem = format!("The pool is full: the queue holds {requests}, the oldest for {} s.", wait_ms / 1000);
+        let model =
+            pool.models.iter().max_by_key(|model| model.queue.longest_wait_ms).filter(|_| pool.models.len() > 1);
+        let model = model.map(|model| format!(" for {}", model.name)).unwrap_or_default();
+        let problem =
+            format!("The pool is full{model}: the queue holds {requests}, the oldest for {} s.", wait_ms / 1000);
         Finding::warning("queue_stands", problem, "Add pods. usher simulate --engine-from can say how many.")
     })
 }

@@ -87,7 +87,7 @@ mod tests {
                 "the queue is shorter there than on pod-2, which has 80% of the prompt cached",
             ),
             (&[(0, 0.0, 1.0), (0, 0.0, 1.0)], "chance broke the tie with pod-2, the next best"),
-            (&[(0, 0.0, 1.0)], "no other pod can serve it"),
+            (&[(0, 0.0, 1.0)], "no other pod was a candidate"),
         ] {
             assert_eq!(why(&pick(pods, 0)), expected);
         }

@@ -17,9 +17,9 @@ const byUrgency = (a, b) => urgency(a) - urgency(b) || (urgency(a) < 3 ? (b.wait
 /** Only the charts that can be seen are drawn, which keeps a large pool cheap. */
 const chartWatcher = new IntersectionObserver((entries) => entries.forEach(({ target, isIntersecting }) => target.onSight(isIntersecting)));
 
-function chartCell(field, format, top) {
+function chartCell(className, field, format, top) {
   const [graph, text] = [chart(), element("span")];
-  const node = element("td", "number", graph.node, text);
+  const node = element("td", className, graph.node, text);
   let [series, isSeen] = [[], false];
   const drawChart = () => isSeen && graph.draw(series, top());
   node.onSight = (seen) => {
@@ -48,7 +48,7 @@ function nameCell() {
 
 function cacheText({ cache }) {
   if (!cache) return UNKNOWN;
-  const error = Number.isFinite(cache.prediction_error) ? `, ${percent(cache.prediction_error)} off` : "";
+  const error = Number.isFinite(cache.prediction_error) ? ` ±${percent(cache.prediction_error)}` : "";
   return `${cache.known ? "KV events" : "inferred"}${error}`;
 }
 
@@ -68,9 +68,9 @@ function podColumns() {
     compare: (a, b) => (value(b) ?? -1) - (value(a) ?? -1),
   });
   const extra = (title, source, value, format) => number(title, source, value, format, "number extra");
-  const charted = (title, source, field, format, top) => ({
-    ...number(title, source, (pod) => pod[field], format),
-    cell: () => chartCell(field, format, top),
+  const charted = (title, source, field, format, top, className = "number") => ({
+    ...number(title, source, (pod) => pod[field], format, className),
+    cell: () => chartCell(className, field, format, top),
   });
   const ifVaried = (column, value = column.text) => (new Set(pods.map(value).filter(Boolean)).size > 1 ? [column] : []);
   const customNames = new Set(pods.flatMap((pod) => Object.keys(pod.custom)));
@@ -83,8 +83,8 @@ function podColumns() {
     number("Waiting", "engine, now", (pod) => pod.waiting, count),
     extra("Running", "engine, now", (pod) => pod.running, count),
     charted("KV usage", "engine, now", "kv_usage", percent, () => 1),
-    charted("Cache hits", "predicted, last prompts", "cache_hit_ratio", percent, () => 1),
-    { ...words("Cache", "how it is known", cacheText), cell: cacheCell },
+    charted("Cache hits", "predicted, last prompts", "cache_hit_ratio", percent, () => 1, "number extra"),
+    { ...words("Cache", "source, and error", cacheText), cell: cacheCell },
     extra("Prefill", "tokens/s, learnt", (pod) => pod.prefill_tokens_per_second, count),
     ...[...customNames].map((name) => extra(name, "exporter", (pod) => pod.custom?.[name], decimal)),
     extra("Metrics", "age", (pod) => pod.metrics_age_ms, time),

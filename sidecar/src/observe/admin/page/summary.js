@@ -85,7 +85,7 @@ const MODEL_COLUMNS = [
   { title: "Model", className: "name", text: (model) => model.name },
   figure("Ready pods", "now", (model) => count(model.ready_pods), (model) => (model.ready_pods ? "" : "bad")),
   ...queueColumns((model) => model.queue),
-  figure("Saturation", "engines, now", (model) => percent(model.queue.saturation)),
+  { ...figure("Saturation", "engines, now", (model) => percent(model.queue.saturation)), className: "number extra" },
 ];
 
 const TENANT_COLUMNS = [
