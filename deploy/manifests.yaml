@@ -1,6 +1,6 @@
 # usher in the namespace `usher`, in front of that namespace's pods with the label app=sim-server.
 # Put in your own image, --endpoint-selector and --endpoint-target-ports. Made by deploy/manifests.sh from the chart.
-# Unlike the chart, this runs no Valkey, whose password would be public. docs/replicas.md says how to name your own.
+# Unlike the chart, this runs no Valkey, whose password would be public. docs/reference/replicas.md says how to name your own.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -71,7 +71,7 @@ paths:
   - /v1/responses/*
   - /v1/score
 
-# Answer 503 while usher cannot pick, instead of balancing by least-request.
+# Answer 503 while usher cannot pick, instead of letting Envoy balance requests alone.
 failClosed: false
 
 # One JSON line for each request, on Envoy's standard output.

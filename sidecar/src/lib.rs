@@ -1,4 +1,5 @@
-//! The `usher` program: everything that touches a socket, a file or a clock. docs/architecture.md maps its folders.
+//! The `usher` program: everything that touches a socket, a file or a clock.
+//! docs/contributing/architecture.md maps its folders.
 //!
 //! This library is not an interface. It exports what the binary and the tests need, and may change in any release.
 

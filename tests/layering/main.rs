@@ -60,10 +60,10 @@ fn every_folder_has_a_layer_and_is_on_the_map() {
     let folders: BTreeSet<_> = graph.keys().filter_map(|module| module.first()).map(String::as_str).collect();
     assert_eq!(folders, LAYERS.map(|(folder, _)| folder).into());
 
-    let map = std::fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let map = std::fs::read_to_string(root().join("docs/contributing/architecture.md")).unwrap();
     let parents = graph.keys().filter_map(|module| module.iter().rev().nth(1));
     let missing: BTreeSet<_> = parents.filter(|folder| !map.contains(&format!("{folder}/"))).collect();
-    assert!(missing.is_empty(), "docs/architecture.md lacks {missing:?}");
+    assert!(missing.is_empty(), "docs/contributing/architecture.md lacks {missing:?}");
 }
 
 #[test]

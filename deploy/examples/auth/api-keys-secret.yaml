@@ -32,6 +32,9 @@ stringData:
         "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
         mutations:
           request_mutations:
+            # So that `objectives` in usher's config can give each team a priority.
+            - append:
+                header: {key: x-llm-d-inference-objective, value: "%REQ(x-usher-tenant)%"}
             - append:
                 header: {key: authorization, value: Bearer SERVER-KEY}
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD

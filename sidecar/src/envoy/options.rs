@@ -18,7 +18,7 @@ pub struct Options {
     /// Where Envoy serves /ready and /stats/prometheus
     #[arg(long, value_name = "ADDR", value_parser = flags::address)]
     pub health_listen: Option<SocketAddr>,
-    /// Answer 503 when the sidecar is down, rather than route by least request
+    /// Answer 503 when the sidecar is down, rather than let Envoy balance requests alone
     #[arg(long)]
     pub(super) fail_closed: bool,
     /// Pick on load alone, without holding requests for their bodies

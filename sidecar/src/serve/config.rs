@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn the_documented_example_loads() {
-        let example = include_str!("../../../docs/configuration.md").split("```yaml\n").nth(1).unwrap();
+        let example = include_str!("../../../docs/reference/configuration.md").split("```yaml\n").nth(1).unwrap();
         let config = Config::parse(example.split("```").next().unwrap()).unwrap();
         assert_eq!((config.objectives["batch"], config.model_rewrites[0].rules[0].targets.len()), (-1, 2));
     }

@@ -71,7 +71,7 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist_and_are_docume
     let pages =
         [own.text(), page_with_custom_usage(), get(gateway.health, "/stats/prometheus").await.text()].join("\n");
     let exported: BTreeSet<_> = usher_promtext::samples(pages.as_bytes()).map(|sample| sample.name).collect();
-    let manual = fs::read_to_string(root().join("docs/observability.md")).unwrap();
+    let manual = fs::read_to_string(root().join("docs/reference/metrics.md")).unwrap();
     let used = shipped("dashboard.json") + &shipped("alerts.yaml");
     assert!(metric_names(&used).contains("usher_fail_open_total"));
     assert_eq!(&metric_names(&used) - &exported, BTreeSet::new());

@@ -85,7 +85,7 @@ async fn statuses_and_headers_are_the_go_picker_s_but_for_the_listed_differences
     assert!(unlisted.is_empty(), "{}", unlisted.join("\n"));
 }
 
-/// Whether docs/migration.md has this difference.
+/// Whether docs/reference/go-picker.md has this difference.
 fn is_listed(request: &str, name: &str) -> bool {
     match request {
         "no JSON" | "a subset of another port" => true,

@@ -1,4 +1,4 @@
-//! The default rule: the least total delay, suffered and caused, in milliseconds. docs/routing.md explains it.
+//! The default rule: the least total delay, suffered and caused, in milliseconds. See docs/reference/routing.md.
 
 use super::{
     Prospect, ScoringContext, Term, mix,
