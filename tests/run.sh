@@ -12,7 +12,7 @@ step() {
 [[ -z ${CI:-} ]] || export CARGO_INCREMENTAL=0
 
 step "Tools"
-for tool in envoy etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm valkey-server promtool; do
+for tool in envoy etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm valkey-server promtool curl jq; do
   tests/tools.sh "$tool"
 done
 cargo fmt --version || rustup component add rustfmt

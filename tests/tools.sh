@@ -102,6 +102,7 @@ case $name in
     conda kubernetes-1.34.3 "$name" kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16
     ;;
   valkey-server) conda valkey-9.1.0 "$name" valkey-server=9.1.0 ;;
+  curl | jq) conda shell-tools-1 "$name" curl=8 jq=1.8 ;;
   promtool)
     once promtool promtool_from_apt
     echo "$tools/promtool/usr/bin/promtool"

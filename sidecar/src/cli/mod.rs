@@ -6,6 +6,8 @@ mod doctor;
 mod drain;
 mod gateway;
 mod go_picker;
+#[cfg(test)]
+mod reference;
 mod sim_server;
 mod simulate;
 mod snapshot;
