@@ -11,8 +11,14 @@ const INTRODUCTION: &str = "\
 This page is generated from the program, whose `--help` says the same. Each flag is also a variable: `--pool-name` is
 `USHER_POOL_NAME`. [Configuration](configuration.md) says how to write values.
 ";
-/// A command that shares flags with an earlier one refers to that, so the parts come before the wholes.
-const FIRST: [&str; 3] = ["init", "serve", "gateway"];
+/// The commands that are made of others, and so come last.
+const WHOLES: [(&str, &str); 2] = [
+    (
+        "gateway",
+        "the flags of `init` and `serve`, except `--copy-binary`, `--envoy-version`, `--supervise` and ext_proc's",
+    ),
+    ("demo", "the flags of `gateway`, except those for draining and for a source of endpoints"),
+];
 
 fn entry(flag: &Arg) -> Option<String> {
     let mut text = format!("- `--{}", flag.get_long().filter(|_| !flag.is_hide_set())?);
@@ -20,7 +26,11 @@ fn entry(flag: &Arg) -> Option<String> {
     if let Some([value, ..]) = flag.get_value_names().filter(|_| takes_value) {
         write!(text, " {value}").unwrap();
     }
-    write!(text, "`: {}.", flag.get_help().unwrap_or_else(|| panic!("{text} has no help"))).unwrap();
+    let help = flag.get_help().unwrap_or_else(|| panic!("{text} has no help")).to_string();
+    match help.split_once(" [default: ") {
+        Some((help, default)) => write!(text, "`: {help}. The default is {}.", default.trim_end_matches(']')).unwrap(),
+        None => write!(text, "`: {help}.").unwrap(),
+    }
     let choices: Vec<_> = flag.get_possible_values().iter().map(|value| format!("`{}`", value.get_name())).collect();
     if takes_value && !choices.is_empty() {
         write!(text, " It takes {}.", choices.join(", ")).unwrap();
@@ -29,26 +39,21 @@ fn entry(flag: &Arg) -> Option<String> {
     if takes_value && !defaults.is_empty() {
         write!(text, " The default is `{}`.", defaults.join(",")).unwrap();
     }
-    Some(text.replace(" [default: ", ". The default is ").replace("].", "."))
+    Some(text)
 }
 
 fn page(program: &Command) -> String {
     let entries = |command: &Command| Vec::from_iter(command.get_arguments().filter_map(entry));
     let mut text = format!("{INTRODUCTION}\n## Every command\n\n{}\n", entries(program).join("\n"));
     let mut commands: Vec<_> = program.get_subcommands().filter(|command| !command.is_hide_set()).collect();
-    commands.sort_by_key(|command| FIRST.iter().position(|name| *name == command.get_name()).unwrap_or(FIRST.len()));
+    commands.sort_by_key(|command| WHOLES.iter().position(|(name, _)| *name == command.get_name()));
     let mut listed = HashSet::new();
     for command in commands {
         let (name, mut own) = (command.get_name(), entries(command));
         write!(text, "\n## usher {name}\n\n{}.\n\n", command.get_about().unwrap()).unwrap();
-        let mut shared = Vec::new();
-        if ["gateway", "demo"].contains(&name) {
-            shared.extend(own.extract_if(.., |entry| listed.contains(entry)));
-        }
-        if !shared.is_empty() {
-            let flags: Vec<_> =
-                shared.iter().map(|entry| format!("`{}`", entry.split(['`', ' ']).nth(2).unwrap())).collect();
-            write!(text, "As above, it takes {}. It also takes:\n\n", flags.join(", ")).unwrap();
+        if let Some((_, parts)) = WHOLES.iter().find(|(whole, _)| *whole == name) {
+            own.retain(|entry| !listed.contains(entry));
+            write!(text, "It takes {parts}, and these:\n\n").unwrap();
         }
         writeln!(text, "{}", own.join("\n")).unwrap();
         listed.extend(own);

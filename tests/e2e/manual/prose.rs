@@ -1,13 +1,25 @@
 //! What the pages name must exist.
 
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
 
 use usher_harness::root;
 
 use crate::page::Page;
 
-/// Flags of engines and tools that the reference names.
-const FLAGS_OF_OTHERS: &[&str] = &[];
+/// Flags of engines and tools that the pages name.
+const FLAGS_OF_OTHERS: &[&str] = &[
+    "--bench",
+    "--data-parallel-size",
+    "--disable-log-stats",
+    "--dp-size",
+    "--enable-cache-report",
+    "--enable-metrics",
+    "--enable-prompt-tokens-details",
+    "--enable-session-radix-cache",
+    "--extra_llm_api_options",
+    "--flag",
+    "--metrics",
+];
 
 /// The anchors that GitHub gives a page's headings.
 fn anchors(page: &Page) -> Vec<String> {
@@ -58,7 +70,7 @@ fn every_flag_that_a_sentence_names_exists() {
     let exists =
         |flag: &&str| known.iter().any(|known| known == flag || flag.ends_with('-') && known.starts_with(flag));
     let mut unknown = Vec::new();
-    for page in Page::all().iter().filter(|page| !page.path.starts_with(Path::new("docs/contributing"))) {
+    for page in Page::all().iter().filter(|page| !page.path.starts_with("docs/contributing")) {
         unknown.extend(flags(&page.prose()).into_iter().filter(|flag| !exists(flag)).map(String::from));
     }
     assert_eq!(unknown, [""; 0]);

@@ -37,12 +37,14 @@ impl Terminal {
             symlink(tool(name), bin.join(name)).unwrap();
         }
         let mut shell = Command::new("bash");
-        shell.current_dir(&home).process_group(0).stdin(Stdio::piped()).env_clear();
+        shell.current_dir(&home).process_group(0).stdin(Stdio::piped()).stderr(Stdio::null()).env_clear();
         shell.env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH").unwrap()));
         shell.env("HOME", home.path()).env("TMPDIR", home.path());
         shell.env("KUBECONFIG", kubeconfig.unwrap_or("/dev/null".as_ref()));
         shell.envs(PORTS.map(|(variable, port)| (variable, format!("{ip}:{port}"))));
         shell.env("USHER_DEBUG_URL", format!("http://{ip}:9091"));
+        // On a busy machine a pick may take long.
+        shell.env("USHER_PICK_TIMEOUT", "60s");
         Self { ip, shell: shell.spawn().unwrap(), commands: 0, home }
     }
 

@@ -34,7 +34,7 @@ const KUBELET_FAMILIES: &[&str] = &[
 #[group(skip)]
 #[command(next_help_heading = "Kubernetes")]
 pub struct Args {
-    /// Take these components of the kubeconfig's cluster [default with no list: all but the kubelets]
+    /// Take these components of the kubeconfig's cluster; with no list, all but the kubelets
     #[arg(long, value_name = "COMPONENT,...", value_delimiter = ',', num_args = 0..=1)]
     #[arg(default_missing_value = "api-server,scheduler,controller-manager")]
     kubernetes: Vec<Kind>,
