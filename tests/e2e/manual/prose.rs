@@ -18,6 +18,8 @@ const FLAGS_OF_OTHERS: &[&str] = &[
     "--enable-session-radix-cache",
     "--extra_llm_api_options",
     "--flag",
+    "--host",
+    "--lora-paths",
     "--metrics",
 ];
 
