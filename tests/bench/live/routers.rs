@@ -14,6 +14,8 @@ pub const NAMES: [&str; 5] = [USHER, GO_PICKER, "sglang-router", "smg", "envoy"]
 
 /// The Go picker's default, in the model's time.
 const MAX_TTFT_PENALTY_MS: f64 = 18_000.0;
+/// smg's defaults, in seconds of the model's time.
+const SMG_PERIODS: [(&str, f64); 2] = [("load-monitor-interval", 10.0), ("worker-warmup-secs", 60.0)];
 
 pub struct Router {
     pub address: SocketAddr,
@@ -44,7 +46,10 @@ impl Router {
                 (proxy.listen, None, Box::new((picker, proxy)))
             }
             _ => {
-                let router = peer(name).unwrap_or_else(|| panic!("the routers are {NAMES:?}")).start(pods).await;
+                let peer = peer(name).unwrap_or_else(|| panic!("the routers are {NAMES:?}"));
+                let period = |(flag, seconds): (&str, f64)| format!("--{flag}={}", (seconds / scale.time) as u32);
+                let flags = if peer == Peer::Smg { SMG_PERIODS.map(period).into() } else { Vec::new() };
+                let router = peer.start_with(pods, &flags).await;
                 (router.address, None, Box::new(router))
             }
         };

@@ -44,6 +44,10 @@ impl Peer {
 
     /// Installs it if need be, and returns once it routes to all of `workers`.
     pub async fn start(self, workers: &[SocketAddr]) -> Router {
+        self.start_with(workers, &[]).await
+    }
+
+    pub async fn start_with(self, workers: &[SocketAddr], flags: &[String]) -> Router {
         let address = free_address();
         let mut command = match self {
             Self::EnvoyLeastRequest => envoy(address, workers),
@@ -58,7 +62,7 @@ impl Peer {
                 cache_aware(command, address, workers)
             }
         };
-        let mut process = Process::spawn(self.name(), &mut command);
+        let mut process = Process::spawn(self.name(), command.args(flags));
         process.listens_on(address).await;
         if self != Self::EnvoyLeastRequest {
             let what = format!("{} to find its workers", self.name());
