@@ -59,7 +59,7 @@ async fn check(endpoint: String, mut export: impl FnMut() -> Option<Export>) {
         _ => None,
     });
     let tags: BTreeMap<_, _> = texts.collect();
-    let expected = [&*pods[0].address.to_string(), "the only pod that can serve it", "mock", "0"];
+    let expected = [&*pods[0].address.to_string(), "no other pod was a candidate", "mock", "0"];
     assert_eq!(["pod", "reason", "model", "predicted_cached_tokens"].map(|key| tags[key]), expected);
     assert!(tags["wait_ms"].parse::<u32>().unwrap() <= tags["ttft_ms"].parse().unwrap());
 }
