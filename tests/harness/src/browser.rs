@@ -23,6 +23,8 @@ pub struct Browser {
     calls: u64,
     /// Exceptions, refusals by the content security policy, and failed loads.
     pub errors: Vec<Value>,
+    /// What the page said when it was last searched in vain.
+    last_text: Value,
     _profile: TempDir,
 }
 
@@ -42,7 +44,15 @@ impl Browser {
             .spawn()
             .unwrap();
         let replies = BufReader::new(process.stdout.take().unwrap());
-        let mut browser = Self { process, replies, session: None, calls: 0, errors: Vec::new(), _profile: profile };
+        let mut browser = Self {
+            process,
+            replies,
+            session: None,
+            calls: 0,
+            errors: Vec::new(),
+            last_text: Value::Null,
+            _profile: profile,
+        };
 
         let tab = browser.call("Target.createTarget", json!({"url": "about:blank"})).await;
         let session =
@@ -85,7 +95,11 @@ impl Browser {
     pub async fn texts(&mut self, selector: &str) -> Vec<String> {
         let all = format!("[...document.querySelectorAll({})]", json!(selector));
         let script = format!("{all}.filter((node) => node.checkVisibility()).map((node) => node.textContent)");
-        serde_json::from_value(self.evaluate(&script).await).unwrap()
+        let texts: Vec<String> = serde_json::from_value(self.evaluate(&script).await).unwrap();
+        if texts.is_empty() {
+            self.last_text = self.evaluate("document.body?.innerText.slice(0, 2000)").await;
+        }
+        texts
     }
 
     pub async fn shows(&mut self, selector: &str, count: usize) {
@@ -115,5 +129,13 @@ impl Browser {
     pub async fn type_in(&mut self, selector: &str, text: &str) {
         self.evaluate(&format!("document.querySelector({}).focus()", json!(selector))).await;
         self.call("Input.insertText", json!({"text": text})).await;
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("--- the page ---\n{}\n{:?}", self.last_text, self.errors);
+        }
     }
 }

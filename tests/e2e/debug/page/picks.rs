@@ -67,7 +67,7 @@ async fn a_long_list_says_how_long_it_is_and_a_waiting_request_what_it_waits_for
         )
         .await;
 
-    browser.says("#pick-count", "The newest 40 of").await;
+    browser.says("#pick-count", "The newest 20 of").await;
     browser.says(".pick .words", "waiting for a free slot or free KV cache").await;
     browser.click("#pick-more").await;
     until("the rest", async || browser.texts(".pick").await.len() > 40).await;

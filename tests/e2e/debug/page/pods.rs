@@ -44,12 +44,18 @@ async fn a_cause_is_whole_at_any_width() {
 #[tokio::test]
 #[ignore = "needs Chromium"]
 async fn among_two_hundred_pods_the_one_in_trouble_comes_first_and_a_search_and_a_sort_outlive_a_reload() {
-    let Scene { mut browser, gateway: _gateway, pods, _plane } = Scene::open(200).await;
+    let Scene { mut browser, gateway, pods, _plane } = Scene::open(200).await;
     pods[181].state().metrics = Some(vllm_page(80, 1, 1.0));
     pods[17].state().metrics = Some(vllm_page(0, 4, 0.5));
     browser.says(".cause", "80 requests wait in its engine; its KV cache is full").await;
     first_is(&mut browser, "llm/p181").await;
     assert_eq!(browser.evaluate("document.querySelector('.pod .state').className").await, "state warn");
+
+    // The last pod is out of sight while its figures change.
+    pods[199].state().metrics = Some(vllm_page(0, 2, 0.37));
+    until("its scrape", async || gateway.endpoints().await.iter().any(|pod| pod["kv_usage"] == 0.37)).await;
+    browser.evaluate("document.querySelector('#pods tbody:last-of-type').scrollIntoView()").await;
+    browser.says("#pods tbody:last-of-type:not(.unseen)", "37%").await;
 
     browser.click("#pods th:nth-child(5) button").await;
     browser.type_in("#pod-filter", "llm/p1").await;

@@ -10,7 +10,7 @@ function extend(series, now, value) {
   while (series[0].at < now - CHART_MS) series.shift();
 }
 
-const peak = (series) => Math.max(1, ...series.map(({ value }) => value).filter(Number.isFinite));
+const peak = (series) => series.reduce((most, { value }) => (value > most ? value : most), 1);
 
 function shape(tag, attributes) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);

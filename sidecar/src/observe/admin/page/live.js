@@ -39,6 +39,7 @@ async function update() {
   }
   if (isPaused) return;
   [lastNews, failure] = [{ at: Date.now(), pool }, null];
+  noteSelection();
   drawSummary(pool, lastNews.at);
   takePods(pool, lastNews.at);
   drawPicks();

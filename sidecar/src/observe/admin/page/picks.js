@@ -1,6 +1,6 @@
 // The table of requests. While it is being read it takes no new rows, but those that it has stay true.
 
-const PAGE_OF_PICKS = 40;
+const PAGE_OF_PICKS = 20;
 const MOST_PICKS = 1000;
 const PICK_STYLES = { served: "good", waiting: "warn", rejected: "warn", failed: "bad", unreachable: "bad", refused: "bad" };
 
@@ -17,7 +17,7 @@ const isOpen = (pick) => ["waiting", "running"].includes(pick.state);
 
 function isBeingRead() {
   const table = byId("picks");
-  return table.querySelector(".costs, :focus-visible") || table.matches(":hover") || table.contains(selectedNode());
+  return table.querySelector(".costs, :focus-visible") || table.matches(":hover") || table.contains(selected);
 }
 
 function openerCell() {
@@ -116,7 +116,7 @@ function pickRows(columns, { id }) {
   const node = element("tbody", "", own.node);
   let details;
   own.node.addEventListener("click", () => {
-    if (own.node.contains(selectedNode())) return;
+    if (own.node.contains(selected)) return;
     if (!openedPicks.delete(id)) openedPicks.add(id);
     drawPicks();
   });

@@ -14,25 +14,35 @@ const podStyle = (pod) => (isDown(pod) ? "bad" : pod.reason || pod.warning ? "wa
 const urgency = (pod) => (isDown(pod) ? 0 : pod.warning ? 1 : pod.reason ? 2 : 3);
 const byUrgency = (a, b) => urgency(a) - urgency(b) || (urgency(a) < 3 ? (b.waiting ?? 0) - (a.waiting ?? 0) : 0);
 
-/** Only the charts that can be seen are drawn, which keeps a large pool cheap. */
-const chartWatcher = new IntersectionObserver((entries) => entries.forEach(({ target, isIntersecting }) => target.onSight(isIntersecting)));
+const sightWatcher = new IntersectionObserver(
+  (entries) => entries.forEach(({ target, isIntersecting }) => target.onSight(isIntersecting)),
+  { rootMargin: "100px", scrollMargin: "100px" },
+);
+
+/** Out of sight a pod is drawn only when its state changes, which keeps a large pool cheap. It catches up as it comes near. */
+function whileInSight({ node, draw }) {
+  let [latest, drawnState, isSeen] = [null, null, false];
+  node.onSight = (seen) => {
+    isSeen = seen;
+    node.classList.toggle("unseen", !seen);
+    if (seen) draw(latest);
+  };
+  sightWatcher.observe(node);
+  const drawIfNeeded = (pod) => {
+    const state = `${pod.state} ${pod.reason} ${pod.warning}`;
+    if (isSeen || state !== drawnState) draw(pod);
+    [latest, drawnState] = [pod, state];
+  };
+  return { node, draw: drawIfNeeded };
+}
 
 function chartCell(className, field, format, top) {
   const [graph, text] = [chart(), element("span")];
-  const node = element("td", className, graph.node, text);
-  let [series, isSeen] = [[], false];
-  const drawChart = () => isSeen && graph.draw(series, top());
-  node.onSight = (seen) => {
-    isSeen = seen;
-    drawChart();
-  };
-  chartWatcher.observe(node);
   const draw = (pod) => {
     write(text, format(pod[field]));
-    series = podSeries.get(podKey(pod))?.[field] ?? [];
-    drawChart();
+    graph.draw(podSeries.get(podKey(pod))?.[field] ?? [], top());
   };
-  return { node, draw };
+  return { node: element("td", className, graph.node, text), draw };
 }
 
 function nameCell() {
@@ -121,7 +131,7 @@ function sortButton({ title }) {
   return button;
 }
 
-const podTable = new Table(byId("pods"), podKey, podRows, sortButton);
+const podTable = new Table(byId("pods"), podKey, (columns) => whileInSight(podRows(columns)), sortButton);
 
 function drawPods() {
   const columns = podColumns();
@@ -142,8 +152,12 @@ function drawPods() {
 
 function takePods(pool, now) {
   pods = pool.endpoints;
-  podSeries = new Map(pods.map((pod) => [podKey(pod), podSeries.get(podKey(pod)) ?? {}]));
-  for (const pod of pods) CHARTED.forEach((field) => extend((podSeries.get(podKey(pod))[field] ??= []), now, pod[field]));
+  const withSeries = (pod) => {
+    const series = podSeries.get(podKey(pod)) ?? {};
+    CHARTED.forEach((field) => extend((series[field] ??= []), now, pod[field]));
+    return [podKey(pod), series];
+  };
+  podSeries = new Map(pods.map(withSeries));
   busiest = Math.max(1, ...[...podSeries.values()].map((series) => peak(series.in_flight)));
   drawPods();
 }

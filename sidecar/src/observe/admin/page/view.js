@@ -19,7 +19,8 @@ function set(node, property, value) {
 }
 
 function write(node, text, className = node.className) {
-  set(node, "textContent", text);
+  if (node.firstChild) set(node.firstChild, "data", text);
+  else if (text) node.append(text);
   set(node, "className", className);
 }
 
@@ -49,10 +50,14 @@ function bind(id, onChange) {
   });
 }
 
-function selectedNode() {
-  const selection = getSelection();
-  return selection.isCollapsed ? null : selection.anchorNode;
+/** Where the reader's selection begins. To ask for it in the middle of an update would make the browser lay the page out. */
+let selected = null;
+
+function noteSelection() {
+  selected = getSelection().isCollapsed ? null : getSelection().anchorNode;
 }
+
+document.addEventListener("selectionchange", noteSelection);
 
 /** A list of children of `parent`, each of which lives as long as its key does. */
 class KeyedList {
@@ -64,16 +69,17 @@ class KeyedList {
   }
 
   draw(items) {
-    const views = new Map(items.map((item) => [this.key(item), this.#views.get(this.key(item)) ?? this.create(item)]));
+    const keys = items.map(this.key);
+    const views = new Map(keys.map((key, index) => [key, this.#views.get(key) ?? this.create(items[index])]));
     this.#views.forEach((view, key) => views.has(key) || view.node.remove());
     this.#views = views;
-    items.forEach((item) => views.get(this.key(item)).draw(item));
+    keys.forEach((key, index) => views.get(key).draw(items[index]));
     this.#arrange([...views.values()].map((view) => view.node));
   }
 
   /** Moving a node would take its selection or its focus away, so the others move around that one. */
   #arrange(nodes) {
-    const inUse = [selectedNode(), document.activeElement];
+    const inUse = [selected, document.activeElement];
     const pinned = nodes.find((node) => inUse.some((used) => node.contains(used)));
     let next = this.parent.tHead ? this.parent.tHead.nextSibling : this.parent.firstChild;
     for (const node of nodes) {
