@@ -50,7 +50,8 @@ pub fn usher_at(binary: &Path) -> Command {
 /// A loopback address that nothing listens on, and that nothing else will take: each test process has an IP of its own,
 /// and hands out each port once, from below the range that the kernel gives to outgoing connections.
 pub fn free_address() -> SocketAddr {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
+    // Browsers refuse 10080.
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(10_100);
     let [_, a, b, c] = std::process::id().to_be_bytes();
     let ip = if is_isolated() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::new(127, 64 + a, b, c) };
     loop {
