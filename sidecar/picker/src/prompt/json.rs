@@ -201,9 +201,10 @@ impl Reader<'_> {
         let (mut at, mut length, first_piece) = (self.at + 1, 0, pieces.len());
         loop {
             // Copy a whole window, then keep as much of it as is plain text.
-            let window = window(source.get(at..)?);
-            text[length..length + WINDOW].copy_from_slice(&window);
-            let window = u8x32::from_array(window);
+            let rest = source.get(at..)?;
+            let window = if let Some(window) = rest.first_chunk() { window } else { &pad(rest) };
+            text[length..length + WINDOW].copy_from_slice(window);
+            let window = u8x32::from_array(*window);
             let special = window.simd_eq(u8x32::splat(b'"')) | window.simd_eq(u8x32::splat(b'\\'));
             let plain = special.to_bitmask().trailing_zeros() as usize;
             let mut ended = false;
@@ -235,22 +236,35 @@ impl Reader<'_> {
     }
 }
 
-/// The next bytes, filled up with quotes at the end of the input.
-fn window(rest: &[u8]) -> [u8; WINDOW] {
-    rest.first_chunk().copied().unwrap_or_else(|| std::array::from_fn(|i| rest.get(i).copied().unwrap_or(b'"')))
+/// Fills the last window with quotes. Were this inlined, the compiler might read every window a byte at a time.
+#[cold]
+#[inline(never)]
+fn pad(rest: &[u8]) -> [u8; WINDOW] {
+    std::array::from_fn(|i| rest.get(i).copied().unwrap_or(b'"'))
 }
 
 /// Resolves the escape at the start of `source`, and says how many bytes it read and wrote.
 #[inline]
 fn unescape(source: &[u8], text: &mut [u8]) -> Option<(usize, usize)> {
+    /// A table, because a branch for each letter cannot be predicted.
+    const ESCAPED: [u8; 256] = {
+        let (mut table, mut byte) = ([0; 256], 0);
+        while byte < table.len() {
+            table[byte] = match byte as u8 {
+                b'n' => b'\n',
+                b't' => b'\t',
+                b'r' => b'\r',
+                b'b' => 0x08,
+                b'f' => 0x0c,
+                itself => itself,
+            };
+            byte += 1;
+        }
+        table
+    };
     text[0] = match *source.get(1)? {
         b'u' => return unescape_unicode(source, text),
-        b'n' => b'\n',
-        b't' => b'\t',
-        b'r' => b'\r',
-        b'b' => 0x08,
-        b'f' => 0x0c,
-        itself => itself,
+        letter => ESCAPED[usize::from(letter)],
     };
     Some((2, 1))
 }
