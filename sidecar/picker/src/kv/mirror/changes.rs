@@ -72,9 +72,13 @@ impl Mirror {
     fn extend_chain(&mut self, store: &Store, likely_tokens: u32) -> Option<Position> {
         let mut last = store.parent.and_then(|parent| self.find(parent));
         // A request may ask for its whole prompt to be reported, which makes no copies. A hybrid model does make them.
-        let is_held = |at: Position| self.segments[at.segment()].slots[at.offset()].copies > 0;
-        let is_report =
-            store.hashes.len() > 1 && self.window_groups == 0 && self.find(store.hashes[0]).is_some_and(is_held);
+        let is_first_held = |at: &Position| {
+            let slot = self.segments[at.segment()].slots[at.offset()];
+            slot.copies > 0 && slot.hash == store.hashes[0]
+        };
+        let is_report = self.find_all(&store.hashes).first().is_some_and(is_first_held)
+            && store.hashes.len() > 1
+            && self.window_groups == 0;
         for &hash in &store.hashes {
             let at = match (self.find(hash), last) {
                 (Some(known), Some(parent)) if known.offset() == 0 && self.is_after(known, parent) => {
@@ -165,11 +169,14 @@ impl Mirror {
     }
 
     fn edit_each(&mut self, hashes: &[u64], edit: impl Fn(&mut Slot)) {
-        for &hash in hashes {
-            if let Some(at) = self.find(hash) {
-                self.edit(at, &edit);
-            }
-        }
+        self.find_all(hashes).into_iter().for_each(|at| self.edit(at, &edit));
+    }
+
+    /// In a large pool each search waits for memory. With no other work between them, the CPU waits for several at once.
+    fn find_all(&self, hashes: &[u64]) -> Vec<Position> {
+        let mut found = Vec::with_capacity(hashes.len());
+        found.extend(hashes.iter().filter_map(|&hash| self.find(hash)));
+        found
     }
 
     /// Blocks that are in no tier go from the end of their segment, and a segment goes with its last.

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     net::{IpAddr, SocketAddr},
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -15,9 +16,18 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::sources::{Engine, Source};
 use crate::base::zeromq::Socket;
 
-/// A busy engine publishes at each step. To wake for each would cost more than to read them.
-const READ_PAUSE: Duration = Duration::from_millis(40);
+const PAUSE_PER_FEED: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 const REPLAY_SILENCE: Duration = Duration::from_secs(5);
+
+/// How many ranks this process follows.
+static FEEDS: AtomicU32 = AtomicU32::new(0);
+
+/// A busy engine publishes at each step, and to wake for each batch costs more than to read it. So a few feeds are read
+/// at once, and many are read several batches at a time.
+fn read_pause() -> Duration {
+    (PAUSE_PER_FEED * FEEDS.load(Relaxed)).min(LONGEST_PAUSE)
+}
 
 /// It outlasts its connections.
 #[derive(Debug, Default)]
@@ -37,7 +47,8 @@ impl Subscriber {
     ) -> anyhow::Result<Infallible> {
         let mut socket = Socket::connect(SocketAddr::new(ip, source.port), "SUB").await?;
         socket.send(&zmtp::subscription()).await?;
-        socket.pause = READ_PAUSE;
+        FEEDS.fetch_add(1, Relaxed);
+        scopeguard::defer! { FEEDS.fetch_sub(1, Relaxed); }
         if !std::mem::replace(&mut self.has_begun, true) {
             // A pod that comes back to the pool has its old mirror, and a new subscriber.
             tell(News::Gap);
@@ -48,6 +59,7 @@ impl Subscriber {
         }
         tell(News::Following(tagging));
         loop {
+            socket.pause = read_pause();
             let message = socket.receive().await?;
             let Some((number, payload)) = message.batch() else { continue };
             if self.last.is_some_and(|(last, _)| number > last.saturating_add(1)) {
