@@ -14,7 +14,7 @@ use crate::{
 
 /// How far into a cache, from its oldest end, its eviction edge lies.
 const EDGE_SHARE: f64 = 0.05;
-const KNOWN_SLACK: f64 = 1.05;
+const TIERED_SLACK: f64 = 1.05;
 
 #[derive(Debug)]
 pub(crate) struct Cache {
@@ -95,12 +95,13 @@ impl Cache {
 
     /// The part of the cache that can hold prompts while responses take `output`.
     pub(super) fn prompt_capacity(&self, output: Tokens, estimates: &PoolEstimates) -> Bytes {
-        // Events say what has gone, so then the index may keep more. It must keep what the lower tiers have.
-        let known = self
-            .feed
-            .is_believed()
-            .then(|| self.capacity().max(Tokens(self.feed.stored_tokens() as f64)) * KNOWN_SLACK);
-        known.unwrap_or(self.capacity() - output).to_bytes(self.tokens_per_byte(estimates))
+        let stored = Tokens(if self.feed.is_believed() { self.feed.stored_tokens() as f64 } else { 0.0 });
+        let room = self.capacity().max(stored);
+        // Events tell of an eviction only once it is done, and the index foresees those that routed requests will cause.
+        // With a lower tier those lose nothing, so the index keeps all that events may vouch for.
+        let has_lower_tier = self.feed.is_believed() && self.feed.has_lower_tier();
+        let room = if has_lower_tier { room * TIERED_SLACK } else { room - output };
+        room.to_bytes(self.tokens_per_byte(estimates))
     }
 
     pub(super) fn set_capacity(&mut self, capacity: Tokens) {

@@ -64,6 +64,22 @@ fn what_other_traffic_evicts_is_gone_and_a_clear_takes_the_rest() {
 }
 
 #[test]
+fn what_a_routed_request_is_about_to_evict_is_not_counted_on() {
+    let mut rig = Rig::following(1);
+    rig.show(0, Metrics { kv_tokens: Some(50 * 2048), ..page(0, 0, 0.0) });
+    for text in 1..=50 {
+        rig.serve_and_store(0, &document(text));
+        rig.wait(ms(10));
+    }
+    assert!(rig.cached_on(0, &document(2)) > 0);
+    // The engine tells of the eviction only when it has begun these.
+    for text in [51, 52] {
+        rig.send(document(text));
+    }
+    assert_eq!([2, 4].map(|text| rig.cached_on(0, &document(text))), [0, 2048]);
+}
+
+#[test]
 fn a_prompt_from_before_the_start_is_found_by_its_tag() {
     let mut rig = Rig::following(4);
     rig.publish(2, tagged(&chat(&[(1, 8000), (2, 1000)])));
