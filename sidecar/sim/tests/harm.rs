@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use usher_sim::harm::{Scenario, USUAL_RATIO};
 
 /// The scenarios in which usher is known to break a limit. docs/measurements/harm.md has their kinds.
-const EXCEPTIONS: &[u64] = &[5, 7, 24, 28, 47, 72, 84, 115, 145, 163, 164, 179, 232, 233, 235, 253, 267, 284];
+const EXCEPTIONS: &[u64] = &[5, 7, 24, 28, 47, 72, 84, 115, 145, 163, 164, 179, 232, 235, 253, 267, 284];
 
 fn check(seeds: std::ops::RangeInclusive<u64>) {
     let trials: Vec<_> = seeds.clone().map(|seed| (seed, Scenario::draw(seed).run())).collect();
