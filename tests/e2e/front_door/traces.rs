@@ -80,3 +80,14 @@ async fn or_by_http() {
     check(format!("http://{}/v1/traces", collector.address), export).await;
     assert!(refusal(&["--otlp-endpoint=collector:4317"], "").contains("expected a URL"));
 }
+
+#[tokio::test]
+async fn the_query_stays_out_of_the_spans_of_an_old_envoy_too() {
+    let (collector, pods) = (MockPod::start(), MockPod::pool(1));
+    let flags = [format!("--otlp-endpoint=http://{}/v1/traces", collector.address), "--envoy-version=1.36".into()];
+    let gateway = Gateway::builder().pods(&pods).init(flags).start().await;
+    gateway.send(client::post_to("/v1/chat/completions?key=secret", &streamed("Hello"), &[])).await;
+    let request = eventually("the span", async || collector.state().requests.pop()).await;
+    let export = format!("{:?}", Export::decode(request.into_body()).unwrap());
+    assert!(export.contains("http.url") && !export.contains("secret"), "{export}");
+}
