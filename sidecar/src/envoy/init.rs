@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use minijinja::{Environment, UndefinedBehavior, syntax::SyntaxConfig};
 use serde_json::{Value, json};
 
 use super::{
-    Dir, MIN_VERSION, Options, ROUTE_BUFFER_VERSION, Setup, Version,
+    Dir, GATE_VERSION, MIN_VERSION, Options, ROUTE_BUFFER_VERSION, Setup, Version,
     dir::replace,
     endpoints,
     extensions::Extensions,
@@ -63,6 +63,13 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()> {
+    let dotted = |(major, minor): Version| format!("{major}.{minor}");
+    ensure!(
+        !options.retry_failed || envoy >= GATE_VERSION,
+        "--retry-failed needs Envoy {} or later, and this is {}",
+        dotted(GATE_VERSION),
+        dotted(envoy)
+    );
     let setup = Setup {
         retry_failed: options.retry_failed,
         headers_only: options.headers_only,
@@ -76,7 +83,7 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
         "files": dir,
         // A running Envoy then loads the filter afresh, even if only the module has changed.
         "generation": dir.generation().map_or(0, |last| last.wrapping_add(1)),
-        "min_envoy": format!("{}.{}", MIN_VERSION.0, MIN_VERSION.1),
+        "min_envoy": dotted(MIN_VERSION),
         "old_envoy": envoy < ROUTE_BUFFER_VERSION,
         "retries": if options.retry_failed { 1 } else { usher_wire::ATTEMPTS - 1 },
         "setup": setup,

@@ -20,5 +20,8 @@ pub const MIN_VERSION: Version = (1, 36);
 /// The oldest Envoy that is known to apply a route's buffer limit to a filter that holds the body. 1.36 does not.
 pub const ROUTE_BUFFER_VERSION: Version = (1, 40);
 
+/// The oldest Envoy that is known to retry a response that an upstream filter has held. 1.36 garbles the reply.
+pub const GATE_VERSION: Version = (1, 40);
+
 /// Major and minor.
 pub type Version = (u32, u32);

@@ -2,7 +2,7 @@
 
 use usher_harness::{Gateway, MockPod, client, mock::SCRIPT_HEADER, until};
 
-use crate::streamed;
+use crate::{refusal, streamed};
 
 #[tokio::test]
 async fn no_client_sees_a_pod_that_fails_before_its_first_token() {
@@ -44,4 +44,10 @@ async fn a_request_is_run_twice_at_most_and_not_again_after_output() {
     stream.chunk().await.unwrap();
     pods.iter().for_each(MockPod::release);
     assert!(stream.finish().await.is_err() && received() == before + 1);
+}
+
+#[test]
+fn an_envoy_that_would_garble_held_responses_is_refused() {
+    let error = refusal(&["--retry-failed", "--envoy-version=1.36"], "");
+    assert!(error.contains("--retry-failed needs Envoy 1.40 or later, and this is 1.36"), "{error}");
 }
