@@ -62,8 +62,7 @@ impl Cache {
 
     /// How much it can keep, if that is known. Only events show a lower tier.
     pub fn capacity_of_all_tiers(&self) -> Option<Tokens> {
-        let stored = if self.feed.is_believed() { self.feed.stored_tokens() } else { 0 };
-        Some(self.capacity?.max(Tokens(stored as f64)))
+        Some(self.capacity?.max(self.known_stored()))
     }
 
     /// False if the cache is known to be smaller than a prompt.
@@ -95,8 +94,7 @@ impl Cache {
 
     /// The part of the cache that can hold prompts while responses take `output`.
     pub(super) fn prompt_capacity(&self, output: Tokens, estimates: &PoolEstimates) -> Bytes {
-        let stored = Tokens(if self.feed.is_believed() { self.feed.stored_tokens() as f64 } else { 0.0 });
-        let room = self.capacity().max(stored);
+        let room = self.capacity().max(self.known_stored());
         // Events tell of an eviction only once it is done, and the index foresees those that routed requests will cause.
         // With a lower tier those lose nothing, so the index keeps all that events may vouch for.
         let has_lower_tier = self.feed.is_believed() && self.feed.has_lower_tier();
@@ -172,6 +170,11 @@ impl Cache {
             self.tokens_per_byte = Mean::assuming(estimates.tokens_per_byte.get());
         }
         self.tokens_per_byte.add(ratio, weight);
+    }
+
+    /// What events vouch for, in all tiers.
+    fn known_stored(&self) -> Tokens {
+        Tokens(if self.feed.is_believed() { self.feed.stored_tokens() as f64 } else { 0.0 })
     }
 
     fn tokens_per_byte(&self, estimates: &PoolEstimates) -> f64 {
