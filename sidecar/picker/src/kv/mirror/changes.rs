@@ -72,13 +72,9 @@ impl Mirror {
     fn extend_chain(&mut self, store: &Store, likely_tokens: u32) -> Option<Position> {
         let mut last = store.parent.and_then(|parent| self.find(parent));
         // A request may ask for its whole prompt to be reported, which makes no copies. A hybrid model does make them.
-        let is_first_held = |at: &Position| {
-            let slot = self.segments[at.segment()].slots[at.offset()];
-            slot.copies > 0 && slot.hash == store.hashes[0]
-        };
-        let is_report = self.find_all(&store.hashes).first().is_some_and(is_first_held)
-            && store.hashes.len() > 1
-            && self.window_groups == 0;
+        let is_held = |at: Position| self.segments[at.segment()].slots[at.offset()].copies > 0;
+        let is_report =
+            store.hashes.len() > 1 && self.window_groups == 0 && self.find(store.hashes[0]).is_some_and(is_held);
         for &hash in &store.hashes {
             let at = match (self.find(hash), last) {
                 (Some(known), Some(parent)) if known.offset() == 0 && self.is_after(known, parent) => {
