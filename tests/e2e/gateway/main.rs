@@ -7,6 +7,7 @@ mod affinity;
 mod apis;
 mod caches;
 mod commands;
+mod conversations;
 mod envoy_config;
 mod fail_open;
 mod failing_pods;

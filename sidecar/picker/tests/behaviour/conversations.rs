@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use usher_picker::*;
+use usher_picker::{
+    intake::{Intake, Raw, Setting, Trusted},
+    *,
+};
 
 use crate::rig::*;
 
@@ -130,4 +133,25 @@ fn the_conversations_of_other_replicas_take_room_too() {
     }
     let newcomer = rig.send(turn(5, 0));
     assert!(rig.is_waiting(newcomer));
+}
+
+/// The session that a request with these headers and this body belongs to.
+fn session_of(headers: &[(&str, &str)], body: &str) -> Option<u64> {
+    let mut intake = Intake::default();
+    intake.classifier.trusted = vec![Trusted::Tenant];
+    let headers: Vec<_> = headers.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    let raw = Raw { path: "/v1/completions", headers: &headers, body: body.as_bytes(), body_bytes: body.len() as u64 };
+    intake.inspect(raw, Setting::default(), 0).details.conversation
+}
+
+#[test]
+fn a_session_is_named_by_the_body_or_a_header_and_belongs_to_one_tenant() {
+    let session = session_of(&[], r#"{"session_id":"a"}"#);
+    assert!(session.is_some());
+    for header in ["x-session-id", "x-claude-code-session-id", "session-id"] {
+        assert_eq!(session_of(&[(header, "a")], "{}"), session, "{header}");
+        assert_ne!(session_of(&[(header, "b")], "{}"), session, "{header}");
+        assert_ne!(session_of(&[(header, "a"), ("x-usher-tenant", "other")], "{}"), session, "{header}");
+        assert_eq!(session_of(&[(header, "")], "{}"), None, "{header}");
+    }
 }
