@@ -48,6 +48,8 @@ pub(crate) struct SpeedFit<const SAMPLES: usize> {
     pub prefill: Option<f64>,
     pub decode: Option<f64>,
     pub delay: Millis,
+    /// The slowness and the delay as they were fitted. The two above count a short delay as prefill.
+    line: Option<(f64, Millis)>,
 }
 
 impl<const SAMPLES: usize> SpeedFit<SAMPLES> {
@@ -58,10 +60,17 @@ impl<const SAMPLES: usize> SpeedFit<SAMPLES> {
         Speed { prefill, decode: self.decode.unwrap_or(prefill), delay: self.delay }
     }
 
+    /// [`Self::speed`] for a model of the engine, in which even a short delay must not grow with the prompt.
+    pub fn fitted_speed(&self) -> Speed {
+        let speed = self.speed();
+        self.line.map_or(speed, |(prefill, delay)| Speed { prefill, delay, ..speed })
+    }
+
     pub fn add_prefill(&mut self, work: Work, taken: Millis) {
         self.prefills.push((work, taken));
         let Some(slope) = self.slope() else { return };
         let Some((delay, quick)) = self.quick_time(slope).zip(self.quick_time(0.0)) else { return };
+        self.line = Some((slope, delay.max(Millis::ZERO)));
         (self.prefill, self.delay) = if delay >= (quick * MIN_DELAY_SHARE).max(MIN_DELAY) {
             (Some(slope), delay)
         } else {

@@ -34,9 +34,19 @@ impl OwnSpeed {
 
     #[inline]
     pub fn within(&self, estimates: &PoolEstimates) -> Speed {
-        let mut speed = estimates.speed.speed();
+        self.choose(estimates, estimates.speed.speed(), SpeedFit::speed)
+    }
+
+    /// The same for [`SpeedFit::fitted_speed`].
+    pub fn fitted_within(&self, estimates: &PoolEstimates) -> Speed {
+        self.choose(estimates, estimates.speed.fitted_speed(), SpeedFit::fitted_speed)
+    }
+
+    /// The pool's `speed`, with the parts in which the endpoint's `own` differs.
+    #[inline]
+    fn choose(&self, estimates: &PoolEstimates, mut speed: Speed, own: impl Fn(&SpeedFit<12>) -> Speed) -> Speed {
         if (self.prefill_differs || self.decode_differs) && estimates.rounds - self.last_used <= STALE_ROUNDS {
-            let own = self.fit.speed();
+            let own = own(&self.fit);
             if self.prefill_differs || estimates.speed.prefill.is_none() {
                 (speed.prefill, speed.delay) = (own.prefill, own.delay);
             }

@@ -46,7 +46,7 @@ impl EndpointState {
     }
 
     fn engine_view(&self, estimates: &PoolEstimates) -> EngineView {
-        let speed = self.speed(estimates);
+        let speed = self.speed.fitted_within(estimates);
         EngineView {
             prefill_speed: estimates.speed.prefill.map(|_| speed.prefill.recip()),
             decode_speed: estimates.speed.decode.map(|_| speed.decode.recip()),

@@ -102,3 +102,16 @@ fn a_reported_miss_takes_all_that_is_older_out_of_the_index() {
         assert_eq!(kept, [!reports_hits, true, true]);
     }
 }
+
+#[test]
+fn the_engines_view_keeps_even_a_short_delay_out_of_its_prefill_speed() {
+    let mut rig = Rig::new(1);
+    // A delay of 25 ms, and then a prefill with a step and a half at a quarter of the reference's speed.
+    for (tokens, prefill) in [(1_000, 144), (2_000, 250), (4_000, 474)].repeat(10) {
+        let request = rig.unrelated(4 * tokens);
+        exchange(&mut rig, request, ms(25 + prefill), Ending::Served, Usage::default());
+    }
+    let engine = rig.picker.snapshot(rig.now).detailed_endpoints().next().unwrap().1.engine;
+    assert!((0.24..0.26).contains(&engine.prefill_speed.unwrap()), "{engine:?}");
+    assert!((ms(20)..ms(30)).contains(&engine.delay), "{engine:?}");
+}
