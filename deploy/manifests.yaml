@@ -115,7 +115,7 @@ spec:
         app.kubernetes.io/name: usher
         app.kubernetes.io/version: 0.1.0
       annotations:
-        checksum/config: aa5598c670c7f9c9ab8594d942390dad96b52631bfb78d060476b9a719365947
+        checksum/config: da74b6c99e069790a3b72273d200da720df442807cacb3c75f184bb96fba0584
         kubectl.kubernetes.io/default-container: usher
     spec:
       serviceAccountName: usher
@@ -143,19 +143,72 @@ spec:
             - --envoy-admin=127.0.0.1:9901
             - --envoy-memory-limit=$(ENVOY_MEMORY_LIMIT)
             - --copy-binary
-            - "--path=/v1/audio/*"
+            - "--path=/api/chat"
+            - "--path=/api/embed"
+            - "--path=/api/generate"
+            - "--path=/api/tags"
+            - "--path=/apply-template"
+            - "--path=/chat/completions"
+            - "--path=/chat_tokenize"
+            - "--path=/classify"
+            - "--path=/cohere/v2/chat"
+            - "--path=/completion"
+            - "--path=/completions"
+            - "--path=/detokenize"
+            - "--path=/embedding"
+            - "--path=/embeddings"
+            - "--path=/encode"
+            - "--path=/generate"
+            - "--path=/generate_stream"
+            - "--path=/generative_scoring"
+            - "--path=/health"
+            - "--path=/inference/v1/generate"
+            - "--path=/infill"
+            - "--path=/invocations"
+            - "--path=/models"
+            - "--path=/pooling"
+            - "--path=/rerank"
+            - "--path=/reranking"
+            - "--path=/responses"
+            - "--path=/score"
+            - "--path=/tokenize"
+            - "--path=/v1/audio/speech"
+            - "--path=/v1/audio/transcriptions"
+            - "--path=/v1/audio/translations"
             - "--path=/v1/chat/completions"
+            - "--path=/v1/chat/completions/batch"
+            - "--path=/v1/chat/completions/derender"
+            - "--path=/v1/chat/completions/render"
+            - "--path=/v1/classify"
             - "--path=/v1/completions"
+            - "--path=/v1/completions/derender"
+            - "--path=/v1/completions/render"
+            - "--path=/v1/decisions"
+            - "--path=/v1/detokenize"
             - "--path=/v1/embeddings"
+            - "--path=/v1/images/edits"
+            - "--path=/v1/images/generations"
             - "--path=/v1/messages"
             - "--path=/v1/messages/count_tokens"
+            - "--path=/v1/messages/render"
             - "--path=/v1/models"
             - "--path=/v1/models/*"
             - "--path=/v1/realtime"
             - "--path=/v1/rerank"
+            - "--path=/v1/reranking"
             - "--path=/v1/responses"
             - "--path=/v1/responses/*"
             - "--path=/v1/score"
+            - "--path=/v1/systemone"
+            - "--path=/v1/tokenize"
+            - "--path=/v2/embed"
+            - "--path=/v2/models/*/generate"
+            - "--path=/v2/models/*/generate_stream"
+            - "--path=/v2/models/*/infer"
+            - "--path=/v2/models/*/versions/*/generate"
+            - "--path=/v2/models/*/versions/*/generate_stream"
+            - "--path=/v2/models/*/versions/*/infer"
+            - "--path=/v2/rerank"
           env:
             - name: ENVOY_MEMORY_LIMIT
               valueFrom:

@@ -54,22 +54,75 @@ autoscaling:
   metrics: []
   behavior: {}
 
-# The paths that are forwarded: exact, or a prefix if it ends in *. Any other gets 404. Model servers have admin routes
-# too, such as /pause and /v1/load_lora_adapter, and their API key does not guard them all.
+# The paths that are forwarded. Any other gets 404. A * stands for one part of a path, or at its end for any rest, and
+# ["*"] forwards all. Model servers have admin routes too, such as /pause, and their API key does not guard them all.
 paths:
-  - /v1/audio/*
+  - /api/chat
+  - /api/embed
+  - /api/generate
+  - /api/tags
+  - /apply-template
+  - /chat/completions
+  - /chat_tokenize
+  - /classify
+  - /cohere/v2/chat
+  - /completion
+  - /completions
+  - /detokenize
+  - /embedding
+  - /embeddings
+  - /encode
+  - /generate
+  - /generate_stream
+  - /generative_scoring
+  - /health
+  - /inference/v1/generate
+  - /infill
+  - /invocations
+  - /models
+  - /pooling
+  - /rerank
+  - /reranking
+  - /responses
+  - /score
+  - /tokenize
+  - /v1/audio/speech
+  - /v1/audio/transcriptions
+  - /v1/audio/translations
   - /v1/chat/completions
+  - /v1/chat/completions/batch
+  - /v1/chat/completions/derender
+  - /v1/chat/completions/render
+  - /v1/classify
   - /v1/completions
+  - /v1/completions/derender
+  - /v1/completions/render
+  - /v1/decisions
+  - /v1/detokenize
   - /v1/embeddings
+  - /v1/images/edits
+  - /v1/images/generations
   - /v1/messages
   - /v1/messages/count_tokens
+  - /v1/messages/render
   - /v1/models
   - /v1/models/*
   - /v1/realtime
   - /v1/rerank
+  - /v1/reranking
   - /v1/responses
   - /v1/responses/*
   - /v1/score
+  - /v1/systemone
+  - /v1/tokenize
+  - /v2/embed
+  - /v2/models/*/generate
+  - /v2/models/*/generate_stream
+  - /v2/models/*/infer
+  - /v2/models/*/versions/*/generate
+  - /v2/models/*/versions/*/generate_stream
+  - /v2/models/*/versions/*/infer
+  - /v2/rerank
 
 # Answer 503 while usher cannot pick, instead of letting Envoy balance requests alone.
 failClosed: false
@@ -111,7 +164,7 @@ drain:
   # How long a stopping pod goes on accepting connections, while load balancers learn that it is leaving.
   graceSeconds: 5
 
-# usher's configuration file. A change takes effect within a minute or so, without a restart.
+# usher's configuration file. A change rolls the pods, so that a mistake in it fails the upgrade.
 config: {}
 
 modelServer:
@@ -151,8 +204,8 @@ init:
   extraVolumeMounts: []
 
 usher:
-  # How large the bodies of queued requests may be, together. Envoy holds them, so keep this at about a quarter of its
-  # memory limit: usher then sheds the least important requests before Envoy refuses them all.
+  # How large the bodies of queued requests may be, together. Envoy holds them, so they never get more than a quarter
+  # of its memory limit.
   queueMaxBytes: 256Mi
   # No memory limit: reaching one kills the whole container, which takes the pod out of its Service.
   resources:

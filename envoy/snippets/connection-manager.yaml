@@ -13,6 +13,10 @@ early_header_mutation_extensions:
         - remove: x-encoder-hosts-ports
         - remove: x-kv-cache-source-host-port
         - remove: x-data-parallel-host-port
+        - remove: x-override-bootstrap-host
+        - remove: x-override-bootstrap-port
+        - remove: x-override-bootstrap-room
+        - remove: x-override-disagg-prefill-dp-rank
 
 # The default is five minutes, and a reply that is not streamed may be silent for longer.
 stream_idle_timeout: 3600s

@@ -15,9 +15,10 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, BufferType, ContextType, LogLevel, MapType, MetricType},
 };
-use usher_wire::{Refusal, STREAM_METHOD};
+use usher_api::Refusal;
+use usher_wire::STREAM_METHOD;
 
-use crate::{Config, ContextId, Counter, Flow, Gate, Host, Level, Worker};
+use crate::{Config, ContextId, Counter, Flow, Gate, Host, Level, Sum, Worker};
 
 proxy_wasm::main! {{
     proxy_wasm::set_root_context(|id| Box::new(Callbacks { id, vm: None, is_gate: false }));
@@ -213,13 +214,13 @@ impl Host for Envoy {
         let _ = self.counters.get(counter as usize).map(|&id| envoy::increment_metric(id, 1));
     }
 
-    fn add_vms(&mut self, more: u32) -> u32 {
-        const KEY: &str = "usher.vms";
+    fn add_to(&mut self, sum: Sum, more: u64) -> u64 {
+        let key = if sum == Sum::Vms { "usher.vms" } else { "usher.body_bytes" };
         loop {
-            let (value, version) = envoy::get_shared_data(KEY).unwrap_or_default();
-            let sum = value.and_then(|bytes| bytes.try_into().ok()).map_or(0, u32::from_le_bytes).wrapping_add(more);
+            let (value, version) = envoy::get_shared_data(key).unwrap_or_default();
+            let sum = value.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes).wrapping_add(more);
             // Without a version the write would be unconditional. A made-up one fails if another VM made the key first.
-            if more == 0 || envoy::set_shared_data(KEY, Some(&sum.to_le_bytes()), version.or(Some(u32::MAX))).is_ok() {
+            if more == 0 || envoy::set_shared_data(key, Some(&sum.to_le_bytes()), version.or(Some(u32::MAX))).is_ok() {
                 return sum;
             }
         }
@@ -257,6 +258,10 @@ impl Host for Envoy {
 
     fn close_stream(&mut self, stream: u32) {
         let _ = envoy::cancel_grpc_stream(stream);
+    }
+
+    fn request_headers(&mut self, context: ContextId) -> Vec<(String, Vec<u8>)> {
+        self.on(context, || envoy::get_map_bytes(MapType::HttpRequestHeaders)).unwrap_or_default()
     }
 
     fn request_header(&mut self, context: ContextId, name: &str) -> Option<String> {

@@ -24,6 +24,8 @@ pub struct Config {
     pub inspect_limit_bytes: NonZeroU64,
     /// How many bytes of bodies one worker may hold for inspection.
     pub buffer_budget_bytes: NonZeroU64,
+    /// The memory that Envoy may use. The bodies that all workers hold get a share of it.
+    pub memory_limit_bytes: NonZeroU64,
     /// Leave the facts of each pick where an access log can read them.
     pub annotate: bool,
     /// From a request's arrival to the end of its response.
@@ -38,6 +40,8 @@ pub struct Config {
     pub gate: bool,
     /// Raised by the sidecar each time it has the filter loaded afresh.
     pub generation: u64,
+    /// The sidecar's last settings in hex, for an Envoy that starts while the sidecar is down.
+    pub settings: String,
 }
 
 impl Default for Config {
@@ -50,6 +54,7 @@ impl Default for Config {
             timeout_ms: NonZeroU32::new(1000).unwrap_or(NonZeroU32::MAX),
             inspect_limit_bytes: NonZeroU64::new(usher_wire::INSPECT_LIMIT_BYTES as u64).unwrap_or(NonZeroU64::MAX),
             buffer_budget_bytes: NonZeroU64::new(usher_wire::BUFFER_BUDGET_BYTES as u64).unwrap_or(NonZeroU64::MAX),
+            memory_limit_bytes: NonZeroU64::new(4 << 30).unwrap_or(NonZeroU64::MAX),
             annotate: false,
             request_timeout_ms: None,
             first_token_timeout_ms: None,
@@ -57,6 +62,7 @@ impl Default for Config {
             retry_failed: false,
             gate: false,
             generation: 0,
+            settings: String::new(),
         }
     }
 }

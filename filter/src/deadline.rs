@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU64;
 
-use usher_wire::Refusal;
+use usher_api::{Api, Refusal};
 
 use crate::Config;
 
@@ -41,7 +41,7 @@ pub struct Deadline {
     pub arrived_us: u64,
     /// When a streamed request was sent to its endpoint.
     pub stream_sent_us: Option<u64>,
-    /// When its last chunk came, from the first token on.
+    /// When its last event came, from the first token on. What only keeps the connection alive does not count.
     pub last_output_us: Option<u64>,
     pub relay: Relay,
     pub passed: Option<Timeout>,
@@ -78,18 +78,11 @@ impl Timeout {
             Self::FirstToken => ("first_token_timeout", "The model server did not begin its response in time."),
             Self::StreamIdle => ("stream_idle_timeout", "The model server fell silent during its response."),
         };
-        Refusal { status: TIMEOUT_STATUS, retry_after_s: 1, code: code.into(), message: message.into() }
+        Refusal::new(TIMEOUT_STATUS, code, message)
     }
 
-    /// The error as an event of the API at `path`. It first ends any event that the server left unfinished.
-    pub fn event(self, path: &str) -> String {
+    pub fn event(self, api: Api) -> String {
         let Refusal { code, message, .. } = self.refusal();
-        let error = serde_json::json!({"message": message, "type": "timeout_error", "param": null, "code": code});
-        if path.ends_with("/completions") {
-            return format!("\n\ndata: {}\n\n", serde_json::json!({"error": error}));
-        }
-        // Anthropic's clients read `error`, and those of OpenAI's responses read `code` and `message`.
-        let event = serde_json::json!({"type": "error", "error": error, "code": code, "message": message});
-        format!("\n\nevent: error\ndata: {event}\n\n")
+        api.error_event("timeout_error", &code, &message)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use usher_wire::ResponseTracker;
+use usher_api::response::Tracker;
 
 use crate::{ContextId, Flow, Host};
 
@@ -16,7 +16,7 @@ const MAX_HELD_BYTES: usize = 256 << 10;
 #[derive(Debug, Default)]
 pub struct Gate {
     /// While the gate is shut: the response so far, and its size.
-    held: Option<(ResponseTracker, usize)>,
+    held: Option<(Tracker, usize)>,
 }
 
 impl Gate {
@@ -37,8 +37,8 @@ impl Gate {
         end_of_stream: bool,
     ) -> Flow {
         let Some((mut response, seen)) = self.held.take() else { return Flow::Continue };
-        let read = |range: std::ops::Range<usize>| host.response_chunk(context, seen + range.start..seen + range.end);
-        if response.chunk(size.saturating_sub(seen), read) || size > MAX_HELD_BYTES {
+        let read = || host.response_chunk(context, seen..size);
+        if response.chunk(size.saturating_sub(seen), end_of_stream, read).has_first_token || size > MAX_HELD_BYTES {
             return Flow::Continue;
         }
         if !end_of_stream && !response.has_failed() {
@@ -46,7 +46,7 @@ impl Gate {
             return Flow::Hold;
         }
         response.complete();
-        if let status @ 500.. = response.end(Duration::ZERO, || 0).status {
+        if let status @ 500.. = response.end(None, Duration::ZERO, || 0).status {
             host.set_response_header(context, ":status", Some(&status.to_string()));
         }
         Flow::Continue

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use usher_wire::Refusal;
+use usher_api::Refusal;
 
 /// Envoy's number for one request.
 pub type ContextId = u32;
@@ -28,6 +28,13 @@ pub enum Counter {
     Uninspected,
 }
 
+/// Shared by the VMs of one loading of the filter, on all workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sum {
+    Vms,
+    BodyBytes,
+}
+
 /// Envoy takes a request's headers and body away once they have gone on, and asking for them then is a trap. So the
 /// methods on them may be called only while the request is held, and those on a response only from its own callbacks or
 /// after its last chunk was held.
@@ -38,8 +45,8 @@ pub trait Host {
     fn log(&mut self, level: Level, message: &str);
     fn count(&mut self, counter: Counter);
 
-    /// Adds to the count of VMs that all workers share, and returns the sum.
-    fn add_vms(&mut self, more: u32) -> u32;
+    /// Adds to a sum, which wraps around, and returns it.
+    fn add_to(&mut self, sum: Sum, more: u64) -> u64;
 
     /// Posts a frame to the sidecar. The answer is given to the worker under the returned token, unless the call was
     /// made from the callback of a request that ends first.
@@ -65,6 +72,7 @@ pub trait Host {
     fn send(&mut self, stream: u32, frame: &[u8]) -> bool;
     fn close_stream(&mut self, stream: u32);
 
+    fn request_headers(&mut self, context: ContextId) -> Vec<(String, Vec<u8>)>;
     fn request_header(&mut self, context: ContextId, name: &str) -> Option<String>;
     fn set_request_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
     /// The first `length` bytes of the body.

@@ -7,14 +7,16 @@
 
 #[cfg(target_arch = "wasm32")]
 mod abi;
+mod alone;
 mod annotations;
 mod closers;
 mod config;
 mod deadline;
+mod finals;
 mod gate;
 mod host;
 mod link;
-mod models;
+mod memory;
 mod prefill;
 mod request;
 mod stream;
@@ -24,5 +26,5 @@ mod worker;
 
 pub use config::Config;
 pub use gate::Gate;
-pub use host::{ContextId, Counter, Flow, Host, Level};
+pub use host::{ContextId, Counter, Flow, Host, Level, Sum};
 pub use worker::Worker;

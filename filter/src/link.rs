@@ -2,19 +2,19 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use usher_wire::{
-    Answer, ById, Call, CallKind, Extras, Fallback, FilterSettings, Finding, FrameError, POLL_PERIOD, Report, Steps,
-    Verdict, pairing::Standby,
-};
+use usher_api::request::Compression;
+use usher_wire::{Answer, Call, CallKind, Fallback, FrameError, POLL_PERIOD, Report, Settings, Verdict};
 
-use crate::{Config, ContextId, Host, Level, stream::Stream};
+use crate::{Config, ContextId, Host, Level, finals::Finals, stream::Stream};
 
 /// After this many requests in a row without a verdict, requests stop waiting for one.
 const FAILURES_BEFORE_BYPASS: u32 = 3;
 /// An outage is over when calls have been answered for this long, so a sidecar that limps is still one line of log.
 const MENDED_US: u64 = 1_000_000;
 
-pub type Incoming = Result<(Answer, Extras), FrameError>;
+/// An answer, with the bytes of any settings.
+pub type Incoming<'a> = Result<(Answer, &'a [u8]), FrameError>;
+type Verdicts = Vec<(u64, Verdict)>;
 
 /// Why a call was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,13 +40,14 @@ pub struct Link {
     seq: u64,
     /// Each call's purpose, and the time when the call was made unless Envoy times it out.
     calls: BTreeMap<Token, (Purpose, Option<u64>)>,
+    /// How many calls for verdicts have failed in a row, and whether the last call of any kind did.
     failures: u32,
+    is_failing: bool,
     outage: Option<Outage>,
     pub stream: Stream,
-    pub settings: FilterSettings,
-    pub standby: Option<Standby>,
-    /// These leave with the next call.
-    pub findings: ById<Finding>,
+    pub settings: Settings,
+    settings_version: u64,
+    pub finals: Finals<Token>,
 }
 
 #[derive(Debug)]
@@ -58,8 +59,15 @@ struct Outage {
 }
 
 impl Link {
-    pub fn new(vm: u64) -> Self {
-        Self { vm, ..Self::default() }
+    pub fn new(config: &Config) -> Self {
+        let mut link = Self::default();
+        link.take_settings(&hex::decode(&config.settings).unwrap_or_default());
+        link
+    }
+
+    /// While the sidecar does not answer, they get no call of their own.
+    pub fn has_finals_to_send(&self) -> bool {
+        !self.is_failing && self.finals.unsent().next().is_some()
     }
 
     pub fn is_bypassed(&self) -> bool {
@@ -76,32 +84,36 @@ impl Link {
         host: &mut impl Host,
         config: &Config,
         purpose: Purpose,
-        (kind, reports, body): (CallKind, Vec<Report>, Vec<u8>),
+        (kind, mut reports, body): (CallKind, Vec<Report>, Vec<u8>),
     ) -> Option<Token> {
         self.seq += 1;
-        // A poll or a long list of models would hold up the stream, and a heartbeat shows that one can be opened.
+        // A poll, a long list of models or a body to inflate would hold up the stream, and a heartbeat shows that one
+        // can be opened.
         let suits_stream = match &kind {
-            CallKind::Ask(ask) => !ask.head.lists_models(),
+            CallKind::Ask(ask) => !ask.head.lists_models() && Compression::of(&body).is_none(),
             CallKind::Report => true,
             CallKind::Poll { .. } | CallKind::Heartbeat(_) => false,
         };
-        let frame = Call { vm: self.vm, seq: self.seq, directions: self.settings.version, reports, errand: kind }
-            .encode_in_full(&std::mem::take(&mut self.findings), body);
-        if suits_stream && self.stream.send(host, &frame) {
-            if purpose != Purpose::Report {
-                self.calls.insert(Token::Stream(self.seq), (purpose, Some(host.now_us())));
-            }
-            return Some(Token::Stream(self.seq));
+        reports.extend(self.finals.unsent().cloned());
+        let call = Call { vm: self.vm, seq: self.seq, settings_version: self.settings_version, reports, kind };
+        let frame = call.encode(body);
+        let (token, made_us) = if suits_stream && self.stream.send(host, &frame) {
+            (Token::Stream(self.seq), Some(host.now_us()))
+        } else {
+            let held = if purpose == Purpose::Poll { POLL_PERIOD } else { Duration::ZERO };
+            (Token::Http(host.call(&config.cluster, &frame, config.timeout() + held)?), None)
+        };
+        if call.is_answered() {
+            self.calls.insert(token, (purpose, made_us));
+            self.finals.sent(token);
         }
-        let held = if purpose == Purpose::Poll { POLL_PERIOD } else { Duration::ZERO };
-        let token = Token::Http(host.call(&config.cluster, &frame, config.timeout() + held)?);
-        self.calls.insert(token, (purpose, None));
         Some(token)
     }
 
-    /// Closes a call, and says what it was for.
-    pub fn close(&mut self, token: Token) -> Option<Purpose> {
-        self.calls.remove(&token).map(|(purpose, _)| purpose)
+    /// The answer to this call is no longer wanted, or will never be shown.
+    pub fn abandon(&mut self, token: Token) {
+        self.calls.remove(&token);
+        self.finals.failed(token);
     }
 
     /// The unanswered calls on the stream, oldest first, and when each was made.
@@ -109,17 +121,20 @@ impl Link {
         self.calls.range(Token::Stream(0)..).filter_map(|(&token, &(_, made_us))| Some((token, made_us?)))
     }
 
-    /// Records how a call ended. A failed call brings nothing or an error page of Envoy's, and both count as malformed.
-    pub fn read(&mut self, purpose: Purpose, answer: Incoming) -> Result<(ById<Verdict>, ById<Steps>), Fallback> {
-        match answer {
-            Ok((Answer { verdicts, directions, .. }, Extras { steps, standby, .. })) => {
+    /// Closes a call, and says what it was for and what it brought. A failed call brings nothing or an error page of
+    /// Envoy's, and both count as malformed.
+    pub fn close(&mut self, token: Token, answer: Incoming<'_>) -> Option<(Purpose, Result<Verdicts, Fallback>)> {
+        let (purpose, _) = self.calls.remove(&token)?;
+        self.is_failing = answer.is_err();
+        let verdicts = match answer {
+            Ok((Answer { verdicts, .. }, settings)) => {
                 self.failures = 0;
-                if let Some(settings) = directions {
-                    (self.settings, self.standby) = (settings, standby);
-                }
-                Ok((verdicts, steps))
+                self.finals.acknowledged(token);
+                self.take_settings(settings);
+                Ok(verdicts)
             }
             Err(error) => {
+                self.finals.failed(token);
                 // A failed heartbeat alone starts no bypass: Envoy may simply have started first.
                 if matches!(purpose, Purpose::Ask(_) | Purpose::Poll) {
                     self.failures = self.failures.saturating_add(1);
@@ -129,6 +144,13 @@ impl Link {
                 }
                 Err(if error == FrameError::Malformed { Fallback::SidecarFailed } else { Fallback::VersionMismatch })
             }
+        };
+        Some((purpose, verdicts))
+    }
+
+    fn take_settings(&mut self, bytes: &[u8]) {
+        if let Ok(decoded) = Settings::decode(bytes) {
+            (self.settings_version, self.settings) = decoded;
         }
     }
 
@@ -150,6 +172,9 @@ impl Link {
 
     /// Notes an answered heartbeat, and logs the end of an outage.
     pub fn heard(&mut self, host: &mut impl Host) {
+        if let lost @ 1.. = std::mem::take(&mut self.finals.lost) {
+            host.log(Level::Warn, &format!("usher: the sidecar was away too long; {lost} requests go uncounted"));
+        }
         let Some(outage) = &mut self.outage else { return };
         let now = host.now_us();
         let mending = *outage.mending_since_us.get_or_insert(now);

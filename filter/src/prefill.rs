@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use usher_wire::{
-    DESTINATION_HEADER, End, Refusal, ResponseTracker,
-    pairing::{self, Handover, Prefill, Standby},
+use usher_api::{
+    Refusal,
+    pairing::{Handover, Prefill},
+    request::append,
+    response::{End, Tracker},
 };
+use usher_wire::DESTINATION_HEADER;
 
-use crate::{ContextId, Host, models};
+use crate::{ContextId, Host};
 
 /// A call inherits no header.
 const COPIED_HEADERS: [&str; 12] = [
@@ -26,8 +29,6 @@ const COPIED_HEADERS: [&str; 12] = [
     "tracestate",
     "baggage",
 ];
-/// The routes on which SGLang needs a prefiller.
-const GENERATION_ROUTES: [&str; 5] = ["/completions", "/responses", "/messages", "/generate", "/invocations"];
 
 #[derive(Debug)]
 pub struct PrefillCall {
@@ -44,13 +45,13 @@ impl PrefillCall {
         prefill: Prefill,
         mut body: Vec<u8>,
     ) -> Option<Self> {
-        let Prefill { endpoint, mut headers, members, timeout_ms, handover, .. } = prefill;
+        let Prefill { endpoint, mut headers, members, timeout_ms, handover } = prefill;
         headers.extend([(":method".into(), "POST".into()), (DESTINATION_HEADER.into(), endpoint)]);
         headers
             .extend(COPIED_HEADERS.iter().filter_map(|&name| Some((name.into(), host.request_header(context, name)?))));
         // Pseudo-headers come first.
         headers.sort();
-        pairing::append(&mut body, &members).then_some(())?;
+        append(&mut body, &members).then_some(())?;
         let token = host.call_with(cluster, &headers, &body, Duration::from_millis(timeout_ms.into()))?;
         Some(Self { token, handover, sent_us: host.now_us() })
     }
@@ -60,12 +61,11 @@ impl PrefillCall {
         !matches!(self.handover, Handover::AtOnce(_))
     }
 
-    pub fn end(&self, host: &mut impl Host, body: &[u8]) -> End {
-        let mut response = ResponseTracker::new(true);
+    pub fn end(&self, host: &mut impl Host, model: Option<&str>, body: &[u8]) -> End {
+        let mut response = Tracker::default();
         response.begin(Some(host.call_status()).filter(|&status| status > 0).unwrap_or(502));
-        response.chunk(body.len(), |range| body.get(range).unwrap_or_default());
-        response.complete();
-        response.end(Duration::from_micros(host.now_us().saturating_sub(self.sent_us)), || 0)
+        response.chunk(body.len(), true, || body);
+        response.end(model, Duration::from_micros(host.now_us().saturating_sub(self.sent_us)), || 0)
     }
 
     /// The members for the decoder, after a prefill that gave this `body`.
@@ -90,16 +90,6 @@ pub fn failure(status: u16, body: &[u8]) -> Refusal {
     let is_own = (400..500).contains(&status);
     let error: Value = serde_json::from_slice(body).ok().filter(|_| is_own).unwrap_or_default();
     let message = ["/error/message", "/message"].into_iter().find_map(|path| error.pointer(path)?.as_str());
-    let message = message.unwrap_or("The model server that reads the prompt failed.").into();
-    Refusal { status: if is_own { status } else { 502 }, retry_after_s: 1, code: "prefill_failed".into(), message }
-}
-
-/// A prefiller for a request that has no verdict, if it needs one. `room` is as good as random.
-pub fn without_verdict(standby: &Standby, path: &str, body: &[u8], room: u64) -> Option<Prefill> {
-    GENERATION_ROUTES.iter().find(|route| path.trim_end_matches('/').ends_with(*route))?;
-    let model = models::model_of(body).unwrap_or_default();
-    let is_listed = standby.prefillers.iter().any(|(_, models)| models.contains(&model));
-    let serving = standby.prefillers.iter().filter(|(_, models)| !is_listed || models.contains(&model));
-    let (endpoint, _) = serving.clone().nth((room >> 32).checked_rem(serving.count() as u64)? as usize)?;
-    Some(Prefill::at_once(endpoint.clone(), standby.bootstrap_port, room))
+    let message = message.unwrap_or("The model server that reads the prompt failed.");
+    Refusal::new(if is_own { status } else { 502 }, "prefill_failed", message)
 }

@@ -1,28 +1,43 @@
 //! One request: the changes that a verdict makes to it, and what is seen of its response.
 
-use std::{ops::Range, time::Duration};
+use std::time::Duration;
 
-use usher_wire::{DESTINATION_HEADER, Edit, Head, HostFields, Phase, Report, ResponseTracker, Route, Steps, pairing};
+use usher_api::{
+    Head, REMOVED_HEADERS,
+    request::{self as api, Classifier, Edit, Plan, Remainder},
+    response::{Cause, Chunk, Tracker},
+    stored::ResponseKey,
+};
+use usher_wire::{DESTINATION_HEADER, Phase, Report, Route, SMALL_BODY_BYTES};
 
 use crate::{
     Config, ContextId, Host,
     annotations::Annotator,
-    deadline::{Deadline, TIMEOUT_STATUS},
+    deadline::{Deadline, TIMEOUT_STATUS, Timeout},
     link::Token,
     prefill::PrefillCall,
 };
 
 const STALL_US: u64 = 3_000_000;
+/// What the buffers on both sides of a body that is passing through may hold.
+const PASSING_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct Request {
     context: ContextId,
     /// What the sidecar is told.
     pub report: Report,
-    /// How much of the body Envoy holds.
+    /// How much of the body Envoy holds, or held when the request left.
     pub buffered: usize,
     /// The value of `buffered`, and when [`Request::is_stalled`] first saw that value.
     progress: (usize, u64),
+    pub upload: Upload,
+    /// The request's `content-length`.
+    pub declared_bytes: Option<u64>,
+    /// Whether Envoy may still have that much after the request has left.
+    pub lingers: Lingering,
+    /// What the worker has last counted for the request.
+    pub counted: Counted,
     /// The call that asks for this request's verdict, while that call is open.
     pub call: Option<Token>,
     /// Whether the report has changed since it was last sent.
@@ -33,23 +48,63 @@ pub struct Request {
     replacement: Option<String>,
     annotator: Option<Box<Annotator>>,
     pub deadline: Deadline,
-    response: ResponseTracker,
-    reports_id: bool,
+    response: Tracker,
     pub prefill: Option<Box<PrefillCall>>,
     /// Watches the rest of a body that has gone on unread.
-    pub host_fields: Option<Box<HostFields>>,
+    pub remainder: Option<Box<Remainder>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Upload {
+    #[default]
+    Open,
+    /// The body of an upgrade never ends.
+    Tunnel,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lingering {
+    #[default]
+    No,
+    /// For a retry, until the response begins.
+    AsCopy,
+    /// Until the endpoint has read it, which nothing shows. It is taken to have done so by this time.
+    Until(u64),
+}
+
+/// A request's part of the worker's sums.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counted {
+    /// The body, while it is collected and read.
+    pub inspected_bytes: u64,
+    /// All that the body takes in Envoy, unless it waits in the sidecar's queue.
+    pub memory_bytes: u64,
+    pub waiting: usize,
 }
 
 impl Request {
-    pub fn new(host: &mut impl Host, context: ContextId, id: u64, wanted_headers: &[String], config: &Config) -> Self {
-        let until_settings = if wanted_headers.is_empty() { Head::KNOWN_HEADERS } else { &[] };
-        let names = wanted_headers.iter().map(String::as_str).chain(until_settings.iter().copied());
-        let head = Head::read(|name| host.request_header(context, name), names);
-        pairing::HOST_HEADERS.into_iter().for_each(|name| host.set_request_header(context, name, None));
-        let annotator = config.annotate.then(|| Annotator::new(host, context, &head, wanted_headers).into());
-        let deadline =
-            Deadline { arrived_us: if config.has_deadlines() { host.now_us() } else { 0 }, ..Deadline::default() };
-        Self { context, head, annotator, deadline, report: Report { id, ..Report::default() }, ..Self::default() }
+    pub fn new(host: &mut impl Host, context: ContextId, id: u64, classifier: &Classifier, config: &Config) -> Self {
+        let headers = host.request_headers(context);
+        let header = |name: &str| headers.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_slice());
+        for name in REMOVED_HEADERS.into_iter().filter(|name| header(name).is_some()) {
+            host.set_request_header(context, name, None);
+        }
+        let head = Head::read(headers.iter().map(|(name, value)| (name.as_str(), value.as_slice())));
+        let is_tunnel = head.method == "CONNECT" || (head.method == "GET" && header("upgrade").is_some());
+        let annotator = || Annotator::new(host, context, classifier.tenant(&head), header("traceparent")).into();
+        let annotator = config.annotate.then(annotator);
+        let arrived_us = if config.has_deadlines() { host.now_us() } else { 0 };
+        Self {
+            context,
+            head,
+            annotator,
+            upload: if is_tunnel { Upload::Tunnel } else { Upload::Open },
+            declared_bytes: header("content-length").and_then(|length| str::from_utf8(length).ok()?.parse().ok()),
+            deadline: Deadline { arrived_us, ..Deadline::default() },
+            report: Report { id, ..Report::default() },
+            ..Self::default()
+        }
     }
 
     pub fn is_held(&self) -> bool {
@@ -69,10 +124,25 @@ impl Request {
         self.report.phase == Phase::Asking && self.call == Some(token)
     }
 
-    /// How much of the worker's buffer budget the request takes. The sidecar's queue has its own bound for those that
-    /// wait.
-    pub fn budget_bytes(&self) -> u64 {
-        if matches!(self.report.phase, Phase::Receiving | Phase::Asking) { self.buffered as u64 } else { 0 }
+    pub fn count(&self) -> Counted {
+        let body = self.buffered as u64;
+        let memory_bytes = match self.report.phase {
+            Phase::Receiving => body,
+            // The call to the sidecar has a copy.
+            Phase::Asking => 2 * body,
+            Phase::Waiting | Phase::Refused => 0,
+            Phase::Routed | Phase::Unrouted(_) => {
+                let copies = u64::from(self.lingers != Lingering::No || self.awaits_prefill());
+                let is_passing = self.upload == Upload::Open && self.report.body_bytes > SMALL_BODY_BYTES as u64;
+                (copies + u64::from(self.prefill.is_some())) * body + if is_passing { PASSING_BYTES } else { 0 }
+            }
+        };
+        let is_inspected = matches!(self.report.phase, Phase::Receiving | Phase::Asking);
+        Counted {
+            inspected_bytes: if is_inspected { body } else { 0 },
+            memory_bytes,
+            waiting: usize::from(self.report.phase == Phase::Waiting),
+        }
     }
 
     /// Whether the upload has not moved between looks that are some seconds apart.
@@ -87,57 +157,64 @@ impl Request {
         if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, self.buffered) }
     }
 
-    pub fn follow(&mut self, host: &mut impl Host, route: Route, steps: &Steps) {
-        if let Some(edit) = &route.edit {
-            self.edit(host, edit);
+    /// Does all that a route says, but for its prefill. A destination that the client sent is gone either way.
+    pub fn follow(&mut self, host: &mut impl Host, route: Route) {
+        let Route { destinations, edits, headers, account, reading, reply, annotations, .. } = route;
+        self.edit(host, &edits);
+        if self.remainder.is_some() {
+            host.set_request_header(self.context, "content-length", None);
         }
-        self.append(host, &steps.members);
-        steps.headers.iter().for_each(|(name, value)| host.set_request_header(self.context, name, value.as_deref()));
-        self.reports_id = steps.reports_id;
-        if let Some((annotator, pick)) = self.annotator.as_mut().zip(route.note) {
-            annotator.picked(host, pick, route.destinations.clone(), steps);
-        }
-        self.address(host, Some(&route.destinations));
-        self.response = ResponseTracker::new(route.read_usage);
-        self.replacement = route.reply;
-    }
-
-    pub fn read_usage(&mut self) {
-        self.response = ResponseTracker::new(true);
-    }
-
-    /// Sets the destinations, or leaves the choice to Envoy. Either way a header that the client sent is gone.
-    pub fn address(&mut self, host: &mut impl Host, destinations: Option<&str>) {
-        host.set_request_header(self.context, DESTINATION_HEADER, destinations);
-        self.report.endpoint = destinations.and_then(|list| list.split(',').next()).map(String::from);
+        headers.iter().for_each(|(name, value)| host.set_request_header(self.context, name, value.as_deref()));
+        let list = Some(destinations.as_str()).filter(|list| !list.is_empty());
+        host.set_request_header(self.context, DESTINATION_HEADER, list);
+        self.report.endpoint = list.and_then(|list| list.split(',').next()).map(String::from);
+        self.report.account = Some(account);
         self.sent_us = Some(host.now_us());
+        self.response = Tracker::new(reading);
+        self.replacement = reply;
+        if let Some((annotator, pick)) = self.annotator.as_mut().zip(annotations) {
+            annotator.picked(host, pick, destinations);
+        }
         self.annotate(host);
     }
 
-    fn edit(&mut self, host: &mut impl Host, Edit { start, end, text }: &Edit) {
-        if start >= end || *end > self.buffered {
-            return;
+    fn edit(&mut self, host: &mut impl Host, edits: &[Edit]) {
+        match edits {
+            [] => {}
+            [.., last] if last.end > self.buffered || last.end == 0 => {}
+            [Edit { start: 0, end, text }] => self.replace_start(host, *end, text.as_bytes()),
+            [.., last] => {
+                let mut start = host.request_body(self.context, last.end);
+                api::apply(&mut start, edits);
+                self.replace_start(host, last.end, &start);
+            }
         }
-        let mut prefix = if *start == 0 { Vec::new() } else { host.request_body(self.context, *start) };
-        prefix.extend_from_slice(text.as_bytes());
-        self.replace_start(host, *end, &prefix);
     }
 
-    /// Says whether the body, which must be whole, took these members.
-    pub fn append(&mut self, host: &mut impl Host, members: &str) -> bool {
-        if members.is_empty() {
-            return true;
-        }
+    /// Adds members to the end of the body, which must be whole.
+    pub fn append(&mut self, host: &mut impl Host, members: &str) {
         let mut body = self.body(host);
-        pairing::append(&mut body, members).then(|| self.replace_start(host, self.buffered, &body)).is_some()
+        if api::append(&mut body, members) {
+            self.replace_start(host, self.buffered, &body);
+        }
     }
 
     fn replace_start(&mut self, host: &mut impl Host, length: usize, with: &[u8]) {
         host.replace_request_start(self.context, length, with);
         self.buffered = self.buffered - length + with.len();
         // With a stale length the endpoint would silently get a cut body.
-        if host.request_header(self.context, "content-length").is_some() {
-            host.set_request_header(self.context, "content-length", Some(&self.buffered.to_string()));
+        if self.declared_bytes.is_some() {
+            let length = (self.upload == Upload::Ended).then(|| self.buffered.to_string());
+            host.set_request_header(self.context, "content-length", length.as_deref());
+        }
+    }
+
+    /// All the fields of a body that went on unread have been seen.
+    pub fn settle(&mut self, plan: &Plan) {
+        self.remainder = None;
+        self.report.account = Some(plan.account());
+        if !self.response.has_begun() {
+            self.response = Tracker::new(plan.reading());
         }
     }
 
@@ -153,10 +230,13 @@ impl Request {
 
     pub fn response_began(&mut self, host: &mut impl Host, end_of_stream: bool) {
         self.locate(host);
+        self.lingers = Lingering::No;
         let status = host.status(self.context);
         self.response.begin(status);
         if end_of_stream {
             self.response.complete();
+        } else if self.response.may_edit() {
+            host.set_response_header(self.context, "content-length", None);
         }
         self.replacement.take_if(|_| status != 200 || end_of_stream);
         if let Some(body) = &self.replacement {
@@ -167,35 +247,29 @@ impl Request {
         }
     }
 
-    /// Sees a chunk go by, and says whether it brings the first token. `size` includes any chunks that are held.
-    pub fn response_chunk(&mut self, host: &mut impl Host, size: usize, end_of_stream: bool) -> bool {
-        let seen = self.deadline.held_bytes();
-        let read = |range: Range<usize>| host.response_chunk(self.context, seen + range.start..seen + range.end);
-        let is_first = self.response.chunk(size.saturating_sub(seen), read);
-        if is_first {
+    /// Sees a chunk go by. `size` includes any chunks that are held, and becomes what is there after any change.
+    pub fn response_chunk(&mut self, host: &mut impl Host, size: &mut usize, end_of_stream: bool) -> Sighting {
+        let seen = self.deadline.held_bytes().min(*size);
+        let read = || host.response_chunk(self.context, seen..*size);
+        let Chunk { has_first_token, is_progress, edited } = self.response.chunk(*size - seen, end_of_stream, read);
+        // With the last chunk, so that the client does not have its response before the endpoint has finished.
+        let replacement =
+            self.replacement.as_mut().map(|body| if end_of_stream { std::mem::take(body) } else { String::new() });
+        if let Some(mut edited) = replacement.map(Vec::from).or(edited) {
+            if seen > 0 {
+                edited.splice(..0, host.response_chunk(self.context, 0..seen));
+            }
+            host.replace_response_chunk(self.context, *size, &edited);
+            *size = edited.len();
+        }
+        if has_first_token {
             self.report.first_byte_us = self.elapsed_us(host);
             self.annotate(host);
         }
-        if end_of_stream {
-            self.response.complete();
-        }
-        if let Some(body) = &mut self.replacement {
-            // With the last chunk, so that the client does not have its response before the endpoint has finished.
-            let with = if end_of_stream { std::mem::take(body) } else { String::new() };
-            host.replace_response_chunk(self.context, size, with.as_bytes());
-        }
-        is_first
-    }
-
-    /// The id of a response that is stored, once, as soon as it has come.
-    pub fn take_response_id(&mut self) -> Option<String> {
-        let id = self.reports_id.then(|| self.response.response_id())??.into();
-        self.reports_id = false;
-        Some(id)
-    }
-
-    pub fn calls_tool(&self) -> bool {
-        self.response.calls_tool()
+        let tenant = self.report.account.as_ref().and_then(|account| account.tenant.as_deref());
+        let stored_as = self.response.take_id().map(|id| ResponseKey::of(&id, tenant));
+        self.report.stored_as = stored_as.or(self.report.stored_as);
+        Sighting { is_news: has_first_token || stored_as.is_some(), is_progress }
     }
 
     pub fn response_trailers(&mut self) {
@@ -206,12 +280,15 @@ impl Request {
     pub fn finish(mut self, host: &mut impl Host) -> Report {
         self.locate(host);
         let duration = Duration::from_micros(self.elapsed_us(host).unwrap_or(0));
-        let mut end = self.response.end(duration, || host.response_flags(self.context));
-        if self.deadline.passed.is_some() {
+        let model = self.report.account.as_mut().and_then(|account| account.name_model(self.response.model()));
+        let mut end = self.response.end(model, duration, || host.response_flags(self.context));
+        if let Some(timeout) = self.deadline.passed {
             end.status = TIMEOUT_STATUS;
+            end.cause = (timeout == Timeout::Request).then_some(Cause::RequestTimeout);
         }
-        self.annotator.iter().for_each(|annotator| annotator.ended(host, &self.report, &end));
-        Report { end: Some(end), ..self.report }
+        self.report.end = Some(end);
+        self.annotator.iter().for_each(|annotator| annotator.ended(host, &self.report));
+        self.report
     }
 
     fn annotate(&self, host: &mut impl Host) {
@@ -221,4 +298,12 @@ impl Request {
     fn elapsed_us(&self, host: &impl Host) -> Option<u64> {
         self.sent_us.map(|sent| host.now_us().saturating_sub(sent))
     }
+}
+
+/// What a chunk of a response has shown.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    /// Whether the report has changed.
+    pub is_news: bool,
+    pub is_progress: bool,
 }

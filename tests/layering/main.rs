@@ -8,8 +8,16 @@ use std::collections::BTreeSet;
 use imports::{Graph, Module};
 use usher_harness::root;
 
-const CRATES: [&str; 7] =
-    ["sidecar", "sidecar/kv-events", "sidecar/picker", "sidecar/sim", "sidecar/promtext", "filter", "filter/wire"];
+const CRATES: [&str; 8] = [
+    "sidecar",
+    "sidecar/kv-events",
+    "sidecar/picker",
+    "sidecar/sim",
+    "sidecar/promtext",
+    "filter",
+    "filter/api",
+    "filter/wire",
+];
 
 /// Each folder of `sidecar/src`, and the others that it may import.
 const LAYERS: [(&str, &[&str]); 8] = [

@@ -102,6 +102,7 @@ args:
   - --grpc-bind={{ .Values.bindAddress }}
   - --grpc-port=9002
   - --grpc-health-port=9003
+  - --last-good-config=/run/usher/last-good.yaml
   - --drain-timeout={{ sub .Values.drain.timeoutSeconds .Values.drain.graceSeconds }}s
   {{- if .Values.tls.secretName }}
   - --cert-path=/etc/usher/tls
@@ -192,9 +193,8 @@ lifecycle:
 resources:
   {{- toYaml .Values.usher.resources | nindent 2 }}
 volumeMounts:
-  {{- if $gateway }}
   - {name: shared, mountPath: /run/usher}
-  {{- else if .Values.tls.secretName }}
+  {{- if and (not $gateway) .Values.tls.secretName }}
   - {name: tls, mountPath: /etc/usher/tls, readOnly: true}
   {{- end }}
   - {name: config, mountPath: /etc/usher/config, readOnly: true}

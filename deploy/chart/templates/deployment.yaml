@@ -17,7 +17,8 @@ spec:
       labels:
         {{- merge (include "usher.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- $own := dict "checksum/config" (list (include "usher.httpFilters" .) .Values.envoyClusters | toJson | sha256sum) }}
+        {{- /* New pods prove that a new config is good, so that a broken one fails the upgrade. */}}
+        {{- $own := dict "checksum/config" (list (include "usher.httpFilters" .) .Values.envoyClusters .Values.config | toJson | sha256sum) }}
         {{- $_ := set $own "kubectl.kubernetes.io/default-container" "usher" }}
         {{- merge $own .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
@@ -44,10 +45,8 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       volumes:
-        {{- if eq .Values.mode "gateway" }}
         - name: shared
           emptyDir: {}
-        {{- end }}
         - name: config
           configMap: {name: {{ include "usher.name" . }}}
         - name: token

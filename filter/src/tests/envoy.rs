@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use usher_wire::{Call, Refusal};
+use usher_api::Refusal;
+use usher_wire::Call;
 
-use crate::{ContextId, Counter, Host, Level};
+use crate::{ContextId, Counter, Host, Level, Sum};
 
 #[derive(Debug, Default)]
 pub struct Envoy {
@@ -19,6 +20,7 @@ pub struct Envoy {
     pub has_streams: bool,
     pub stream: Option<u32>,
     pub sent: Vec<Call>,
+    pub sums: [u64; 2],
     pub requests: BTreeMap<ContextId, Exchange>,
 }
 
@@ -59,8 +61,9 @@ impl Host for Envoy {
         self.counted.push(counter);
     }
 
-    fn add_vms(&mut self, _: u32) -> u32 {
-        1
+    fn add_to(&mut self, sum: Sum, more: u64) -> u64 {
+        self.sums[sum as usize] = self.sums[sum as usize].wrapping_add(more);
+        self.sums[sum as usize]
     }
 
     fn call(&mut self, _: &str, frame: &[u8], _: Duration) -> Option<u32> {
@@ -83,6 +86,10 @@ impl Host for Envoy {
 
     fn close_stream(&mut self, stream: u32) {
         self.stream.take_if(|open| *open == stream);
+    }
+
+    fn request_headers(&mut self, context: ContextId) -> Vec<(String, Vec<u8>)> {
+        self.held(context).headers.iter().map(|(name, value)| (name.clone(), value.clone().into())).collect()
     }
 
     fn request_header(&mut self, context: ContextId, name: &str) -> Option<String> {

@@ -4,10 +4,11 @@
 
 mod envoy;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use proptest::prelude::*;
-use usher_wire::{Answer, Call, CallKind, DESTINATION_HEADER, Edit, Phase, Route, Verdict};
+use usher_api::request::Edit;
+use usher_wire::{Answer, Call, CallKind, DESTINATION_HEADER, Phase, Route, Verdict};
 
 use self::envoy::{Envoy, Exchange};
 use crate::{Config, ContextId, Counter, Flow, Worker};
@@ -32,9 +33,15 @@ impl Rig {
     }
 
     fn upload(&mut self, context: ContextId, bytes: &[u8], end: bool) {
-        self.envoy.exchange(context).body.extend(bytes);
-        let size = self.envoy.exchange(context).body.len();
-        if self.worker.request_body(&mut self.envoy, context, size, end) == Flow::Continue {
+        let exchange = self.envoy.exchange(context);
+        // Of a body that has gone on, only the chunk that is passing can be touched.
+        let was_held = std::mem::replace(&mut exchange.held, true);
+        if !was_held {
+            exchange.body.clear();
+        }
+        exchange.body.extend(bytes);
+        let size = exchange.body.len();
+        if self.worker.request_body(&mut self.envoy, context, size, end) == Flow::Continue || !was_held {
             self.envoy.exchange(context).held = false;
         }
     }
@@ -45,12 +52,13 @@ impl Rig {
     }
 
     fn last(&self, wanted: impl Fn(&CallKind) -> bool) -> (u32, Call) {
-        let token = self.envoy.calls.iter().rposition(|(call, _)| wanted(&call.errand)).unwrap();
+        let token = self.envoy.calls.iter().rposition(|(call, _)| wanted(&call.kind)).unwrap();
         (token as u32, self.envoy.calls[token].0.clone())
     }
 
     fn answer(&mut self, wanted: impl Fn(&CallKind) -> bool, verdicts: impl Into<Vec<(u64, Verdict)>>) {
-        let (token, frame) = (self.last(wanted).0, Answer { verdicts: verdicts.into(), ..Answer::default() }.encode());
+        let (token, frame) =
+            (self.last(wanted).0, Answer { verdicts: verdicts.into(), ..Answer::default() }.encode(None));
         self.worker.answered(&mut self.envoy, token, &frame);
     }
 
@@ -109,7 +117,7 @@ fn is_heartbeat(kind: &CallKind) -> bool {
 }
 
 fn route() -> Route {
-    Route { destinations: "a:1,b:1".into(), read_usage: true, ..Route::default() }
+    Route { destinations: "a:1,b:1".into(), ..Route::default() }
 }
 
 #[test]
@@ -118,7 +126,7 @@ fn one_report_rides_on_the_next_ask_or_leaves_within_ten_milliseconds() {
     rig.tick();
     for context in [1, 2] {
         rig.post(context, "{}");
-        rig.answer(is_ask, [(context.into(), Verdict::Route(route()))]);
+        rig.answer(is_ask, [(context.into(), Verdict::Route(route().into()))]);
         rig.response(context, 200);
         rig.chunk(context, r#"{"usage":{"prompt_tokens":9}}"#, true);
         rig.finish(context);
@@ -128,11 +136,43 @@ fn one_report_rides_on_the_next_ask_or_leaves_within_ten_milliseconds() {
     assert!(!format!("{ask:?}").contains("secret"));
 
     let finished_at = rig.envoy.now_us;
-    while rig.last(|_| true).1.errand != CallKind::Report {
+    while rig.last(|_| true).1.kind != CallKind::Report {
         rig.tick();
     }
     assert!(rig.envoy.now_us - finished_at <= 10_000);
     assert!(rig.envoy.tick > Duration::from_millis(100), "an idle worker rests");
+}
+
+#[test]
+fn a_final_report_is_repeated_until_a_call_that_carried_it_is_answered() {
+    let mut rig = Rig::new("");
+    rig.post(1, "{}");
+    rig.answer(is_ask, [(1, Verdict::Route(route().into()))]);
+    rig.finish(1);
+    for (context, is_answered, carried) in [(2, false, 1), (3, true, 1), (4, true, 0)] {
+        rig.post(context, "{}");
+        assert_eq!(rig.last(is_ask).1.reports.iter().filter(|report| report.end.is_some()).count(), carried);
+        if is_answered { rig.answer(is_ask, []) } else { rig.fail(is_ask) }
+    }
+}
+
+#[test]
+fn as_memory_runs_short_large_bodies_lose_their_retry_then_go_unread_and_only_then_are_refused() {
+    let mut rig = Rig::new(r#"{"memory_limit_bytes":33554432}"#);
+    let body = format!(r#"{{"model":"m","prompt":"{}"}}"#, "a".repeat(1 << 20));
+    let mut fate = |context: ContextId, body: &str| {
+        rig.post(context, body);
+        let was_read = rig.envoy.exchange(context).held && rig.envoy.exchange(context).refused.is_none();
+        if was_read {
+            rig.answer(is_ask, [(context.into(), Verdict::Route(route().into()))]);
+        }
+        let exchange = rig.envoy.exchange(context);
+        (exchange.refused, was_read, !exchange.headers.contains_key("x-usher-unbuffered"))
+    };
+    let mut fates: Vec<_> = (1..20).map(|context| fate(context, &body)).collect();
+    fates.dedup();
+    assert_eq!(fates, [(None, true, true), (None, true, false), (None, false, false), (Some(503), false, true)]);
+    assert_eq!(fate(20, "{}"), (None, true, false));
 }
 
 #[test]
@@ -143,10 +183,10 @@ fn waiters_share_one_poll_and_are_released_if_it_keeps_failing() {
         rig.answer(is_ask, [(context.into(), Verdict::Wait)]);
         rig.tick();
     }
-    assert_eq!(rig.envoy.calls.iter().filter(|(call, _)| is_poll(&call.errand)).count(), 1);
-    rig.answer(is_poll, [(2, Verdict::Route(route()))]);
+    assert_eq!(rig.envoy.calls.iter().filter(|(call, _)| is_poll(&call.kind)).count(), 1);
+    rig.answer(is_poll, [(2, Verdict::Route(route().into()))]);
     assert_eq!(rig.envoy.exchange(2).headers[DESTINATION_HEADER], "a:1,b:1");
-    assert_eq!(rig.last(is_poll).1.errand, CallKind::Poll { received: vec![2] });
+    assert_eq!(rig.last(is_poll).1.kind, CallKind::Poll { received: vec![2] });
 
     for _ in 0..3 {
         assert!(rig.envoy.exchange(1).held);
@@ -193,8 +233,8 @@ fn small_asks_take_the_stream_and_fail_open_if_it_breaks_or_is_mute() {
     rig.post(2, "{}");
     rig.post(3, "{}");
     assert_eq!(rig.envoy.sent.len(), 2);
-    let answer = Answer { seq: rig.envoy.sent[0].seq, verdicts: vec![(2, Verdict::Route(route()))], directions: None };
-    rig.worker.stream_message(&mut rig.envoy, &answer.encode());
+    let answer = Answer { seq: rig.envoy.sent[0].seq, verdicts: vec![(2, Verdict::Route(route().into()))] };
+    rig.worker.stream_message(&mut rig.envoy, &answer.encode(None));
     rig.break_stream();
     assert_eq!([1, 2, 3].map(|context| rig.envoy.exchange(context).held), [true, false, false]);
     assert_eq!(rig.envoy.counted, [Counter::FailOpen]);
@@ -226,8 +266,8 @@ fn a_mute_sidecar_is_bypassed_even_if_every_client_leaves_first() {
 fn an_edit_changes_its_bytes_and_the_length() {
     let mut rig = Rig::new("");
     rig.post(1, r#"{"model":"a","n":1.0}"#);
-    let edit = Some(Edit { start: 9, end: 12, text: r#""long""#.into() });
-    rig.answer(is_ask, [(1, Verdict::Route(Route { edit, ..route() }))]);
+    let edits = vec![Edit { start: 9, end: 12, text: r#""long""#.into() }];
+    rig.answer(is_ask, [(1, Verdict::Route(Route { edits, ..route() }.into()))]);
     let exchange = rig.envoy.exchange(1);
     assert_eq!((&exchange.body[..], &*exchange.headers["content-length"]), (&br#"{"model":"long","n":1.0}"#[..], "24"));
 }
@@ -237,7 +277,7 @@ fn a_response_is_replaced_only_on_a_200() {
     let mut rig = Rig::new("");
     for (context, status, expected) in [(1, 200, "union"), (2, 401, "one two")] {
         rig.post(context, "");
-        rig.answer(is_ask, [(context.into(), Verdict::Route(Route { reply: Some("union".into()), ..route() }))]);
+        rig.answer(is_ask, [(context.into(), Verdict::Route(Route { reply: Some("union".into()), ..route() }.into()))]);
         rig.response(context, status);
         assert_eq!(rig.chunk(context, "one ", false) + &rig.chunk(context, "two", true), expected);
     }
@@ -260,7 +300,7 @@ proptest! {
             let token = choice.index(rig.envoy.calls.len() + 1) as u32;
             let mut answer = |verdict| {
                 let on_stream = rig.envoy.sent.last().filter(|_| id % 2 == 0).map(|call| call.seq);
-                let frame = Answer { seq: on_stream.unwrap_or(0), verdicts: vec![(id, verdict)], directions: None }.encode();
+                let frame = Answer { seq: on_stream.unwrap_or(0), verdicts: vec![(id, verdict)] }.encode(None);
                 match on_stream {
                     Some(_) => rig.worker.stream_message(&mut rig.envoy, &frame),
                     None => rig.worker.answered(&mut rig.envoy, token, &frame),
@@ -276,7 +316,7 @@ proptest! {
                     uploading.retain(|&other| step == 1 || other != context);
                     rig.upload(context, &vec![b' '; id as usize * 7000], step == 2);
                 }
-                (3, _) => answer(Verdict::Route(Route { edit: Some(Edit { start: 1, end: 7001, text: "x".into() }), ..route() })),
+                (3, _) => answer(Verdict::Route(Route { edits: vec![Edit { start: 1, end: 7001, text: "x".into() }], ..route() }.into())),
                 (4, _) => answer(Verdict::Wait),
                 (5, _) => answer(Verdict::Unknown),
                 (6, _) => rig.worker.answered(&mut rig.envoy, token, b"upstream request timeout"),
@@ -307,6 +347,6 @@ fn the_first_requests_keep_their_tenant_session_and_rank_before_the_sidecar_has_
         .map(|(name, value)| (name.into(), value.into()));
     rig.envoy.requests.insert(1, Exchange { headers: own.clone().into(), held: true, ..Exchange::default() });
     rig.worker.request_headers(&mut rig.envoy, 1, true);
-    let CallKind::Ask(ask) = rig.last(is_ask).1.errand else { unreachable!() };
-    assert_eq!(ask.head.headers, own);
+    let CallKind::Ask(ask) = rig.last(is_ask).1.kind else { unreachable!() };
+    assert_eq!(BTreeMap::from_iter(ask.head.headers), own.into());
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_wire::{Answer, ById, Fallback, FrameError, Phase, Steps, Verdict};
+use usher_wire::{Answer, Fallback, FrameError, Phase, Verdict};
 
 use super::Worker;
 use crate::{
@@ -17,12 +17,12 @@ impl Worker {
     pub fn answered(&mut self, host: &mut impl Host, token: u32, frame: &[u8]) {
         match self.prefills.remove(&token) {
             Some(context) => self.prefilled(host, context, frame),
-            None => self.conclude(host, Token::Http(token), Answer::decode_in_full(frame)),
+            None => self.conclude(host, Token::Http(token), Answer::decode(frame)),
         }
     }
 
     pub fn stream_message(&mut self, host: &mut impl Host, frame: &[u8]) {
-        match Answer::decode_in_full(frame) {
+        match Answer::decode(frame) {
             Ok(answer) => self.conclude(host, Token::Stream(answer.0.seq), Ok(answer)),
             Err(error) => {
                 if let Stream::Open(stream) = self.link.stream {
@@ -55,9 +55,9 @@ impl Worker {
         }
     }
 
-    fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Incoming) {
-        let Some(purpose) = self.link.close(token) else { return };
-        let failure = self.link.read(purpose, answer).map(|verdicts| self.follow(host, purpose, verdicts)).err();
+    fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Incoming<'_>) {
+        let Some((purpose, verdicts)) = self.link.close(token, answer) else { return };
+        let failure = verdicts.map(|verdicts| self.follow(host, purpose, verdicts)).err();
         match (purpose, failure) {
             // Also if the answer had no verdict for the request, since nothing else would ever let the request go.
             (Purpose::Ask(context), why)
@@ -77,38 +77,28 @@ impl Worker {
         if purpose == Purpose::Poll {
             self.poll(host);
         }
+        if self.link.has_finals_to_send() {
+            self.clock.report_soon(host);
+        }
     }
 
-    fn follow(&mut self, host: &mut impl Host, purpose: Purpose, (verdicts, mut steps): (ById<Verdict>, ById<Steps>)) {
+    fn follow(&mut self, host: &mut impl Host, purpose: Purpose, verdicts: Vec<(u64, Verdict)>) {
         for (id, verdict) in verdicts {
             if purpose == Purpose::Poll {
                 self.outbox.verdicts_received.push(id);
             }
             if let Some(&context) = self.undecided.get(&id) {
-                let own = steps.iter().position(|(owner, _)| *owner == id).map(|at| steps.swap_remove(at).1);
-                self.release(host, context, |worker, host| {
-                    worker.obey(host, context, verdict, own.unwrap_or_default())
-                });
+                self.release(host, context, |worker, host| worker.obey(host, context, verdict));
             }
         }
     }
 
-    fn obey(&mut self, host: &mut impl Host, context: ContextId, verdict: Verdict, steps: Steps) {
+    fn obey(&mut self, host: &mut impl Host, context: ContextId, verdict: Verdict) {
         match verdict {
-            Verdict::Route(route) => {
-                self.set_phase(context, Phase::Routed);
-                if steps.streams {
-                    self.await_first_token(host, context);
-                }
-                if let Some(request) = self.requests.get_mut(&context) {
-                    request.follow(host, route, &steps);
-                    self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
-                }
-                steps.prefill.into_iter().for_each(|prefill| self.call_prefiller(host, context, prefill));
-            }
+            Verdict::Route(route) => self.depart(host, context, Phase::Routed, *route),
             Verdict::Refuse(refusal) => self.refuse(host, context, &refusal),
             Verdict::Wait => {
-                self.set_phase(context, Phase::Waiting);
+                self.set_phase(host, context, Phase::Waiting);
                 if !self.clock.polling {
                     self.clock.tick_within(host, Duration::from_millis(1));
                 }

@@ -2,6 +2,7 @@
 
 use std::{mem, time::Duration};
 
+use usher_api::{Api, PER_TRY_TIMEOUT_HEADER};
 use usher_wire::Phase;
 
 use super::Worker;
@@ -13,7 +14,6 @@ use crate::{
 
 const RELAY_TICK: Duration = Duration::from_millis(1);
 const CHECK_PERIOD_US: u64 = 100_000;
-const PER_TRY_TIMEOUT_HEADER: &str = "x-envoy-upstream-rq-per-try-timeout-ms";
 const SWITCHING_PROTOCOLS: u16 = 101;
 
 impl Worker {
@@ -49,9 +49,6 @@ impl Worker {
             return Flow::Continue;
         };
         let deadline = &mut request.deadline;
-        if request.report.first_byte_us.is_some() && deadline.stream_sent_us.is_some() {
-            deadline.last_output_us = Some(host.now_us());
-        }
         match deadline.relay {
             Relay::HeadersHeld | Relay::Stream(_) => {
                 if deadline.held_bytes() == 0 {
@@ -121,7 +118,7 @@ impl Worker {
             Relay::NotBegun | Relay::HeadersHeld => host.refuse(context, &timeout.refusal()),
             Relay::Stream(bytes) => {
                 let mut rest = if bytes == 0 { Vec::new() } else { host.response_chunk(context, 0..bytes) };
-                rest.extend_from_slice(timeout.event(&request.head.path).as_bytes());
+                rest.extend_from_slice(timeout.event(Api::of(&request.head.method, &request.head.path)).as_bytes());
                 host.replace_response_chunk(context, bytes, &rest);
                 request.deadline.relay = Relay::Closing;
                 return true;

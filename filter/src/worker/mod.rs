@@ -3,23 +3,22 @@
 mod answers;
 mod clock;
 mod deadlines;
+mod departure;
 mod pairs;
 mod ticks;
 
 use std::collections::BTreeMap;
 
-use usher_wire::{Ask, CallKind, Fallback, Finding, Phase, Refusal, Report, SMALL_BODY_BYTES};
+use usher_api::Refusal;
+use usher_wire::{Ask, CallKind, Fallback, Phase, Report, SMALL_BODY_BYTES};
 
 use crate::{
-    Config, ContextId, Counter, Flow, Host,
+    Config, ContextId, Flow, Host,
     closers::SilentClosers,
     link::{Link, Purpose, Token},
-    models,
-    request::Request,
+    memory::Memory,
+    request::{Request, Upload},
 };
-
-/// Selects the route without retries, on which Envoy keeps no copy of the body.
-const UNBUFFERED_HEADER: &str = "x-usher-unbuffered";
 
 #[derive(Debug)]
 pub struct Worker {
@@ -30,10 +29,10 @@ pub struct Worker {
     undecided: BTreeMap<u64, ContextId>,
     /// The requests whose prefiller has been called, by the token of that call.
     prefills: BTreeMap<u32, ContextId>,
-    /// How many requests were told to wait.
+    /// The sums of all requests' [`Counted`](crate::request::Counted).
     waiting: usize,
-    /// The sum of all requests' [`Request::budget_bytes`].
-    budget_used: u64,
+    inspected_bytes: u64,
+    memory: Memory,
     last_id: u64,
     closers: SilentClosers,
     outbox: Outbox,
@@ -45,7 +44,6 @@ pub struct Worker {
 #[derive(Debug, Default)]
 struct Outbox {
     changed: Vec<ContextId>,
-    finished: Vec<Report>,
     verdicts_received: Vec<u64>,
 }
 
@@ -59,30 +57,33 @@ struct Deadlines {
 impl Worker {
     pub fn new(host: &mut impl Host, config: Config) -> Self {
         Self {
-            config,
-            link: Link::default(),
+            link: Link::new(&config),
             requests: BTreeMap::new(),
             undecided: BTreeMap::new(),
             prefills: BTreeMap::new(),
             waiting: 0,
-            budget_used: 0,
+            inspected_bytes: 0,
+            memory: Memory::new(config.memory_limit_bytes.get()),
             last_id: 0,
             closers: SilentClosers::default(),
             outbox: Outbox::default(),
             deadlines: Default::default(),
             clock: clock::Clock::start(host),
+            config,
         }
     }
 
     pub fn request_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         self.enrol(host);
         self.last_id += 1;
-        let mut request = Request::new(host, context, self.last_id, &self.link.settings.headers, &self.config);
-        // Only a POST has a prompt, and the body of an upgrade would never end.
-        let ask_now = end_of_stream || self.config.headers_only || request.head.method != "POST";
-        if ask_now && !end_of_stream {
-            let length = host.request_header(context, "content-length");
-            request.report.body_bytes = length.and_then(|length| length.parse().ok()).unwrap_or(0);
+        let classifier = &self.link.settings.rules.classifier;
+        let mut request = Request::new(host, context, self.last_id, classifier, &self.config);
+        if end_of_stream {
+            request.upload = Upload::Ended;
+        }
+        let ask_now = request.upload != Upload::Open || self.config.headers_only;
+        if ask_now {
+            request.report.body_bytes = request.declared_bytes.unwrap_or(0);
         }
         self.requests.insert(context, request);
         if ask_now {
@@ -94,18 +95,24 @@ impl Worker {
     /// While the request is held, `size` is that of all the body so far.
     pub fn request_body(&mut self, host: &mut impl Host, context: ContextId, size: usize, end_of_stream: bool) -> Flow {
         let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
-        if !request.is_held() {
-            return self.watch_upload(host, context, size);
+        if end_of_stream {
+            request.upload = Upload::Ended;
         }
-        self.budget_used -= request.budget_bytes();
+        if !request.is_held() {
+            self.recount(host, context);
+            self.watch(host, context, size);
+            return self.flow(context);
+        }
         request.buffered = size;
         request.report.body_bytes = request.report.body_bytes.max(size as u64);
-        self.budget_used += request.budget_bytes();
-
         let receiving = request.report.phase == Phase::Receiving;
-        if size as u64 > self.config.inspect_limit_bytes.get() {
+        self.recount(host, context);
+
+        let has_room =
+            self.inspected_bytes <= self.config.buffer_budget_bytes.get() && self.memory.holds_large_bodies();
+        if size as u64 > self.config.inspect_limit_bytes.get().min(self.memory.largest_readable()) {
             self.fall_back(host, context, Fallback::TooLarge);
-        } else if size > SMALL_BODY_BYTES && self.budget_used > self.config.buffer_budget_bytes.get() {
+        } else if size > SMALL_BODY_BYTES && !has_room {
             self.fall_back(host, context, Fallback::BufferFull);
         } else if end_of_stream && receiving {
             self.ask(host, context);
@@ -115,6 +122,7 @@ impl Worker {
 
     /// A request with trailers never shows the end of its body.
     pub fn request_trailers(&mut self, host: &mut impl Host, context: ContextId) -> Flow {
+        self.requests.entry(context).and_modify(|request| request.upload = Upload::Ended);
         if self.phase(context) == Some(Phase::Receiving) {
             self.ask(host, context);
         }
@@ -124,7 +132,7 @@ impl Worker {
     pub fn response_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         // Envoy answers by itself on a timeout, even while the request is held.
         if self.requests.get(&context).is_some_and(Request::is_held) {
-            self.set_phase(context, Phase::Refused);
+            self.set_phase(host, context, Phase::Refused);
         }
         let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
         let expected = request.report.endpoint.clone();
@@ -135,6 +143,7 @@ impl Worker {
         if request.report.endpoint != expected {
             self.changed(host, context);
         }
+        self.recount(host, context);
         self.relay_headers(host, context, end_of_stream)
     }
 
@@ -142,14 +151,19 @@ impl Worker {
         &mut self,
         host: &mut impl Host,
         context: ContextId,
-        size: usize,
+        mut size: usize,
         end_of_stream: bool,
     ) -> Flow {
         let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
-        let is_first = request.response_chunk(host, size, end_of_stream);
-        let finding = request.take_response_id().map(|id| (request.report.id, Finding::ResponseId(id)));
-        if is_first || finding.is_some() {
-            self.link.findings.extend(finding);
+        let sighting = request.response_chunk(host, &mut size, end_of_stream);
+        if self.config.has_deadlines()
+            && sighting.is_progress
+            && request.report.first_byte_us.is_some()
+            && request.deadline.stream_sent_us.is_some()
+        {
+            request.deadline.last_output_us = Some(host.now_us());
+        }
+        if sighting.is_news {
             self.changed(host, context);
         }
         self.relay_chunk(host, context, size, end_of_stream)
@@ -166,18 +180,18 @@ impl Worker {
     pub fn finished(&mut self, host: &mut impl Host, context: ContextId) {
         let Some(phase) = self.phase(context) else { return };
         if self.flow(context) == Flow::Hold {
-            self.set_phase(context, Phase::Refused);
+            self.set_phase(host, context, Phase::Refused);
         }
         let Some(request) = self.requests.remove(&context) else { return };
+        self.memory.change(host, request.counted.memory_bytes, 0);
         // The answer to the request's own HTTP call will never be shown. An answer on the stream will, or will count as
         // a failure.
         if let Some(token @ Token::Http(_)) = request.call {
-            self.link.close(token);
+            self.link.abandon(token);
         }
         request.prefill.iter().for_each(|call| _ = self.prefills.remove(&call.token));
         if phase != Phase::Receiving {
-            self.link.findings.extend(request.calls_tool().then_some((request.report.id, Finding::CalledTool)));
-            self.outbox.finished.push(request.finish(host));
+            self.link.finals.push(request.finish(host));
             self.clock.report_soon(host);
         }
     }
@@ -186,73 +200,44 @@ impl Worker {
         if self.link.is_bypassed() {
             return self.fall_back(host, context, Fallback::SidecarBypassed);
         }
-        self.set_phase(context, Phase::Asking);
+        self.set_phase(host, context, Phase::Asking);
         let reports = self.take_reports();
         let Some(request) = self.requests.get_mut(&context) else { return };
         let Report { id, body_bytes, .. } = request.report;
         let ask = Ask { id, head: request.head.clone(), body_bytes, annotate: self.config.annotate };
         let message = (CallKind::Ask(ask), reports, request.body(host));
-        request.call.and_then(|token| self.link.close(token));
+        request.call.into_iter().for_each(|token| self.link.abandon(token));
         request.call = self.link.call(host, &self.config, Purpose::Ask(context), message);
         if request.call.is_none() {
             self.fall_back(host, context, Fallback::SidecarFailed);
         }
     }
 
-    /// Lets a request go on without a verdict, or refuses it if the operator prefers that to a missing sidecar.
-    fn fall_back(&mut self, host: &mut impl Host, context: ContextId, why: Fallback) {
-        let unread = matches!(why, Fallback::TooLarge | Fallback::BufferFull);
-        if unread {
-            host.count(Counter::Uninspected);
-        } else {
-            self.link.missed(host, &self.config, why);
-            if self.config.fail_closed {
-                host.count(Counter::FailClosed);
-                let (code, message) = ("picker_unavailable".into(), "The endpoint picker is unavailable.".into());
-                return self.refuse(host, context, &Refusal { status: 503, retry_after_s: 1, code, message });
-            }
-            host.count(Counter::FailOpen);
-        }
-        self.set_phase(context, Phase::Unrouted(why));
-        let Some(request) = self.requests.get_mut(&context) else { return };
-        let destinations = match self.link.settings.models.as_slice() {
-            [] => None,
-            known => models::destinations(known, &request.body(host), request.report.id),
-        };
-        request.address(host, destinations.as_deref());
-        self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
-        if unread {
-            host.set_request_header(context, UNBUFFERED_HEADER, Some("1"));
-            request.read_usage();
-            self.link.findings.push((request.report.id, Finding::Unread(request.head.clone())));
-        }
-        let streams = self.config.first_token_timeout_ms.is_some() && models::streams(&request.body(host));
-        let is_whole = !unread && !self.config.headers_only && request.head.method == "POST";
-        if streams {
-            self.await_first_token(host, context);
-        }
-        self.pair_without_verdict(host, context, is_whole);
-        self.changed(host, context);
-    }
-
     fn refuse(&mut self, host: &mut impl Host, context: ContextId, refusal: &Refusal) {
-        self.set_phase(context, Phase::Refused);
+        self.set_phase(host, context, Phase::Refused);
         host.refuse(context, refusal);
     }
 
     /// The one place where a phase changes, so that what is counted by phase stays right.
-    fn set_phase(&mut self, context: ContextId, phase: Phase) {
+    fn set_phase(&mut self, host: &mut impl Host, context: ContextId, phase: Phase) {
         let Some(request) = self.requests.get_mut(&context) else { return };
-        self.budget_used -= request.budget_bytes();
-        self.waiting -= usize::from(request.report.phase == Phase::Waiting);
         request.report.phase = phase;
-        self.budget_used += request.budget_bytes();
-        self.waiting += usize::from(phase == Phase::Waiting);
         if matches!(phase, Phase::Asking | Phase::Waiting) {
             self.undecided.insert(request.report.id, context);
         } else {
             self.undecided.remove(&request.report.id);
         }
+        self.recount(host, context);
+    }
+
+    /// Brings the worker's sums up to date with one request.
+    fn recount(&mut self, host: &mut impl Host, context: ContextId) {
+        let Some(request) = self.requests.get_mut(&context) else { return };
+        let now = request.count();
+        let before = std::mem::replace(&mut request.counted, now);
+        self.waiting = self.waiting + now.waiting - before.waiting;
+        self.inspected_bytes = self.inspected_bytes + now.inspected_bytes - before.inspected_bytes;
+        self.memory.change(host, before.memory_bytes, now.memory_bytes);
     }
 
     fn phase(&self, context: ContextId) -> Option<Phase> {
@@ -271,14 +256,14 @@ impl Worker {
         }
     }
 
+    /// The reports of open requests that have changed. The link adds those of requests that have ended.
     fn take_reports(&mut self) -> Vec<Report> {
-        let mut reports = std::mem::take(&mut self.outbox.finished);
-        reports.extend(self.outbox.changed.drain(..).filter_map(|context| {
+        self.clock.reported();
+        let take = |context| {
             let request = self.requests.get_mut(&context)?;
             request.dirty = false;
             Some(request.report.clone())
-        }));
-        self.clock.reported();
-        reports
+        };
+        self.outbox.changed.drain(..).filter_map(take).collect()
     }
 }

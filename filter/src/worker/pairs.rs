@@ -1,14 +1,17 @@
-//! Requests that a prefiller has a part in, and those that try to name one.
+//! Requests that a prefiller has a part in.
 
-use usher_wire::{
-    Finding, HostFields, Phase,
+use usher_api::{
+    MAX_RETRIES_HEADER,
     pairing::{Handover, Prefill},
+    response::End,
 };
+use usher_wire::Phase;
 
 use super::Worker;
 use crate::{
-    ContextId, Flow, Host,
+    ContextId, Host,
     prefill::{self, PrefillCall},
+    request::Request,
 };
 
 impl Worker {
@@ -21,10 +24,11 @@ impl Worker {
         }
         let body = request.body(host);
         let Some(call) = PrefillCall::make(host, &self.config.pool_cluster, context, prefill, body) else {
-            return self.link.findings.push((request.report.id, Finding::Prefilled(Default::default())));
+            request.report.prefill = Some(End::default());
+            return self.changed(host, context);
         };
         if let Handover::AtOnce(members) = &call.handover {
-            request.append(host, members);
+            hand_over(host, context, request, members, self.config.retry_failed);
         }
         self.prefills.insert(call.token, context);
         request.prefill = Some(call.into());
@@ -34,11 +38,11 @@ impl Worker {
         let Some(request) = self.requests.get_mut(&context) else { return };
         let was_held = request.awaits_prefill();
         let Some(call) = request.prefill.take() else { return };
-        let end = call.end(host, body);
-        self.link.findings.push((request.report.id, Finding::Prefilled(end)));
+        let end = call.end(host, request.report.account.as_ref().and_then(|account| account.model.as_deref()), body);
+        request.report.prefill = Some(end);
         if was_held {
             if let Some(members) = call.into_members(body).filter(|_| end.status == 200) {
-                request.append(host, &members);
+                hand_over(host, context, request, &members, self.config.retry_failed);
             }
             request.deadline.stream_sent_us.iter_mut().for_each(|sent_us| *sent_us = host.now_us());
             host.resume(context);
@@ -51,36 +55,16 @@ impl Worker {
                 host.refuse(context, &prefill::failure(end.status, body));
             }
         }
+        self.recount(host, context);
         self.changed(host, context);
     }
+}
 
-    /// Does for a request without a verdict what the sidecar would have, if that disaggregates. Its body may not be whole.
-    pub(super) fn pair_without_verdict(&mut self, host: &mut impl Host, context: ContextId, is_whole: bool) {
-        let Some((standby, request)) = self.link.standby.as_ref().zip(self.requests.get_mut(&context)) else { return };
-        let body = request.body(host);
-        let fields = HostFields::of(&body);
-        if !fields.blanks().is_some_and(|blanks| (is_whole || blanks.is_empty()) && request.append(host, &blanks)) {
-            return self.refuse(host, context, &HostFields::refusal());
-        }
-        if !is_whole {
-            return request.host_fields = Some(fields.into());
-        }
-        let room = (host.now_us() ^ self.link.vm.rotate_left(20) ^ request.report.id << 44)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        if let Some(prefill) = prefill::without_verdict(standby, &request.head.path, &body, room >> 1) {
-            self.call_prefiller(host, context, prefill);
-        }
-    }
-
-    /// Sees `size` more bytes of a body that has gone on. The endpoint acts only on a whole body, so it is not too late.
-    pub(super) fn watch_upload(&mut self, host: &mut impl Host, context: ContextId, size: usize) -> Flow {
-        if let Some(fields) = self.requests.get_mut(&context).and_then(|request| request.host_fields.as_mut()) {
-            fields.read(&if size == 0 { Vec::new() } else { host.request_body(context, size) });
-            if fields.blanks().is_none_or(|blanks| !blanks.is_empty()) {
-                self.requests.entry(context).and_modify(|request| request.host_fields = None);
-                self.refuse(host, context, &HostFields::refusal());
-            }
-        }
-        self.flow(context)
+/// Gives a request the members by which its decoder finds the prefill. Reading the cache frees it, so a second decoder
+/// would read another request's: a request that has reached one is not tried again.
+fn hand_over(host: &mut impl Host, context: ContextId, request: &mut Request, members: &str, retries_failures: bool) {
+    request.append(host, members);
+    if retries_failures {
+        host.set_request_header(context, MAX_RETRIES_HEADER, Some("0"));
     }
 }

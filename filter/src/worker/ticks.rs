@@ -8,10 +8,7 @@ use std::{mem, time::Duration};
 use usher_wire::{CallKind, Fallback, HEARTBEAT_PERIOD, Heartbeat, Phase};
 
 use super::{Worker, clock::REPORT_TICK};
-use crate::{
-    Host,
-    link::{Link, Purpose},
-};
+use crate::{Host, Sum, link::Purpose, request::Lingering};
 
 /// How often a bypassed sidecar is tried.
 const PROBE_PERIOD: Duration = Duration::from_millis(100);
@@ -29,6 +26,7 @@ impl Worker {
         let due = |last: u64| Duration::from_micros(now.abs_diff(last)) + self.clock.period / 2 >= period;
         if self.clock.last_heartbeat_us.is_none_or(due) && !self.link.awaits(Purpose::Heartbeat) {
             self.clock.last_heartbeat_us = Some(now);
+            self.review_memory(host, now);
             self.shed_stalled_uploads(host, now);
             self.heartbeat(host);
         }
@@ -36,7 +34,7 @@ impl Worker {
 
         if self.has_reports() && mem::replace(&mut self.clock.reports_due, true) {
             let reports = self.take_reports();
-            // A sidecar that is down learns what it needs from the first heartbeat that reaches it.
+            // A sidecar that is down learns of open requests from the first heartbeat that reaches it.
             if !bypassed {
                 self.link.call(host, &self.config, Purpose::Report, (CallKind::Report, reports, Vec::new()));
             }
@@ -49,7 +47,9 @@ impl Worker {
     pub(super) fn enrol(&mut self, host: &mut impl Host) {
         if !mem::replace(&mut self.clock.enrolled, true) {
             // The time tells reloads apart, and the count tells apart workers that start in the same microsecond.
-            self.link = Link::new(host.now_us() << 12 | u64::from(host.add_vms(1)) & 0xfff);
+            let siblings = host.add_to(Sum::Vms, 1);
+            self.link.vm = host.now_us() << 12 | siblings & 0xfff;
+            self.memory.set_workers(siblings);
         }
     }
 
@@ -66,19 +66,34 @@ impl Worker {
     }
 
     fn heartbeat(&mut self, host: &mut impl Host) {
-        let mut reports = self.take_reports();
-        reports.retain(|report| report.end.is_some());
+        self.take_reports();
+        let mut reports: Vec<_> = self.link.finals.on_their_way().cloned().collect();
         for request in self.requests.values_mut().filter(|request| request.report.phase != Phase::Receiving) {
             request.locate(host);
             reports.push(request.report.clone());
         }
-        let heartbeat = Heartbeat { generation: self.config.generation, siblings: host.add_vms(0) };
+        let siblings = host.add_to(Sum::Vms, 0);
+        self.memory.set_workers(siblings);
+        let heartbeat = Heartbeat { generation: self.config.generation, siblings: siblings as u32 };
         self.link.call(host, &self.config, Purpose::Heartbeat, (CallKind::Heartbeat(heartbeat), reports, Vec::new()));
+    }
+
+    /// Stops counting the bodies that endpoints must have read by now, and learns what the other workers hold.
+    fn review_memory(&mut self, host: &mut impl Host, now: u64) {
+        let mut flushed = Vec::new();
+        for (&context, request) in &mut self.requests {
+            if matches!(request.lingers, Lingering::Until(time) if time <= now) {
+                request.lingers = Lingering::No;
+                flushed.push(context);
+            }
+        }
+        flushed.into_iter().for_each(|context| self.recount(host, context));
+        self.memory.share(host);
     }
 
     /// Uploads that have stopped must not use up the budget of those that move.
     fn shed_stalled_uploads(&mut self, host: &mut impl Host, now: u64) {
-        if self.budget_used > self.config.buffer_budget_bytes.get() / 2 {
+        if self.inspected_bytes > self.config.buffer_budget_bytes.get() / 2 || !self.memory.allows_retry(usize::MAX) {
             let stalled: Vec<_> = self
                 .requests
                 .iter_mut()
@@ -91,6 +106,6 @@ impl Worker {
     }
 
     fn has_reports(&self) -> bool {
-        !(self.outbox.changed.is_empty() && self.outbox.finished.is_empty())
+        !self.outbox.changed.is_empty() || self.link.has_finals_to_send()
     }
 }

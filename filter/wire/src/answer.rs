@@ -1,19 +1,25 @@
 //! What the sidecar says.
 
 use serde::{Deserialize, Serialize};
+use usher_api::{
+    Account, ENCODING_HEADERS, Refusal,
+    pairing::Prefill,
+    request::{Edit, Rules, apply},
+    response::Reading,
+    stored::Search,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
     /// The call's sequence number.
     pub seq: u64,
+    /// By the id of their request.
     pub verdicts: Vec<(u64, Verdict)>,
-    /// The filter's settings, if those that the caller holds are out of date.
-    pub directions: Option<FilterSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verdict {
-    Route(Route),
+    Route(Box<Route>),
     Refuse(Refusal),
     /// The verdict will come in the answer to a poll.
     Wait,
@@ -21,72 +27,66 @@ pub enum Verdict {
     Unknown,
 }
 
+/// What a front end is to do with a request that goes on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Route {
-    /// The value for the destination header.
+    /// The value for the destination header. If it is empty, Envoy chooses.
     pub destinations: String,
-    pub edit: Option<Edit>,
-    /// Whether the response should carry token counts. Reading a response costs a copy of each chunk.
-    pub read_usage: bool,
+    /// In order.
+    pub edits: Vec<Edit>,
+    /// Request headers to set, or without a value to remove.
+    pub headers: Vec<(String, Option<String>)>,
+    pub prefill: Option<Prefill>,
+    pub account: Account,
+    pub reading: Reading,
     /// A body to give the client in place of the endpoint's, if the endpoint answers 200.
     pub reply: Option<String>,
-    pub note: Option<Annotations>,
+    /// Only if the filter asked for them.
+    pub annotations: Option<Annotations>,
 }
 
-/// Replaces the bytes `start..end` of the request's body.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Edit {
-    pub start: usize,
-    pub end: usize,
-    pub text: String,
+impl Route {
+    pub fn first_destination(&self) -> &str {
+        self.destinations.split(',').next().unwrap_or_default()
+    }
+
+    pub fn set_header(&mut self, name: &str, value: impl ToString) {
+        self.headers.push((name.into(), Some(value.to_string())));
+    }
+
+    /// Has Envoy look for a stored response.
+    pub fn search(&mut self, Search { destinations, headers }: Search) {
+        self.destinations = destinations;
+        headers.into_iter().for_each(|(name, value)| self.set_header(name, value));
+    }
+
+    /// Turns the edits, which are of `plain`, into one that replaces the compressed body of so many bytes.
+    pub fn send_inflated(&mut self, mut plain: Vec<u8>, compressed_bytes: usize) {
+        apply(&mut plain, &self.edits);
+        self.edits = vec![Edit { start: 0, end: compressed_bytes, text: String::from_utf8(plain).unwrap_or_default() }];
+        self.headers.extend(ENCODING_HEADERS.map(|name| (name.into(), None)));
+    }
 }
 
-/// What the access log says about a pick.
+/// What the access log and the span say about a pick.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Annotations {
     /// The name of each destination.
     pub pods: Vec<String>,
     pub wait_ms: u64,
-    pub predicted_cached_tokens: u32,
+    /// The rest, by name.
+    pub facts: Vec<(String, String)>,
 }
 
-/// An error that usher itself sends to a client.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Refusal {
-    pub status: u16,
-    pub retry_after_s: u32,
-    pub code: String,
-    pub message: String,
-}
-
-impl Refusal {
-    pub fn headers(&self) -> [(&'static str, String); 3] {
-        [
-            ("content-type", "application/json".into()),
-            ("retry-after", self.retry_after_s.to_string()),
-            ("x-usher-reason", self.code.clone()),
-        ]
-    }
-
-    /// The error in OpenAI's shape, which client libraries know how to show.
-    pub fn body(&self) -> String {
-        let kind = match self.status {
-            429 => "rate_limit_error",
-            ..500 => "invalid_request_error",
-            _ => "server_error",
-        };
-        serde_json::json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
-            .to_string()
-    }
-}
-
-/// What the filter should know ahead of any request.
+/// What a filter needs to route a request without the sidecar.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct FilterSettings {
-    /// A hash of the other fields.
-    pub version: u64,
-    /// The request headers to send with each ask.
-    pub headers: Vec<String>,
-    /// The endpoints of each model, for when the sidecar is down. Empty if any endpoint will do.
-    pub models: Vec<(String, Vec<String>)>,
+pub struct Settings {
+    pub rules: Rules,
+    /// The endpoints that take clients' requests.
+    pub endpoints: Vec<String>,
+    /// For each model, the places of its endpoints in that list. Empty if any endpoint will do.
+    pub models: Vec<(String, Vec<u32>)>,
+    /// If [`Rules::always_splits`]: each prefiller with the models that it lists, and the port on which it meets decoders.
+    pub prefillers: Vec<(String, Vec<String>)>,
+    pub bootstrap_port: u16,
 }

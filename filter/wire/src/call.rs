@@ -1,11 +1,7 @@
 //! What the filter says.
 
 use serde::{Deserialize, Serialize};
-
-use crate::{HEADER_BYTES, Usage};
-
-/// No header can have this name.
-const QUERY_MODEL: &str = "?model";
+use usher_api::{Account, Head, response::End, stored::ResponseKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
@@ -13,10 +9,17 @@ pub struct Call {
     pub vm: u64,
     /// Counts this VM's calls, so that the sidecar can tell which of two is newer.
     pub seq: u64,
-    /// The version of the [`FilterSettings`](crate::FilterSettings) that the VM holds.
-    pub directions: u64,
+    /// The version of the [`Settings`](crate::Settings) that the VM holds.
+    pub settings_version: u64,
     pub reports: Vec<Report>,
-    pub errand: CallKind,
+    pub kind: CallKind,
+}
+
+impl Call {
+    /// Whether the filter waits for an answer. On the stream, any other call gets none.
+    pub fn is_answered(&self) -> bool {
+        self.kind != CallKind::Report || self.reports.iter().any(|report| report.end.is_some())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,7 +31,7 @@ pub enum CallKind {
     Ask(Ask),
     /// Waits for verdicts on requests that were told to wait. A verdict is repeated until its id is in `received`.
     Poll { received: Vec<u64> },
-    /// The reports list every live request of the VM: any other has ended.
+    /// The reports list every live request of the VM, and every final report that it may yet repeat.
     Heartbeat(Heartbeat),
 }
 
@@ -40,65 +43,6 @@ pub struct Ask {
     pub body_bytes: u64,
     /// Whether the verdict should carry [`Annotations`](crate::Annotations).
     pub annotate: bool,
-}
-
-/// The few headers that the sidecar needs. Credentials are not among them.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Head {
-    pub method: String,
-    pub path: String,
-    pub request_id: String,
-    /// The headers that the [`FilterSettings`](crate::FilterSettings) name.
-    pub headers: Vec<(String, String)>,
-}
-
-impl Head {
-    /// Every header that a sidecar may read. A filter sends them all until its settings say which are wanted, and the
-    /// sidecar ignores those that it does not trust.
-    pub const KNOWN_HEADERS: &[&str] = &[
-        "x-usher-priority",
-        "x-llm-d-inference-objective",
-        "x-gateway-inference-objective",
-        "x-usher-tenant",
-        "x-llm-d-inference-fairness-id",
-        "x-gateway-inference-fairness-id",
-        "x-llm-d-model-name-rewrite",
-        "x-gateway-model-name-rewrite",
-        "x-data-parallel-rank",
-        "x-session-id",
-        "x-claude-code-session-id",
-        "session-id",
-    ];
-
-    /// Takes a request's method, path and id from `header`, and the headers that are `wanted`.
-    pub fn read<'a>(mut header: impl FnMut(&str) -> Option<String>, wanted: impl Iterator<Item = &'a str>) -> Self {
-        let mut header = |name: &str| {
-            let mut value = header(name)?;
-            value.truncate(value.floor_char_boundary(HEADER_BYTES));
-            Some(value)
-        };
-        let target = header(":path").unwrap_or_default();
-        // A query may hold a credential, so only its model is kept.
-        let (path, query) = target.split_once('?').unwrap_or((&target, ""));
-        let model = query.split('&').find_map(|pair| pair.strip_prefix("model="));
-        let model = model.map(|model| (QUERY_MODEL.into(), model.into()));
-        Self {
-            method: header(":method").unwrap_or_default(),
-            path: path.into(),
-            request_id: header("x-request-id").unwrap_or_default(),
-            headers: wanted.filter_map(|name| Some((name.into(), header(name)?))).chain(model).collect(),
-        }
-    }
-
-    /// The `model` of the query, still percent-encoded.
-    pub fn query_model(&self) -> Option<&str> {
-        self.headers.iter().find(|(name, _)| name == QUERY_MODEL).map(|(_, model)| model.as_str())
-    }
-
-    /// Whether the verdict will carry the pool's list of models.
-    pub fn lists_models(&self) -> bool {
-        self.method == "GET" && self.path.trim_end_matches('/').ends_with("/v1/models")
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -120,6 +64,12 @@ pub struct Report {
     /// Microseconds from leaving the filter to the first token: the first event that carries output, or the first byte
     /// of a response that is not a stream of events. An error has none.
     pub first_byte_us: Option<u64>,
+    /// Known once the request has left. With it, a sidecar that never saw the request can count its tokens.
+    pub account: Option<Account>,
+    /// What the endpoint has stored the response as.
+    pub stored_as: Option<ResponseKey>,
+    /// How the call to its prefiller has ended.
+    pub prefill: Option<End>,
     pub end: Option<End>,
 }
 
@@ -143,7 +93,7 @@ pub enum Phase {
 pub enum Fallback {
     /// The body is over the inspection limit.
     TooLarge,
-    /// The worker already holds as many bytes of bodies as it may.
+    /// Envoy already holds as many bytes of bodies as it may.
     BufferFull,
     /// The call failed or timed out.
     SidecarFailed,
@@ -163,21 +113,4 @@ impl Fallback {
             Self::VersionMismatch => "version_mismatch",
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct End {
-    /// 0 if no response began. If a 200 carried an error, this is the error's own status.
-    pub status: u16,
-    /// Envoy's `response.flags`. A response that is cut short keeps its status, and only these tell.
-    pub flags: u64,
-    /// Whether the response reached its end, or a stream its last event.
-    pub complete: bool,
-    /// Whether the response is a 404 that speaks of the model.
-    pub model_not_found: bool,
-    /// Microseconds from leaving the filter.
-    pub duration_us: u64,
-    pub chunks: u32,
-    pub reply_bytes: u64,
-    pub usage: Usage,
 }

@@ -1,4 +1,4 @@
-//! The messages between the filter and the sidecar, and what both front ends have in common.
+//! The messages between the filter and the sidecar.
 //!
 //! # The exchange
 //!
@@ -12,6 +12,7 @@
 //! - A [`Report`] holds all that is known of its request, so the one with the highest `seq` is the truth.
 //! - A [`Heartbeat`] comes every [`HEARTBEAT_PERIOD`] and lists every live request. The sidecar ends a request that two
 //!   heartbeats in a row leave out, and all the requests of a VM that misses four.
+//! - A request's final report is repeated until a call that carried it is answered.
 //! - While a request waits, one [`CallKind::Poll`] is open.
 //!
 //! The sidecar promises:
@@ -19,7 +20,8 @@
 //! - An [`Ask`] gets a [`Verdict`] in its answer. After [`Verdict::Wait`], the real verdict is in the answer to every
 //!   poll until the filter says that it has it.
 //! - A waiting request that the sidecar does not know, as after a restart, gets [`Verdict::Unknown`].
-//! - [`FilterSettings`] that differ from the caller's come with the answer to the next heartbeat, or sooner.
+//! - A final report counts once, however often it comes.
+//! - [`Settings`] that differ from the caller's come with the answer to the next heartbeat, or sooner.
 //! - A call that cannot be read gets an empty answer, which shows the sidecar's [`VERSION`].
 //!
 //! If a call fails, the filter lets the request go on without a verdict, and reports that.
@@ -30,55 +32,34 @@
 //! message's length in four little-endian bytes, `f5`, and the version. This is an ask with the body `{}`:
 //!
 //! ```
+//! # use usher_api::Head;
 //! # use usher_wire::*;
 //! let head = Head { method: "POST".into(), path: "/p".into(), ..Head::default() };
 //! let ask = CallKind::Ask(Ask { id: 7, head, body_bytes: 2, annotate: false });
-//! let frame = Call { vm: 300, seq: 5, directions: 0, reports: vec![], errand: ask }.encode(b"{}".to_vec());
+//! let frame = Call { vm: 300, seq: 5, settings_version: 0, reports: vec![], kind: ask }.encode(b"{}".to_vec());
 //! assert_eq!(frame, [
 //!     b'{', b'}',                      // the body
 //!     0xac, 0x02, 5, 0, 0,             // vm, seq, the version of the settings, no reports
 //!     1, 7,                            // an ask, and its id
 //!     4, b'P', b'O', b'S', b'T',       // the method
-//!     2, b'/', b'p', 0, 0,             // the path, no request id, no headers
+//!     2, b'/', b'p', 0, 0, 0,          // the path, no model in the query, no request id, no headers
 //!     2, 0,                            // the size of the body, no annotations
-//!     19, 0, 0, 0, 0xf5, 1,            // the length of the message, the magic byte, the version
+//!     20, 0, 0, 0, 0xf5, 2,            // the length of the message, the magic byte, the version
 //! ]);
 //! ```
 //!
-//! postcard writes no field names, so any change to a message needs a new version. `tests/golden.rs` has the bytes of
-//! every message, and fails until the version is raised. What is new goes after the message instead, as [`Finding`]s
-//! and [`Extras`], and counts towards its length.
+//! An answer has the filter's [`Settings`] in the place of the body. postcard writes no field names, so any change to a
+//! message needs a new version. `tests/golden.rs` has a hash of every message, and fails until the version is raised.
 
 mod answer;
-pub mod bill;
 mod call;
-mod errors;
-mod events;
-mod extras;
 mod frame;
-mod host_fields;
 mod limits;
-pub mod multipart;
-mod opening;
-pub mod pairing;
-mod response;
-mod tail;
 
-pub use answer::{Annotations, Answer, Edit, FilterSettings, Refusal, Route, Verdict};
-pub use call::{Ask, Call, CallKind, End, Fallback, Head, Heartbeat, Phase, Report};
-pub use extras::{Extras, Finding, Steps};
-pub use frame::{ById, EncodedSettings, FrameError, VERSION};
-pub use host_fields::HostFields;
+pub use answer::{Annotations, Answer, Route, Settings, Verdict};
+pub use call::{Ask, Call, CallKind, Fallback, Heartbeat, Phase, Report};
+pub use frame::{EncodedSettings, FrameError, VERSION};
 pub use limits::*;
-pub use response::ResponseTracker;
-pub use tail::{Tail, Usage};
-
-// The names that these items had in release 0.1.
-#[doc(hidden)]
-pub use self::{
-    Annotations as Note, CallKind as Errand, FilterSettings as Directions, MAX_STREAM_FRAME_BYTES as MAX_LINE_BYTES,
-    STREAM_METHOD as LINE_METHOD,
-};
 
 /// The request header that lists the endpoints to try, in order.
 pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
@@ -87,8 +68,8 @@ pub const DESTINATION_HEADER: &str = "x-gateway-destination-endpoint";
 pub const ATTEMPTS: usize = 4;
 
 /// The end of the path on which a VM keeps a stream open, for small asks and reports. Each message has gRPC's prefix of
-/// five bytes, and only asks are answered.
-pub const STREAM_METHOD: &str = "line";
+/// five bytes, and only asks and final reports are answered.
+pub const STREAM_METHOD: &str = "stream";
 
 /// How often each filter VM sends a [`Heartbeat`].
 pub const HEARTBEAT_PERIOD: std::time::Duration = std::time::Duration::from_secs(1);

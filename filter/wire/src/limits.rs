@@ -12,8 +12,5 @@ pub const BUFFER_BUDGET_BYTES: usize = 128 << 20;
 /// A body up to this size is inspected even when larger ones have used up the budget.
 pub const SMALL_BODY_BYTES: usize = 128 << 10;
 
-/// Longer header values are cut, so that a client cannot make the sidecar keep much.
-pub const HEADER_BYTES: usize = 256;
-
 /// The largest frame on a VM's stream.
 pub const MAX_STREAM_FRAME_BYTES: usize = 128 << 10;

@@ -23,39 +23,71 @@ const STORED: [&str; 11] = [
 ];
 const REMOVED: [&str; 3] = ["block_hashes", "medium", "group_idx"];
 
-/// Events of unknown types, and those about other hosts' memory, are left out. Removals in a row become one.
-/// `clears_all_tiers` says what the engine means by a clear.
+/// About how much memory an event takes here and in the picker: by itself, and for each block that it stores or names.
+const EVENT_BYTES: usize = 256;
+const STORED_BLOCK_BYTES: usize = 32;
+const NAMED_BLOCK_BYTES: usize = 20;
+/// A batch may take so many times its size, and this much in any case. Real hashes are too long to come near that.
+const BUDGET: (usize, usize) = (3, 2 << 20);
+
+/// Events of unknown types, and those about other hosts' memory, are left out. Removals in a row become one, and so do
+/// stores that continue each other. `clears_all_tiers` says what the engine means by a clear.
 pub fn decode(payload: &[u8], clears_all_tiers: bool) -> Result<Vec<CacheEvent>, Error> {
     batch(&mut Reader(payload), clears_all_tiers).ok_or(Error::Malformed)
 }
 
 fn batch(reader: &mut Reader<'_>, clears_all_tiers: bool) -> Option<Vec<CacheEvent>> {
+    let mut budget = (reader.0.len() * BUDGET.0).max(BUDGET.1);
     let (Head::Array(2..), _, Head::Array(count)) = (reader.head()?, reader.value()?, reader.head()?) else {
         return None;
     };
-    let (mut events, mut hashes) = (Vec::new(), Vec::new());
+    let mut events = Vec::new();
     for _ in 0..count {
-        hashes.clear();
-        let fields = Fields::read(reader, &mut hashes)?;
-        let (Some(tier), group) = (fields.tier(), fields.group) else { continue };
-        match (fields.kind, events.last_mut()) {
-            (b"BlockRemoved", Some(CacheEvent::Removed { hashes: earlier, tier: same_tier, group: same_group }))
-                if (*same_tier, *same_group) == (tier, group) =>
-            {
-                earlier.extend(&hashes);
-            }
-            (b"BlockRemoved", _) => events.push(CacheEvent::Removed { hashes: hashes.clone(), tier, group }),
-            (b"BlockStored", _) => events.push(CacheEvent::Stored(fields.store(hashes.clone(), tier))),
-            (b"AllBlocksCleared", _) => events.push(CacheEvent::Cleared { all_tiers: clears_all_tiers }),
-            _ => {}
+        let mut fields = Fields::read(reader, budget / NAMED_BLOCK_BYTES)?;
+        let (Some(tier), group, hashes) = (fields.tier(), fields.group, std::mem::take(&mut fields.hashes)) else {
+            continue;
+        };
+        let is_new_on_gpu = fields.kind == b"BlockStored" && tier == Tier::Gpu;
+        budget =
+            budget.checked_sub(hashes.len() * if is_new_on_gpu { STORED_BLOCK_BYTES } else { NAMED_BLOCK_BYTES })?;
+        let event = match fields.kind {
+            b"BlockRemoved" => CacheEvent::Removed { hashes, tier, group },
+            b"BlockStored" => CacheEvent::Stored(fields.store(hashes, tier)),
+            b"AllBlocksCleared" => CacheEvent::Cleared { all_tiers: clears_all_tiers },
+            _ => continue,
+        };
+        if !events.last_mut().is_some_and(|last| join(last, &event)) {
+            budget = budget.checked_sub(EVENT_BYTES)?;
+            events.push(event);
         }
     }
     Some(events)
 }
 
+/// Returns whether the `next` event has become a part of the `last`.
+fn join(last: &mut CacheEvent, next: &CacheEvent) -> bool {
+    let (earlier, later) = match (last, next) {
+        (
+            CacheEvent::Removed { hashes, tier, group },
+            CacheEvent::Removed { hashes: more, tier: next_tier, group: next_group },
+        ) if (*tier, *group) == (*next_tier, *next_group) => (hashes, more),
+        (CacheEvent::Stored(last), CacheEvent::Stored(next))
+            if next.parent.is_some_and(|parent| last.hashes.last() == Some(&parent))
+                && (last.block_tokens, last.tier, last.group, &last.session)
+                    == (next.block_tokens, next.tier, next.group, &next.session) =>
+        {
+            (&mut last.hashes, &next.hashes)
+        }
+        _ => return false,
+    };
+    earlier.extend(later);
+    true
+}
+
 #[derive(Default)]
 struct Fields<'a> {
     kind: &'a [u8],
+    hashes: Vec<u64>,
     parent: Option<u64>,
     block_tokens: u32,
     medium: Option<&'a [u8]>,
@@ -67,20 +99,20 @@ struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    fn read(reader: &mut Reader<'a>, hashes: &mut Vec<u64>) -> Option<Self> {
+    fn read(reader: &mut Reader<'a>, max_hashes: usize) -> Option<Self> {
         let mut fields = Self::default();
         match reader.head()? {
             Head::Map(count) => {
                 for _ in 0..count {
                     let name = if let Head::Text(name) = reader.value()? { name } else { &[] };
-                    fields.set(name, reader, hashes)?;
+                    fields.set(name, reader, max_hashes)?;
                 }
             }
             Head::Array(count @ 1..) => {
-                fields.set(b"type", reader, hashes)?;
+                fields.set(b"type", reader, max_hashes)?;
                 let names = if fields.kind == b"BlockStored" { &STORED[..] } else { &REMOVED };
                 for (name, _) in names.iter().chain(std::iter::repeat(&"")).zip(1..count) {
-                    fields.set(name.as_bytes(), reader, hashes)?;
+                    fields.set(name.as_bytes(), reader, max_hashes)?;
                 }
             }
             _ => return None,
@@ -88,10 +120,11 @@ impl<'a> Fields<'a> {
         Some(fields)
     }
 
-    fn set(&mut self, name: &[u8], reader: &mut Reader<'a>, hashes: &mut Vec<u64>) -> Option<()> {
+    fn set(&mut self, name: &[u8], reader: &mut Reader<'a>, max_hashes: usize) -> Option<()> {
         if name == b"block_hashes" {
             let Head::Array(count) = reader.head()? else { return None };
-            return (0..count).try_for_each(|_| hash(reader.head()?).map(|hash| hashes.push(hash)));
+            self.hashes = Vec::with_capacity(usize::try_from(count).ok().filter(|&count| count <= max_hashes)?);
+            return (0..count).try_for_each(|_| hash(reader.head()?).map(|hash| self.hashes.push(hash)));
         }
         match (name, reader.value()?) {
             (b"type", Head::Text(kind)) => self.kind = kind,

@@ -94,3 +94,23 @@ fn a_batch_is_found_in_a_published_message_and_in_both_layouts_of_a_replay() {
     }
     assert_eq!(zmtp::check_greeting(&[b'H'; zmtp::GREETING_BYTES]), Err(Error::NotZmtp));
 }
+
+#[test]
+fn a_batch_that_would_take_many_times_its_size_is_not_read() {
+    let batch_of =
+        |count: u32, event: &[u8]| [b"\x92\x00\xdd", &count.to_be_bytes()[..], &event.repeat(count as usize)].concat();
+    let removal = |count: u32, hash: &[u8]| {
+        [b"\x92\xacBlockRemoved\xdd", &count.to_be_bytes()[..], &hash.repeat(count as usize)].concat()
+    };
+    for small_parts in [batch_of(1, &removal(1 << 20, b"\x01")), batch_of(1 << 16, b"\x92\xabBlockStored\x91\x01")] {
+        assert_eq!(decode(&small_parts, false), Err(Error::Malformed));
+    }
+    assert!(decode(&batch_of(1, &removal(1 << 20, b"\xcf12345678")), false).is_ok());
+}
+
+#[test]
+fn a_long_prompt_in_blocks_of_one_token_is_one_store() {
+    let block = |n: u64| json!(["BlockStored", [u64::MAX - n - 1], u64::MAX - n, [1000], 1, null, "GPU"]);
+    let [CacheEvent::Stored(store)] = &read(&(0..100_000).map(block).collect())[..] else { unreachable!() };
+    assert_eq!((store.parent, store.hashes.len()), (Some(u64::MAX), 100_000));
+}

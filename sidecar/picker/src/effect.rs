@@ -102,3 +102,10 @@ impl RefusalReason {
         }
     }
 }
+
+impl From<Refusal> for usher_api::Refusal {
+    fn from(Refusal { reason, retry_after }: Refusal) -> Self {
+        let retry_after_s = Some((retry_after.as_secs_f64().ceil() as u32).max(1));
+        Self { retry_after_s, ..Self::new(reason.status(), reason.code(), reason.message()) }
+    }
+}

@@ -32,7 +32,8 @@ pub(crate) struct PoolEstimates {
     pub restore_prices: [Mean<16>; 2],
     pub transfer: TransferCost,
     pub habits: Habits,
-    pub prompt_limit: PromptLimit,
+    /// A larger prompt may be more than the engines take.
+    pub largest_served: Bytes,
     /// Of all requests so far.
     pub outcomes: Outcomes,
     /// A clock that runs with the traffic: it gains 1 when there has been a pick for each endpoint.
@@ -57,7 +58,7 @@ impl Default for PoolEstimates {
             restore_prices: [0.25, 0.75].map(Mean::assuming),
             transfer: TransferCost::default(),
             habits: Habits::default(),
-            prompt_limit: PromptLimit::default(),
+            largest_served: Bytes::ZERO,
             outcomes: Outcomes::default(),
             rounds: 0.0,
             members: 0,
@@ -73,39 +74,6 @@ impl PoolEstimates {
 
     pub fn usual_time_to_answer(&self, streamed: bool) -> Option<Millis> {
         self.time_to_answer[usize::from(streamed)].known().map(Millis)
-    }
-}
-
-/// How large a prompt the engines take, as far as their answers show.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct PromptLimit {
-    largest_served: Bytes,
-    smallest_rejected: Option<Bytes>,
-}
-
-impl PromptLimit {
-    pub fn note_served(&mut self, size: Bytes) {
-        self.largest_served = self.largest_served.max(size);
-        self.smallest_rejected.take_if(|rejected| *rejected <= size);
-    }
-
-    pub fn note_rejected(&mut self, size: Bytes) {
-        if self.is_in_question(size) && !self.is_exceeded_by(size) {
-            self.smallest_rejected = Some(size);
-        }
-    }
-
-    /// Whether prompts have been served, but none as large as this.
-    pub fn is_in_question(&self, size: Bytes) -> bool {
-        self.largest_served > Bytes::ZERO && size > self.largest_served
-    }
-
-    pub fn surely_allows(&self, size: Bytes) -> bool {
-        size <= self.largest_served
-    }
-
-    pub fn is_exceeded_by(&self, size: Bytes) -> bool {
-        self.smallest_rejected.is_some_and(|rejected| size >= rejected)
     }
 }
 

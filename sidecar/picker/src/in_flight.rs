@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use usher_api::Pace;
+
 use crate::{
     Ending, Lineage, Outcome, Prompt, Usage,
     clock::Moment,
@@ -10,27 +12,39 @@ use crate::{
     estimates::PoolEstimates,
     pool::{Pool, Turn},
     queue::FlowId,
-    size::Size,
-    units::Millis,
+    size::{Size, length_factor},
+    units::{Bytes, Millis},
 };
 
 /// A longer response counts as this long in the mean.
 const MAX_OUTPUT_TOKENS: u32 = 1 << 15;
 /// A client that leaves sooner than this did not leave because the endpoint was slow.
 const MIN_PATIENCE: Millis = Millis(250.0);
+/// A response without a limit is estimated at no more than so many usual ones.
+const LIKELY_LENGTHS: f64 = 4.0;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    Picked { flow: FlowId, model: Option<Arc<str>>, streamed: bool, kind: Kind, waited: Millis },
+    Picked { flow: FlowId, model: Option<Arc<str>>, streamed: bool, kind: Kind, tie: Tie, waited: Millis },
     Adopted,
     Remote,
+}
+
+/// What brought a request to its endpoint. One client's requests may all share a tie, and so fail on one endpoint alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tie {
+    None,
+    /// It has more of the prompt cached than some other endpoint.
+    Cache,
+    /// The request could go nowhere else.
+    Pinned,
 }
 
 /// What the engine will do with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Inference,
-    /// The prompt is very likely over the engine's limit.
+    /// No endpoint's cache could hold the prompt.
     Oversized,
     /// See [`RequestDetails::auxiliary`](crate::RequestDetails::auxiliary).
     Auxiliary,
@@ -190,48 +204,60 @@ impl InFlight {
         self.endpoint(pool).zip(ticket).is_some_and(|((endpoint, _), ticket)| endpoint.backlog().is_lost(ticket))
     }
 
-    /// The failure that this ending is, if it is one. Whose fault that was, only the endpoint's peers can show.
-    pub fn failure(
-        &self,
-        ending: Ending,
-        status: Option<u16>,
-        estimates: &PoolEstimates,
-        now: Moment,
-    ) -> Option<Failure> {
-        match ending {
-            Ending::Unreachable => Some(Failure::NoConnection),
-            Ending::Failed => Some(status.filter(|&status| status >= 500).map_or(Failure::Broken, Failure::Status)),
-            _ if !self.is_inference() => None,
+    pub fn tie(&self) -> Tie {
+        if let Source::Picked { tie, .. } = self.source { tie } else { Tie::None }
+    }
+
+    /// The failure that this outcome is, if it is one. Whose fault that was, only the endpoint's peers can show.
+    pub fn failure(&self, outcome: &Outcome, status: Option<u16>, pool: &mut Pool, now: Moment) -> Option<Failure> {
+        let (endpoint, estimates) = self.endpoint(pool)?;
+        let failure = match outcome.ending {
+            Ending::Unreachable => Failure::NoConnection,
+            Ending::Failed => status.filter(|&status| status >= 500).map_or(Failure::Broken, Failure::Status),
+            _ if !self.is_inference() => return None,
             Ending::Rejected => {
-                let may_be_too_long = matches!(status, Some(400 | 413 | 422))
-                    && estimates.prompt_limit.is_in_question(self.prompt.bytes().into());
-                status.filter(|_| !may_be_too_long).map(Failure::Status)
+                let is_largest = (Bytes(1)..self.prompt.bytes().into()).contains(&estimates.largest_served);
+                Failure::Status(status.filter(|status| !(is_largest && matches!(status, 400 | 413 | 422)))?)
             }
-            Ending::Abandoned => {
-                let usual = match (self.answered, &self.placement) {
-                    (false, Some(placement)) => {
-                        estimates.usual_time_to_answer(self.is_streamed()).unwrap_or(placement.time_to_first_token())
-                    }
-                    _ => Millis(2.0 * estimates.duration.known()?),
-                };
-                (now.ms_since(self.sent + self.handed_over) > usual.max(MIN_PATIENCE)).then_some(Failure::Silence)
+            Ending::Abandoned if now <= self.sent + self.handed_over + self.usual_time(outcome, estimates)? => {
+                return None;
             }
-            Ending::Served | Ending::ModelNotFound => None,
-        }
+            Ending::Abandoned if endpoint.was_alive_after(self.sent + self.handed_over) && !self.answered => {
+                Failure::Late
+            }
+            Ending::Abandoned => Failure::Silence,
+            Ending::Served | Ending::ModelNotFound => return None,
+        };
+        Some(failure).filter(|failure| !(self.tie() == Tie::Pinned && failure.may_be_clients_own()))
+    }
+
+    /// How long a sound endpoint would take over what the request's client was waiting for when it left.
+    fn usual_time(&self, outcome: &Outcome, estimates: &PoolEstimates) -> Option<Millis> {
+        let time = if self.answered || self.placement.is_none() {
+            Millis(2.0 * estimates.duration.known()?) * length_factor(outcome.chunks, estimates)
+        } else {
+            let factor = if self.is_streamed() { 1.0 } else { self.size.length_factor(estimates) };
+            let usual = estimates.usual_time_to_answer(self.is_streamed()).unwrap_or_default();
+            (usual * factor).max(self.expected_time_to_first_token())
+        };
+        Some(time.max(MIN_PATIENCE))
+    }
+
+    /// `None` until the speed of decoding has been learnt.
+    pub fn pace(&self, pool: &mut Pool) -> Option<Pace> {
+        let (endpoint, estimates) = self.endpoint(pool)?;
+        let likely_tokens = (estimates.output_tokens.get() * LIKELY_LENGTHS) as u32;
+        Some(Pace {
+            first_token: Duration::from_nanos((self.handed_over + self.expected_time_to_first_token()).nanos()),
+            per_token: Duration::from_nanos(endpoint.time_per_token(estimates)?.nanos()),
+            max_tokens: self.size.max_output_tokens.unwrap_or(likely_tokens),
+        })
     }
 
     pub fn close(mut self, pool: &mut Pool, outcome: &Outcome, now: Moment) {
-        match outcome.ending {
-            Ending::Served => {
-                self.answer(pool, None, now);
-                self.learn(pool, outcome, now);
-            }
-            Ending::Rejected => {
-                if let Some((_, estimates)) = self.endpoint(pool) {
-                    estimates.prompt_limit.note_rejected(self.prompt.bytes().into());
-                }
-            }
-            _ => {}
+        if outcome.ending == Ending::Served {
+            self.answer(pool, None, now);
+            self.learn(pool, outcome, now);
         }
         let computed = self.answered && matches!(outcome.ending, Ending::Served | Ending::Abandoned);
         self.release(pool, computed, now);
@@ -242,7 +268,7 @@ impl InFlight {
         if !self.is_inference() {
             return;
         }
-        estimates.prompt_limit.note_served(self.prompt.bytes().into());
+        estimates.largest_served = estimates.largest_served.max(self.prompt.bytes().into());
         // A decoder reports its prefiller's hit.
         let cached_tokens = outcome.usage.cached_tokens.filter(|_| self.part != Part::Decode);
         let hit_was_foreseen = endpoint.learn_usage(placement, Usage { cached_tokens, ..outcome.usage }, estimates);

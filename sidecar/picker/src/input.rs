@@ -6,26 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Adopted, Disaggregation, Event, Generation, Metrics, Outcome, Prompt, Request, RequestId, Role, kv::News};
 
-/// The last parts of the paths on which a `POST` runs no prompt.
-const AUXILIARY_ROUTES: [&str; 16] = [
-    "tokenize",
-    "detokenize",
-    "count_tokens",
-    "apply-template",
-    "render",
-    "cancel",
-    "abort_request",
-    "load_lora_adapter",
-    "unload_lora_adapter",
-    "reset_prefix_cache",
-    "flush_cache",
-    "sleep",
-    "wake_up",
-    "pause",
-    "resume",
-    "ping",
-];
-
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Input {
@@ -132,14 +112,6 @@ pub struct Fallback {
     /// The request's prompt, if that model serves it.
     pub prompt: Arc<Prompt>,
     pub after: Option<Duration>,
-}
-
-impl RequestDetails {
-    /// For a request with this method, which may be unknown, and this path.
-    pub fn of(method: &str, path: &str) -> Self {
-        let route = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        Self { auxiliary: !matches!(method, "POST" | "") || AUXILIARY_ROUTES.contains(&route), ..Self::default() }
-    }
 }
 
 /// What a metrics page says of the server's own state, beside its load.

@@ -159,6 +159,11 @@ impl Ranking {
         }
     }
 
+    /// Whether some endpoint has less of the prompt cached than this one.
+    pub fn has_colder_than(&self, best: &Prospect) -> bool {
+        self.prospects.iter().any(|prospect| prospect.overlap.cached < best.overlap.cached)
+    }
+
     pub fn offer<'a>(&self, context: &'a ScoringContext<'a>, prospect: Prospect) -> Offer<'a> {
         let costs = match &self.rule {
             Some(Rule::Delay(delay)) => delay.assess(context, &prospect).costs.into(),

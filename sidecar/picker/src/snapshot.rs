@@ -71,12 +71,17 @@ impl PoolSnapshot {
         self.members.iter().filter(is_usable).map(|member| (member.view.address, member.models.names()))
     }
 
-    /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.
+    /// The endpoints that take clients' requests, in order.
+    pub fn decoders(&self) -> impl Iterator<Item = SocketAddr> {
+        self.members.iter().filter(|member| member.details.role.decodes()).map(|member| member.view.address)
+    }
+
+    /// The endpoints for each model that exists, in order of name. Empty when any endpoint will do for every model.
     pub fn model_map(&self) -> Vec<(Arc<str>, Vec<SocketAddr>)> {
         if !self.routes_by_model {
             return Vec::new();
         }
-        let mut listing = BTreeMap::<_, Vec<_>>::new();
+        let mut listing: BTreeMap<_, Vec<_>> = self.absent.models().map(|(name, _)| (name, Vec::new())).collect();
         let decoders = || self.members.iter().filter(|member| member.details.role.decodes());
         for member in decoders() {
             member.models.names().for_each(|name| listing.entry(name).or_default().push(member));
@@ -87,7 +92,7 @@ impl PoolSnapshot {
             let mut addresses: Vec<_> = serving.map(|member| member.view.address).collect();
             addresses.sort_unstable();
             addresses.dedup();
-            (!addresses.is_empty()).then(|| (name.clone(), addresses))
+            (!addresses.is_empty() || listing.is_empty()).then(|| (name.clone(), addresses))
         };
         listing.into_iter().filter_map(entry).collect()
     }

@@ -1,9 +1,12 @@
 //! Reads the text files that people write.
 
-use std::{io, path::Path};
+use std::{io, path::Path, time::Duration};
 
 use anyhow::{Context as _, anyhow};
 use serde::de::DeserializeOwned;
+
+/// A file is empty while a command that is redirected to it runs, so that counts only once it has lasted this long.
+pub const BLANK_GRACE: Duration = Duration::from_secs(8);
 
 /// Reads a file as an editor may have saved it: UTF-8 or UTF-16, with or without a byte order mark, with any line ends.
 pub fn read(path: &Path) -> anyhow::Result<String> {

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io,
     path::{Path, PathBuf},
 };
 
@@ -64,28 +63,6 @@ impl Dir {
             // A file system without locks is no reason not to serve.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
         }
-    }
-
-    /// The generation of the filter as it is now configured.
-    pub fn generation(&self) -> Option<u64> {
-        let text = fs::read_to_string(&self.filter).ok()?;
-        text.split_once("\"usher-generation-")?.1.split('"').next()?.parse().ok()
-    }
-
-    /// Has Envoy load the filter afresh, if `generation` is still the current one. Says whether it was.
-    pub fn reload_filter(&self, generation: u64) -> anyhow::Result<bool> {
-        let old = match fs::read_to_string(&self.filter) {
-            // The user's own Envoy configuration loads the filter.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            read => read.with_context(|| format!("cannot read {}", self.filter.display()))?,
-        };
-        let marks = |n: u64| [format!("\"usher-generation-{n}\""), format!("\"generation\": {n},")];
-        let pairs = marks(generation).into_iter().zip(marks(generation.wrapping_add(1)));
-        let new = pairs.fold(old.clone(), |text, (from, to)| text.replace(&from, &to));
-        if new != old {
-            replace(&self.filter, &new)?;
-        }
-        Ok(new != old)
     }
 }
 

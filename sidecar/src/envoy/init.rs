@@ -16,7 +16,7 @@ use super::{
     dir::replace,
     endpoints,
     extensions::Extensions,
-    health,
+    filter_config, health, paths,
     process::{self, Program},
     tls,
 };
@@ -73,6 +73,7 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
     let setup = Setup {
         retry_failed: options.retry_failed,
         headers_only: options.headers_only,
+        memory_limit: Some(options.envoy_memory_limit),
         model_server_tls_name: options.model_server_tls_name.clone(),
         model_server_ca_file: tls::authorities(options.model_server_ca_file.as_deref(), "--model-server-ca-file")?,
     };
@@ -82,7 +83,7 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
     let values = json!({
         "files": dir,
         // A running Envoy then loads the filter afresh, even if only the module has changed.
-        "generation": dir.generation().map_or(0, |last| last.wrapping_add(1)),
+        "generation": filter_config::generation(dir).map_or(0, |last| last.wrapping_add(1)),
         "min_envoy": dotted(MIN_VERSION),
         "old_envoy": envoy < ROUTE_BUFFER_VERSION,
         "retries": if options.retry_failed { 1 } else { usher_wire::ATTEMPTS - 1 },
@@ -101,7 +102,9 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
         "fail_closed": options.fail_closed,
         "headers_only": options.headers_only,
         "timeout_ms": u32::try_from(options.pick_timeout.as_millis().max(1)).unwrap_or(u32::MAX),
-        "paths": options.paths.iter().flat_map(|path| matchers(path)).collect::<Vec<_>>(),
+        "paths": paths::matchers(&options.paths),
+        "has_default_paths": paths::are_default(&options.paths),
+        "removed_headers": usher_api::REMOVED_HEADERS,
         "tls": options.tls_cert.is_some(),
         "access_log": options.access_log,
         "extensions": Extensions::read(&options.http_filters, &options.envoy_clusters)?,
@@ -121,7 +124,7 @@ pub fn write(dir: &Dir, options: &Options, envoy: Version) -> anyhow::Result<()>
     setup.write(dir)?;
     replace(&dir.module, MODULE)?;
     replace(&dir.admin, reachable(options.envoy_admin).to_string())?;
-    replace(&dir.filter, render(FILTER, &values)?)?;
+    filter_config::write(dir, &render(FILTER, &values)?)?;
     replace(&dir.bootstrap, render(BOOTSTRAP, &values)?)
 }
 
@@ -144,14 +147,6 @@ fn socket(address: SocketAddr) -> Value {
         socket["ipv4_compat"] = true.into();
     }
     socket
-}
-
-/// The matchers on `:path`, which includes the query, that together admit `path`.
-fn matchers(path: &str) -> Vec<Value> {
-    match path.strip_suffix('*') {
-        Some(prefix) => vec![json!({"prefix": prefix})],
-        None => vec![json!({"exact": path}), json!({"prefix": format!("{path}?")})],
-    }
 }
 
 fn render(template: &str, values: &Value) -> anyhow::Result<String> {

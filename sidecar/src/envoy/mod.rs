@@ -4,15 +4,21 @@ pub mod admission;
 mod dir;
 pub mod endpoints;
 mod extensions;
+pub mod filter_config;
 pub mod health;
 pub mod init;
 mod options;
+mod paths;
 pub mod process;
 mod setup;
 mod tls;
 mod tracing;
 
-pub use self::{dir::Dir, options::Options, setup::Setup};
+pub use self::{
+    dir::{Dir, replace},
+    options::Options,
+    setup::Setup,
+};
 
 /// The oldest Envoy that has every setting in the bootstrap, and the oldest that the tests run on.
 pub const MIN_VERSION: Version = (1, 36);

@@ -2,7 +2,10 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use super::tracing::{self, Collector};
+use super::{
+    paths,
+    tracing::{self, Collector},
+};
 use crate::base::flags;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -27,8 +30,8 @@ pub struct Options {
     /// How long the filter waits for the sidecar to answer a call
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = flags::period)]
     pub(super) pick_timeout: Duration,
-    /// Forward only these paths; one that ends in * is a prefix [default: all]
-    #[arg(long = "path", value_name = "PATH", value_delimiter = ',', value_parser = allowed_path)]
+    /// Forward only these paths; a * stands for one part of a path, or at its end for any rest [default: the routes for inference, the list of models and /health]
+    #[arg(long = "path", value_name = "PATH", value_delimiter = ',', value_parser = paths::parse)]
     pub(super) paths: Vec<String>,
     /// Serve TLS with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -72,15 +75,7 @@ pub struct Options {
     /// A YAML list of further Envoy clusters, such as those that the filters call
     #[arg(long, value_name = "FILE")]
     pub(super) envoy_clusters: Vec<PathBuf>,
-    /// The memory that Envoy may use; near it, Envoy refuses new requests
+    /// The memory that Envoy may use; the bodies of requests are kept within it
     #[arg(long, value_name = "BYTES", default_value = "4Gi", value_parser = flags::bytes)]
     pub(super) envoy_memory_limit: u64,
-}
-
-fn allowed_path(path: &str) -> Result<String, String> {
-    let path = path.trim();
-    let valid = path.starts_with('/') && !path.strip_suffix('*').unwrap_or(path).contains(['*', '?', ' ']);
-    valid
-        .then(|| path.into())
-        .ok_or_else(|| "a path starts with /, has no query, and may have * only at its end".into())
 }

@@ -12,6 +12,7 @@ use crate::base::client::Trust;
 pub struct Setup {
     pub retry_failed: bool,
     pub headers_only: bool,
+    pub(super) memory_limit: Option<u64>,
     pub(super) model_server_tls_name: Option<String>,
     pub(super) model_server_ca_file: Option<PathBuf>,
 }
@@ -23,6 +24,11 @@ impl Setup {
 
     pub(super) fn write(&self, dir: &Dir) -> anyhow::Result<()> {
         replace(&dir.setup, serde_json::to_string(self)?)
+    }
+
+    /// The part of Envoy's memory that is for the bodies of waiting requests.
+    pub fn queue_bytes(&self) -> u64 {
+        self.memory_limit.map_or(u64::MAX, |limit| limit / 4)
     }
 
     /// How Envoy verifies the model servers, if it speaks TLS to them.

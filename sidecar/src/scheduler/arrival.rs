@@ -1,86 +1,144 @@
 //! A request that has been read, and the verdict that is drafted for it.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
-use usher_picker::{Directions, Pick, Prefiller, RANKED, RequestDetails};
-use usher_wire::{Route, Steps, Verdict};
+use bytes::Bytes;
+use usher_api::{Account, Pace, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
+use usher_picker::{
+    Directions, Pick, Picker, Prefiller, RANKED, RequestDetails,
+    kv::{Tag, Tagging},
+};
+use usher_wire::{Route, Verdict};
 
 use super::{
-    annotations, directions,
-    model_field::ModelField,
+    annotations,
     pairing::{Pairing, Protocol},
-    request::{Decision, Prefill, RequestState},
-    stored,
+    request::{Prefill, RequestState},
 };
 
 #[derive(Debug)]
 pub struct Arrival {
     pub tracked: RequestState,
     pub details: RequestDetails,
-    /// None if the request names a host in a way that cannot be undone.
-    pub(super) draft: Option<Draft>,
+    pub draft: Result<Draft, Refusal>,
 }
 
 /// All of a route that does not depend on the pick, and what the picker has said before its pick.
-#[derive(Debug, Default)]
-pub(super) struct Draft {
-    pub route: Route,
-    pub steps: Steps,
-    /// Known if the model may have to be renamed.
-    pub model_field: Option<ModelField>,
-    /// Where its JSON object opens, if a tag may have to be put there.
-    pub opening: Option<usize>,
-    pub annotate: bool,
-    pub pairing: Option<Arc<Pairing>>,
-    pub directions: Directions,
-    pub prefiller: Option<Prefiller>,
+#[derive(Debug)]
+pub struct Draft {
+    pub plan: Plan,
+    /// Kept if a compressed body may have to change.
+    pub(super) inflated: Option<Inflated>,
+    pub(super) reply: Option<String>,
+    pub(super) annotate: bool,
+    pub(super) pairing: Option<Arc<Pairing>>,
+    pub(super) directions: Directions,
+    pub(super) prefiller: Option<Prefiller>,
 }
 
-impl Arrival {
-    /// Whether the verdict may change the request's body.
-    pub fn may_be_edited(&self) -> bool {
-        self.draft.as_ref().is_some_and(|draft| {
-            draft.model_field.is_some()
-                || draft.opening.is_some()
-                || draft.route.edit.is_some()
-                || !draft.steps.members.is_empty()
-        })
+#[derive(Clone, Debug)]
+pub(super) struct Inflated {
+    pub plain: Bytes,
+    pub compressed_bytes: usize,
+}
+
+/// A verdict that may still lack a step which takes too long for the scheduler's lock.
+#[derive(Clone, Debug)]
+pub struct Decision {
+    verdict: Verdict,
+    inflated: Option<Inflated>,
+}
+
+impl From<Verdict> for Decision {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, inflated: None }
+    }
+}
+
+impl Decision {
+    /// About how many bytes it takes to finish the verdict and to send it.
+    pub fn bytes(&self) -> usize {
+        let Verdict::Route(route) = &self.verdict else { return 0 };
+        route.reply.as_ref().map_or(0, String::len) + self.inflated.as_ref().map_or(0, |body| body.plain.len())
+    }
+
+    pub fn into_verdict(mut self) -> Verdict {
+        if let (Verdict::Route(route), Some(Inflated { plain, compressed_bytes })) = (&mut self.verdict, self.inflated)
+        {
+            route.send_inflated(plain.into(), compressed_bytes);
+        }
+        self.verdict
     }
 }
 
 impl Draft {
-    /// Notes the pick in `tracked`. `pool` is every endpoint that may hold a stored response.
-    pub fn complete(self, tracked: &mut RequestState, pick: Pick, pool: impl Iterator<Item = SocketAddr>) -> Decision {
-        let Self { mut route, mut steps, model_field, opening, annotate, pairing, mut directions, prefiller } = self;
-        let ranked = pick.candidates.iter().take(RANKED);
-        route.destinations = usher_wire::destinations(ranked.map(|candidate| candidate.address));
-        (steps.reports_id, steps.streams) = (tracked.storage.creates, tracked.request.streamed);
-        if tracked.searches {
-            let first: Vec<_> = pick.candidates.iter().map(|candidate| candidate.address).collect();
-            stored::search(&first, pool, &mut route, &mut steps);
+    /// Notes the pick in `tracked`.
+    pub(super) fn complete(
+        mut self,
+        tracked: &mut RequestState,
+        pick: Pick,
+        pace: Option<Pace>,
+        picker: &Picker,
+    ) -> Decision {
+        if self.plan.fallback.is_some() {
+            self.plan.model = tracked.request.model.as_deref().map(String::from);
         }
-        let renamed = tracked.request.model.as_ref().filter(|_| tracked.request.model != tracked.asked_model);
-        if let Some((field, model)) = model_field.zip(renamed) {
-            field.rename(model, &mut route, &mut steps);
-        }
-        if let Some((pairing, prefiller)) = pairing.zip(prefiller)
-            && pairing.add(&prefiller, &tracked.path, &tracked.request.prompt, &mut steps).is_some()
-        {
-            // llm-d's sidecar would pass the decoder's rank on to the prefiller.
-            directions.rank.take_if(|_| pairing.protocol == Protocol::LlmD);
-            let is_reported = steps.prefill.is_some();
-            tracked.prefill = Some(
-                Prefill { on: prefiller.candidate, rank: prefiller.directions.rank, is_reported, outcome: None }.into(),
-            );
-        }
+        let mut route = Route { reading: self.plan.reading(), reply: self.reply.take(), ..Route::default() };
+        self.address(tracked, &pick, picker, &mut route);
+        self.pair(tracked, &mut route);
+        self.direct(tracked, &mut route);
+        route.account = self.account(tracked, &pick, pace);
+        route.annotations = self.annotate.then(|| annotations::of(tracked, &pick));
+        tracked.rank = tracked.rank.or(self.directions.rank);
+        tracked.endpoint = pick.candidates.first().map(|best| best.address);
+        tracked.pick = Some(pick);
+        let inflated = self.inflated.filter(|_| !route.edits.is_empty() || route.prefill.is_some());
+        Decision { verdict: Verdict::Route(route.into()), inflated }
+    }
+
+    fn address(&mut self, tracked: &RequestState, pick: &Pick, picker: &Picker, route: &mut Route) {
+        let ranked = pick.candidates.iter().map(|candidate| candidate.address);
+        let Some(reference) = tracked.reference.filter(|_| tracked.searches) else {
+            route.destinations = usher_wire::destinations(ranked.take(RANKED));
+            return;
+        };
+        let others = picker.addresses(self.plan.model.as_deref()).filter(|other| ranked.clone().all(|it| it != *other));
+        route.search(reference.search(ranked.clone().chain(others).map(|address| address.to_string()).collect()));
         // The endpoints that a search goes on to may have fewer ranks.
-        directions.rank.take_if(|_| tracked.searches);
-        directions::follow(directions, &tracked.request.prompt, opening, &mut route, &mut steps);
-        if annotate {
-            annotations::add(tracked, &pick, &mut route, &mut steps);
+        self.directions.rank = None;
+    }
+
+    fn pair(&mut self, tracked: &mut RequestState, route: &mut Route) {
+        let Some((pairing, prefiller)) = self.pairing.as_ref().zip(self.prefiller.take()) else { return };
+        if pairing.add(&prefiller, self.plan.api, &tracked.request.prompt, route).is_some() {
+            // llm-d's sidecar would pass the decoder's rank on to the prefiller.
+            self.directions.rank.take_if(|_| pairing.protocol == Protocol::LlmD);
+            let Prefiller { candidate, directions, .. } = prefiller;
+            let prefill =
+                Prefill { on: candidate, rank: directions.rank, is_reported: route.prefill.is_some(), outcome: None };
+            tracked.prefill = Some(prefill.into());
         }
-        tracked.rank = tracked.rank.or(directions.rank);
-        (tracked.endpoint, tracked.pick) = (pick.candidates.first().map(|best| best.address), Some(pick));
-        Decision { verdict: Verdict::Route(route), steps }
+    }
+
+    /// Pins the request to its rank, and gives it the tag by which the engine's events will name it.
+    fn direct(&self, tracked: &RequestState, route: &mut Route) {
+        let Directions { rank, tagging, .. } = self.directions;
+        rank.into_iter().for_each(|rank| route.set_header(RANK_HEADER, rank));
+        let tag = |place| Tag::of(tagging.filter(|&tagging| tagging == place).map(|_| &tracked.request.prompt)?);
+        tag(Tagging::Header).into_iter().for_each(|tag| route.set_header(SESSION_HEADER, tag));
+        if self.inflated.is_some() || !tracked.is_compressed {
+            route.edits = self.plan.edits(route.first_destination(), tag(Tagging::Body).map(|tag| tag.to_string()));
+        }
+    }
+
+    fn account(&self, tracked: &RequestState, pick: &Pick, pace: Option<Pace>) -> Account {
+        let unread = self.plan.account();
+        Account {
+            prompt_tokens: if tracked.request.prompt.bytes() > 0 { pick.prompt_tokens } else { unread.prompt_tokens },
+            cached_tokens: tracked.predicted_cached_tokens(pick),
+            is_split: tracked.prefill.is_some(),
+            pace: pace.filter(|_| self.plan.api.generates() && !self.plan.streams),
+            ..unread
+        }
     }
 }

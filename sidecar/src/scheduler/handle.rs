@@ -3,28 +3,28 @@
 use std::{
     convert::Infallible,
     fmt,
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Instant, UNIX_EPOCH},
 };
 
-use bytes::Bytes;
+use anyhow::anyhow;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
-use usher_picker::{
-    Event, Explanation, Input, Picker, PoolSnapshot, QueueView, RequestId,
-    intake::{Intake, ResponseKey},
-};
-use usher_wire::{EncodedSettings, Fallback, Head};
+use usher_api::request::{Compression, Occasion};
+use usher_picker::{Event, Explanation, Input, Picker, PoolSnapshot, QueueView, RequestId};
+use usher_wire::{EncodedSettings, Report};
 
 use super::{
-    arrival::Arrival,
-    inflate::Compression,
+    arrival::{Arrival, Decision},
+    inflater::Inflater,
     model_list,
     notice::Notice,
     observer::Observer,
-    reader::Rules,
-    request::{Decision, Finish, RequestState},
+    reader::{Incoming, Rules},
+    request::RequestState,
     settings,
     state::{Later, State, Wakers},
     stored::StoredResponse,
@@ -36,24 +36,37 @@ pub struct Scheduler {
     wakers: Arc<Wakers>,
     /// Only the main thread changes these.
     rules: RwLock<Arc<Rules>>,
-    settings: RwLock<Arc<EncodedSettings>>,
+    /// `None` until the first rules have been applied.
+    settings: watch::Sender<Option<Arc<EncodedSettings>>>,
+    inflater: Inflater,
+    /// Each request's own number is the sum of these. The first is secret.
+    occasions: (u128, AtomicU64),
     /// The union of the endpoints' lists of models, and the response to `GET /v1/models` that is made of it.
     listed: RwLock<Option<Arc<str>>>,
     model_list: RwLock<Option<Arc<str>>>,
 }
 
 impl Scheduler {
-    pub fn new(config: usher_picker::Config, intake: Intake, observers: Vec<Arc<dyn Observer>>) -> Arc<Self> {
-        let (picker, wakers) = (Picker::new(config, fastrand::u64(..)), Arc::new(Wakers::default()));
-        let rules = Rules { intake, ..Rules::default() };
-        Arc::new(Self {
-            settings: RwLock::new(settings::encode(&rules, &picker.snapshot(Instant::now())).into()),
-            state: Mutex::new(State::new(picker, observers, wakers.clone())),
+    pub fn new(config: usher_picker::Config, observers: Vec<Arc<dyn Observer>>) -> anyhow::Result<Arc<Self>> {
+        let secret = || {
+            let mut bytes = [0; 16];
+            getrandom::fill(&mut bytes)
+                .map(|()| bytes)
+                .map_err(|error| anyhow!("the system gives no random numbers: {error}"))
+        };
+        let wakers = Arc::new(Wakers::default());
+        let mut rules = Rules::default();
+        rules.intake.rules.secret = secret()?;
+        Ok(Arc::new(Self {
+            state: Mutex::new(State::new(Picker::new(config, fastrand::u64(..)), observers, wakers.clone())),
             wakers,
             rules: RwLock::new(rules.into()),
+            settings: watch::Sender::default(),
+            inflater: Inflater::default(),
+            occasions: (u128::from_le_bytes(secret()?), AtomicU64::default()),
             listed: RwLock::default(),
             model_list: RwLock::default(),
-        })
+        }))
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -68,22 +81,32 @@ impl Scheduler {
 /// For the front ends.
 impl Scheduler {
     /// Reads a request, on a helper thread if that takes long. `None` if the runtime is shutting down.
-    pub async fn read(&self, head: Head, body: Bytes, body_bytes: u64, annotate: bool) -> Option<Arrival> {
-        let (arrived, rules) = (Instant::now(), self.rules());
-        let model_list = head.lists_models().then(|| self.model_list.read().clone()).flatten();
-        let work = if Compression::of(&body).is_some() {
-            usize::MAX
-        } else {
-            body.len() + model_list.as_deref().map_or(0, str::len)
-        };
-        offload::if_large(work, move || {
-            let mut arrival = rules.read(head, &body, body_bytes, arrived);
-            if let Some(draft) = &mut arrival.draft {
-                (draft.annotate, draft.route.reply) = (annotate, model_list.as_deref().map(String::from));
-            }
+    pub async fn read(self: &Arc<Self>, incoming: Incoming) -> Option<Arrival> {
+        let (this, rules, arrived) = (self.clone(), self.rules(), Instant::now());
+        let occasion = self.occasion(incoming.hides_response);
+        let model_list = incoming.head.lists_models().then(|| self.model_list.read().clone()).flatten();
+        let work = incoming.body.len() + model_list.as_deref().map_or(0, str::len);
+        let read = move |incoming, inflated: Result<Option<_>, _>| {
+            let mut arrival = match inflated {
+                Ok(inflated) => rules
+                    .read(incoming, inflated, (occasion, arrived), |key| Ok(this.state.lock().stored().writer(key))),
+                Err(refusal) => rules.refuse(incoming, refusal, arrived),
+            };
+            arrival.draft.iter_mut().for_each(|draft| draft.reply = model_list.as_deref().map(String::from));
             arrival
-        })
-        .await
+        };
+        match Compression::of(&incoming.body) {
+            Some(format) => {
+                self.inflater.read(format, incoming, move |incoming, inflated| read(incoming, inflated.map(Some))).await
+            }
+            None => offload::if_large(work, move || read(incoming, Ok(None))).await,
+        }
+    }
+
+    pub fn occasion(&self, hides_response: bool) -> Occasion {
+        let (first, count) = &self.occasions;
+        let unique = first.wrapping_add(count.fetch_add(1, Ordering::Relaxed).into());
+        Occasion { unique, now: UNIX_EPOCH.elapsed().unwrap_or_default(), hides_response }
     }
 
     /// Picks and assigns in one step. If the verdict is to wait, `later` makes the callback that gets the real verdict.
@@ -91,49 +114,23 @@ impl Scheduler {
         self.update(|state| state.arrive(id, arrival, now, later))
     }
 
-    /// A request has left the gateway without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
-    pub fn follow(
-        &self,
-        id: RequestId,
-        body_bytes: u64,
-        head: Option<&Head>,
-        fallback: Option<Fallback>,
-        now: Instant,
-    ) {
-        let tenant = head.and_then(|head| self.rules().intake.classifier.tenant(&head.headers).map(Arc::from));
-        self.update(|state| state.follow(id, body_bytes, tenant, fallback, now));
+    /// Takes all that a front end knows of a request. It may repeat itself, but says nothing after the request's end.
+    pub fn report(&self, id: RequestId, report: &Report, now: Instant) {
+        self.update(|state| state.report(id, report, now));
     }
 
-    /// Envoy has sent the request to this endpoint.
-    pub fn locate(&self, id: RequestId, address: SocketAddr, now: Instant) {
-        self.update(|state| state.locate(id, address, now));
+    /// The front end has lost sight of the request.
+    pub fn forget(&self, id: RequestId, now: Instant) {
+        self.update(|state| state.forget(id, now));
     }
 
-    /// The call to the request's prefiller has ended.
-    pub fn prefilled(&self, id: RequestId, finish: Finish, now: Instant) {
-        self.update(|state| state.prefilled(id, finish, now));
+    /// False when any endpoint will do for every model.
+    pub fn routes_by_model(&self) -> bool {
+        self.state.lock().picker().routes_by_model()
     }
 
-    pub fn first_byte(&self, id: RequestId, after: Duration, now: Instant) {
-        self.update(|state| state.first_byte(id, after, now));
-    }
-
-    /// The endpoint stores the request's response under this id.
-    pub fn response_id(&self, id: RequestId, response_id: &str) {
-        self.update(|state| state.response_id(id, ResponseKey::of(response_id)));
-    }
-
-    /// The response ends in the call of a tool. This comes before the request's end.
-    pub fn called_tool(&self, id: RequestId, now: Instant) {
-        self.update(|state| state.called_tool(id, now));
-    }
-
-    pub fn end(&self, id: RequestId, finish: Finish, now: Instant) {
-        self.update(|state| state.end(id, finish, now));
-    }
-
-    pub fn settings(&self) -> Arc<EncodedSettings> {
-        self.settings.read().clone()
+    pub fn settings(&self) -> watch::Receiver<Option<Arc<EncodedSettings>>> {
+        self.settings.subscribe()
     }
 }
 
@@ -161,7 +158,9 @@ impl Scheduler {
         edit(&mut rules);
         let changed = rules != *old;
         if changed {
-            self.tell(Input::NamedModels(rules.models.iter().map(|model| model.name.as_str().into()).collect()));
+            self.tell(Input::NamedModels(
+                rules.intake.rules.models.iter().map(|model| model.name.as_str().into()).collect(),
+            ));
             replace(&self.rules, rules.into());
             self.wakers.settings.notify_one();
         }
@@ -209,7 +208,7 @@ impl Scheduler {
 
     pub fn explain(&self, arrival: &mut Arrival) -> Explanation {
         let state = self.state.lock();
-        state.find_stored(&mut arrival.tracked);
+        state.stored().bind(&mut arrival.tracked, state.picker());
         state.picker().explain_with(&arrival.tracked.request, &arrival.details, Instant::now())
     }
 }
@@ -234,13 +233,14 @@ impl Scheduler {
     /// Keeps [`Self::settings`] and the list of models up to date. Run it away from the front ends' thread.
     pub async fn keep_settings(self: Arc<Self>) -> Infallible {
         loop {
-            self.wakers.settings.notified().await;
             offload::paced(|| {
                 let (rules, pool, listed) = (self.rules(), self.pool(), self.listed.read().clone());
-                replace(&self.settings, settings::encode(&rules, &pool).into());
-                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake, pool));
+                let settings = Some(Arc::new(settings::encode(&rules, &pool)));
+                self.settings.send_if_modified(|old| std::mem::replace(old, settings) != *old);
+                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, pool));
             })
             .await;
+            self.wakers.settings.notified().await;
         }
     }
 }

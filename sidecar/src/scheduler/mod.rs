@@ -2,10 +2,9 @@
 
 mod annotations;
 mod arrival;
-mod directions;
 mod handle;
-mod inflate;
-mod model_field;
+mod inflater;
+mod ledger;
 mod model_list;
 mod notice;
 mod observer;
@@ -18,11 +17,13 @@ mod state;
 mod stored;
 
 pub use self::{
-    arrival::Arrival,
+    arrival::{Arrival, Decision},
     handle::Scheduler,
+    ledger::Charge,
     observer::Observer,
     pairing::{Connector, Pairing, Protocol},
+    reader::Incoming,
     reason::why_first,
-    request::{Decision, Finish, Prefill, RequestState},
+    request::{Finish, Prefill, RequestState},
     stored::StoredResponse,
 };

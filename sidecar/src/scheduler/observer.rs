@@ -5,6 +5,7 @@ use std::time::Duration;
 use usher_picker::RequestId;
 
 use super::{
+    ledger::Charge,
     request::{Finish, RequestState},
     stored::StoredResponse,
 };
@@ -24,4 +25,6 @@ pub trait Observer: Send + Sync {
     /// An endpoint has stored a response, or more is known of it.
     fn stored(&self, _response: &StoredResponse) {}
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish);
+    /// Tokens have been used. For most requests this follows at once on their end.
+    fn charged(&self, _charge: &Charge) {}
 }

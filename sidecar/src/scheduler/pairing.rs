@@ -4,15 +4,15 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::Serialize;
 use serde_json::json;
+use usher_api::{
+    Api, PREFILLER_HEADER, RANK_HEADER, SESSION_HEADER,
+    pairing::{Handover, LONGEST_PREFILL_MS, Prefill},
+};
 use usher_picker::{
     Prefiller, Prompt,
-    intake::{RANK_HEADER, SESSION_HEADER},
     kv::{Tag, Tagging},
 };
-use usher_wire::{
-    Steps,
-    pairing::{Handover, LONGEST_PREFILL_MS, PREFILLER_HEADER, Prefill, UNSTREAMED},
-};
+use usher_wire::Route;
 
 /// A prefiller gets so many times what it should need, and at least so long.
 const PATIENCE: (u32, u32) = (5, 30_000);
@@ -57,19 +57,19 @@ impl Protocol {
 
 impl Pairing {
     /// None if the prefiller cannot be used yet.
-    pub(super) fn add(&self, prefiller: &Prefiller, path: &str, prompt: &Prompt, steps: &mut Steps) -> Option<()> {
+    pub(super) fn add(&self, prefiller: &Prefiller, api: Api, prompt: &Prompt, route: &mut Route) -> Option<()> {
         let (address, directions) = (prefiller.candidate.address, prefiller.directions);
         let mut prefill = match self.protocol {
             Protocol::LlmD => {
-                steps.set_header(PREFILLER_HEADER, address);
+                route.set_header(PREFILLER_HEADER, address);
                 return Some(());
             }
-            Protocol::Vllm => self.in_turn(prefiller, path)?,
+            Protocol::Vllm => self.in_turn(prefiller, api)?,
             Protocol::Sglang => {
                 // The room chooses the prefiller's rank.
                 let ranks = u64::from(prefiller.ranks);
                 let room = fastrand::u64(..1 << 62) / ranks * ranks + u64::from(directions.rank.unwrap_or(0));
-                Prefill::at_once(address.to_string(), self.bootstrap_port, room)
+                Prefill::at_once(api, address.to_string(), self.bootstrap_port, room)
             }
         };
         prefill.headers.extend(directions.rank.map(|rank| (RANK_HEADER.into(), rank.to_string())));
@@ -78,11 +78,11 @@ impl Pairing {
             Some((Tagging::Body, tag)) => prefill.members += &format!(r#","session_id":"{tag}""#),
             None => {}
         }
-        steps.prefill = Some(prefill);
+        route.prefill = Some(prefill);
         Some(())
     }
 
-    fn in_turn(&self, prefiller: &Prefiller, path: &str) -> Option<Prefill> {
+    fn in_turn(&self, prefiller: &Prefiller, api: Api) -> Option<Prefill> {
         let (address, mut prefill) = (prefiller.candidate.address, Prefill::default());
         let mut parameters = json!({"do_remote_decode": true, "do_remote_prefill": false});
         if self.connector == Connector::Mooncake {
@@ -99,19 +99,8 @@ impl Pairing {
         }
         let expected_ms = u32::try_from(prefiller.expected.as_millis()).unwrap_or(u32::MAX);
         prefill.timeout_ms = expected_ms.saturating_mul(PATIENCE.0).clamp(PATIENCE.1, LONGEST_PREFILL_MS);
-        prefill.members = format!(r#"{},{UNSTREAMED},"kv_transfer_params":{parameters}"#, one_token(path));
+        prefill.members = format!(r#"{},{},"kv_transfer_params":{parameters}"#, api.one_token()?, api.prefill_only());
         prefill.endpoint = address.to_string();
         Some(prefill)
-    }
-}
-
-/// The members that ask the API at `path` for one token, and to keep nothing.
-fn one_token(path: &str) -> &'static str {
-    let mut parts = path.trim_end_matches('/').rsplit('/');
-    match (parts.next(), parts.next()) {
-        (_, Some("chat")) => r#""max_tokens":1,"max_completion_tokens":1,"min_tokens":0"#,
-        (Some("responses"), _) => r#""max_output_tokens":1,"store":false"#,
-        (Some("messages"), _) => r#""max_tokens":1"#,
-        _ => r#""max_tokens":1,"min_tokens":0"#,
     }
 }

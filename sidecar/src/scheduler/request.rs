@@ -6,31 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{
-    Candidate, Outcome, Pick, RefusalReason, Request, WaitReason,
-    intake::{ResponseKey, Storage},
-    prompt::Outline,
+use usher_api::{
+    Account, Refusal,
+    response::{Cause, End},
+    stored::{Reference, ResponseKey},
 };
-use usher_wire::{Fallback, Steps, Verdict};
-
-/// What a front end is told of a request.
-#[derive(Clone, Debug)]
-pub struct Decision {
-    pub verdict: Verdict,
-    pub steps: Steps,
-}
-
-impl From<Verdict> for Decision {
-    fn from(verdict: Verdict) -> Self {
-        Self { verdict, steps: Steps::default() }
-    }
-}
+use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, Usage, WaitReason, prompt::Outline};
+use usher_wire::Fallback;
 
 #[derive(Clone, Debug)]
 pub struct RequestState {
     /// The client's `x-request-id`, or the one that Envoy made up. Not unique. Empty, like the path, if the sidecar was
     /// never asked.
     pub request_id: String,
+    /// Without the id of any stored response.
     pub path: String,
     pub arrived: Instant,
     /// The model as the client named it. `request` has the name after any rewrite.
@@ -40,7 +29,8 @@ pub struct RequestState {
     /// Whether Envoy gives the request a second attempt if an endpoint fails it.
     pub retries_failures: bool,
     pub outline: Outline,
-    pub storage: Storage,
+    pub is_compressed: bool,
+    pub reference: Option<Reference>,
     /// Whether the request is for a stored response that may be on any endpoint.
     pub searches: bool,
     /// The id under which the endpoint stores its response.
@@ -85,7 +75,8 @@ impl RequestState {
             tenant: None,
             retries_failures: false,
             outline: Outline::default(),
-            storage: Storage::default(),
+            is_compressed: false,
+            reference: None,
             searches: false,
             stored_as: None,
             conversation: None,
@@ -101,6 +92,22 @@ impl RequestState {
         }
     }
 
+    /// Takes the front end's word for whose the request is and what it asks for, since it may have seen more.
+    pub(super) fn adopt(&mut self, account: &Account) {
+        for (name, told) in [(&mut self.tenant, &account.tenant), (&mut self.request.model, &account.model)] {
+            if name.as_deref() != told.as_deref() {
+                *name = told.as_deref().map(Arc::from);
+            }
+        }
+        self.request.streamed = account.streams;
+    }
+
+    /// On the endpoint that is to compute the prompt.
+    pub(super) fn predicted_cached_tokens(&self, pick: &Pick) -> u32 {
+        let reader = self.prefill.as_ref().map(|prefill| &prefill.on).or(pick.candidates.first());
+        reader.map_or(0, |reader| reader.cached_tokens)
+    }
+
     /// How long the request waited for its pick.
     pub fn waited(&self) -> Duration {
         self.pick.as_ref().map_or(Duration::ZERO, |pick| pick.waited)
@@ -114,35 +121,55 @@ pub struct Finish {
     /// What the client got, if a response began.
     pub status: Option<u16>,
     pub response_bytes: u64,
+    pub cause: Option<Cause>,
     /// Set if the picker turned the request away.
     pub refusal: Option<RefusalReason>,
 }
 
-impl From<usher_wire::End> for Finish {
-    fn from(end: usher_wire::End) -> Self {
-        use usher_picker::{Ending, Usage};
-        // Bits of Envoy's `response.flags`.
-        const NO_CONNECTION: u64 = 0x2 | 0x20; // UH, UF
-        const UPSTREAM_BROKE: u64 = 0x4 | 0x10 | 0x40 | 0x80_0000; // UT, UR, UC, UPE
-
-        let ending = match end.status {
-            // A retry that succeeds may leave the flag of the attempt before it.
-            503 if end.flags & NO_CONNECTION != 0 && end.flags & UPSTREAM_BROKE == 0 => Ending::Unreachable,
-            500.. => Ending::Failed,
-            400.. if end.model_not_found => Ending::ModelNotFound,
-            400.. => Ending::Rejected,
-            1.. if end.complete => Ending::Served,
-            _ if end.flags & UPSTREAM_BROKE != 0 => Ending::Failed,
+impl From<End> for Finish {
+    fn from(end: End) -> Self {
+        let ending = match (end.status, end.cause) {
+            _ if end.is_unreachable() => Ending::Unreachable,
+            (_, Some(Cause::TooLong)) => Ending::Rejected,
+            (_, Some(Cause::ModelNotFound)) => Ending::ModelNotFound,
+            (500.., _) => Ending::Failed,
+            (400.., _) => Ending::Rejected,
+            _ if end.complete => Ending::Served,
+            _ if end.is_broken() => Ending::Failed,
             _ => Ending::Abandoned,
         };
-        let usher_wire::Usage { prompt_tokens, cached_tokens, output_tokens } = end.usage;
+        let usher_api::response::Usage { prompt_tokens, cached_tokens, output_tokens } = end.usage;
         let usage = Usage { prompt_tokens, cached_tokens, output_tokens };
-        let duration = Some(Duration::from_micros(end.duration_us));
         Self {
-            outcome: Outcome { ending, duration, chunks: end.chunks, usage },
+            outcome: Outcome {
+                ending,
+                duration: Some(end.duration).filter(|duration| !duration.is_zero()),
+                chunks: end.estimated_output_tokens,
+                usage,
+            },
             status: Some(end.status).filter(|&status| status > 0),
             response_bytes: end.reply_bytes,
+            cause: end.cause,
             refusal: None,
+        }
+    }
+}
+
+impl From<&Refusal> for Finish {
+    fn from(refusal: &Refusal) -> Self {
+        let ending = if refusal.retry_after_s.is_none() { Ending::Rejected } else { Ending::Abandoned };
+        Self { outcome: Outcome { ending, ..Outcome::default() }, status: Some(refusal.status), ..Self::default() }
+    }
+}
+
+impl Finish {
+    /// What may count for or against the endpoint: the outcome, and its status.
+    pub(super) fn evidence(&self) -> (Outcome, Option<u16>) {
+        match self.cause {
+            Some(Cause::TooLong) => (self.outcome, None),
+            // To the endpoint this is a client that has left.
+            Some(Cause::RequestTimeout) => (Outcome { ending: Ending::Abandoned, ..self.outcome }, None),
+            Some(Cause::ModelNotFound) | None => (self.outcome, self.status),
         }
     }
 }

@@ -4,13 +4,14 @@ use std::{collections::VecDeque, net::SocketAddr, sync::Arc};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use usher_picker::{Prompt, intake::ResponseKey};
-use usher_wire::{Route, Steps};
+use usher_api::{request::Writer, stored::ResponseKey};
+use usher_picker::{Picker, Prompt};
+
+use super::request::RequestState;
 
 /// Past this the oldest are forgotten. It is room for 100,000 short conversations, or 8,000 of 32,000 tokens.
 const MAX_WEIGHT: usize = 32 << 20;
-/// A response that is not known is looked for on so many endpoints at most.
-const MAX_SEARCHED: usize = 1024;
+const BYTES_PER_TOKEN: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredResponse {
@@ -18,7 +19,11 @@ pub struct StoredResponse {
     pub address: SocketAddr,
     /// The conversation that led to the response, which a request that continues it finds cached.
     pub prompt: Arc<Prompt>,
+    /// 0 until some replica has seen them.
     pub output_tokens: u32,
+    /// Other replicas are not told.
+    #[serde(skip)]
+    pub model: Option<Arc<str>>,
 }
 
 impl StoredResponse {
@@ -39,6 +44,31 @@ impl StoredResponses {
         self.by_key.get(&key)
     }
 
+    pub fn writer(&self, key: ResponseKey) -> Writer {
+        self.get(key).map_or(Writer::NotOnRecord, |stored| Writer::Model(stored.model.as_deref().map(String::from)))
+    }
+
+    /// Binds a request to the endpoint that holds the response which it refers to, or else has it search.
+    pub fn bind(&self, tracked: &mut RequestState, picker: &Picker) {
+        let Some(reference) = tracked.reference else { return };
+        let request = &mut tracked.request;
+        let endpoints = || picker.addresses(request.model.as_deref());
+        match self.get(reference.key).filter(|stored| endpoints().any(|address| address == stored.address)) {
+            Some(stored) => {
+                request.subset = Some(vec![stored.address]);
+                if request.prompt.bytes() > 0 {
+                    let output_bytes = stored.output_tokens.saturating_mul(BYTES_PER_TOKEN);
+                    request.prompt = stored.prompt.continued(output_bytes, &request.prompt).into();
+                }
+            }
+            None => {
+                let named = reference.id.and_then(|id| endpoints().find(|it| id.was_sent_to(&it.to_string())));
+                tracked.searches = request.subset.is_none();
+                request.subset = named.map(|address| vec![address]).or(request.subset.take());
+            }
+        }
+    }
+
     pub fn insert(&mut self, response: StoredResponse) {
         let key = response.key;
         self.weight += response.weight();
@@ -52,31 +82,23 @@ impl StoredResponses {
     }
 }
 
-/// Has Envoy try the endpoints in turn for as long as they answer 404. It does so with the client's own credentials.
-pub(super) fn search(
-    first: &[SocketAddr],
-    all: impl Iterator<Item = SocketAddr>,
-    route: &mut Route,
-    steps: &mut Steps,
-) {
-    let others = all.filter(|address| !first.contains(address));
-    let list: Vec<_> = first.iter().copied().chain(others).take(MAX_SEARCHED).map(|it| it.to_string()).collect();
-    route.destinations = list.join(",");
-    steps.set_header("x-envoy-retry-on", "retriable-status-codes,connect-failure");
-    steps.set_header("x-envoy-retriable-status-codes", 404);
-    steps.set_header("x-envoy-max-retries", list.len() - 1);
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn the_oldest_are_forgotten_first() {
-        let (mut responses, key) = (StoredResponses::default(), |serial: usize| ResponseKey::of(&serial.to_string()));
+        let (mut responses, key) =
+            (StoredResponses::default(), |serial: usize| ResponseKey::of(&serial.to_string(), None));
         for serial in (0..200_000).flat_map(|serial| [serial; 2]) {
             let address = ([10, 0, 0, 1], 80).into();
-            responses.insert(StoredResponse { key: key(serial), address, prompt: Arc::default(), output_tokens: 0 });
+            responses.insert(StoredResponse {
+                key: key(serial),
+                address,
+                prompt: Arc::default(),
+                output_tokens: 0,
+                model: None,
+            });
         }
         assert_eq!((responses.by_key.len(), responses.oldest_first.len()), (MAX_WEIGHT / 256, MAX_WEIGHT / 256));
         assert!(responses.get(key(0)).is_none() && responses.get(key(199_999)).is_some());

@@ -3,7 +3,8 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use serde::{Serialize, Serializer};
-use usher_picker::{Policy, QueueLimits, intake::Trusted};
+use usher_api::request::Trusted;
+use usher_picker::{Policy, QueueLimits};
 
 use super::disaggregation;
 use crate::{
@@ -52,6 +53,9 @@ pub struct Options {
     /// A YAML file of pools, models, rewrites, objectives and metrics. It is read again when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Where to keep a copy of the last good config, for a restart beside a broken one [default: in --dir]
+    #[arg(long, value_name = "FILE")]
+    pub last_good_config: Option<PathBuf>,
     /// Write the times, lengths and salted hashes of requests to a file that `usher simulate` can replay
     #[arg(long, value_name = "FILE")]
     pub record_trace: Option<PathBuf>,
@@ -96,7 +100,7 @@ pub struct Routing {
     /// How many requests may wait
     #[arg(long, value_name = "COUNT", default_value_t = QueueLimits::default().max_requests)]
     pub queue_max_requests: usize,
-    /// How large their bodies may be, together
+    /// How large their bodies may be, together; at most a quarter of --envoy-memory-limit
     #[arg(long, value_name = "BYTES", default_value = "1Gi", value_parser = flags::bytes)]
     pub queue_max_bytes: u64,
     /// How long a request may wait for a saturated pool
@@ -107,7 +111,7 @@ pub struct Routing {
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = flags::duration)]
     #[serde(serialize_with = "flags::show")]
     pub empty_pool_wait: Duration,
-    /// The headers that clients cannot forge here: any of priority, tenant and rewrite
+    /// The headers that clients cannot forge here: any of priority, objective, tenant and rewrite
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     pub trust_headers: Vec<Trusted>,
 }

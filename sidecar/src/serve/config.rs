@@ -1,10 +1,10 @@
 //! The config file: the settings that have too much structure to be flags.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use anyhow::{Context as _, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize};
-use usher_picker::intake::{ModelRule, Rewrite};
+use usher_api::request::{ModelRule, Rewrite};
 
 use crate::{
     base::{flags::Period, text},
@@ -46,21 +46,16 @@ struct Model {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(&text::read(path)?).with_context(|| format!("bad config file {}", path.display()))
-    }
-
     pub fn usage_sources(&self) -> Vec<node_metrics::Source> {
         node_metrics::Config { custom_usage_metrics: self.custom_usage_metrics.clone(), metric: self.metric.clone() }
             .sources()
     }
 
     pub fn model_rules(&self) -> Vec<ModelRule> {
-        let rule = |model: &Model| {
-            let mut rule = ModelRule::default();
-            (rule.name, rule.fallback) = (model.name.clone(), model.fallback.clone());
-            rule.fallback_after = model.fallback_after.map(|after| after.0);
-            rule
+        let rule = |Model { name, fallback, fallback_after }: &Model| ModelRule {
+            name: name.clone(),
+            fallback: fallback.clone(),
+            fallback_after: fallback_after.map(|after| after.0),
         };
         self.models.iter().map(rule).collect()
     }
@@ -83,7 +78,7 @@ impl Config {
         of_flags.into_iter().chain(self.pools.iter().enumerate().map(own)).collect()
     }
 
-    fn parse(yaml: &str) -> anyhow::Result<Self> {
+    pub fn parse(yaml: &str) -> anyhow::Result<Self> {
         let config = text::yaml::<Option<Self>>(yaml)?.unwrap_or_default();
         for (index, rewrite) in config.model_rewrites.iter().enumerate() {
             rewrite.check().map_err(|error| anyhow!("modelRewrites[{index}].{error}"))?;

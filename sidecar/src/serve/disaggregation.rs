@@ -54,7 +54,10 @@ impl Args {
             return;
         };
         let pairing = Pairing { protocol, connector, bootstrap_port, engine_ids: BTreeMap::new() };
-        scheduler.edit_rules(|rules| rules.pairing = Some(pairing.into()));
+        scheduler.edit_rules(|rules| {
+            rules.pairing = Some(pairing.into());
+            rules.intake.rules.always_splits = protocol == Protocol::Sglang;
+        });
         scheduler.tell(Input::Disaggregate(Disaggregation { handover: protocol.handover(), remote_prefill }));
         if (protocol, connector) == (Protocol::Vllm, Connector::Mooncake) {
             tasks.spawn(mooncake::follow_engine_ids(scheduler.clone(), bootstrap_port));

@@ -5,11 +5,11 @@ use std::{convert::Infallible, path::Path, sync::Arc};
 use futures::{FutureExt as _, future};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use usher_picker::intake::Trusted;
+use usher_api::request::Trusted;
 
 use super::{
     config::Config,
-    config_file::ConfigFile,
+    config_file::{ConfigFile, Loaded},
     pools::{Flags, Pools},
     rules,
 };
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Reloader {
     pub file: ConfigFile,
-    pub config: Config,
+    pub loaded: Loaded,
     pub flags: Flags,
     pub trusted: Vec<Trusted>,
     pub pools: Pools,
@@ -76,7 +76,7 @@ impl Reloader {
 
     /// Returns whether the rules have changed.
     pub fn apply_rules(&mut self) -> bool {
-        rules::apply(&self.scheduler, &self.trusted, &self.config, &mut self.pools.objects)
+        rules::apply(&self.scheduler, &self.trusted, &self.loaded.config, &mut self.pools.objects)
     }
 
     fn publish(&mut self) {
@@ -96,11 +96,11 @@ impl Reloader {
 
     /// Changes nothing unless all of the file is good.
     async fn reload(&mut self, path: &Path) -> anyhow::Result<()> {
-        let config = Config::load(path)?;
-        let pools =
-            if config.pools == self.config.pools { None } else { Some(Pools::start(&self.flags, &config).await?) };
-        if json!(config.usage_sources()) != json!(self.config.usage_sources()) {
-            self.usage = usage(&config, &self.applied).await?;
+        let loaded = Loaded::read(path, Some(&self.loaded))?;
+        let (config, old) = (&loaded.config, &self.loaded.config);
+        let pools = if config.pools == old.pools { None } else { Some(Pools::start(&self.flags, config).await?) };
+        if json!(config.usage_sources()) != json!(old.usage_sources()) {
+            self.usage = usage(config, &self.applied).await?;
         }
         if let Some(mut pools) = pools {
             pools.await_objects().await;
@@ -108,7 +108,8 @@ impl Reloader {
         }
         self.scrapers.set_config(&config.model_server_metrics);
         self.out.config.send_replace(json!(config));
-        self.config = config;
+        self.file.keep(&loaded);
+        self.loaded = loaded;
         self.apply_rules();
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Gives the scheduler the rules of the config file, followed by those of each InferencePool's objects.
 
 use tokio::sync::watch;
-use usher_picker::intake::{Classifier, Intake, Trusted};
+use usher_api::request::{Classifier, Rules, Trusted};
 
 use super::config::Config;
 use crate::{scheduler::Scheduler, sources::objectives::RuleSet};
@@ -11,16 +11,23 @@ pub type Objects = [watch::Receiver<Option<RuleSet>>];
 /// Returns whether anything has changed.
 pub fn apply(scheduler: &Scheduler, trusted: &[Trusted], config: &Config, objects: &mut Objects) -> bool {
     let classifier = Classifier { trusted: trusted.into(), objectives: config.objectives.clone() };
-    let mut intake = Intake { classifier, rewrites: config.model_rewrites.clone() };
-    for objects in objects {
-        if let Some(objects) = &*objects.borrow_and_update() {
-            intake = objects.added_to(&intake);
-        }
+    let has_changed = scheduler.edit_rules(|rules| {
+        let rules = &mut rules.intake.rules;
+        rules.classifier = classifier;
+        rules.rewrites.clone_from(&config.model_rewrites);
+        rules.models = config.model_rules();
+        objects
+            .iter_mut()
+            .for_each(|objects| objects.borrow_and_update().iter().for_each(|objects| objects.add_to(rules)));
+    });
+    let classifier = &scheduler.rules().intake.rules.classifier;
+    if has_changed && !classifier.objectives.is_empty() && !classifier.trusts(Trusted::Objective) {
+        tracing::warn!("no request can name an objective without --trust-headers objective");
     }
-    scheduler.edit_rules(|rules| (rules.intake, rules.models) = (intake, config.model_rules()))
+    has_changed
 }
 
 pub fn log(scheduler: &Scheduler) {
-    let Intake { classifier, rewrites } = &scheduler.rules().intake;
+    let Rules { classifier, rewrites, .. } = &scheduler.rules().intake.rules;
     tracing::info!(objectives = classifier.objectives.len(), rewrites = rewrites.len(), "rules changed");
 }

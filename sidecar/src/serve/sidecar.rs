@@ -13,17 +13,12 @@ use std::{
 use anyhow::{anyhow, ensure};
 use serde_json::json;
 use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
-use usher_picker::{
-    Input,
-    intake::Intake,
-    kv::{News, Tagging},
-};
 
 use super::{
     args::Options,
     ceilings, checks,
     config::Config,
-    config_file::ConfigFile,
+    config_file::{ConfigFile, Loaded},
     envoy_ready,
     pool::Pool,
     pools::{Flags, Pools},
@@ -34,7 +29,7 @@ use crate::{
         listener,
         readiness::{Blocker, Readiness},
     },
-    envoy::{Dir, Setup, admission},
+    envoy::{Dir, Setup, admission, filter_config},
     frontend::{
         extproc,
         wasm::{self, Frontend},
@@ -69,14 +64,39 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
+    /// If it cannot start with the config file, it does with the last good one.
     pub async fn start(
         dir: Option<Dir>,
         extproc: Option<&extproc::Args>,
         source: &discovery::Args,
         options: &Options,
     ) -> anyhow::Result<Self> {
-        let file = ConfigFile::watch(options.config.as_deref())?;
-        let config = options.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        let last_good = Loaded::last_good(options, dir.as_ref());
+        let attempt = async |stand_in: Option<Loaded>| {
+            let file = ConfigFile::watch(options, dir.as_ref())?;
+            let read =
+                || options.config.as_ref().map_or(Ok(Loaded::default()), |path| Loaded::read(path, last_good.as_ref()));
+            Self::start_with((file, stand_in.map_or_else(read, Ok)?), dir.clone(), extproc, source, options).await
+        };
+        let error = match attempt(None).await {
+            Err(error) if last_good.is_some() => error,
+            started => return started,
+        };
+        let cause = format!("{error:#}");
+        let sidecar = attempt(last_good.clone()).await.map_err(|_| error)?;
+        tracing::warn!(cause, "config not loaded: the last good one stays");
+        sidecar.telemetry.config_was_read(Some(cause));
+        Ok(sidecar)
+    }
+
+    async fn start_with(
+        (mut file, loaded): (ConfigFile, Loaded),
+        dir: Option<Dir>,
+        extproc: Option<&extproc::Args>,
+        source: &discovery::Args,
+        options: &Options,
+    ) -> anyhow::Result<Self> {
+        let config = &loaded.config;
         let setup = dir.as_ref().and_then(Setup::read);
         let envoy_tls = setup.as_ref().map(Setup::model_server_trust);
         let headers_only = setup.as_ref().is_some_and(|setup| setup.headers_only);
@@ -90,7 +110,7 @@ impl Sidecar {
         let metrics_socket = listener::bind(options.metrics_listen, "--metrics-listen")?;
         let debug_socket = listener::bind(options.debug_listen, "--debug-listen")?;
         let metrics_auth = MetricsAuth::new(options.metrics_endpoint_auth).await?;
-        let pools = Pools::start(&flags, &config).await?;
+        let pools = Pools::start(&flags, config).await?;
         let sources: Vec<_> = pools.sources.iter().map(ToString::to_string).collect();
 
         let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
@@ -98,9 +118,11 @@ impl Sidecar {
         let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
         observers.extend(replicas.as_ref().map(Replicas::observer));
-        let scheduler = Scheduler::new(options.routing.picker(), Intake::default(), observers);
+        let mut picker = options.routing.picker();
+        picker.queue.max_bytes = picker.queue.max_bytes.min(setup.as_ref().map_or(u64::MAX, Setup::queue_bytes));
+        let scheduler = Scheduler::new(picker, observers)?;
         scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
-        let scrapers = scrapers(&scheduler, &telemetry, &pools, &config)?;
+        let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
 
         let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
         options.pairs.start(&scheduler, &mut tasks);
@@ -110,10 +132,12 @@ impl Sidecar {
         let out = Outputs { config: watch::Sender::new(json!(config)), ..Outputs::default() };
         let (found, usage, shown_config) = (out.listing.subscribe(), out.usage.subscribe(), out.config.subscribe());
         pools.discovery.announce(found.clone());
+        let node_usage = reload::usage(config, &listing).await?;
+        file.keep(&loaded);
         let mut reloader = Reloader {
-            usage: reload::usage(&config, &listing).await?,
+            usage: node_usage,
             file,
-            config,
+            loaded,
             flags,
             trusted: options.routing.trust_headers.clone(),
             pools,
@@ -133,7 +157,7 @@ impl Sidecar {
         tasks.spawn(scheduler.clone().keep_settings());
         let to_scheduler = scheduler.clone();
         tasks.spawn(scrapers.clone().keep_model_list(move |body, keep_billing_line| {
-            to_scheduler.edit_rules(|rules| rules.keeps_billing_line = keep_billing_line);
+            to_scheduler.edit_rules(|rules| rules.intake.keeps_billing_line = keep_billing_line);
             to_scheduler.set_model_list(body);
         }));
         if let Some(replicas) = replicas {
@@ -148,6 +172,7 @@ impl Sidecar {
             tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
             filter_has_called = frontend.has_called();
             tasks.spawn(envoy_ready::keep(dir.clone(), has_list, frontend.has_called(), readiness.clone()));
+            tasks.spawn(filter_config::keep_settings(dir.clone(), scheduler.settings()));
             tasks.spawn(admission::watch(dir.clone(), admission));
             checks.extend((!serves_ext_proc).then(|| checks::filter(frontend.clone())));
             tasks.spawn(frontend.watch_over(dir.clone()));
@@ -243,12 +268,7 @@ fn scrapers(
 ) -> anyhow::Result<Arc<Scrapers>> {
     let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
     let sink = move |observation| match observation {
-        Observation::Input(input) => {
-            if matches!(input, Input::Cache { news: News::Following(Tagging::Body), .. }) {
-                to_scheduler.edit_rules(|rules| rules.tags_bodies = true);
-            }
-            to_scheduler.tell(input);
-        }
+        Observation::Input(input) => to_scheduler.tell(input),
         Observation::Failed => telemetry.scrape_failed(),
     };
     Scrapers::new(pools.accesses.clone(), &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())

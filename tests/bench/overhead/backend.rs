@@ -17,6 +17,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
+use memchr::memmem;
 use tokio::net::TcpListener;
 use usher_harness::{
     client::{Body, full},
@@ -65,19 +66,30 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<Body>> {
     }
 
     // Routers that rebuild the body may move the field, but it stays near one end.
-    let asks_to_stream = |part: &[u8]| part.windows(13).any(|window| window == br#""stream":true"#);
-    let (mut size, mut streamed) = (0, false);
+    let (mut size, mut streamed, mut counted) = (0, false, false);
     while let Some(frame) = body.frame().await {
         let data = frame?.into_data().unwrap_or_default();
         let edge = data.len().min(400);
-        streamed |= asks_to_stream(&data[..edge]) || asks_to_stream(&data[data.len() - edge..]);
+        let has = |text: &str| {
+            [&data[..edge], &data[data.len() - edge..]].iter().any(|end| memmem::find(end, text.as_bytes()).is_some())
+        };
+        streamed |= has(r#""stream":true"#);
+        counted |= has(r#""continuous_usage_stats":true"#);
         size += data.len();
     }
     PICKED.fetch_add(head.headers.contains_key(usher_wire::DESTINATION_HEADER).into(), Ordering::Relaxed);
     if streamed {
-        let chunks = stream::iter(1..=CHUNKS).then(async |n| {
+        let chunks = stream::iter(1..=CHUNKS).then(move |n| async move {
             tokio::time::sleep(CHUNK_GAP).await;
-            Ok::<_, Infallible>(Frame::data(Bytes::from(if n == CHUNKS { DONE } else { CHUNK })))
+            let usage =
+                || format!(r#""usage":{{"prompt_tokens":250,"total_tokens":{},"completion_tokens":{n}}}}}"#, 250 + n);
+            let chunk = match (n, counted) {
+                (CHUNKS, true) => format!("data: {{\"choices\":[],{}\n\n{DONE}", usage()).into(),
+                (CHUNKS, false) => DONE.into(),
+                (_, true) => format!("{},{}\n\n", &CHUNK[..CHUNK.len() - "}\n\n".len()], usage()).into(),
+                (_, false) => Bytes::from(CHUNK),
+            };
+            Ok::<_, Infallible>(Frame::data(chunk))
         });
         return reply("text/event-stream", StreamBody::new(chunks).boxed_unsync());
     }

@@ -64,7 +64,12 @@ async fn open_and_failed_requests_can_be_asked_for() {
 #[tokio::test]
 async fn explain_says_where_a_request_would_go_and_changes_nothing() {
     let (pods, config) = (MockPod::pool(3), file("objectives: {urgent: 10}"));
-    let gateway = Gateway::builder().pods(&pods).serve(["--config"]).serve([config.path()]).start().await;
+    let gateway = Gateway::builder()
+        .pods(&pods)
+        .serve(["--trust-headers=objective", "--config"])
+        .serve([config.path()])
+        .start()
+        .await;
     let pod = post_as(&gateway, "first", &essay("tides")).await.pod();
     pick(&gateway, "first", "served").await;
 

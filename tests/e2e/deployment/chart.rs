@@ -1,6 +1,6 @@
 //! What the chart renders, and what it refuses.
 
-use std::process::Command;
+use std::{collections::BTreeSet, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -97,14 +97,23 @@ fn rights_are_granted_only_where_they_are_needed() {
 }
 
 #[test]
-fn a_change_of_envoys_settings_rolls_the_pods_and_one_of_scale_or_config_does_not() {
+fn a_change_of_settings_rolls_the_pods_and_one_of_scale_does_not() {
     let with = |name: &str, value| pod_template(json!({"pool": {"name": "p"}, name: value}));
     let plain = with("replicas", json!(2));
     assert_eq!(with("replicas", json!(null)), plain);
-    assert_eq!(with("config", json!({"a": 1})), plain);
+    assert_ne!(with("config", json!({"a": 1})), plain);
     assert_ne!(with("envoyClusters", json!([{"name": "a"}])), with("envoyClusters", json!([{"name": "b"}])));
     assert_ne!(with("httpFilters", json!([{"name": "a"}])), with("httpFilters", json!([{"name": "b"}])));
     assert_ne!(with("paths", json!(["/a"])), plain);
+}
+
+#[test]
+fn the_chart_forwards_the_paths_that_the_gateway_does_by_default() {
+    let pod = pod_template(json!({"pool": {"name": "p"}}));
+    let arguments = pod["spec"]["initContainers"][0]["args"].as_array().unwrap().iter();
+    let listed: BTreeSet<_> = arguments.filter_map(|argument| argument.as_str()?.strip_prefix("--path=")).collect();
+    assert_eq!(listed, usher_api::default_paths().collect());
+    assert!(render(json!({"pool": {"name": "p"}, "paths": ["*"]})).is_ok());
 }
 
 #[test]

@@ -9,7 +9,8 @@ use usher_harness::{
 
 use crate::{Pair, last, with};
 
-const HEADERS: [(&str, &str); 4] = [
+const HEADERS: [(&str, &str); 5] = [
+    ("x-override-bootstrap-host", "evil"),
     ("x-prefiller-host-port", "evil:1"),
     ("x-encoder-hosts-ports", "evil:1"),
     ("x-kv-cache-source-host-port", "evil:1"),
@@ -17,7 +18,10 @@ const HEADERS: [(&str, &str); 4] = [
 ];
 
 fn forged(body: Value) -> Value {
-    with(body, json!({"kv_transfer_params": {"remote_host": "evil"}, "ec_transfer_params": {"host": "evil"}}))
+    with(
+        body,
+        json!({"kv_transfer_params": {"remote_host": "evil"}, "ec_transfer_params": {"host": "evil"}, "bootstrap_host": "evil"}),
+    )
 }
 
 #[track_caller]
@@ -27,12 +31,12 @@ fn saw_no_evil(pod: &MockPod) {
 }
 
 #[tokio::test]
-async fn the_headers_are_removed_without_disaggregation_too() {
+async fn the_headers_and_the_fields_are_removed_without_disaggregation_too() {
     let pods = MockPod::pool(1);
     let (mut gateway, picker) = tokio::join!(Gateway::over(&pods), Picker::over(&pods, &[]));
     let proxy = Host::default().start(picker.grpc).await;
     for address in [gateway.listen, proxy.listen, gateway.listen] {
-        assert_eq!(client::send(address, client::post(&chat(["Hello"]), &HEADERS)).await.status, 200);
+        assert_eq!(client::send(address, client::post(&forged(chat(["Hello"])), &HEADERS)).await.status, 200);
         saw_no_evil(&pods[0]);
         gateway.sidecar.kill();
     }
@@ -48,25 +52,25 @@ async fn the_fields_are_overwritten_with_a_prefiller_without_one_and_without_the
     pair.prefiller.state().status = Some(500);
     pair.gateway.post(&forged(chat(["after a failure"]))).await;
     saw_no_evil(&pair.decoder);
-    pair.lose_sidecar().await;
+    pair.gateway.lose_sidecar().await;
     pair.gateway.post(&forged(chat(["alone"]))).await;
     saw_no_evil(&pair.decoder);
     assert_eq!(pair.decoder.received(), 4);
 }
 
 #[tokio::test]
-async fn a_body_that_cannot_be_edited_is_refused_only_if_it_has_such_a_field() {
+async fn a_field_is_overwritten_in_a_body_that_is_too_large_to_hold_and_refused_where_it_cannot_be() {
     let pair = Pair::start("vllm").await;
     let send = async |body: Vec<u8>| {
         let request = client::request(Method::POST, "/v1/completions", &[], client::full(body));
         client::try_send(pair.gateway.listen, request).await.map(|reply| reply.status)
     };
-    let large = |field: &str| format!(r#"{{"prompt":"{}","{field}":{{}}}}"#, "a".repeat(17 << 20)).into_bytes();
+    let large = |field: &str| format!(r#"{{"prompt":"{}","{field}":"evil"}}"#, "a".repeat(17 << 20)).into_bytes();
     let wide = forged(json!({})).to_string().encode_utf16().flat_map(u16::to_le_bytes).collect();
     let nested = json!({"sampling_params": {"extra_args": forged(json!({}))}}).to_string().into_bytes();
     assert_eq!([send(wide).await.unwrap(), send(nested).await.unwrap()], [400; 2]);
-    assert_eq!(send(large(r"kv\u005ftransfer_params")).await.unwrap(), 400);
-    assert_eq!((pair.decoder.received(), send(large("metadata")).await.unwrap()), (0, 200));
+    assert_eq!((pair.decoder.received(), send(large(r"kv\u005ftransfer_params")).await.unwrap()), (0, 200));
+    saw_no_evil(&pair.decoder);
     pair.gateway.settled().await;
     assert_eq!(pair.prefiller.received(), 0);
 }

@@ -33,7 +33,8 @@ async fn so_does_ext_proc_which_also_blanks_a_client_s_own_fields() {
         assert_eq!((&body["kv_transfer_params"], &headers[HEADER]), (&json!(null), &prefiller.address.to_string()));
     }
     let unread = Host::modes("STREAMED", "STREAMED").start(picker.grpc).await;
-    assert_eq!((unread.post(&forged).await.status, unread.post(&chat(["Hello"])).await.status), (400, 200));
+    unread.post(&forged).await.pod();
+    assert_eq!(last(&decoders[0]).0["kv_transfer_params"], json!(null));
     picker.settled().await;
     assert_eq!(prefiller.received(), 0);
 }

@@ -11,7 +11,7 @@ mod vllm;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use usher_harness::{Gateway, MockPod, gateway::Builder, until};
+use usher_harness::{Gateway, MockPod, gateway::Builder};
 
 /// What a prefill pod of vLLM's answers.
 const PARAMETERS: &str = r#"{"do_remote_prefill":true,"remote_block_ids":[[5,6,7]],"remote_host":"10.0.0.9"}"#;
@@ -35,14 +35,6 @@ impl Pair {
         Self { gateway: builder.start().await.knows_models().await, prefiller, decoder }
     }
 
-    /// Kills the sidecar, once the filter has heard all that it must know.
-    async fn lose_sidecar(&mut self) {
-        let heartbeats = async || self.gateway.envoy_stat("cluster.usher_sidecar.upstream_rq_200").await;
-        let before = heartbeats().await;
-        until("two more heartbeats", async || heartbeats().await >= before + 3).await;
-        self.gateway.sidecar.kill();
-    }
-
     async fn last_pick(&self) -> Value {
         self.gateway.settled().await;
         self.gateway.picks().await.swap_remove(0)
@@ -50,11 +42,14 @@ impl Pair {
 }
 
 /// The body and the headers of the last request that a pod got. Of two equal names the last counts, as in the engines.
+/// The members that usher adds to any request are left out.
 fn last(pod: &MockPod) -> (Value, BTreeMap<String, String>) {
     let state = pod.state();
     let request = state.requests.last().expect("the pod got no request");
     let headers = request.headers().iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
-    (serde_json::from_slice(request.body()).unwrap(), headers.collect())
+    let mut body: Value = serde_json::from_slice(request.body()).unwrap();
+    body.as_object_mut().unwrap().retain(|name, value| name != "request_id" && value["continuous_usage_stats"] != true);
+    (body, headers.collect())
 }
 
 /// A path, a request, and the fields that ask that API for one token.

@@ -19,6 +19,7 @@ async fn meet(pair: &Pair, path: &str, body: &serde_json::Value) -> u64 {
     let room = decode["bootstrap_room"].as_u64().unwrap();
     let both = json!({"bootstrap_host": pair.prefiller.address.ip(), "bootstrap_port": 8998, "bootstrap_room": room});
     assert_eq!(decode, with(body.clone(), both));
+    let decode = if path == "/v1/responses" { with(decode, json!({"store": false})) } else { decode };
     assert_eq!(
         (prefill, &*headers["authorization"]),
         (with(decode, json!({"stream": false, "stream_options": null})), "key")
@@ -36,7 +37,7 @@ async fn both_pods_get_one_room_on_each_api_with_the_sidecar_and_without() {
         }
         if is_alive {
             pair.gateway.settled().await;
-            pair.lose_sidecar().await;
+            pair.gateway.lose_sidecar().await;
         }
     }
     assert_eq!(rooms.len(), 10);
@@ -109,4 +110,24 @@ async fn a_prefiller_that_hangs_is_bounded_by_the_first_token_timeout() {
     assert_eq!(pair.gateway.post(&with(chat(["Hello"]), json!({"stream": true}))).await.status, 504);
     until("the decoder's connection to close", async || pair.decoder.holding() == 0).await;
     pair.gateway.settled().await;
+}
+
+#[tokio::test]
+async fn a_request_that_would_go_wrong_when_split_is_refused_with_the_sidecar_and_without() {
+    let mut pair = Pair::start("sglang").await;
+    for is_alive in [true, false] {
+        for (path, more) in [
+            (client::CHAT, json!({"n": 2})),
+            ("/v1/completions", json!({"echo": true, "logprobs": 1})),
+            ("/generate", json!({"sampling_params": [{"n": 1}, {"n": 3}]})),
+            ("/generate", json!({"return_logprob": true, "logprob_start_len": 0})),
+        ] {
+            let reply = pair.gateway.send(client::post_to(path, &with(chat(["Hello"]), more), &[])).await;
+            assert_eq!((reply.status, reply.header("x-usher-reason")), (400, "cannot_be_split"));
+        }
+        if is_alive {
+            pair.gateway.lose_sidecar().await;
+        }
+    }
+    assert_eq!(pair.prefiller.received() + pair.decoder.received(), 0);
 }

@@ -129,7 +129,7 @@ async fn the_sidecar_may_die_in_either_phase() {
     pair.prefiller.state().script = Some("headers");
     let held = tokio::spawn(client::send(pair.gateway.listen, client::post(&chat(["prefilling"]), &[])));
     until("the second prefill to begin", async || pair.prefiller.received() == 2).await;
-    pair.lose_sidecar().await;
+    pair.gateway.lose_sidecar().await;
 
     pair.prefiller.release();
     assert_eq!(held.await.unwrap().status, 200);
@@ -207,4 +207,32 @@ async fn by_default_only_a_long_prompt_beside_streams_gets_a_prefiller() {
     gateway.settled().await;
     let picks = gateway.picks().await;
     assert_eq!([&picks[0]["prefill"]["state"], &picks[6]["prefill"]], [&json!("served"), &Value::Null]);
+}
+
+#[tokio::test]
+async fn the_cached_tokens_are_those_that_the_prefiller_found() {
+    let pair = Pair::start("vllm").await;
+    let usage = |cached| json!({"prompt_tokens": 50_000, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}});
+    pair.prefiller.state().reply = Some(json!({"kv_transfer_params": parameters(), "usage": usage(64)}).to_string());
+    pair.decoder.state().reply = Some(json!({"usage": usage(49_990)}).to_string());
+    pair.gateway.post(&chat(["Hello"])).await.pod();
+    assert_eq!(pair.last_pick().await["cached_tokens"], 64);
+    assert_eq!(pair.gateway.metric_of("usher_tenant_tokens_total", &["cached"]).await, 64.0);
+}
+
+#[tokio::test]
+async fn a_transfer_reaches_one_decoder_even_if_that_fails() {
+    let builder = Gateway::builder().serve(["--disaggregation=vllm", "--remote-prefill=always"]);
+    let pair = Pair::of(builder.init(["--retry-failed"])).await;
+    pair.decoder.state().status = Some(500);
+    assert_eq!((pair.gateway.post(&chat(["Hello"])).await.status, pair.decoder.received()), (500, 1));
+}
+
+#[tokio::test]
+async fn a_request_for_the_logprobs_of_its_prompt_is_served_whole() {
+    let pair = Pair::start("vllm").await;
+    for more in [json!({"prompt_logprobs": 0}), json!({"echo": true, "logprobs": 1})] {
+        pair.gateway.post(&with(chat(["Hello"]), more)).await.pod();
+    }
+    assert_eq!(pair.prefiller.received(), 0);
 }

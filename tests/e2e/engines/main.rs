@@ -7,6 +7,7 @@ mod llama_cpp;
 mod vllm;
 mod vllm_apis;
 mod vllm_caches;
+mod vllm_counts;
 mod vllm_faults;
 mod vllm_pairs;
 

@@ -67,17 +67,21 @@ async fn a_body_that_is_split_inside_the_model_name_is_rewritten_with_or_without
 }
 
 #[tokio::test]
-async fn ten_megabytes_are_inspected_and_more_than_the_limit_is_delivered_whole() {
+async fn a_body_on_either_side_of_the_limit_is_renamed_and_delivered_whole() {
     for setup in Setup::ALL {
         let stack = setup.start(2).await;
-        for (size, arrives_as) in [(10_000_000, "the-new-name"), (17 << 20, "old-name")] {
+        for size in [10_000_000, 17 << 20] {
             let (frames, chunked) = upload(&stack, Version::HTTP_11);
             frames.send(Frame::data(body("old-name", size).into())).unwrap();
             drop(frames);
-            assert!(stack.received(&chunked.await.unwrap()).body() == &body(arrives_as, size), "{size}, chunked");
+            let is_renamed = |reply| {
+                let parse = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
+                parse(stack.received(&reply).body()) == parse(body("the-new-name", size).as_ref())
+            };
+            assert!(is_renamed(chunked.await.unwrap()), "{size}, chunked");
             let declared =
                 stack.proxy.send(client::request(Method::POST, CHAT, &[], full(body("old-name", size)))).await;
-            assert!(stack.received(&declared).body() == &body(arrives_as, size), "{size}");
+            assert!(is_renamed(declared), "{size}");
         }
         stack.picker.settled().await;
     }

@@ -91,7 +91,7 @@ async fn against_a_real_api_server() {
         .serve([
             "--pool-name=ours",
             "--secure-serving=false",
-            "--trust-headers=rewrite",
+            "--trust-headers=rewrite,objective",
             "--queue-max-requests=1",
             NEVER_STALE,
         ])
@@ -185,8 +185,6 @@ async fn objectives_decide_who_is_shed(
     }
     gateway.sidecar.logs("\"objectives\":3").await;
     for frontend in frontends {
-        // The filter learns of the headers to send from the answer to a call.
-        arrives_as(frontend, pod, "c", &[]).await;
         let held = saturate(pod, frontend, gateway.debug).await;
         let ask = |header, name| client::send(frontend, post(&json!({"model": "c"}), &[(header, name)]));
         let ordinary = tokio::spawn(ask("x-other", "none"));

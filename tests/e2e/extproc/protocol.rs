@@ -104,7 +104,7 @@ async fn a_flag_says_that_it_buffers() {
     let (pods, picker) = picker(1, &["--grpc-body-mode=buffered"]).await;
     let mut call = Call::open(picker.grpc, [post()]).await;
     let removed = call.changes().await.header_mutation.unwrap().remove_headers;
-    assert_eq!(removed, [&usher_wire::pairing::HOST_HEADERS[..], &[DESTINATION_HEADER]].concat());
+    assert_eq!(removed, [&usher_api::REMOVED_HEADERS[..], &[DESTINATION_HEADER]].concat());
     call.send(Request::RequestBody(chunk(BODY, true)));
     let changes = call.changes().await;
     assert_routed(&changes, pods[0].address);

@@ -1,9 +1,12 @@
 //! Changes that need no restart.
 
-use std::fs;
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
-use usher_harness::{Gateway, MockPod, chat, gateway::CONFIG_FILE, get, process::Signal, until};
+use usher_harness::{Gateway, MockPod, chat, client, gateway::CONFIG_FILE, get, process::Signal, until};
 
 const IS_GOOD: &str = "usher_config_last_reload_successful";
 
@@ -20,10 +23,7 @@ async fn an_edit_takes_effect_and_a_bad_one_keeps_the_last_good_one() {
     let pods = MockPod::pool(1);
     pods[0].state().metrics = Some("my_queue 7\n".into());
     let gateway = Gateway::builder().pods(&pods).config(rewriting("first")).serve(["--supervise"]).start().await;
-    let served_as = async || {
-        gateway.post(&chat(["Hi"])).await.pod();
-        serde_json::from_slice::<Value>(pods[0].state().requests.last().unwrap().body()).unwrap()["model"].take()
-    };
+    let served_as = async || served_model(&gateway, &pods[0]).await;
     let lines = |text: &str| gateway.sidecar.log().matches(text).count();
     assert_eq!(served_as().await, "first");
 
@@ -41,6 +41,44 @@ async fn an_edit_takes_effect_and_a_bad_one_keeps_the_last_good_one() {
     gateway.sidecar.signal(Signal::HUP);
     until("the signal's reload", async || lines("config reloaded") == 2).await;
     assert_eq!((lines("config not reloaded"), lines("sidecar started")), (1, 1));
+}
+
+async fn served_model(gateway: &Gateway, pod: &MockPod) -> Value {
+    gateway.post(&chat(["Hi"])).await.pod();
+    serde_json::from_slice::<Value>(pod.state().requests.last().unwrap().body()).unwrap()["model"].take()
+}
+
+#[tokio::test]
+async fn a_sidecar_that_restarts_beside_a_broken_or_empty_config_uses_the_last_good_one() {
+    let pods = MockPod::pool(1);
+    let mut gateway = Gateway::builder().pods(&pods).config(rewriting("first")).start().await;
+    edit(&gateway, rewriting("second"));
+    gateway.sidecar.logs("config reloaded").await;
+    for (text, cause) in [("objectivs: {}", "objectivs"), ("", "is empty"), ("pools: [{selector: a=b}]", "pools[0]")] {
+        edit(&gateway, text);
+        gateway.restart_sidecar().await;
+        gateway.sidecar.logs(cause).await;
+        let explained = client::send(gateway.debug, client::post_to("/debug/explain", &chat(["Hi"]), &[])).await;
+        assert_eq!((explained.json()["model"].take(), gateway.metric(IS_GOOD).await), ("second".into(), 0.0));
+    }
+    edit(&gateway, rewriting("third"));
+    until("the mended file to be taken", async || served_model(&gateway, &pods[0]).await == "third").await;
+}
+
+#[tokio::test]
+async fn files_that_are_empty_for_a_second_change_nothing() {
+    let (pods, list) = (MockPod::pool(1), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&list, pods[0].address.to_string()).unwrap();
+    let builder = Gateway::builder().serve(["--endpoints-file".as_ref(), list.path()]);
+    let gateway = builder.config(rewriting("first")).start().await;
+    fs::write(&list, "").unwrap();
+    edit(&gateway, "");
+    let emptied = Instant::now();
+    while emptied.elapsed() < Duration::from_millis(1500) {
+        assert_eq!(served_model(&gateway, &pods[0]).await, "first");
+    }
+    gateway.sidecar.logs("is empty").await;
+    until("a list that stays empty to be believed", async || gateway.post(&chat(["Hi"])).await.status == 503).await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use serde_json::json;
 use usher_harness::{Gateway, MockPod, SimServer, chat, client, until};
 
 #[tokio::test]
-async fn a_tenant_is_charged_what_the_response_says_or_else_an_estimate() {
+async fn a_tenant_is_charged_what_the_engine_says() {
     let server = SimServer::start(&["--decode-speed=20"]).await;
     let builder = Gateway::builder().endpoints([server.address]).serve(["--trust-headers=tenant,priority"]);
     let mut gateway = builder.init(["--access-log"]).start().await;
@@ -27,17 +27,19 @@ async fn a_tenant_is_charged_what_the_response_says_or_else_an_estimate() {
     let (input, cached) = (first["prompt_tokens"].as_f64().unwrap(), &second["prompt_tokens_details"]["cached_tokens"]);
     for (kind, expected) in [("input", 2.0 * input), ("cached", cached.as_f64().unwrap()), ("output", 100.0)] {
         assert_eq!(tokens(r#"tenant="a \"b\"""#, "reported", kind).await, expected, "{kind}");
-        assert_eq!(tokens("tenant=\"a", "estimated", kind).await + tokens("streamer", "reported", kind).await, 0.0);
+        assert_eq!(tokens("tenant=\"a", "estimated", kind).await + tokens("streamer", "estimated", kind).await, 0.0);
     }
-    assert!((50.0..=52.0).contains(&tokens("streamer", "estimated", "output").await));
-    assert!((tokens("streamer", "estimated", "input").await / input - 1.0).abs() < 0.3);
+    assert_eq!(
+        [tokens("streamer", "reported", "input").await, tokens("streamer", "reported", "output").await],
+        [input, 50.0]
+    );
 
     let line = gateway.access_log("2").await;
     let fields = ["tenant", "model", "priority", "cached_tokens", "output_tokens", "estimated_tokens", "trace_id"];
     let expected = json!(["a \"b\"", "mock", "3", cached.to_string(), "50", null, trace[3..35]]);
     assert_eq!(json!(fields.map(|field| &line[field])), expected);
     assert!(line["client_address"].as_str().unwrap().starts_with("127."));
-    assert_eq!(gateway.access_log("3").await["estimated_tokens"], "input,cached,output");
+    assert_eq!(gateway.access_log("3").await["output_tokens"], "50");
 
     gateway.sidecar.kill();
     send(&gateway, "unseen", "4", false).await;

@@ -7,6 +7,7 @@ use usher_harness::{
     client::{self, CHAT, post_to},
     mock::{FIRST_CHUNK, SCRIPT_HEADER},
     until,
+    wait::PATIENCE,
 };
 
 use crate::streamed;
@@ -79,6 +80,14 @@ async fn a_stream_that_falls_silent_ends_with_its_apis_error_event_even_without_
     assert_cancelled(&gateway, &pod).await;
     gateway.sidecar.kill();
     stall(&gateway, CHAT).await;
+}
+
+#[tokio::test]
+async fn comments_that_keep_a_stalled_stream_alive_do_not_put_off_its_end() {
+    let (gateway, _pod) = limited("--stream-idle-timeout=500ms").await;
+    let stream = client::open(gateway.listen, client::post(&streamed("a"), &[(SCRIPT_HEADER, "pings")])).await.unwrap();
+    let (_, last) = tokio::time::timeout(*PATIENCE, cut_short(stream)).await.unwrap();
+    assert_eq!(last["error"]["code"], "stream_idle_timeout");
 }
 
 #[tokio::test]

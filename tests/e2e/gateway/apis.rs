@@ -108,9 +108,8 @@ async fn a_compressed_body_is_read_unless_it_inflates_past_the_limit() {
     assert!(!pods[3].state().requests.last().unwrap().headers().contains_key("content-encoding"));
 
     let bomb = gzip(&ask("speech", INSPECT_LIMIT_BYTES));
-    let served = send(&bomb).await;
-    assert!(last_body(pods.iter().find(|pod| pod.address == served).unwrap()) == bomb);
-    assert_eq!(gateway.picks().await[0]["model"], Value::Null);
+    assert_eq!(gateway.send(client::request(Method::POST, CHAT, &[], full(bomb))).await.status, 413);
+    assert_eq!(gateway.picks().await[0]["state"], "rejected");
 }
 
 #[tokio::test]

@@ -109,15 +109,18 @@ async fn failing_closed_answers_503_until_the_sidecar_is_back() {
 #[tokio::test]
 async fn a_sidecar_that_resets_or_talks_nonsense_causes_no_trap() {
     let pods = MockPod::pool(1);
-    let mut other_version = Answer::default().encode();
+    let mut other_version = Answer::default().encode(None);
     *other_version.last_mut().unwrap() += 1;
     let http =
         |body: &[u8]| [format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(), body].concat();
     let cut = b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nshort".to_vec();
     let silent = "does not answer";
-    for (answer, line) in
-        [(vec![], silent), (cut, silent), (http(b"\xf5\x01"), silent), (http(&other_version), "another version")]
-    {
+    for (answer, line) in [
+        (vec![], silent),
+        (cut, silent),
+        (http(&[0xf5, usher_wire::VERSION]), silent),
+        (http(&other_version), "another version"),
+    ] {
         let mut gateway = Gateway::over(&pods).await;
         gateway.sidecar.kill();
         let path = gateway.dir.path().join("usher.sock");
@@ -189,7 +192,7 @@ async fn a_client_cannot_name_its_destination() {
         let mut socket = TcpStream::connect(gateway.listen).await.unwrap();
         let (decoy, member) = (decoy.address, pods[0].address);
         let request = format!(
-            "GET /spoof HTTP/1.1\r\nhost: a\r\nconnection: close\r\nX-Gateway-Destination-Endpoint: {decoy}\r\n\
+            "GET /health HTTP/1.1\r\nhost: a\r\nconnection: close\r\nX-Gateway-Destination-Endpoint: {decoy}\r\n\
              {DESTINATION_HEADER}: {decoy},{member}\r\nx-envoy-original-dst-host: {decoy}\r\n\r\n"
         );
         socket.write_all(request.as_bytes()).await.unwrap();

@@ -25,7 +25,7 @@ use crate::{in_flight_becomes, received, release, was_picked};
 #[tokio::test]
 async fn the_picker_is_no_validator_and_rebuilds_nothing() {
     let pods = MockPod::pool(1);
-    let gateway = Gateway::over(&pods).await;
+    let gateway = Gateway::builder().pods(&pods).init(["--path=*"]).start().await;
     let odd = "{ \"z_vendor\":[1.0e0,-0,1E+2,12345678901234567890123],\r\n\"model\":\"\\u006d\",\"messages\":[],\"model\":\"m\" }";
     let cases: [(Method, &str, &str, &[u8]); 8] = [
         (Method::POST, CHAT, "application/json", odd.as_bytes()),
@@ -34,7 +34,7 @@ async fn the_picker_is_no_validator_and_rebuilds_nothing() {
         (Method::GET, "/version?a=%20b", "text/plain", b""),
         (Method::POST, "/no/such/path", "application/json", b"{}"),
         (Method::POST, CHAT, "application/json", br#"{"messages": [{"#),
-        (Method::POST, CHAT, "application/json", br#"{"messages":7,"model":null,"stream":"yes"}"#),
+        (Method::POST, CHAT, "application/json", br#"{"messages":7,"model":null,"stream":"perhaps"}"#),
         (Method::PUT, "/v1/files/a", "text/plain", b"some text"),
     ];
     let send = |(method, path, kind, body): &(Method, &str, &str, &[u8])| {

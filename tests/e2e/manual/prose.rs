@@ -21,6 +21,7 @@ const FLAGS_OF_OTHERS: &[&str] = &[
     "--host",
     "--lora-paths",
     "--metrics",
+    "--wait",
 ];
 
 /// The anchors that GitHub gives a page's headings.

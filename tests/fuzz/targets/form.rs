@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use usher_wire::multipart;
+use usher_api::request::multipart;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let span = multipart::model_span(body);

@@ -6,25 +6,35 @@ use std::fmt::Write as _;
 
 use fastrand::Rng;
 use serde_json::Value;
-use usher_picker::{Prompt, prompt::Body};
+use usher_api::{
+    Head,
+    request::{Occasion, Writer, apply},
+};
+use usher_picker::{
+    Prompt,
+    intake::{Inspected, Intake},
+    prompt::Body,
+};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let body = Body::parse(bytes);
     if let Some(body) = &body {
         let prompt = body.prompt(None);
         assert!(prompt.blocks().is_sorted_by(|a, b| a.end < b.end));
-        if let Some((model, span)) = body.model() {
-            assert_eq!(serde_json::from_slice::<String>(&bytes[span]).unwrap(), model);
-        }
     }
 
     let Ok(value @ Value::Object(_)) = serde_json::from_slice(bytes) else { return };
-    let body = body.expect("valid JSON is read");
-    assert_eq!(body.streams(), value["stream"] == true);
-    assert_eq!(body.includes_usage(), value["stream_options"]["include_usage"] == true);
-    // Escapes can make a name six times as long, and a name that is too long is ignored.
-    if value["model"].as_str().is_none_or(|name| name.len() < 128) {
-        assert_eq!(body.model().map(|(name, _)| name).as_deref(), value["model"].as_str());
+    let head = Head { method: "POST".into(), path: "/v1/completions".into(), ..Head::default() };
+    let record = |_| Ok(Writer::NotOnRecord);
+    if let Ok(Inspected { plan, .. }) = Intake::default().inspect(&head, bytes, Occasion::default(), record) {
+        // Escapes can make a name six times as long, and a name that is too long is ignored.
+        if value["model"].as_str().is_none_or(|name| name.len() < 128) {
+            assert_eq!(plan.model.as_deref(), value["model"].as_str());
+        }
+        let mut edited = bytes.to_vec();
+        apply(&mut edited, &plan.edits("", None));
+        let edited: Value = serde_json::from_slice(&edited).expect("an edited body is JSON");
+        assert!(edited["kv_transfer_params"].is_null() && edited["prompt"] == value["prompt"]);
     }
 
     // The input itself is no third spelling: it may repeat a key, or write a number in another way.

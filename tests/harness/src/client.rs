@@ -145,6 +145,14 @@ impl Reply {
         self.header(crate::mock::POD_HEADER).parse().unwrap()
     }
 
+    /// The sum of a metric's series that have these labels, such as `model="big"`.
+    pub fn metric_of(&self, name: &str, labels: &[&str]) -> f64 {
+        let page = self.text();
+        let series = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
+        let matching = series.filter(|(own, _)| labels.iter().all(|label| own.contains(label)));
+        matching.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
+    }
+
     /// The sum of a Prometheus page's samples of one name, if it has any.
     pub fn metric(&self, name: &str) -> Option<f64> {
         let samples = usher_promtext::samples(&self.body).filter(|sample| sample.name == name);

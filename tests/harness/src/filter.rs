@@ -11,7 +11,8 @@ use http_body_util::{BodyExt as _, Full};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
-use usher_wire::{Answer, Ask, Call, CallKind, End, HEARTBEAT_PERIOD, Head, Heartbeat, Phase, Report, Verdict};
+use usher_api::{Head, response::End};
+use usher_wire::{Answer, Ask, Call, CallKind, HEARTBEAT_PERIOD, Heartbeat, Phase, Report, Settings, Verdict};
 
 use crate::client::CHAT;
 
@@ -33,7 +34,7 @@ impl Filter {
 
     /// Asks for a new, short prompt, and reports that the last was served. Returns how long the pick took.
     pub async fn request(&mut self, model: &str) -> Duration {
-        let end = End { status: 200, complete: true, duration_us: 20_000, chunks: 1, ..End::default() };
+        let end = End { status: 200, complete: true, duration: Duration::from_millis(20), ..End::default() };
         let mut reports = vec![Report { id: self.last_id, phase: Phase::Routed, end: Some(end), ..Report::default() }];
         if self.last_heartbeat.elapsed() >= HEARTBEAT_PERIOD {
             self.last_heartbeat = Instant::now();
@@ -42,19 +43,20 @@ impl Filter {
         self.last_id += 1;
         let (id, words) = (self.last_id, "word ".repeat(110));
         let body = format!(r#"{{"model":"{model}","messages":[{{"role":"user","content":"{id} {words}"}}]}}"#);
-        let head = Head { method: "POST".into(), path: CHAT.into(), request_id: id.to_string(), headers: Vec::new() };
+        let head = Head { method: "POST".into(), path: CHAT.into(), request_id: id.to_string(), ..Head::default() };
         let (ask, asked) = (Ask { id, head, body_bytes: body.len() as u64, annotate: false }, Instant::now());
         let answer = self.call(CallKind::Ask(ask), reports, body).await;
         assert!(matches!(answer.verdicts[..], [(_, Verdict::Route(_))]), "{:?}", answer.verdicts);
         asked.elapsed()
     }
 
-    async fn call(&mut self, errand: CallKind, reports: Vec<Report>, body: String) -> Answer {
+    async fn call(&mut self, kind: CallKind, reports: Vec<Report>, body: String) -> Answer {
         self.seq += 1;
         let frame =
-            Call { vm: 1, seq: self.seq, directions: self.settings_version, reports, errand }.encode(body.into());
-        let answer = Answer::decode(&self.send(frame).await).unwrap();
-        self.settings_version = answer.directions.as_ref().map_or(self.settings_version, |settings| settings.version);
+            Call { vm: 1, seq: self.seq, settings_version: self.settings_version, reports, kind }.encode(body.into());
+        let frame = self.send(frame).await;
+        let (answer, settings) = Answer::decode(&frame).unwrap();
+        self.settings_version = Settings::decode(settings).map_or(self.settings_version, |(version, _)| version);
         answer
     }
 

@@ -171,6 +171,21 @@ impl Gateway {
         self.sidecar.listens_on(self.debug).await;
     }
 
+    /// Kills the sidecar, once the filter has heard all that it must know.
+    pub async fn lose_sidecar(&mut self) {
+        let heartbeats = async || self.envoy_stat("cluster.usher_sidecar.upstream_rq_200").await;
+        let before = heartbeats().await;
+        until("two more heartbeats", async || heartbeats().await >= before + 3).await;
+        self.sidecar.kill();
+    }
+
+    pub async fn restart_envoy(&mut self) {
+        self.envoy.kill();
+        self.envoy = envoy(&self.dir.path().join("envoy.yaml"), 1);
+        self.envoy.listens_on(self.listen).await;
+        until("Envoy to be live", async || get(self.admin, "/ready").await.status == 200).await;
+    }
+
     /// Where the sidecar takes the filter's calls.
     pub fn socket(&self) -> PathBuf {
         self.dir.path().join("usher.sock")
@@ -216,10 +231,7 @@ impl Gateway {
 
     /// The sum of a metric's series that have these labels, such as `model="big"`.
     pub async fn metric_of(&self, name: &str, labels: &[&str]) -> f64 {
-        let page = get(self.metrics, "/metrics").await.text();
-        let series = page.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{')?.rsplit_once(' '));
-        let matching = series.filter(|(own, _)| labels.iter().all(|label| own.contains(label)));
-        matching.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
+        get(self.metrics, "/metrics").await.metric_of(name, labels)
     }
 
     /// Requests that are in flight on an endpoint.

@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -28,10 +29,10 @@ use crate::{client::Error, free_address, publisher::Publisher};
 pub const POD_HEADER: &str = "x-mock-pod";
 /// On a request: `headers` waits for [`MockPod::release`] before any reply, `stream` sends [`FIRST_CHUNK`] and waits
 /// before [`LAST_CHUNK`], and `reset` breaks the connection in place of that. `opens` sends the headers of a stream
-/// and then waits, and `error` a stream that has only an error. A number is the status to answer.
+/// and then waits, `pings` sends [`FIRST_CHUNK`] and then comments for ever, and `error` a stream that has only an error. A number is the status to answer.
 pub const SCRIPT_HEADER: &str = "x-mock";
 
-pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello\"}}]}\n\n";
+pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello there\"}}]}\n\n";
 const ERROR_CHUNK: &str = "data: {\"error\":{\"message\":\"The engine died.\",\"code\":500}}\n\n";
 pub const LAST_CHUNK: &str = "data: [DONE]\n\n";
 /// What a WebSocket is sent when it is released.
@@ -222,6 +223,16 @@ impl Shared {
         }
         if script == "error" {
             return Ok(reply.header("content-type", "text/event-stream").body(whole(ERROR_CHUNK.into()))?);
+        }
+        if script == "pings" {
+            let pings = stream::repeat(": keep-alive\n\n").then(async |ping| {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                ping
+            });
+            let chunks = stream::iter([FIRST_CHUNK]).chain(pings).map(|text| Ok(Frame::data(Bytes::from(text))));
+            return Ok(reply
+                .header("content-type", "text/event-stream")
+                .body(StreamBody::new(chunks).boxed_unsync())?);
         }
         if ["stream", "reset", "opens"].contains(&script.as_str()) {
             let first = (script != "opens").then_some(Ok(FIRST_CHUNK));

@@ -64,7 +64,7 @@ impl Authority {
         };
         let socket = TcpStream::connect(address).await?;
         let mut stream = TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into()?, socket).await?;
-        stream.write_all(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await?;
+        stream.write_all(b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n").await?;
         let mut line = [0; 12];
         stream.read_exact(&mut line).await?;
         Ok(String::from_utf8_lossy(&line).into())

@@ -7,10 +7,14 @@ use std::{
 };
 
 use serde_json::Value;
+use usher_api::{
+    Head, SESSION_HEADER,
+    request::{Occasion, Writer},
+};
 use usher_kv_events::decode;
 use usher_picker::{
     Config, Effect, Ending, Endpoint, Event, Input, Outcome, Output, Picker, RequestId,
-    intake::{Intake, Raw, SESSION_HEADER, Setting},
+    intake::{Inspected, Intake},
     kv::{CacheEvent, News, Session, Tag, Tagging},
 };
 
@@ -47,9 +51,10 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             let headers = headers.filter(|(name, _)| naming == Naming::Client || *name != SESSION_HEADER);
             let headers: Vec<_> = headers.map(|(name, value)| (name.clone(), value.as_str().unwrap().into())).collect();
             let (path, body) = (line["path"].as_str().unwrap(), line["body"].to_string());
-            let raw = Raw { path, headers: &headers, body: body.as_bytes(), body_bytes: body.len() as u64 };
-            let inspected = Intake::default().inspect(raw, Setting::default(), 0);
-            let (request, details) = (inspected.prepared.request, inspected.details);
+            let head = Head { method: "POST".into(), path: path.into(), headers, ..Head::default() };
+            let Inspected { request, details, .. } = Intake::default()
+                .inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord))
+                .unwrap();
             tags.extend(Tag::of(&request.prompt).filter(|_| naming == Naming::Tag).map(|tag| (Session::of(name), tag)));
             let id = RequestId { origin: 1, serial: ids.len() as u64 };
             ids.insert(name, id);

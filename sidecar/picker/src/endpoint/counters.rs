@@ -30,6 +30,10 @@ impl Counters {
         self.last.engines.max(1)
     }
 
+    pub fn counts_output(&self) -> bool {
+        self.last.generated_tokens.is_some()
+    }
+
     pub fn note_prefill(&mut self, work: Work, tokens: Tokens) {
         self.work_per_token.add(work.0, tokens.0);
     }

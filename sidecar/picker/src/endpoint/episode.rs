@@ -2,6 +2,10 @@
 //!
 //! A status alone does not say whose fault it is: a broken pod may answer 404, and a sound one 500. But bad requests
 //! fail on every endpoint alike, so what one endpoint fails beyond the others is its own doing.
+//!
+//! That holds only for requests that any endpoint might have got. A client whose prompts are cached on one endpoint
+//! takes its bad key or its impatience there alone. Such doubtful failures send requests elsewhere, and count towards an
+//! ejection only once that has shown that they do not follow the client.
 
 use crate::estimates::Outcomes;
 
@@ -18,6 +22,8 @@ const OUTLIER_EVIDENCE: f64 = 7.0;
 const UNFINISHED: f64 = 4.0;
 /// All that the peers did before an episode counts as so many requests within it.
 const PAST_WEIGHT: f64 = 16.0;
+/// So many rounds of requests must have been sent elsewhere, and none have failed, for doubtful failures to count.
+const TRIAL_ROUNDS: f64 = 32.0;
 /// Below this excess an episode is over.
 const NEGLIGIBLE: f64 = 0.03;
 
@@ -25,6 +31,9 @@ const NEGLIGIBLE: f64 = 0.03;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Episode {
     own: Outcomes,
+    /// How many of those failures may be one client's own.
+    pub doubtful: f64,
+    first_round: f64,
     pool_before: Outcomes,
     /// The share of requests that the peers had failed by the endpoint's last outcome. If they recover first, that is
     /// nothing against it.
@@ -43,10 +52,10 @@ struct Judgement {
 
 impl Episode {
     /// `pool` is always the count of all the pool's requests so far. `own` is the endpoint's part of that.
-    pub fn new(pool: Outcomes, own: Outcomes) -> Self {
+    pub fn new(pool: Outcomes, own: Outcomes, first_round: f64) -> Self {
         let peers = pool - own;
         let usual_before = peers.failed / (peers.total() + PAST_WEIGHT);
-        Self { own: Outcomes::default(), pool_before: pool, usual_then: 0.0, usual_before }
+        Self { own: Outcomes::default(), doubtful: 0.0, first_round, pool_before: pool, usual_then: 0.0, usual_before }
     }
 
     pub fn own(&self) -> Outcomes {
@@ -58,6 +67,7 @@ impl Episode {
         self.own += outcome;
         if self.own.total() > MEMORY {
             (self.own, self.pool_before) = (self.own * 0.5, pool - (pool - self.pool_before) * 0.5);
+            self.doubtful *= 0.5;
         }
         let peers = self.peers(pool);
         self.usual_then = peers.failed / (peers.total() + UNFINISHED);
@@ -65,23 +75,24 @@ impl Episode {
 
     pub fn take_back(&mut self, outcomes: Outcomes) {
         self.own = self.own - outcomes;
+        self.doubtful = self.doubtful.min(self.own.failed);
     }
 
     pub fn is_over(&self, pool: Outcomes) -> bool {
-        self.judge(pool).excess < NEGLIGIBLE
+        self.judge(self.own, pool).excess < NEGLIGIBLE
     }
 
-    pub fn is_outlier(&self, pool: Outcomes) -> bool {
-        let Judgement { excess, evidence } = self.judge(pool);
-        self.own.failed >= OUTLIER_FAILURES
-            && self.peers(pool).served > 0.0
-            && excess > OUTLIER_EXCESS
-            && evidence >= OUTLIER_EVIDENCE
+    pub fn is_outlier(&self, pool: Outcomes, round: f64) -> bool {
+        let peers = self.peers(pool);
+        let is_confirmed = round - self.first_round >= TRIAL_ROUNDS && self.own.served + peers.failed < 1.0;
+        let own = if is_confirmed { self.own } else { self.own - Outcomes::FAILED * self.doubtful };
+        let Judgement { excess, evidence } = self.judge(own, pool);
+        own.failed >= OUTLIER_FAILURES && peers.served > 0.0 && excess > OUTLIER_EXCESS && evidence >= OUTLIER_EVIDENCE
     }
 
     /// The chance that the endpoint fails a request which a peer would serve.
     pub fn risk(&self, pool: Outcomes) -> f64 {
-        let Judgement { excess, evidence } = self.judge(pool);
+        let Judgement { excess, evidence } = self.judge(self.own, pool);
         excess / (1.0 + (PRESUMPTION - evidence).exp())
     }
 
@@ -89,9 +100,9 @@ impl Episode {
         pool - self.pool_before - self.own
     }
 
-    fn judge(&self, pool: Outcomes) -> Judgement {
-        let (Outcomes { served, failed }, peers) = (self.own, self.peers(pool));
-        let (rate, usual) = (failed / self.own.total().max(1.0), (peers.failed + 0.5) / (peers.total() + 1.0));
+    fn judge(&self, own: Outcomes, pool: Outcomes) -> Judgement {
+        let (Outcomes { served, failed }, peers) = (own, self.peers(pool));
+        let (rate, usual) = (failed / own.total().max(1.0), (peers.failed + 0.5) / (peers.total() + 1.0));
         let with_past = (peers.failed + self.usual_before * PAST_WEIGHT) / (peers.total() + PAST_WEIGHT);
         let usual = usual.max(self.usual_then).max(with_past);
         if rate <= usual {

@@ -33,7 +33,16 @@ pub(crate) enum Failure {
     Broken,
     /// No answer came in the time that peers take, or before the client gave up.
     Silence,
+    /// The client gave up after longer than peers take, on an engine that was at work.
+    Late,
     NoConnection,
+}
+
+impl Failure {
+    /// Whether a client can bring it about on a sound endpoint: by a bad key, a bad request, or a long response.
+    pub fn may_be_clients_own(self) -> bool {
+        matches!(self, Self::Status(400..500 | 504) | Self::Silence | Self::Late)
+    }
 }
 
 /// What speaks against an endpoint, gravest first.
@@ -53,7 +62,7 @@ pub(crate) struct Health {
     /// The endpoint's part of the pool's count.
     outcomes: Outcomes,
     last_failure: Option<Failure>,
-    /// Since the last success: the failures that were not 4xx with the time of the first, and the failed connections.
+    /// Since the last success: the failures that were neither 4xx nor late with the time of the first, and the failed connections.
     streak: Option<(u32, Moment)>,
     unreached: u32,
     refusing: bool,
@@ -109,7 +118,7 @@ impl Health {
     pub fn finding(&self, estimates: &PoolEstimates, now: Moment) -> Option<Finding> {
         if self.is_down() {
             Some(Finding::Down)
-        } else if self.episode.is_some_and(|episode| episode.is_outlier(estimates.outcomes)) {
+        } else if self.episode.is_some_and(|episode| episode.is_outlier(estimates.outcomes, estimates.rounds)) {
             Some(Finding::Outlier)
         } else {
             let lasts = |(count, since): (u32, Moment)| count >= IN_A_ROW && now.since(since) >= LASTING;
@@ -128,7 +137,8 @@ impl Health {
 
     pub(super) fn wants_probe(&self, estimates: &PoolEstimates, now: Moment) -> bool {
         self.ejection.as_ref().filter(|_| !self.refusing && !self.asleep).is_some_and(|ejection| {
-            let pause = ejection.pause * if self.last_failure == Some(Failure::Silence) { SILENCE_PAUSES } else { 1 };
+            let pause = ejection.pause
+                * if matches!(self.last_failure, Some(Failure::Silence | Failure::Late)) { SILENCE_PAUSES } else { 1 };
             let rounds = estimates.rounds - self.last_round;
             rounds >= MIN_PROBE_ROUNDS
                 && (now >= ejection.last_probe + pause || rounds >= pause.as_secs_f64() * ROUNDS_PER_SECOND)
@@ -158,8 +168,10 @@ impl Health {
         }
     }
 
-    pub fn fail(&mut self, failure: Failure, estimates: &mut PoolEstimates, now: Moment) {
-        let episode = self.episode.get_or_insert(Episode::new(estimates.outcomes, self.outcomes));
+    /// A request `was_drawn` to the endpoint by its cache, if others would not have been.
+    pub fn fail(&mut self, failure: Failure, was_drawn: bool, estimates: &mut PoolEstimates, now: Moment) {
+        let episode = self.episode.get_or_insert(Episode::new(estimates.outcomes, self.outcomes, estimates.rounds));
+        episode.doubtful += f64::from(was_drawn && failure.may_be_clients_own());
         estimates.outcomes += Outcomes::FAILED;
         self.outcomes += Outcomes::FAILED;
         episode.add(Outcomes::FAILED, estimates.outcomes);
@@ -174,9 +186,9 @@ impl Health {
             Failure::NoConnection => self.unreached.saturating_add(1),
             // A host that has vanished is silent too.
             Failure::Silence => self.unreached,
-            Failure::Status(_) | Failure::Broken => 0,
+            Failure::Status(_) | Failure::Broken | Failure::Late => 0,
         };
-        if !matches!(failure, Failure::Status(400..500)) {
+        if !matches!(failure, Failure::Status(400..500) | Failure::Late) {
             let (count, _) = self.streak.get_or_insert((0, now));
             *count = count.saturating_add(1);
         }
@@ -255,7 +267,7 @@ impl fmt::Display for Failure {
         match self {
             Self::Status(status) => write!(out, "with status {status}"),
             Self::Broken => out.write_str("with an error or a reset"),
-            Self::Silence => out.write_str("for lack of an answer"),
+            Self::Silence | Self::Late => out.write_str("for lack of an answer"),
             Self::NoConnection => out.write_str("for lack of a connection"),
         }
     }

@@ -61,6 +61,8 @@ pub(super) struct Forecast {
     /// The request's own prefill, with the decoding steps that it shares the engine with.
     pub work: Work,
     pub uncached: Tokens,
+    /// See [`Size::length_factor`].
+    pub length_factor: f64,
     /// The tokens whose cache another endpoint sends, and those that are ahead of them on the link.
     pub received: Option<Tokens>,
     /// The time to its first token: for its own work and the fixed delay, and for the prefills ahead of it.

@@ -55,6 +55,7 @@ impl EndpointState {
         let forecast = Forecast {
             work,
             uncached: tokens - cached + unindexed,
+            length_factor: size.length_factor(estimates),
             received,
             own_time,
             wait,
@@ -83,7 +84,7 @@ impl EndpointState {
             unanswered_bytes: size.bytes.saturating_sub(hit.bytes),
             doubtful_bytes: Bytes::ZERO,
         };
-        let is_doubtful = !estimates.prompt_limit.surely_allows(prompt.bytes().into());
+        let is_doubtful = Bytes::from(prompt.bytes()) > estimates.largest_served;
         let doubtful_bytes = if is_doubtful { load.unanswered_bytes } else { Bytes::ZERO };
         let load = Load { doubtful_bytes, ..if stage == Stage::NoPrefill { load.answered() } else { load } };
         self.average_load = self.average_load(estimates, now);
@@ -126,7 +127,9 @@ impl EndpointState {
         now: Moment,
     ) -> Ticket {
         let usual = estimates.usual_time_to_answer(streamed);
-        let expected = usual.unwrap_or_default().max(forecast.wait + forecast.own_time);
+        // An engine that counts its tokens shows that it is at work on a long response. Of another, nothing does.
+        let length_factor = if streamed || self.counters.counts_output() { 1.0 } else { forecast.length_factor };
+        let expected = (usual.unwrap_or_default() * length_factor).max(forecast.wait + forecast.own_time);
         let after = |(factor, least): (f64, Millis)| (expected * factor).max(least);
         let lost_after = if usual.is_some() { after(LOST) } else { after(LOST).max(LOST_AT_FIRST) };
         self.backlog.push(Expectation { time, streamed, sent: now, late_after: after(LATE), lost_after })
@@ -136,6 +139,17 @@ impl EndpointState {
         let lacks_slot = self.gauges.slots.likely().is_some_and(|slots| self.load.requests >= slots);
         let lacks_cache = self.in_flight_kv_tokens(estimates) + size.output > self.cache.capacity() * CROWDED_CACHE;
         self.load.requests > 0 && ((lacks_slot && self.gauges.are_live(now)) || lacks_cache)
+    }
+
+    /// Whether the engine has shown that it works since that `moment`.
+    pub fn was_alive_after(&self, moment: Moment) -> bool {
+        self.alive_at > moment
+    }
+
+    /// How long each token of a response takes under the present load. `None` until that has been learnt.
+    pub fn time_per_token(&self, estimates: &PoolEstimates) -> Option<Millis> {
+        let step = engine::step(estimates.tokens(self.load.context) * self.engines().recip());
+        estimates.speed.decode.map(|_| step.at(self.speed(estimates).decode))
     }
 
     /// Keeps priorities below `priority` off the endpoint until the latest request's prefill is done.
@@ -191,7 +205,7 @@ impl EndpointState {
     pub fn count_lost_requests(&mut self, estimates: &mut PoolEstimates, now: Moment) {
         self.speed.compare(estimates);
         while self.backlog.lose_one(self.alive_at, now) {
-            self.health.fail(Failure::Silence, estimates, now);
+            self.health.fail(Failure::Silence, false, estimates, now);
         }
     }
 }

@@ -4,25 +4,30 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::Picker;
 use crate::{
-    Ending,
+    Ending, Outcome,
     clock::Moment,
     endpoint::{EndpointId, EndpointState, Failure, Health},
     estimates::PoolEstimates,
-    in_flight::{InFlight, Source},
+    in_flight::{InFlight, Source, Tie},
 };
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
 impl Picker {
     /// Counts the end of a request for its endpoint or against it.
-    pub(super) fn judge(&mut self, in_flight: &InFlight, ending: Ending, status: Option<u16>, now: Moment) {
-        let Some((endpoint, estimates)) = in_flight.endpoint(&mut self.pool) else { return };
-        let (id, failure) = (endpoint.id(), in_flight.failure(ending, status, estimates, now));
-        match failure {
+    pub(super) fn judge(&mut self, in_flight: &InFlight, outcome: &Outcome, status: Option<u16>, now: Moment) {
+        let Some(id) = in_flight.endpoint(&mut self.pool).map(|(endpoint, _)| endpoint.id()) else { return };
+        match (in_flight.failure(outcome, status, &mut self.pool, now), outcome.ending) {
             _ if matches!(in_flight.source, Source::Remote) => {}
-            Some(failure) => self.blame(in_flight, id, failure, now),
-            None if ending == Ending::Served && in_flight.is_inference() => self.credit(in_flight, id, now),
-            None => {}
+            (Some(failure), _) => self.blame(in_flight, id, failure, now),
+            (None, Ending::Served) if in_flight.is_inference() => self.credit(in_flight, id, now),
+            // The request was at fault, and so not the endpoint that Envoy tried first.
+            (None, Ending::Rejected) => {
+                if let [(first, _)] = self.retries.take(&in_flight.prompt)[..] {
+                    self.update_health(first, now, |health, estimates| health.forgive(1, estimates));
+                }
+            }
+            (None, _) => {}
         }
     }
 
@@ -43,7 +48,7 @@ impl Picker {
         self.update_health(id, now, |health, estimates| {
             health.forgive(is_counted.into(), estimates);
             if elsewhere.is_empty() {
-                health.fail(failure, estimates, now);
+                health.fail(failure, in_flight.tie() == Tie::Cache, estimates, now);
             } else {
                 health.note_excused(failure, now);
             }
@@ -56,7 +61,7 @@ impl Picker {
         self.update_health(id, now, |health, estimates| health.succeed(in_flight.sent, estimates));
         let failures = self.retries.take(&in_flight.prompt);
         for &(other, failure) in failures.iter().filter(|attempt| failures.len() > 1 && attempt.0 != id) {
-            self.update_health(other, now, |health, estimates| health.fail(failure, estimates, now));
+            self.update_health(other, now, |health, estimates| health.fail(failure, true, estimates, now));
         }
     }
 

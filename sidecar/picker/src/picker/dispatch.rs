@@ -58,8 +58,7 @@ impl Picker {
     fn kind_of(&self, request: &Request) -> Kind {
         let (bytes, estimates) = (request.prompt.bytes().into(), self.estimates_for(request));
         let fits = |endpoint: &EndpointState| endpoint.cache().may_hold(estimates.tokens(bytes));
-        let is_oversized = estimates.prompt_limit.is_exceeded_by(bytes) || !self.pool.members().iter().any(fits);
-        if is_oversized { Kind::Oversized } else { Kind::Inference }
+        if self.pool.members().iter().any(fits) { Kind::Inference } else { Kind::Oversized }
     }
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.

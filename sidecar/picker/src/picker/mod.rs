@@ -226,8 +226,9 @@ impl Picker {
         self.pool.members().iter().filter(takes).map(EndpointState::address)
     }
 
-    pub fn has_endpoint(&self, address: SocketAddr) -> bool {
-        self.pool.has_member_at(address)
+    /// False when any endpoint will do for every model.
+    pub fn routes_by_model(&self) -> bool {
+        self.pool.routes_by_model()
     }
 
     /// How many requests are tracked, other replicas' and those on departed endpoints included.

@@ -52,7 +52,7 @@ impl Picker {
     pub(super) fn prefilled(&mut self, id: RequestId, outcome: &Outcome, status: Option<u16>, now: Moment) {
         let Some(prefill) = self.prefills.remove(&id) else { return };
         let (address, can_prefill) = (prefill.address, !self.has_handover(Handover::AtOnce));
-        self.judge(&prefill, outcome.ending, status, now);
+        self.judge(&prefill, outcome, status, now);
         prefill.close(&mut self.pool, outcome, now);
         self.mark_dirty(address, now);
 
@@ -81,11 +81,12 @@ impl Picker {
         if ending == Ending::Failed
             && self.has_handover(Handover::Delegated)
             && let Some(prefill) = self.prefills.get(&id)
-            && let Some((endpoint, estimates)) = prefill.endpoint(&mut self.pool)
-            && let Some(failure) = prefill.failure(ending, status, estimates, now)
+            && let Some(failure) =
+                prefill.failure(&Outcome { ending, ..Outcome::default() }, status, &mut self.pool, now)
+            && let Some((endpoint, _)) = prefill.endpoint(&mut self.pool)
         {
             let endpoint = endpoint.id();
-            self.update_health(endpoint, now, |health, estimates| health.fail(failure, estimates, now));
+            self.update_health(endpoint, now, |health, estimates| health.fail(failure, false, estimates, now));
         }
         self.prefilled_unseen(id, ending, now);
     }
@@ -105,7 +106,7 @@ impl Picker {
     fn prefilled_unseen(&mut self, id: RequestId, ending: Ending, now: Moment) {
         let Some(mut prefill) = self.prefills.remove(&id) else { return };
         if ending == Ending::Served {
-            self.judge(&prefill, ending, None, now);
+            self.judge(&prefill, &Outcome { ending, ..Outcome::default() }, None, now);
             prefill.answer(&mut self.pool, None, now);
         }
         prefill.release(&mut self.pool, ending == Ending::Served, now);

@@ -2,6 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use usher_api::Pace;
+
 use super::Picker;
 use crate::{
     Adopted, Ending, Handover, Lineage, Outcome, RequestId,
@@ -63,6 +65,11 @@ impl Picker {
         self.mark_dirty(left, now);
     }
 
+    /// How quickly a request that has just been routed is expected to be answered.
+    pub fn pace(&mut self, id: RequestId) -> Option<Pace> {
+        self.requests.get(&id)?.pace(&mut self.pool)
+    }
+
     pub(super) fn first_byte(&mut self, id: RequestId, after: Option<Duration>, now: Moment) {
         self.prefill_showed(id, now);
         let Some(in_flight) = self.requests.get_mut(&id) else { return };
@@ -88,7 +95,7 @@ impl Picker {
             || !self.prefills.contains_key(&id)
             || self.has_handover(Handover::Delegated)
         {
-            self.judge(&in_flight, outcome.ending, status, now);
+            self.judge(&in_flight, outcome, status, now);
         }
         self.drop_prefill(id, outcome.ending, status, now);
         if let Source::Picked { flow, model, waited, .. } = &in_flight.source {
@@ -100,7 +107,7 @@ impl Picker {
             if let Some(tokens) = in_flight.output_tokens(outcome) {
                 self.queue.charge(*flow, i64::from(tokens) - in_flight.size.output.0 as i64);
             }
-            if let Some(model) = model {
+            if let Some(model) = model.as_ref().filter(|_| in_flight.is_inference()) {
                 self.learn_model(&in_flight, model, outcome.ending, now);
             }
         }

@@ -10,7 +10,7 @@ use crate::{
     disaggregation::Part,
     endpoint::{EndpointState, Reservation},
     estimates::PoolEstimates,
-    in_flight::{InFlight, Kind, Source},
+    in_flight::{InFlight, Kind, Source, Tie},
     policy::{ScoringContext, mix, room},
     queue::FlowId,
     ranking::{Choice, Rankings},
@@ -29,6 +29,8 @@ pub(super) struct Assignment {
     /// That of the first candidate.
     pub position: usize,
     pub prefiller: Option<(usize, Candidate)>,
+    /// See [`Tie::Cache`].
+    pub is_drawn: bool,
 }
 
 pub(super) enum Verdict {
@@ -118,6 +120,7 @@ impl Picker {
                     pick: Pick { candidates, waited, prompt_tokens },
                     position: best.position,
                     prefiller,
+                    is_drawn: ranking.has_colder_than(&best),
                 });
             }
             Choice::Wait(prospect, reason) => {
@@ -182,14 +185,22 @@ impl Picker {
     }
 
     pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, assignment: Assignment, now: Moment) {
-        let Assignment { pick, position, prefiller } = assignment;
+        let Assignment { pick, position, prefiller, is_drawn } = assignment;
         let outranks = self.queue.has_lower_than(request.priority);
         let family = self.pool.family_of(request.model.as_deref());
         let (flow, size) = (FlowId::new(&request, family), Size::of(&request, self.pool.estimates(family)));
-        let source =
-            Source::Picked { flow, model: request.model, streamed: request.streamed, kind, waited: pick.waited.into() };
+        let details = self.details.remove(&id).unwrap_or_default();
+        let tie = if request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || details.rank.is_some() {
+            Tie::Pinned
+        } else if is_drawn {
+            Tie::Cache
+        } else {
+            Tie::None
+        };
+        let waited = pick.waited.into();
+        let source = Source::Picked { flow, model: request.model, streamed: request.streamed, kind, tie, waited };
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
-        let (details, endpoint) = (self.details.remove(&id).unwrap_or_default(), &self.pool.members()[position]);
+        let endpoint = &self.pool.members()[position];
         let (endpoint_id, is_inference) = (endpoint.id(), kind != Kind::Auxiliary);
         let mut directions = if is_inference { directions(endpoint, details.session) } else { Directions::default() };
         directions.rank.take_if(|_| details.rank.is_some());

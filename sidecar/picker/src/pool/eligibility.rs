@@ -36,7 +36,7 @@ impl Pool {
 
     /// Fills `eligible` with the positions of the endpoints that may do what is wanted, in order.
     ///
-    /// Only the role, the subset, and a model that has no pod, are binding. Every other condition gives way rather than
+    /// Only the role, the subset, and a model that exists, are binding. Every other condition gives way rather than
     /// leave the request with no endpoint.
     pub fn eligible(&self, wanted: Wanted, now: Moment, eligible: &mut Vec<usize>) {
         let (Wanted { request, part, failed, may_probe, rank }, endpoints) = (wanted, self.members());
@@ -47,6 +47,7 @@ impl Pool {
             part.suits(endpoints[*position].role()) && subset.is_none_or(|subset| subset.iter().any(covers))
         };
         eligible.clear();
+        let is_listed = request.model.as_ref().is_some_and(|model| self.routes_by_model && self.serves(model));
         if let Some(model) = request.model.as_ref().filter(|_| self.routes_by_model) {
             eligible.extend(self.serving(model).filter(allowed));
             eligible.sort_unstable();
@@ -56,7 +57,7 @@ impl Pool {
             let is_silent =
                 |&at: &usize| endpoints[at].models().may_serve_anything(true) && !endpoints[at].models().denies(model);
             eligible.extend((0..endpoints.len()).filter(is_silent).filter(allowed));
-        } else if eligible.is_empty() && !self.lacks(part, request.model.as_deref()) {
+        } else if eligible.is_empty() && !is_listed && !self.lacks(part, None) {
             eligible.extend((0..endpoints.len()).filter(allowed));
             if let Some(model) = request.model.as_ref().filter(|_| !self.denying.is_empty()) {
                 prefer(eligible, |position| !endpoints[position].models().denies(model));

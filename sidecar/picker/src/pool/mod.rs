@@ -86,10 +86,6 @@ impl Pool {
         self.families.get_mut(family)
     }
 
-    pub fn has_member_at(&self, address: SocketAddr) -> bool {
-        self.by_address.get(&address).is_some_and(|&position| position < self.members)
-    }
-
     pub fn is_member(&self, id: EndpointId) -> bool {
         self.by_id.get(&id).is_some_and(|&position| position < self.members)
     }

@@ -26,6 +26,8 @@ const SEED_FIELDS: [&str; 4] = ["cache_salt", "extra_key", "lora_path", "chat_te
 
 /// No model has a longer name, and the picker keeps names.
 const MAX_MODEL_BYTES: usize = 1024;
+/// No field that is read for its text is longer.
+const LONG_STRING_BYTES: usize = 2048;
 
 /// A request's body that is a JSON object.
 #[derive(Debug)]
@@ -36,19 +38,14 @@ impl<'a> Body<'a> {
         Document::parse(bytes).filter(|document| document.root().kind() == Kind::Object).map(Self)
     }
 
-    /// The model's name, and where it stands in the body, quotes included.
-    pub fn model(&self) -> Option<(String, Range<usize>)> {
-        let model = self.0.root().get("model").filter(|model| model.source().len() <= MAX_MODEL_BYTES)?;
-        Some((serde_json::from_slice(model.source()).ok()?, model.span()))
-    }
-
-    pub fn streams(&self) -> bool {
-        is_true(self.0.root().get("stream"))
-    }
-
-    /// Whether the request asks for token counts at the end of a stream.
-    pub fn includes_usage(&self) -> bool {
-        is_true(self.0.root().get("stream_options").and_then(|options| options.get("include_usage")))
+    /// Where the long strings and lists of the outermost object stand.
+    pub(crate) fn long_values(&self) -> impl Iterator<Item = Range<usize>> {
+        let is_long = |value: &Value<'_>| match value.kind() {
+            Kind::Array => true,
+            Kind::String => value.source().len() > LONG_STRING_BYTES,
+            Kind::Object | Kind::Literal => false,
+        };
+        self.0.root().members().map(|(_, value)| value).filter(is_long).map(Value::span)
     }
 
     pub fn max_output_tokens(&self) -> Option<u32> {
@@ -70,7 +67,7 @@ impl<'a> Body<'a> {
         let mut reader = Reader { blocks, outline: Outline::default(), unindexed: 0, keeps_billing_line };
 
         // The stored response has the tools and the instructions already.
-        if self.previous_response().is_none() {
+        if self.name("previous_response_id").is_none() {
             fields(&TOOL_FIELDS).for_each(|field| reader.field(field, Part::Tools));
             fields(&SYSTEM_FIELDS).for_each(|field| reader.field(field, Part::System));
         }
@@ -99,30 +96,10 @@ impl<'a> Body<'a> {
         is_taken.then(|| self.name("session_id").unwrap_or_default())
     }
 
-    /// Whether the request is for one response, which needs no more of its prompt than the cache.
-    pub(crate) fn wants_single_response(&self) -> bool {
-        let is_plain = |value: Value<'_>| [&b"null"[..], b"false", b"1"].contains(&value.source());
-        let others = ["n", "best_of", "use_beam_search", "echo"].into_iter().filter_map(|name| self.0.root().get(name));
-        let scores_prompt = self.0.root().get("prompt_logprobs").is_some_and(|value| value.source() != b"null");
-        others.into_iter().all(is_plain) && !scores_prompt && self.0.root().get("prompt_embeds").is_none()
-    }
-
-    pub(crate) fn previous_response(&self) -> Option<String> {
-        self.name("previous_response_id")
-    }
-
-    pub(crate) fn flag(&self, field: &str) -> Option<bool> {
-        self.0.root().get(field).map(|value| is_true(Some(value)))
-    }
-
     fn name(&self, field: &str) -> Option<String> {
         let value = self.0.root().get(field).filter(|value| value.source().len() <= MAX_MODEL_BYTES)?;
         serde_json::from_slice(value.source()).ok().filter(|name: &String| !name.is_empty())
     }
-}
-
-fn is_true(value: Option<Value<'_>>) -> bool {
-    value.is_some_and(|value| value.source() == b"true")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,8 +9,10 @@ use crate::prompt::{
 
 fn fingerprint(body: impl ToString) -> Prompt {
     let body = body.to_string();
-    let body = Body::parse(body.as_bytes()).unwrap();
-    body.prompt(body.model().map(|(name, _)| name).as_deref())
+    let model = serde_json::from_str(body.trim_start_matches('\u{feff}'))
+        .ok()
+        .and_then(|body: Value| Some(body["model"].as_str()?.to_owned()));
+    Body::parse(body.as_bytes()).unwrap().prompt(model.as_deref())
 }
 
 fn shared_bytes(a: &Value, b: &Value) -> u32 {
@@ -148,13 +150,8 @@ fn the_first_prompt_of_a_list_is_indexed_and_the_rest_are_load() {
 }
 
 #[test]
-fn the_options_are_read() {
-    let text =
-        r#"{"model":"x","stream":true,"stream_options":{"include_usage":true},"max_tokens":9, "model" : "a\"b"}"#;
-    let body = Body::parse(text.as_bytes()).unwrap();
-    let (name, span) = body.model().unwrap();
-    assert_eq!((name.as_str(), &text[span]), ("a\"b", r#""a\"b""#));
-    assert_eq!((body.streams(), body.includes_usage(), body.max_output_tokens()), (true, true, Some(9)));
+fn the_last_limit_on_the_output_counts() {
+    assert_eq!(Body::parse(br#"{"max_tokens":1, "max_tokens" : 9}"#).unwrap().max_output_tokens(), Some(9));
 }
 
 #[test]

@@ -112,7 +112,7 @@ fn a_sleeping_engine_gets_only_what_needs_no_engine_and_wakes_without_prefixes()
     assert_eq!((rig.eligible(&request), rig.views()[0].ejected.as_deref()), (vec![1], Some("its engine is asleep")));
 
     let (held, wake_up) = (rig.send(only_on(0, chat(&[(2, 100)]))), rig.new_id());
-    let details = RequestDetails::of("POST", "/wake_up");
+    let details = details_of("/wake_up");
     rig.tell(Input::Arrive { id: wake_up, request: only_on(0, Request::default()), details });
     assert!(rig.is_waiting(held) && rig.pod_of(wake_up) == 0);
     rig.show_vitals(0, |_| {});
@@ -175,4 +175,34 @@ fn a_past_outage_of_the_whole_pool_does_not_hide_a_pod_that_fails_later() {
     traffic(&mut rig, 100, |_, _| 200);
     let counts = traffic(&mut rig, 200, |pod, _| if pod == 1 { 401 } else { 200 });
     assert!(rig.ejected() == [1] && counts[1] <= 20, "{counts:?}");
+}
+
+/// Each of one client's requests shares a prefix that one pod has, and ends as `end` says. Others' requests are served.
+fn one_client(rig: &mut Rig, end: impl Fn(&mut Rig, RequestId)) {
+    traffic(rig, 40, |_, _| 200);
+    rig.serve(chat(&[(1, 40_000)]));
+    for turn in 0..200 {
+        let id = rig.send(chat(&[(1, 40_000), (turn + 2, 100)]));
+        end(rig, id);
+        traffic(rig, 2, |_, _| 200);
+    }
+}
+
+#[test]
+fn one_clients_bad_key_ejects_nobody() {
+    for status in [400, 401, 403, 404, 429] {
+        let mut rig = Rig::new(4);
+        one_client(&mut rig, |rig, id| rig.fail(id, status));
+        assert_eq!(rig.notices, [], "{status}");
+    }
+}
+
+#[test]
+fn one_clients_impatience_ejects_nobody() {
+    let mut rig = Rig::new(4);
+    one_client(&mut rig, |rig, id| {
+        rig.wait(ms(500));
+        rig.end(id, Ending::Abandoned);
+    });
+    assert_eq!(rig.notices, []);
 }

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use usher_picker::{
-    intake::{Intake, Raw, Setting, Trusted},
-    *,
-};
+use usher_api::request::{Rules, Trusted};
+use usher_picker::*;
 
 use crate::rig::*;
 
@@ -137,11 +135,9 @@ fn the_conversations_of_other_replicas_take_room_too() {
 
 /// The session that a request with these headers and this body belongs to.
 fn session_of(headers: &[(&str, &str)], body: &str) -> Option<u64> {
-    let mut intake = Intake::default();
-    intake.classifier.trusted = vec![Trusted::Tenant];
-    let headers: Vec<_> = headers.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    let raw = Raw { path: "/v1/completions", headers: &headers, body: body.as_bytes(), body_bytes: body.len() as u64 };
-    intake.inspect(raw, Setting::default(), 0).details.conversation
+    let mut rules = Rules::default();
+    rules.classifier.trusted = vec![Trusted::Tenant];
+    inspect(rules, "/v1/completions", headers, body).details.conversation
 }
 
 #[test]

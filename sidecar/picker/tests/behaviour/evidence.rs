@@ -46,7 +46,7 @@ fn a_fast_pod_is_let_go_although_its_replies_are_not_streamed() {
         let mut rig = Rig::new(1).proven();
         for _ in 0..2_000 {
             let (id, request) = (rig.new_id(), Request { streamed: false, ..rig.unrelated(16_000) });
-            rig.tell(Input::Arrive { id, request, details: RequestDetails::of("POST", path) });
+            rig.tell(Input::Arrive { id, request, details: details_of(path) });
         }
         // By the model they would take 200 seconds.
         for _ in 0..1_000 {
@@ -133,22 +133,32 @@ fn a_pod_whose_metrics_hang_does_not_take_the_queue() {
 }
 
 #[test]
-fn a_prompt_that_engines_reject_neither_waits_nor_holds_others_up() {
+fn a_long_prompt_that_was_rejected_lets_no_other_skip_the_queue() {
     let mut rig = Rig::new(1).proven();
     rig.serve(chat(&[(1, 100_000)]));
-    let first = rig.send_unrelated(1, 1_000_000)[0];
+    let first = rig.send_unrelated(1, 200_000)[0];
+    rig.fail(first, 401);
+    let ids = [100_000, 200_000].map(|bytes| rig.send_unrelated(1, bytes)[0]);
+    assert!(rig.is_waiting(ids[1]));
+}
+
+#[test]
+fn a_prompt_that_may_be_too_long_holds_nobody_up() {
+    let mut rig = Rig::new(1).proven();
+    rig.serve(chat(&[(1, 100_000)]));
+    let first = rig.send_unrelated(1, 1_200_000)[0];
     rig.fail(first, 400);
-    let ids = [1_200_000, 16_000, 1_200_000].map(|bytes| rig.send_unrelated(1, bytes)[0]);
-    assert!(ids.iter().all(|&id| !rig.is_waiting(id)));
+    let next = rig.send_unrelated(1, 16_000)[0];
+    assert!(!rig.is_waiting(next));
 }
 
 #[test]
 fn a_quick_reply_does_not_clear_the_backlog() {
     let mut rig = Rig::new(1).proven();
     let ids = rig.send_unrelated(2, 400_000);
-    for (method, path) in [("GET", "/v1/models"), ("POST", "/tokenize")] {
+    for path in ["/v1/models", "/tokenize"] {
         let id = rig.new_id();
-        rig.tell(Input::Arrive { id, request: Request::default(), details: RequestDetails::of(method, path) });
+        rig.tell(Input::Arrive { id, request: Request::default(), details: details_of(path) });
         rig.finish(id, None, ms(1));
     }
     let refused = rig.send_unrelated(1, 100)[0];

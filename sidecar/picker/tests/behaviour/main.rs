@@ -14,6 +14,5 @@ mod models;
 mod pairs;
 mod properties;
 mod ranks;
-mod released;
 mod rig;
 mod scheduling;

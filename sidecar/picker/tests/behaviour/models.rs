@@ -1,3 +1,4 @@
+use usher_api::request::{ModelRule, Rules};
 use usher_picker::*;
 
 use crate::rig::*;
@@ -141,13 +142,11 @@ fn two_models(queue: QueueLimits) -> Rig {
 
 /// Sends a body through the intake, where `big` falls back to `small`.
 fn post(rig: &mut Rig, path: &str, body: &str) -> RequestId {
-    let mut rule = intake::ModelRule::default();
-    (rule.name, rule.fallback, rule.fallback_after) = ("big".into(), Some("small".into()), Some(5 * SECOND));
-    let (rules, mut setting) = ([rule], intake::Setting::default());
-    setting.models = &rules;
-    let raw = intake::Raw { path, body: body.as_bytes(), ..intake::Raw::default() };
-    let (inspected, id) = (intake::Intake::default().inspect(raw, setting, 0), rig.new_id());
-    rig.tell(Input::Arrive { id, request: inspected.prepared.request, details: inspected.details });
+    let rule = ModelRule { name: "big".into(), fallback: Some("small".into()), fallback_after: Some(5 * SECOND) };
+    let intake::Inspected { request, details, .. } =
+        inspect(Rules { models: vec![rule], ..Rules::default() }, path, &[], body);
+    let id = rig.new_id();
+    rig.tell(Input::Arrive { id, request, details });
     id
 }
 

@@ -7,7 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{prompt::BLOCK_BYTES, *};
+use usher_api::{
+    Head,
+    request::{Occasion, Rules, Writer},
+};
+use usher_picker::{
+    intake::{Inspected, Intake},
+    prompt::BLOCK_BYTES,
+    *,
+};
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
@@ -39,6 +47,17 @@ pub fn prompt(messages: &[(u64, u32)]) -> Arc<Prompt> {
 pub fn chat(messages: &[(u64, u32)]) -> Request {
     let prompt = prompt(messages);
     Request { body_bytes: prompt.bytes().into(), prompt, streamed: true, ..Request::default() }
+}
+
+pub fn inspect(rules: Rules, path: &str, headers: &[(&str, &str)], body: &str) -> Inspected {
+    let headers = [(":method", "POST"), (":path", path)].into_iter().chain(headers.iter().copied());
+    let head = Head::read(headers.map(|(name, value)| (name, value.as_bytes())));
+    let intake = Intake { rules, ..Intake::default() };
+    intake.inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord)).unwrap()
+}
+
+pub fn details_of(path: &str) -> RequestDetails {
+    inspect(Rules::default(), path, &[], "{}").details
 }
 
 pub fn only_on(pod: usize, request: Request) -> Request {

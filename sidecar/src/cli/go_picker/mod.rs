@@ -180,6 +180,10 @@ impl Line<'_> {
         if !self.has("trust-headers") {
             self.notes.push("the fairness and rewrite headers count only with --trust-headers=tenant,rewrite".into());
         }
+        // The Go picker believes the header for objectives. A flag would hide the variable.
+        let inherited = (self.variable)(&variable_name("trust-headers")).filter(|_| !self.is_given("trust-headers"));
+        let kinds = Vec::from_iter(inherited.into_iter().chain(["objective".into()]).filter(|kinds| !kinds.is_empty()));
+        self.words.push(format!("--trust-headers={}", kinds.join(",")).into());
     }
 
     /// Sets a flag unless it is set, and says whether it did.

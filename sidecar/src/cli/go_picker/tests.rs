@@ -58,12 +58,15 @@ fn go_s_ways_to_write_a_flag_are_understood() {
 fn without_a_subcommand_go_s_defaults_apply_unless_something_else_is_set() {
     let (arguments, notes) = line("--pool-name p").unwrap();
     let defaults = "--compat-metrics=both --grpc-port=9002 --metrics-endpoint-auth=true";
-    assert_eq!(arguments, format!("serve {defaults} --pool-name=p --pool-namespace=default"));
+    assert_eq!(arguments, format!("serve {defaults} --pool-name=p --pool-namespace=default --trust-headers=objective"));
     assert!(matches!(&notes[..], [note] if note.contains("--trust-headers")));
 
     let words = ["--pool-name=p", "--metrics-endpoint-auth=false", "--compat-metrics", "old"];
     let (arguments, notes) = run(&words, &["NAMESPACE=n", "USHER_GRPC_PORT=1", "USHER_TRUST_HEADERS=tenant"]).unwrap();
-    assert_eq!(arguments, "serve --metrics-endpoint-auth=false --pool-name=p --compat-metrics old");
+    assert_eq!(
+        arguments,
+        "serve --metrics-endpoint-auth=false --pool-name=p --compat-metrics old --trust-headers=tenant,objective"
+    );
     assert_eq!(notes, [""; 0]);
 }
 
@@ -156,7 +159,7 @@ flowControl: {maxBytes: 1.5Ki, maxRequests: 1e3, defaultRequestTTL: 30s, priorit
 #[test]
 fn empty_words_and_a_stray_false_after_an_idle_flag_are_ignored() {
     let (arguments, _) = run(&["--zap-encoder", "json", "", "", "--tracing", "false", ""], &[]).unwrap();
-    assert_eq!(arguments, "serve --compat-metrics=both --grpc-port=9002 --log-format=json");
+    assert_eq!(arguments, "serve --compat-metrics=both --grpc-port=9002 --log-format=json --trust-headers=objective");
 }
 
 #[test]

@@ -41,6 +41,16 @@ pub struct Transfer {
 #[derive(Debug, Deserialize)]
 struct StreamOptions {
     include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+/// The token counts that a stream is to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counts {
+    None,
+    Total,
+    /// Also in each event.
+    Running,
 }
 
 impl Request {
@@ -48,8 +58,12 @@ impl Request {
         self.stream == Some(true)
     }
 
-    pub fn wants_usage_chunk(&self) -> bool {
-        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+    pub fn counts(&self) -> Counts {
+        match self.stream_options {
+            Some(StreamOptions { include_usage: Some(true), continuous_usage_stats: Some(true) }) => Counts::Running,
+            Some(StreamOptions { include_usage: Some(true), .. }) => Counts::Total,
+            _ => Counts::None,
+        }
     }
 
     /// The model never stops before its limit.

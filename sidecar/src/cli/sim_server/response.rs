@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use warp::reply::{Reply as _, Response};
 
-use super::{machine::Output, request::Api};
+use super::{
+    machine::Output,
+    request::{Api, Counts},
+};
 
 /// Each is one token, also when it comes back in the next turn.
 const WORDS: [&str; 8] = [" This", " reply", " comes", " from", " a", " mock", " model", "."];
@@ -41,13 +44,13 @@ impl Completion {
     }
 
     /// As with vLLM, the headers leave at once, and the body with the first token unless it `opens_early`.
-    pub fn stream(self, output: watch::Receiver<Output>, with_usage: bool, opens_early: bool) -> Response {
+    pub fn stream(self, output: watch::Receiver<Output>, counts: Counts, opens_early: bool) -> Response {
         let opening = stream::iter(opens_early.then(|| Ok(": ping\n\n".to_owned())));
         let chunks = stream::unfold((self, output, 0), move |(response, mut output, sent)| async move {
             let made = *output.wait_for(|output| output.tokens > sent).await.ok()?;
-            let mut events: String = (sent..made.tokens).map(|index| response.token_event(index)).collect();
+            let mut events: String = (sent..made.tokens).map(|index| response.token_event(index, counts)).collect();
             if made.tokens == response.output_tokens {
-                if with_usage {
+                if counts != Counts::None {
                     events += &response.usage_event(made);
                 }
                 events += "data: [DONE]\n\n";
@@ -66,13 +69,18 @@ impl Completion {
         events(warp::reply::stream(stream::once(failure)))
     }
 
-    fn token_event(&self, index: u32) -> String {
+    fn token_event(&self, index: u32, counts: Counts) -> String {
         let (mut chunk, last) = (self.envelope(true), index + 1 == self.output_tokens);
         chunk["choices"] = match self.api {
             Api::Chat if index == 0 => choices("delta", json!({"role": "assistant", "content": word(0)}), last),
             Api::Chat => choices("delta", json!({"content": word(index)}), last),
             Api::Completions => choices("text", word(index).into(), last),
         };
+        if counts == Counts::Running {
+            let (input, output) = (self.prompt_tokens, index + 1);
+            chunk["usage"] =
+                json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
+        }
         format!("data: {chunk}\n\n")
     }
 

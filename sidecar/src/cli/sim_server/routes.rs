@@ -12,10 +12,8 @@ use http::{HeaderMap, Method, StatusCode, header};
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
-use usher_picker::{
-    intake::{RANK_HEADER, SESSION_HEADER},
-    kv::Session,
-};
+use usher_api::{RANK_HEADER, SESSION_HEADER};
+use usher_picker::kv::Session;
 use usher_sim::engine::Job;
 use warp::{
     Filter as _,
@@ -135,7 +133,7 @@ impl Server {
             prompt_tokens: prompt.tokens(),
             output_tokens: request.output_tokens(),
         };
-        let (streamed, with_usage) = (request.streamed(), request.wants_usage_chunk());
+        let (streamed, counts) = (request.streamed(), request.counts());
         drop(request);
 
         let job = Job { id: serial, prompt, output_tokens: response.output_tokens };
@@ -163,7 +161,7 @@ impl Server {
             })?;
         Ok(match fault {
             Some(Fault::Reset) => response.broken(output),
-            _ if streamed => response.stream(output, with_usage, self.options.quirks.opens_early),
+            _ if streamed => response.stream(output, counts, self.options.quirks.opens_early),
             _ => response.whole(output).await,
         })
     }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, str::FromStr, sync::Arc};
 
 use cel::{Context, Program, Value};
 use serde::Serialize;
-use usher_wire::Usage;
+use usher_api::response::Usage;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Attribute {

@@ -17,7 +17,8 @@ use envoy_types::pb::envoy::{
 use envoy_types::pb::google::protobuf::Struct;
 use tokio::sync::oneshot;
 use tonic::Status;
-use usher_wire::{HostFields, Route, Steps, Verdict};
+use usher_api::{Head, Refusal, request::Remainder};
+use usher_wire::{Route, Verdict};
 
 use super::{
     args::BodyMode,
@@ -25,10 +26,13 @@ use super::{
     grpc::{Inbox, Outbox, Stop},
     guard::RequestGuard,
     messages::{self, Part},
-    outgoing,
+    outgoing::{self, Unread},
     upload::Upload,
 };
-use crate::scheduler::Decision;
+use crate::{
+    base::offload,
+    scheduler::{Arrival, Decision, Incoming},
+};
 
 /// Envoy asks for pieces of at most 64 KiB, with what surrounds them.
 const PIECE_BYTES: usize = 62 << 10;
@@ -47,8 +51,7 @@ pub struct Exchange {
     upload: Option<Upload>,
     /// Tracks the request from its pick to the end of its response.
     guard: Option<RequestGuard>,
-    /// Watches a body that goes on unread, if the sidecar disaggregates.
-    host_fields: Option<HostFields>,
+    unread: Option<Box<Unread>>,
     /// For the answer to the last message of the response.
     attributes: Option<Struct>,
 }
@@ -56,7 +59,7 @@ pub struct Exchange {
 /// What the gateway has sent when the pick is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Seen {
-    Headers,
+    Headers { body_follows: bool },
     Body { end_of_stream: bool },
     Trailers,
 }
@@ -77,7 +80,7 @@ impl Exchange {
             request_ended: false,
             upload: None,
             guard: None,
-            host_fields: None,
+            unread: None,
             attributes: None,
         }
     }
@@ -132,12 +135,12 @@ impl Exchange {
             Some(Request::RequestTrailers(_)) if self.upload.is_some() => self.pick(Seen::Trailers).await,
             Some(Request::RequestTrailers(_)) => self.outbox.send(Part::RequestTrailers.unchanged()).await,
             Some(Request::ResponseHeaders(headers)) => self.response_headers(&headers, metadata).await,
-            Some(Request::ResponseBody(chunk)) => {
-                if let Some(guard) = &mut self.guard {
-                    guard.response_chunk(&chunk.body);
-                }
+            Some(Request::ResponseBody(mut chunk)) => {
+                let edited =
+                    self.guard.as_mut().and_then(|guard| guard.response_chunk(&chunk.body, chunk.end_of_stream));
+                let is_edited = edited.map(|edited| chunk.body = edited).is_some();
                 self.complete_if(chunk.end_of_stream);
-                self.pass(Part::ResponseBody, self.response_mode, chunk).await
+                self.pass(Part::ResponseBody, self.response_mode, chunk, is_edited).await
             }
             Some(Request::ResponseTrailers(_)) => {
                 self.complete_if(true);
@@ -169,7 +172,7 @@ impl Exchange {
 
     async fn request_headers(&mut self, headers: &HttpHeaders, metadata: Option<&Metadata>) -> Result<(), Stop> {
         let upload = self.upload.insert(Upload {
-            head: messages::head(headers, self.frontend.scheduler.rules().headers()),
+            head: messages::head(headers),
             subset: messages::subset(metadata).filter(|_| !self.frontend.args.disable_endpoint_subset_filter),
             declared: messages::header(headers, "content-length").and_then(|length| length.parse().ok()),
             body: Vec::new(),
@@ -177,11 +180,11 @@ impl Exchange {
         });
         // The body of a tunnel begins only after the response has.
         let tunnel = upload.head.method == "CONNECT" || messages::header(headers, "upgrade").is_some();
-        let worth_waiting = !headers.end_of_stream && !tunnel && upload.declared != Some(0) && upload.has_room();
+        let has_body = !headers.end_of_stream && !tunnel && upload.declared != Some(0);
         match self.request_mode {
-            BodyMode::FullDuplexStreamed if worth_waiting => Ok(()),
-            BodyMode::Buffered if worth_waiting => self.outbox.send(messages::go_on()).await,
-            _ => self.pick(Seen::Headers).await,
+            BodyMode::FullDuplexStreamed if has_body => Ok(()),
+            BodyMode::Buffered if has_body => self.outbox.send(messages::go_on()).await,
+            mode => self.pick(Seen::Headers { body_follows: has_body && mode == BodyMode::Streamed }).await,
         }
     }
 
@@ -191,10 +194,7 @@ impl Exchange {
             return Ok(());
         }
         self.request_ended = chunk.end_of_stream;
-        let Some(upload) = &mut self.upload else {
-            self.watch(&chunk.body).await?;
-            return self.pass(Part::RequestBody, self.request_mode, chunk).await;
-        };
+        let Some(upload) = &mut self.upload else { return self.watch(chunk).await };
         upload.push(chunk.body);
         if chunk.end_of_stream || self.request_mode == BodyMode::Buffered || !upload.has_room() {
             self.pick(Seen::Body { end_of_stream: chunk.end_of_stream }).await?;
@@ -205,51 +205,75 @@ impl Exchange {
     /// Gets the verdict and passes it on, unless that has been done.
     async fn pick(&mut self, seen: Seen) -> Result<(), Stop> {
         let Some(upload) = self.upload.take() else { return Ok(()) };
-        let duplex = self.request_mode == BodyMode::FullDuplexStreamed;
-        let cut_short = duplex && seen == Seen::Body { end_of_stream: false };
-        let (size, readable) = (upload.size(), !cut_short && !upload.is_too_large());
+        let body_bytes = upload.size();
         let Upload { head, subset, declared, body, share } = upload;
-        let mut body = Bytes::from(body);
-
-        if (!readable || seen == Seen::Headers) && self.frontend.scheduler.rules().pairing.is_some() {
-            self.host_fields = Some(HostFields::default());
-            self.watch(&body).await?;
-        }
-        let (frontend, shown) = (self.frontend.clone(), if readable { body.clone() } else { Bytes::new() });
-        let mut arrival = frontend.scheduler.read(head, shown, size, false).await.ok_or(Stop::Closed)?;
+        let body = Bytes::from(body);
+        let frontend = self.frontend.clone();
+        let hides_response = self.response_mode == BodyMode::None;
+        let is_partial = matches!(seen, Seen::Body { end_of_stream: false } | Seen::Headers { body_follows: true });
+        let kept_head = is_partial.then(|| head.clone());
+        let incoming = Incoming { head, body: body.clone(), body_bytes, annotate: false, hides_response };
+        let mut arrival = frontend.scheduler.read(incoming).await.ok_or(Stop::Closed)?;
         arrival.tracked.request.subset = subset;
-        if !duplex && !arrival.may_be_edited() {
-            // The gateway has its own copy.
-            body = Bytes::new();
-        }
+        let unread = kept_head.and_then(|head| self.rest_of(&mut arrival, head, seen));
+
         let id = frontend.new_id();
-        let (mut guard, verdict) = RequestGuard::arrive(frontend.scheduler.clone(), id, arrival, self.response_mode);
+        let (mut guard, decision) = RequestGuard::arrive(frontend.scheduler.clone(), id, arrival, self.response_mode);
         drop(share);
-        match self.wait(verdict).await? {
-            Some(Decision { verdict: Verdict::Route(mut route), steps }) => {
-                guard.depart(&mut route, &steps);
+        let Some(decision) = self.wait(decision).await? else { return Ok(()) };
+        match offload::if_large(decision.bytes(), || decision.into_verdict()).await {
+            Some(Verdict::Route(mut route)) => {
+                guard.depart(&mut route);
                 self.guard = Some(guard);
+                self.unread = unread.map(|unread| unread.going_by(&mut route).into());
                 let _share = frontend.budget.take(body.len());
-                self.route(route, steps, body.into(), declared, seen).await
+                self.route(*route, body.into(), declared, seen).await
             }
-            Some(Decision { verdict: Verdict::Refuse(refusal), .. }) => {
+            Some(Verdict::Refuse(refusal)) => {
                 drop(body);
-                self.outbox.send(messages::refusal(&refusal)).await?;
-                self.ignore_the_rest().await
+                self.refuse(&refusal).await
             }
             _ => Ok(()),
         }
     }
 
-    /// Ends the request if the next `chunk` of a body that cannot be edited names a host.
-    async fn watch(&mut self, chunk: &[u8]) -> Result<(), Stop> {
-        let Some(fields) = &mut self.host_fields else { return Ok(()) };
-        fields.read(chunk);
-        if fields.blanks().is_some_and(|blanks| blanks.is_empty()) {
-            return Ok(());
+    /// What must watch the part of the body that is still to come. It may find that the request must be refused.
+    fn rest_of(&self, arrival: &mut Arrival, head: Head, seen: Seen) -> Option<Unread> {
+        let scheduler = &self.frontend.scheduler;
+        let plan = &arrival.draft.as_ref().ok()?.plan;
+        let remainder = match seen {
+            Seen::Headers { .. } => {
+                let occasion = scheduler.occasion(self.response_mode == BodyMode::None);
+                Ok(Remainder::blind(&scheduler.rules().intake.rules, &head, occasion))
+            }
+            // A gateway that buffers will not show the rest.
+            _ => Remainder::new(plan.clone(), !scheduler.routes_by_model())
+                .map(|rest| rest.filter(|_| self.request_mode != BodyMode::Buffered)),
+        };
+        let remainder = remainder.map_err(|refusal| arrival.draft = Err(refusal)).ok()??;
+        Some(Unread { remainder, head, endpoint: String::new() })
+    }
+
+    /// Passes on a chunk of a body whose endpoint has been chosen.
+    async fn watch(&mut self, mut chunk: HttpBody) -> Result<(), Stop> {
+        let size = chunk.body.len();
+        match self.unread.as_mut().map(|unread| unread.pass(&self.frontend.scheduler, &mut chunk.body)) {
+            Some(Err(refusal)) => {
+                self.guard.take().into_iter().for_each(|guard| guard.refuse(refusal.status));
+                return self.refuse(&refusal).await;
+            }
+            Some(Ok(Some(plan))) => {
+                self.unread = None;
+                self.guard.iter_mut().for_each(|guard| guard.settle(&plan));
+            }
+            Some(Ok(None)) | None => {}
         }
-        self.guard = None;
-        self.outbox.send(messages::refusal(&HostFields::refusal())).await?;
+        let is_edited = chunk.body.len() != size;
+        self.pass(Part::RequestBody, self.request_mode, chunk, is_edited).await
+    }
+
+    async fn refuse(&mut self, refusal: &Refusal) -> Result<(), Stop> {
+        self.outbox.send(messages::refusal(refusal)).await?;
         self.ignore_the_rest().await
     }
 
@@ -271,27 +295,34 @@ impl Exchange {
 
     async fn route(
         &mut self,
-        route: Route,
-        mut steps: Steps,
+        mut route: Route,
         mut body: Vec<u8>,
         declared: Option<u64>,
         seen: Seen,
     ) -> Result<(), Stop> {
-        let destinations = outgoing::destinations(&route, &mut steps, &self.frontend.args);
-        let is_edited = outgoing::edit(&mut body, declared, &route, &mut steps);
+        let destinations = outgoing::destinations(&mut route, &self.frontend.args);
+        let is_edited = outgoing::edit(&mut body, declared.filter(|_| self.unread.is_none()), &mut route);
         match (self.request_mode, seen) {
             (BodyMode::Buffered, Seen::Body { .. }) => {
-                self.outbox.send(Part::RequestBody.route(&destinations, &steps, is_edited.then_some(body))).await
+                self.outbox
+                    .send(Part::RequestBody.route(&destinations, &route.headers, is_edited.then_some(body)))
+                    .await
             }
             // Trailers without a body: the headers have been answered, and only the metadata can still be set.
             (BodyMode::Buffered, Seen::Trailers) => {
-                self.outbox.send(Part::RequestTrailers.route(&destinations, &Steps::default(), None)).await
+                self.outbox.send(Part::RequestTrailers.route(&destinations, &[], None)).await
             }
             (mode, _) => {
-                self.outbox.send(Part::RequestHeaders.route(&destinations, &steps, None)).await?;
+                self.outbox.send(Part::RequestHeaders.route(&destinations, &route.headers, None)).await?;
                 let end_of_stream = seen == Seen::Body { end_of_stream: true };
                 if end_of_stream || !body.is_empty() {
-                    self.pass(Part::RequestBody, mode, HttpBody { body, end_of_stream, ..HttpBody::default() }).await?;
+                    self.pass(
+                        Part::RequestBody,
+                        mode,
+                        HttpBody { body, end_of_stream, ..HttpBody::default() },
+                        is_edited,
+                    )
+                    .await?;
                 }
                 if seen == Seen::Trailers {
                     self.outbox.send(Part::RequestTrailers.unchanged()).await?;
@@ -307,15 +338,18 @@ impl Exchange {
         let served = messages::served(metadata).filter(|_| self.frontend.args.grpc_primary_port.is_none());
         let replacement = self.guard.as_mut().and_then(|guard| guard.response_began(status, served));
         self.complete_if(headers.end_of_stream || replacement.is_some());
-        let Some(body) = replacement else { return self.outbox.send(Part::ResponseHeaders.unchanged()).await };
+        let Some(body) = replacement else {
+            let may_edit = self.guard.as_ref().is_some_and(RequestGuard::may_edit_response);
+            return self.outbox.send(Part::ResponseHeaders.without_headers(may_edit.then_some("content-length"))).await;
+        };
         self.outbox.send(messages::replacement(headers, body)).await?;
         self.ignore_the_rest().await
     }
 
-    /// Lets a chunk of a body go on as it is.
-    async fn pass(&mut self, part: Part, mode: BodyMode, chunk: HttpBody) -> Result<(), Stop> {
+    /// Lets a chunk of a body go on.
+    async fn pass(&mut self, part: Part, mode: BodyMode, chunk: HttpBody, is_edited: bool) -> Result<(), Stop> {
         if mode != BodyMode::FullDuplexStreamed {
-            return self.send(part.unchanged()).await;
+            return self.send(if is_edited { part.replaced(chunk.body) } else { part.unchanged() }).await;
         }
         if chunk.body.len() <= PIECE_BYTES {
             return self.send(part.piece(chunk.body, chunk.end_of_stream)).await;

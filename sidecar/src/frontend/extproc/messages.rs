@@ -15,7 +15,8 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use usher_wire::{DESTINATION_HEADER, HEADER_BYTES, Head, Refusal, Steps, Usage, pairing::HOST_HEADERS};
+use usher_api::{HEADER_BYTES, Head, REMOVED_HEADERS, Refusal, response::Usage};
+use usher_wire::DESTINATION_HEADER;
 
 use super::{args::BodyMode, attributes::Attribute};
 
@@ -46,8 +47,8 @@ pub fn header(headers: &HttpHeaders, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&value[..value.len().min(HEADER_BYTES)]).into())
 }
 
-pub fn head<'a>(headers: &HttpHeaders, wanted: impl Iterator<Item = &'a str>) -> Head {
-    Head::read(|name| header(headers, name), wanted)
+pub fn head(headers: &HttpHeaders) -> Head {
+    Head::read(pairs(headers))
 }
 
 /// The addresses under a key, as a list or joined by commas. One without a port gets port 0.
@@ -96,12 +97,30 @@ impl Part {
         self.changed(CommonResponse { body_mutation, ..CommonResponse::default() })
     }
 
+    /// Replaces a chunk of a body in any other mode.
+    pub fn replaced(self, body: Vec<u8>) -> ProcessingResponse {
+        let body_mutation = Some(BodyMutation { mutation: Some(Mutation::Body(body)) });
+        self.changed(CommonResponse { body_mutation, ..CommonResponse::default() })
+    }
+
+    pub fn without_headers<'a>(self, names: impl IntoIterator<Item = &'a str>) -> ProcessingResponse {
+        let remove_headers: Vec<_> = names.into_iter().map(String::from).collect();
+        let header_mutation =
+            (!remove_headers.is_empty()).then(|| HeaderMutation { set_headers: Vec::new(), remove_headers });
+        self.changed(CommonResponse { header_mutation, ..CommonResponse::default() })
+    }
+
     /// Names the endpoints in both places, since a gateway may read either. `body` replaces a buffered one.
-    pub fn route(self, destinations: &str, steps: &Steps, body: Option<Vec<u8>>) -> ProcessingResponse {
+    pub fn route(
+        self,
+        destinations: &str,
+        headers: &[(String, Option<String>)],
+        body: Option<Vec<u8>>,
+    ) -> ProcessingResponse {
         let mut set_headers = vec![set(DESTINATION_HEADER, destinations)];
         // A gateway removes headers before it sets any.
-        let mut remove_headers = Vec::from(HOST_HEADERS.map(String::from));
-        for (name, value) in &steps.headers {
+        let mut remove_headers = Vec::from(REMOVED_HEADERS.map(String::from));
+        for (name, value) in headers {
             match value {
                 Some(value) => set_headers.push(set(name, value.as_str())),
                 None => remove_headers.push(name.clone()),
@@ -134,9 +153,7 @@ impl Part {
 
 /// Asks for a buffered body. The client's own destination goes now, in case the gateway fails open before the pick.
 pub fn go_on() -> ProcessingResponse {
-    let remove_headers = HOST_HEADERS.into_iter().chain([DESTINATION_HEADER]).map(String::from).collect();
-    let removal = HeaderMutation { set_headers: Vec::new(), remove_headers };
-    Part::RequestHeaders.changed(CommonResponse { header_mutation: Some(removal), ..CommonResponse::default() })
+    Part::RequestHeaders.without_headers(REMOVED_HEADERS.into_iter().chain([DESTINATION_HEADER]))
 }
 
 pub fn attributes(attributes: &[Attribute], usage: Usage) -> Option<Struct> {
@@ -151,8 +168,8 @@ pub fn attributes(attributes: &[Attribute], usage: Usage) -> Option<Struct> {
 }
 
 pub fn refusal(refusal: &Refusal) -> ProcessingResponse {
-    let headers = refusal.headers().map(|(name, value)| set(name, value));
-    immediate(refusal.status, headers.into(), refusal.body(), &refusal.code)
+    let headers = refusal.headers().into_iter().map(|(name, value)| set(name, value));
+    immediate(refusal.status, headers.collect(), refusal.body(), &refusal.code)
 }
 
 /// Replaces the JSON body of a response, and keeps those of its headers that are not about the old one.

@@ -2,34 +2,54 @@
 
 use std::net::SocketAddr;
 
-use usher_wire::{
-    Edit, Route, Steps,
-    pairing::{self, RANK_PORT_HEADER},
+use usher_api::{
+    Head, RANK_PORT_HEADER, Refusal,
+    request::{Plan, Remainder, apply},
 };
+use usher_wire::Route;
 
 use super::args::Args;
+use crate::scheduler::Scheduler;
 
-pub fn destinations(route: &Route, steps: &mut Steps, args: &Args) -> String {
-    let mut ranked = route.destinations.split(',');
+pub fn destinations(route: &mut Route, args: &Args) -> String {
     let Some(port) = args.grpc_primary_port else {
-        return Vec::from_iter(ranked.take(args.grpc_destinations.into())).join(",");
+        return Vec::from_iter(route.destinations.split(',').take(args.grpc_destinations.into())).join(",");
     };
-    let Some(chosen) = ranked.next().and_then(|first| first.parse::<SocketAddr>().ok()) else { return String::new() };
-    steps.set_header(RANK_PORT_HEADER, chosen);
+    let Ok(chosen) = route.first_destination().parse::<SocketAddr>() else { return String::new() };
+    route.set_header(RANK_PORT_HEADER, chosen);
     SocketAddr::new(chosen.ip(), port).to_string()
 }
 
 /// Says whether the body has changed. `declared` is its `content-length`.
-pub fn edit(body: &mut Vec<u8>, declared: Option<u64>, route: &Route, steps: &mut Steps) -> bool {
+pub fn edit(body: &mut Vec<u8>, declared: Option<u64>, route: &mut Route) -> bool {
     let before = body.len() as u64;
-    let edit = route.edit.as_ref().filter(|edit| body.get(edit.start..edit.end).is_some());
-    if let Some(Edit { start, end, text }) = edit {
-        body.splice(*start..*end, text.bytes());
-    }
-    let has_changed = (!steps.members.is_empty() && pairing::append(body, &steps.members)) | edit.is_some();
+    apply(body, &route.edits);
     // With a stale length the endpoint would get a cut body.
-    if let Some(declared) = declared.filter(|_| has_changed) {
-        steps.set_header("content-length", (declared + body.len() as u64).saturating_sub(before));
+    if let Some(declared) = declared.filter(|_| !route.edits.is_empty()) {
+        route.set_header("content-length", (declared + body.len() as u64).saturating_sub(before));
     }
-    has_changed
+    !route.edits.is_empty()
+}
+
+/// The rest of a body whose endpoint was chosen before all of it had come.
+#[derive(Debug)]
+pub struct Unread {
+    pub remainder: Remainder,
+    pub head: Head,
+    pub endpoint: String,
+}
+
+impl Unread {
+    /// The request has its route, which must let the body change in length.
+    pub fn going_by(mut self, route: &mut Route) -> Self {
+        self.remainder.set_model(route.account.model.clone());
+        self.endpoint = route.first_destination().into();
+        route.headers.push(("content-length".into(), None));
+        self
+    }
+
+    /// See [`Remainder::pass`].
+    pub fn pass(&mut self, scheduler: &Scheduler, chunk: &mut Vec<u8>) -> Result<Option<Plan>, Refusal> {
+        self.remainder.pass(&scheduler.rules().intake.rules, &self.head, &self.endpoint, chunk)
+    }
 }

@@ -8,7 +8,8 @@ use std::{
     },
 };
 
-use usher_wire::{BUFFER_BUDGET_BYTES, Head, INSPECT_LIMIT_BYTES, SMALL_BODY_BYTES};
+use usher_api::Head;
+use usher_wire::{BUFFER_BUDGET_BYTES, INSPECT_LIMIT_BYTES, SMALL_BODY_BYTES};
 
 /// The bytes of bodies that are on their way in or out. Those that wait for a verdict are bounded by the queue.
 #[derive(Clone, Debug, Default)]
@@ -63,13 +64,9 @@ impl Upload {
         self.declared.unwrap_or(0).max(self.body.len() as u64)
     }
 
-    pub fn is_too_large(&self) -> bool {
-        self.size() > INSPECT_LIMIT_BYTES as u64
-    }
-
     /// Whether to wait for more of the body.
     pub fn has_room(&self) -> bool {
-        !self.is_too_large() && (self.body.len() <= SMALL_BODY_BYTES || !self.share.budget.is_spent())
+        self.body.len() <= INSPECT_LIMIT_BYTES && (self.body.len() <= SMALL_BODY_BYTES || !self.share.budget.is_spent())
     }
 }
 

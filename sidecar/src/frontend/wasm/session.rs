@@ -11,15 +11,16 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
-use usher_wire::{ById, Call, CallKind, Finding, Head, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{Call, CallKind, Heartbeat, Phase, Report, Verdict};
 
-use crate::scheduler::{Arrival, Decision, Finish, Scheduler};
+use crate::scheduler::{Arrival, Decision, Scheduler};
 
 #[derive(Debug)]
 pub struct Session {
     vm: u64,
     pub last_heard: Instant,
     pub heartbeat: Option<Heartbeat>,
+    pub is_silent: bool,
     /// The sequence numbers of the last heartbeat but one, and of the last. A request that neither lists has ended.
     /// One heartbeat is not enough, since it may overtake the report that says how the request ended.
     heartbeat_seqs: [u64; 2],
@@ -39,9 +40,9 @@ enum Stage {
     /// The request's ask has not arrived.
     Expected,
     Asked,
-    /// The request left without this sidecar's verdict.
+    /// The request has left, and was not asked about.
     Followed,
-    /// The request is kept until no call that is still on its way could bring it back.
+    /// The request is kept for as long as its final report may come again.
     Ended,
 }
 
@@ -54,7 +55,7 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// All the verdicts, as soon as there are any or `patience` runs out.
-    pub async fn collect(&self, patience: Duration) -> ById<Decision> {
+    pub async fn collect(&self, patience: Duration) -> Vec<(u64, Decision)> {
         let delivered = self.delivered.notified();
         if self.verdicts.lock().is_empty() {
             let _ = tokio::time::timeout(patience, delivered).await;
@@ -70,44 +71,27 @@ impl Mailbox {
 impl Session {
     pub fn new(vm: u64, now: Instant) -> Self {
         let (requests, mailbox) = Default::default();
-        Self { vm, last_heard: now, heartbeat: None, heartbeat_seqs: [0; 2], requests, mailbox }
+        Self { vm, last_heard: now, heartbeat: None, is_silent: false, heartbeat_seqs: [0; 2], requests, mailbox }
     }
 
     /// Applies all of a call but its ask, and answers for any waiting request that this session does not know.
-    pub fn receive(
-        &mut self,
-        call: &Call,
-        findings: &[(u64, Finding)],
-        scheduler: &Scheduler,
-        now: Instant,
-    ) -> ById<Decision> {
+    pub fn receive(&mut self, call: &Call, scheduler: &Scheduler, now: Instant) -> Vec<(u64, Decision)> {
         self.last_heard = now;
-        // Before the reports, which may end their requests.
-        for (id, finding) in findings {
-            match finding {
-                Finding::ResponseId(response_id) => scheduler.response_id(self.name(*id), response_id),
-                Finding::Prefilled(end) => scheduler.prefilled(self.name(*id), Finish::from(*end), now),
-                Finding::CalledTool => scheduler.called_tool(self.name(*id), now),
-                _ => {}
-            }
-        }
+        self.is_silent = false;
         let mut unknown = Vec::new();
         for report in &call.reports {
-            let head = findings.iter().find_map(|(id, finding)| match finding {
-                Finding::Unread(head) if *id == report.id => Some(head),
-                _ => None,
-            });
-            let stage = self.report(call.seq, report, head, scheduler, now);
+            let stage = self.report(call.seq, report, scheduler, now);
             if stage == Some(Stage::Expected) && report.phase == Phase::Waiting {
                 unknown.push((report.id, Verdict::Unknown.into()));
             }
         }
-        match &call.errand {
+        match &call.kind {
             CallKind::Poll { received } => received.iter().for_each(|&id| self.mailbox.forget(id)),
             CallKind::Heartbeat(heartbeat) if call.seq > self.heartbeat_seqs[1] => {
                 self.heartbeat = Some(*heartbeat);
                 self.heartbeat_seqs = [self.heartbeat_seqs[1], call.seq];
-                self.drop_older_than(self.heartbeat_seqs[0], scheduler, now);
+                let oldest = self.heartbeat_seqs[0];
+                self.forget_if(|tracked| tracked.seq < oldest, scheduler, now);
             }
             _ => {}
         }
@@ -129,47 +113,23 @@ impl Session {
         })
     }
 
-    /// The VM is gone, and its requests with it.
-    pub fn close(mut self, scheduler: &Scheduler, now: Instant) {
-        self.drop_older_than(u64::MAX, scheduler, now);
+    /// The VM is gone, and its open requests with it. If it was only frozen, it will tell of them again.
+    pub fn fall_silent(&mut self, scheduler: &Scheduler, now: Instant) {
+        self.is_silent = true;
+        self.forget_if(|tracked| tracked.stage != Stage::Ended, scheduler, now);
     }
 
     /// Applies a report unless it is out of date, and gives the request's stage if it was not.
-    fn report(
-        &mut self,
-        seq: u64,
-        report: &Report,
-        head: Option<&Head>,
-        scheduler: &Scheduler,
-        now: Instant,
-    ) -> Option<Stage> {
+    fn report(&mut self, seq: u64, report: &Report, scheduler: &Scheduler, now: Instant) -> Option<Stage> {
         let id = self.name(report.id);
         let tracked =
             self.track(seq, report.id).filter(|tracked| tracked.seq == seq && tracked.stage != Stage::Ended)?;
-        let follow = match (report.phase, tracked.stage) {
-            (Phase::Unrouted(why), Stage::Expected | Stage::Asked) => Some(Some(why)),
-            (Phase::Routed, Stage::Expected) => Some(None),
-            _ => None,
-        };
-        if let Some(fallback) = follow {
-            tracked.stage = Stage::Followed;
-            scheduler.follow(id, report.body_bytes, head, fallback, now);
+        match report.phase {
+            _ if report.end.is_some() => tracked.stage = Stage::Ended,
+            Phase::Routed | Phase::Unrouted(_) if tracked.stage == Stage::Expected => tracked.stage = Stage::Followed,
+            _ => {}
         }
-        if let Some(address) = report.endpoint.as_ref().and_then(|address| address.parse().ok()) {
-            scheduler.locate(id, address, now);
-        }
-        if let Some(us) = report.first_byte_us {
-            scheduler.first_byte(id, Duration::from_micros(us), now);
-        }
-        if let Some(end) = report.end {
-            tracked.stage = Stage::Ended;
-            let mut finish = Finish::from(end);
-            if report.phase == Phase::Refused {
-                // Whatever the client was told, no endpoint had a part in it.
-                finish.outcome = Default::default();
-            }
-            scheduler.end(id, finish, now);
-        }
+        scheduler.report(id, report, now);
         let stage = tracked.stage;
         if !matches!(report.phase, Phase::Asking | Phase::Waiting) {
             self.mailbox.forget(report.id);
@@ -187,10 +147,10 @@ impl Session {
         Some(tracked)
     }
 
-    fn drop_older_than(&mut self, seq: u64, scheduler: &Scheduler, now: Instant) {
-        for (serial, tracked) in self.requests.extract_if(|_, tracked| tracked.seq < seq) {
+    fn forget_if(&mut self, is_over: impl Fn(&Tracked) -> bool, scheduler: &Scheduler, now: Instant) {
+        for (serial, tracked) in self.requests.extract_if(|_, tracked| is_over(tracked)) {
             if tracked.stage != Stage::Ended {
-                scheduler.end(RequestId { origin: self.vm, serial }, Finish::default(), now);
+                scheduler.forget(RequestId { origin: self.vm, serial }, now);
                 self.mailbox.forget(serial);
             }
         }

@@ -23,8 +23,7 @@ pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes,
                 let mut piece = body.frame().await?.ok()?.into_data().ok()?;
                 while let Some(message) = messages.next(&mut piece).ok()? {
                     let outgoing = frontend.answer(message, Instant::now).await;
-                    // A report needs no answer. To a call that could not be read, the answer shows this version.
-                    if !outgoing.answer.verdicts.is_empty() || outgoing.answer.seq == 0 {
+                    if !outgoing.is_unwanted {
                         let frame = outgoing.encode().await;
                         answers.put_u8(0);
                         answers.put_u32(frame.len() as u32);

@@ -7,11 +7,13 @@ use std::{
 };
 
 use futures::FutureExt as _;
-use usher_picker::{Config, Endpoint, Event, intake::Intake};
-use usher_wire::{Ask, Call, CallKind, End, Fallback, Heartbeat, Phase, Report, Verdict};
+use parking_lot::Mutex;
+use usher_api::{Account, Work, response::End};
+use usher_picker::{Config, Endpoint, Event, RequestId};
+use usher_wire::{Ask, Call, CallKind, Fallback, Heartbeat, Phase, Report, Verdict};
 
 use super::Frontend;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Charge, Finish, Observer, RequestState, Scheduler};
 
 const PODS: [&str; 2] = ["127.0.0.1:1", "127.0.0.1:2"];
 const SECOND: Duration = Duration::from_secs(1);
@@ -19,20 +21,38 @@ const SECOND: Duration = Duration::from_secs(1);
 struct Rig {
     scheduler: Arc<Scheduler>,
     frontend: Arc<Frontend>,
+    charges: Arc<Charges>,
     now: Instant,
+}
+
+#[derive(Default)]
+struct Charges(Mutex<Vec<u32>>);
+
+impl Observer for Charges {
+    fn finished(&self, _: RequestId, _: &RequestState, _: &Finish) {}
+
+    fn charged(&self, charge: &Charge) {
+        self.0.lock().push(charge.counts.input.tokens);
+    }
 }
 
 impl Rig {
     fn new() -> Self {
-        let scheduler = Scheduler::new(Config::default(), Intake::default(), Vec::new());
+        let charges = Arc::new(Charges::default());
+        let scheduler = Scheduler::new(Config::default(), vec![charges.clone()]).unwrap();
         let endpoint = |pod: &str| Endpoint { name: pod.into(), address: pod.parse().unwrap(), incarnation: 0 };
         scheduler.tell(Event::Pool(PODS.map(endpoint).into()));
-        Self { frontend: Frontend::new(scheduler.clone()), scheduler, now: Instant::now() }
+        Self { frontend: Frontend::new(scheduler.clone()), scheduler, charges, now: Instant::now() }
     }
 
     fn call(&mut self, call: &Call) -> Vec<(u64, Verdict)> {
         let outgoing = self.frontend.answer(call.encode(Vec::new()).into(), || self.now).now_or_never();
-        outgoing.expect("only a poll waits").answer.verdicts
+        outgoing
+            .expect("only a poll waits")
+            .decisions
+            .into_iter()
+            .map(|(id, decision)| (id, decision.into_verdict()))
+            .collect()
     }
 
     fn a_second_passes(&mut self) -> Option<u64> {
@@ -45,8 +65,8 @@ impl Rig {
     }
 }
 
-fn call(seq: u64, errand: CallKind, reports: Vec<Report>) -> Call {
-    Call { vm: 1, seq, directions: 0, reports, errand }
+fn call(seq: u64, kind: CallKind, reports: Vec<Report>) -> Call {
+    Call { vm: 1, seq, settings_version: 0, reports, kind }
 }
 
 fn ask(seq: u64, id: u64) -> Call {
@@ -116,6 +136,23 @@ fn counts_are_exact_in_any_order_of_calls() {
         late.iter().for_each(|call| drop(rig.call(call)));
         assert_eq!((rig.in_flight(), rig.scheduler.open_requests()), (vec![0, 2], 2), "seed {seed}");
     }
+}
+
+#[test]
+fn a_final_report_counts_once_however_often_and_however_late_it_comes() {
+    let last = |id| Report {
+        account: Some(Account { work: Work::Inference, prompt_tokens: id as u32, ..Account::default() }),
+        end: Some(End { status: 200, complete: true, has_output: true, ..End::default() }),
+        ..on(PODS[0], id, Phase::Routed)
+    };
+    let mut rig = Rig::new();
+    rig.call(&ask(1, 1));
+    rig.call(&ask(2, 2));
+    (3..10).for_each(|seq| drop(rig.call(&heartbeat(seq, vec![last(1), on(PODS[0], 2, Phase::Routed)]))));
+    // The VM is frozen for a minute. An earlier sidecar routed the third request.
+    (0..60).for_each(|_| _ = rig.a_second_passes());
+    (10..20).for_each(|seq| drop(rig.call(&heartbeat(seq, vec![last(1), last(2), last(3)]))));
+    assert_eq!((&*rig.charges.0.lock(), rig.in_flight()), (&vec![1, 2, 3], vec![0, 0]));
 }
 
 #[test]

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use http::StatusCode;
 use serde_json::{Map, Value, json};
+use usher_api::Head;
 use usher_picker::{Candidate, Explanation, Policy, RequestId, Term};
-use usher_wire::{Head, INSPECT_LIMIT_BYTES};
+use usher_wire::INSPECT_LIMIT_BYTES;
 
 use super::{
     State,
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     observe::telemetry::{Found, Record, Search, clip, milliseconds},
-    scheduler::why_first,
+    scheduler::{Incoming, why_first},
 };
 
 const USUAL_PICKS: usize = 100;
@@ -73,18 +74,19 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
     if body.is_empty() {
         return Err(Problem::invalid("send the body of the request that is to be explained"));
     }
-    let header = |name: &str| Some((name.into(), call.headers.get(name)?.to_str().ok()?.into()));
-    let headers = state.scheduler.rules().headers().filter_map(header).collect();
-    let (head, size) = (Head { method: "POST".into(), path, request_id: String::new(), headers }, body.len() as u64);
-    let Some(mut arrival) = state.scheduler.read(head, body, size, false).await else {
+    let headers = call.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    let head = Head::read(headers.chain([(":method", &b"POST"[..]), (":path", path.as_bytes())]));
+    let incoming = Incoming { head, body_bytes: body.len() as u64, body, ..Incoming::default() };
+    let Some(mut arrival) = state.scheduler.read(incoming).await else {
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sidecar is stopping"));
     };
 
     let Explanation { candidates, would_wait, refusal, prompt_tokens } = state.scheduler.explain(&mut arrival);
     let (request, asked_model) = (arrival.tracked.request, arrival.tracked.asked_model);
+    let refusal = arrival.draft.err().or(refusal.map(Into::into));
     let best = candidates.first().filter(|_| refusal.is_none());
-    let (verdict, why) = match (refusal, best) {
-        (Some(refusal), _) => ("refuse", refusal.reason.message().into()),
+    let (verdict, why) = match (&refusal, best) {
+        (Some(refusal), _) => ("refuse", refusal.message.clone()),
         (None, Some(_)) if !would_wait => ("route", why_first(&candidates, prompt_tokens)),
         (None, Some(_)) => ("wait", "even the best pod is busy".into()),
         (None, None) => ("wait", "no pod is ready".into()),
@@ -96,7 +98,7 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
         "note": (request.prompt.bytes() == 0).then_some(note).or(state.telemetry.note_on(&arrival.tracked.outline)),
         "pod": best.map(|best| &best.name),
         "endpoint": best.map(|best| best.address),
-        "refusal": refusal.map(|refusal| refusal.reason.code()),
+        "refusal": refusal.map(|refusal| refusal.code),
         "model": request.model.as_deref().map(clip),
         "asked_model": asked_model.as_deref().map(clip),
         "tenant": arrival.tracked.tenant,

@@ -58,7 +58,7 @@ pub use self::{
     totals::{Recent, Totals},
 };
 use crate::{
-    scheduler::{Finish, Observer, RequestState, Scheduler},
+    scheduler::{Charge, Finish, Observer, RequestState, Scheduler},
     sources::replicas::Sharing,
 };
 
@@ -144,13 +144,21 @@ impl Telemetry {
         *self.pool.lock() = Arc::new(pool);
         // The old list may be long, so it is freed here and not under the lock of the stats.
         let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
-        let Stats { native, compat, surprises, window, .. } = &mut *self.stats.lock();
+        let mut stats = self.stats.lock();
+        let Stats { native, compat, surprises, window, .. } = &mut *stats;
         surprises.review(now);
         window.note(native.totals, now);
         native.models.review(&listed, now);
-        native.tenants.review(now);
+        let has_overflowed = native.tenants.review(now);
         if let Some(compat) = compat {
             compat.flows.review(&listed, now);
+        }
+        drop(stats);
+        if has_overflowed {
+            tracing::warn!(
+                limit = tenants::MAX_ACCOUNTS,
+                "too many pairs of a tenant and a model: the rest are counted as the tenant other"
+            );
         }
     }
 
@@ -212,11 +220,15 @@ impl Observer for Telemetry {
         self.stats.lock().native.pick_time.observe(took.as_secs_f64());
     }
 
+    fn charged(&self, charge: &Charge) {
+        self.stats.lock().native.charge(charge);
+    }
+
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish) {
         let Stats { native, compat, history, divergence, surprises, .. } = &mut *self.stats.lock();
         let note = divergence.observe(&tracked.outline).map(Part::note);
         let record = history.remember(id, tracked, finish, note);
-        native.count(tracked, finish, record);
+        native.count(tracked, record);
         surprises.observe(record);
         if let Some(compat) = compat {
             compat.count(tracked, finish, record);

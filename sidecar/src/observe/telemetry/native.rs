@@ -1,6 +1,6 @@
 //! The metrics whose names begin with `usher_`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use usher_picker::RefusalReason;
 use usher_wire::Fallback;
@@ -18,7 +18,7 @@ use super::{
     totals::Totals,
 };
 use crate::{
-    scheduler::{Finish, RequestState},
+    scheduler::{Charge, RequestState},
     sources::replicas::Sharing,
 };
 
@@ -88,11 +88,20 @@ impl Default for Native {
 }
 
 impl Native {
-    pub fn count(&mut self, tracked: &RequestState, finish: &Finish, record: &Record) {
+    pub fn charge(&mut self, charge: &Charge) {
+        self.tenants.charge(self.label(&charge.model), charge, Instant::now());
+    }
+
+    /// The name under which a model is counted.
+    fn label(&self, model: &Option<Arc<str>>) -> Option<Arc<str>> {
+        let key = Key { model: model.clone(), ..Key::default() };
+        if self.models.has_series(&key) { key.model } else { Key::other().model }
+    }
+
+    pub fn count(&mut self, tracked: &RequestState, record: &Record) {
         let key = Key { model: tracked.request.model.clone(), ..Key::default() };
-        self.models.count(key.clone(), record.is_served(), |figures| figures.count(record));
-        let model = if self.models.has_series(&key) { key.model } else { Key::other().model };
-        self.tenants.count(model, tracked, finish, record);
+        self.models.count(key, record.is_served(), |figures| figures.count(record));
+        self.tenants.count(self.label(&tracked.request.model), record);
         if let Some(reason) = record.refusal {
             *self.refused.entry(reason.code()).or_default() += 1;
         }

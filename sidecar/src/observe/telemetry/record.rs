@@ -19,7 +19,7 @@ const SLOW_WHOLE_RESPONSE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Served,
-    /// The model server answered 4xx.
+    /// The request was at fault: it got a 4xx.
     Rejected,
     Failed,
     Unreachable,

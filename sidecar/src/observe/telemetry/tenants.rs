@@ -8,20 +8,17 @@ use std::{
 
 use foldhash::HashMap;
 use serde::Serialize;
-use usher_wire::{
-    Usage,
-    bill::{self, Estimate},
-};
+use usher_api::Counts;
 
 use super::{
     cardinality::OTHER,
     exposition::Exposition,
     record::{Outcome, Record, is_unplaced},
 };
-use crate::scheduler::{Finish, RequestState, Scheduler};
+use crate::scheduler::{Charge, Scheduler};
 
 /// So many pairs of a tenant and a model have series. Any more are counted as the tenant `other`.
-const MAX_ACCOUNTS: usize = 2000;
+pub const MAX_ACCOUNTS: usize = 2000;
 /// An account that has not been used for this long makes room.
 const IDLE_LIFE: Duration = Duration::from_secs(24 * 3600);
 
@@ -33,6 +30,8 @@ type Name = Option<Arc<str>>;
 #[derive(Clone, Debug, Default)]
 pub struct Tenants {
     accounts: HashMap<(Name, Name), Account>,
+    has_overflowed: bool,
+    has_said_so: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -40,46 +39,45 @@ struct Account {
     last_used: Instant,
     requests: [u64; Outcome::ALL.len()],
     /// For each kind of token, the reported ones and the estimated.
-    tokens: [[u64; 2]; bill::KINDS.len()],
+    tokens: [[u64; 2]; 3],
 }
 
 impl Tenants {
     /// `model` is the label under which the request's model is counted.
-    pub fn count(&mut self, model: Name, tracked: &RequestState, finish: &Finish, record: &Record) {
-        let mut key = (tracked.tenant.clone(), model);
-        let is_unprintable = key.0.as_ref().is_some_and(|tenant| tenant.contains(char::is_control));
-        if is_unprintable || (self.accounts.len() >= MAX_ACCOUNTS && !self.accounts.contains_key(&key)) {
-            key.0 = Some(OTHER.into());
-        }
-        let blank = || Account { last_used: record.arrived, requests: Default::default(), tokens: Default::default() };
-        let account = self.accounts.entry(key).or_insert_with(blank);
+    pub fn count(&mut self, model: Name, record: &Record) {
+        let account = self.account(record.tenant.clone(), model, record.arrived);
         account.last_used = record.arrived;
         account.requests[record.outcome.unwrap_or(Outcome::Abandoned) as usize] += 1;
+    }
 
-        // A response that began has used the engine, however it ended.
-        let is_inference =
-            tracked.request.prompt.bytes() > 0 || record.usage.prompt_tokens.is_some() || record.streamed;
-        if tracked.first_byte.is_none() || !is_inference {
-            return;
-        }
-        let usher_picker::Usage { prompt_tokens, cached_tokens, output_tokens } = record.usage;
-        let estimate = Estimate {
-            prompt_tokens: record.prompt_tokens.unwrap_or(0),
-            cached_tokens: record.server().map_or(0, |server| server.cached_tokens),
-            streamed: record.streamed,
-            events: record.chunks,
-            response_bytes: finish.response_bytes,
-        };
-        let counts = bill::counts(Usage { prompt_tokens, cached_tokens, output_tokens }, estimate);
-        for (sums, count) in account.tokens.iter_mut().zip(counts) {
+    pub fn charge(&mut self, model: Name, charge: &Charge, now: Instant) {
+        for (sums, (_, count)) in
+            self.account(charge.tenant.clone(), model, now).tokens.iter_mut().zip(charge.counts.by_kind())
+        {
             sums[usize::from(count.is_estimate)] += u64::from(count.tokens);
         }
     }
 
-    pub fn review(&mut self, now: Instant) {
+    fn account(&mut self, tenant: Name, model: Name, now: Instant) -> &mut Account {
+        let mut key = (tenant, model);
+        let lacks_room = self.accounts.len() >= MAX_ACCOUNTS && !self.accounts.contains_key(&key);
+        self.has_overflowed |= lacks_room;
+        if lacks_room || key.0.as_ref().is_some_and(|tenant| tenant.contains(char::is_control)) {
+            key.0 = Some(OTHER.into());
+        }
+        self.accounts.entry(key).or_insert(Account {
+            last_used: now,
+            requests: Default::default(),
+            tokens: Default::default(),
+        })
+    }
+
+    /// Makes room. Returns whether it is news that there has been none.
+    pub fn review(&mut self, now: Instant) -> bool {
         if self.accounts.len() >= MAX_ACCOUNTS {
             self.accounts.retain(|_, account| now.saturating_duration_since(account.last_used) < IDLE_LIFE);
         }
+        self.has_overflowed && !std::mem::replace(&mut self.has_said_so, true)
     }
 
     pub fn write(&self, out: &mut Exposition) {
@@ -90,7 +88,7 @@ impl Tenants {
                 let labels = [model, ("outcome", outcome.code()), tenant];
                 out.counter("usher_tenant_requests_total", &labels, count, "A tenant's requests that have ended.");
             }
-            for (kind, sums) in bill::KINDS.into_iter().zip(account.tokens) {
+            for ((kind, _), sums) in Counts::default().by_kind().into_iter().zip(account.tokens) {
                 for (source, sum) in ["reported", "estimated"].into_iter().zip(sums) {
                     let help = "A tenant's tokens. The cached ones are a part of the input.";
                     out.counter(
@@ -140,7 +138,10 @@ mod tests {
     use usher_picker::Ending;
 
     use super::*;
-    use crate::observe::telemetry::record::tests::{ID, candidate, finish, tracked};
+    use crate::{
+        observe::telemetry::record::tests::{ID, candidate, finish, tracked},
+        scheduler::RequestState,
+    };
 
     #[test]
     fn tenants_past_the_cap_are_counted_together_until_idle_ones_make_room() {
@@ -148,11 +149,11 @@ mod tests {
         for serial in 0..3 * MAX_ACCOUNTS {
             let request =
                 RequestState { tenant: Some(serial.to_string().into()), ..tracked(vec![candidate(1, 0, &[])], 0) };
-            tenants.count(None, &request, &end, &Record::new(ID, &request, Some(&end)));
+            tenants.count(None, &Record::new(ID, &request, Some(&end)));
         }
         assert_eq!(tenants.accounts.len(), MAX_ACCOUNTS + 1);
         assert_eq!(tenants.accounts[&(Some(OTHER.into()), None)].requests[0], 2 * MAX_ACCOUNTS as u64);
-        tenants.review(Instant::now() + IDLE_LIFE);
+        assert_eq!([Instant::now(), Instant::now() + IDLE_LIFE].map(|now| tenants.review(now)), [true, false]);
         assert!(tenants.accounts.is_empty());
     }
 }

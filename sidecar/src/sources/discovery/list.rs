@@ -11,7 +11,7 @@ use anyhow::{Context as _, ensure};
 use futures::{StreamExt as _, stream};
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -32,13 +32,14 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// What the user asks for.
 #[derive(Clone, Debug)]
 struct Wanted {
-    entries: Entries,
+    /// `None` while a file that was empty at the start may still be being written.
+    entries: Option<Entries>,
     /// Why these are not the file's latest entries.
     problem: Option<String>,
 }
 
 pub async fn follow(entries: Entries, publisher: Publisher) {
-    let (_unchanging, wanted) = watch::channel(Wanted { entries, problem: None });
+    let (_unchanging, wanted) = watch::channel(Wanted { entries: Some(entries), problem: None });
     resolve(wanted, publisher, look_up).await;
 }
 
@@ -62,17 +63,22 @@ impl File {
     async fn reload(self) {
         let mut fault = Fault::new("reloading the endpoints file", self.path.display());
         let mut previous = None;
+        let mut last_filled = Instant::now();
         loop {
             sleep(FILE_PERIOD).await;
             let path = self.path.clone();
             let Ok(reading) = tokio::task::spawn_blocking(move || read(&path)).await else { return };
             let reading = reading.map_err(|error| format!("{error:#}; the last good list stays in use"));
-            // A file that is written in place is empty or partial for a moment, so it must read the same twice.
-            if previous.replace(reading.clone()).as_ref() != Some(&reading) {
+            if reading != Ok(None) {
+                last_filled = Instant::now();
+            }
+            // A file that is written in place is partial for a moment, so it must read the same twice.
+            let has_stood = previous.replace(reading.clone()).as_ref() == Some(&reading);
+            if !has_stood || (reading == Ok(None) && last_filled.elapsed() < text::BLANK_GRACE) {
                 continue;
             }
             let problem = reading.as_ref().err().cloned();
-            let entries = fault.observe(reading);
+            let entries = fault.observe(reading).map(|entries| Some(entries.unwrap_or_default()));
             self.wanted.send_if_modified(|wanted| {
                 let entries = entries.filter(|entries| *entries != wanted.entries);
                 let edited = entries.map(|entries| wanted.entries = entries).is_some();
@@ -82,13 +88,15 @@ impl File {
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<Entries> {
+/// `None` if the file is blank.
+fn read(path: &Path) -> anyhow::Result<Option<Entries>> {
     let shown = path.display();
     if let Ok(metadata) = path.metadata() {
         ensure!(metadata.is_file(), "{shown} is not a regular file");
         ensure!(metadata.len() <= MAX_FILE_BYTES, "{shown} is larger than {MAX_FILE_BYTES} bytes");
     }
-    file::parse(&text::read(path)?).context(shown.to_string())
+    let text = text::read(path)?;
+    (!text.trim().is_empty()).then(|| file::parse(&text).context(shown.to_string())).transpose()
 }
 
 /// An entry, and the addresses that it last stood for.
@@ -160,6 +168,11 @@ async fn resolve<F: Future<Output = Found>>(
     let mut listed = false;
     loop {
         let Wanted { entries, problem } = wanted.borrow_and_update().clone();
+        let Some(entries) = entries else {
+            publisher.stall(problem);
+            let _ = wanted.changed().await;
+            continue;
+        };
         let kept: Vec<_> =
             entries.keys().map(|entry| hosts.remove(entry).unwrap_or_else(|| Host::new(entry))).collect();
         let refreshed = stream::iter(kept).map(|host| {
@@ -206,7 +219,7 @@ mod tests {
         let (one, two) = (Some("10.0.0.1:1"), Some("10.0.0.2:1 10.0.0.3:1"));
         let answers = Mutex::new([None, one, two, None, one].into_iter());
         let look_up = move |_| std::future::ready(answers.lock().next().flatten().map(parse).context("DNS is down"));
-        let (_entries, wanted) = watch::channel(Wanted { entries: file::parse("vllm:1").unwrap(), problem: None });
+        let (_entries, wanted) = watch::channel(Wanted { entries: file::parse("vllm:1").ok(), problem: None });
         let (publisher, mut listing) = Publisher::new("test".into());
         tokio::spawn(resolve(wanted, publisher, look_up));
 

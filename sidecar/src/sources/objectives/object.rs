@@ -10,7 +10,7 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use usher_picker::intake::{Rewrite, Rule};
+use usher_api::request::{Rewrite, Rule};
 
 pub type Labels = BTreeMap<String, String>;
 

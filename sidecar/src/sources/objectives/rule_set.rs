@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use usher_picker::intake::{Intake, Rewrite};
+use usher_api::request::{Rewrite, Rules};
 
 use super::object::{Content, Kind, Object};
 
@@ -34,13 +34,12 @@ impl RuleSet {
         rules
     }
 
-    /// The file's rules count as the oldest, so they win.
-    pub fn added_to(&self, from_file: &Intake) -> Intake {
-        let mut intake = from_file.clone();
-        intake.classifier.objectives = self.objectives.clone();
-        intake.classifier.objectives.extend(from_file.classifier.objectives.clone());
-        intake.rewrites.extend_from_slice(&self.rewrites);
-        intake
+    /// The rules that are there count as the oldest, so they win.
+    pub fn add_to(&self, rules: &mut Rules) {
+        for (name, &priority) in &self.objectives {
+            rules.classifier.objectives.entry(name.clone()).or_insert(priority);
+        }
+        rules.rewrites.extend_from_slice(&self.rewrites);
     }
 }
 
@@ -58,8 +57,10 @@ mod tests {
     fn rewrites_go_by_age_after_those_of_the_file() {
         let objects = [("a", 2026), ("c", 2025), ("b", 2025), ("a", 2020)];
         let rules = RuleSet::new(objects.map(|(name, year)| object(Kind::Rewrite, name, year, 0)));
-        let from_file = Intake { rewrites: vec![Rewrite { name: "file".into(), rules: vec![] }], ..Intake::default() };
-        let names: Vec<_> = rules.added_to(&from_file).rewrites.into_iter().map(|rewrite| rewrite.name).collect();
+        let mut from_file =
+            Rules { rewrites: vec![Rewrite { name: "file".into(), rules: vec![] }], ..Rules::default() };
+        rules.add_to(&mut from_file);
+        let names: Vec<_> = from_file.rewrites.into_iter().map(|rewrite| rewrite.name).collect();
         assert_eq!(names, ["file", "b", "c", "a"]);
     }
 
@@ -67,8 +68,9 @@ mod tests {
     fn an_objective_of_the_file_wins_and_then_the_first_of_a_name() {
         let objects = [("a", 1), ("b", 2), ("b", 3)];
         let rules = RuleSet::new(objects.map(|(name, priority)| object(Kind::Objective, name, 2026, priority)));
-        let mut from_file = Intake::default();
+        let mut from_file = Rules::default();
         from_file.classifier.objectives.insert("a".into(), 9);
-        assert_eq!(rules.added_to(&from_file).classifier.objectives, [("a".into(), 9), ("b".into(), 2)].into());
+        rules.add_to(&mut from_file);
+        assert_eq!(from_file.classifier.objectives, [("a".into(), 9), ("b".into(), 2)].into());
     }
 }

@@ -158,9 +158,9 @@ mod tests {
 
     #[test]
     fn extras_follow_a_batch_that_the_first_release_still_reads() {
-        let (key, address) = (usher_picker::intake::ResponseKey::of("resp_1"), "10.0.0.7:80".parse().unwrap());
+        let (key, address) = (usher_api::stored::ResponseKey::of("resp_1", None), "10.0.0.7:80".parse().unwrap());
         let extras = Extras {
-            stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9 }],
+            stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9, model: None }],
             notes: vec![(7, Note::Rank(1))],
         };
         let entry = batch(&[100]).encode(&extras);

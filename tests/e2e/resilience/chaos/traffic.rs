@@ -44,6 +44,8 @@ async fn request(seed: u64, serial: u64, gateways: &[SocketAddr]) -> Fate {
     let turns = (0..rng.u32(1..8)).map(|turn| format!("Turn {turn} of {conversation}. ").repeat(60));
     let (mut body, streamed) = (chat(turns), rng.bool());
     body["stream"] = streamed.into();
+    // With these the gateway has nothing to add to the body.
+    body["stream_options"] = serde_json::json!({"include_usage": true, "continuous_usage_stats": true});
     body["user"] = id.as_str().into();
     let mut headers = vec![("x-request-id", id.as_str())];
     headers.extend(streamed.then_some((STREAM_HEADER, "1")));

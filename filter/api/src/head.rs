@@ -1,0 +1,128 @@
+//! The part of a request's headers that usher reads, and the headers that it sets and removes.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+
+use crate::routes;
+
+/// Longer values are cut, so that a client cannot make usher keep much.
+pub const HEADER_BYTES: usize = 256;
+
+// In each list the first header that is present wins. The longer names are the Go endpoint picker's, new and old.
+pub(crate) const PRIORITY_HEADERS: &[&str] = &["x-usher-priority"];
+pub(crate) const OBJECTIVE_HEADERS: &[&str] = &["x-llm-d-inference-objective", "x-gateway-inference-objective"];
+pub(crate) const TENANT_HEADERS: &[&str] =
+    &["x-usher-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+pub(crate) const REWRITE_HEADERS: &[&str] = &["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
+pub const SESSION_HEADER: &str = "x-session-id";
+/// The headers in which clients name a conversation. The last two are Claude Code's and Codex's.
+const CONVERSATION_HEADERS: [&str; 3] = [SESSION_HEADER, "x-claude-code-session-id", "session-id"];
+/// The headers that say that a body is compressed. The second is SGLang's own.
+pub const ENCODING_HEADERS: [&str; 2] = ["content-encoding", "x-body-compressed"];
+
+/// With these a filter tells Envoy's router how to retry one request.
+pub const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";
+pub const PER_TRY_TIMEOUT_HEADER: &str = "x-envoy-upstream-rq-per-try-timeout-ms";
+
+/// The header in which llm-d's routing sidecar takes a prefiller.
+pub const PREFILLER_HEADER: &str = "x-prefiller-host-port";
+/// The same for a data-parallel rank with a port of its own.
+pub const RANK_PORT_HEADER: &str = "x-data-parallel-host-port";
+
+/// The headers of a client that no model server gets.
+pub const REMOVED_HEADERS: [&str; 10] = [
+    // llm-d's routing sidecar connects wherever these point.
+    PREFILLER_HEADER,
+    RANK_PORT_HEADER,
+    "x-encoder-hosts-ports",
+    "x-kv-cache-source-host-port",
+    // SGLang may let these overwrite the fields of a KV transfer.
+    "x-override-bootstrap-host",
+    "x-override-bootstrap-port",
+    "x-override-bootstrap-room",
+    "x-override-disagg-prefill-dp-rank",
+    // Token counts cannot be read in a compressed response.
+    "accept-encoding",
+    "sec-websocket-extensions",
+];
+
+/// Credentials are not a part of it, and nor is the query, which may hold one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub method: String,
+    pub path: String,
+    /// The `model` of the query.
+    pub query_model: Option<String>,
+    pub request_id: String,
+    /// The headers that usher may read, trusted or not.
+    pub headers: Vec<(String, String)>,
+}
+
+impl Head {
+    /// `headers` has names in lower case, and the pseudo-headers too.
+    pub fn read<'a>(headers: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
+        let mut head = Self::default();
+        for (name, value) in headers {
+            let text = || String::from_utf8_lossy(value.get(..HEADER_BYTES).unwrap_or(value)).into_owned();
+            match name {
+                ":method" => head.method = text(),
+                ":path" => head.set_target(&text()),
+                "x-request-id" => head.request_id = text(),
+                _ if is_read(name) => head.add(name, text()),
+                _ => {}
+            }
+        }
+        head
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(own, _)| own == name).map(|(_, value)| value.trim())
+    }
+
+    /// The first of these headers that has a value.
+    pub fn first(&self, names: &[&str]) -> Option<&str> {
+        names.iter().filter_map(|name| self.header(name)).find(|value| !value.is_empty())
+    }
+
+    /// The name that the client has given to its conversation.
+    pub fn conversation(&self) -> Option<&str> {
+        self.first(&CONVERSATION_HEADERS)
+    }
+
+    /// The request's body has been inflated.
+    pub fn forget_encoding(&mut self) {
+        self.headers.retain(|(name, _)| !ENCODING_HEADERS.contains(&name.as_str()));
+    }
+
+    /// Whether the request is for the list of models.
+    pub fn lists_models(&self) -> bool {
+        self.method == "GET" && self.path.trim_end_matches('/').ends_with("/v1/models")
+    }
+
+    /// The path, without the id of any stored response.
+    pub fn loggable_path(&self) -> Cow<'_, str> {
+        routes::redacted(&self.path)
+    }
+
+    fn set_target(&mut self, target: &str) {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let model = query.split('&').find_map(|pair| pair.strip_prefix("model="));
+        self.path = path.into();
+        self.query_model = model.map(|model| percent_decode_str(model).decode_utf8_lossy().into());
+    }
+
+    /// Of a repeated header the last counts, so that a client's own cannot hide one that was added after it.
+    fn add(&mut self, name: &str, value: String) {
+        self.headers.retain(|(earlier, _)| earlier != name);
+        self.headers.push((name.into(), value));
+    }
+}
+
+fn is_read(name: &str) -> bool {
+    let claims = [PRIORITY_HEADERS, OBJECTIVE_HEADERS, TENANT_HEADERS, REWRITE_HEADERS, &CONVERSATION_HEADERS];
+    name == RANK_HEADER || ENCODING_HEADERS.contains(&name) || claims.iter().any(|names| names.contains(&name))
+}

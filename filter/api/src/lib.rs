@@ -1,0 +1,22 @@
+//! What usher knows of the APIs that model servers speak: their routes, what must be changed in a request, and how to
+//! read a response.
+//!
+//! The filter and the sidecar both use this crate, so a request is treated alike on either front end, and whether or not
+//! the sidecar is up. It does no IO. It runs inside Envoy, where nothing may panic.
+
+mod account;
+mod head;
+mod json;
+pub mod pairing;
+mod refusal;
+pub mod request;
+pub mod response;
+mod routes;
+pub mod stored;
+
+pub use self::{
+    account::{Account, Count, Counts, Pace, Work},
+    head::*,
+    refusal::Refusal,
+    routes::{Api, default_paths},
+};

@@ -1,0 +1,21 @@
+//! What a request asks for, and what must be changed in it before a model server gets it.
+
+mod classify;
+mod compression;
+mod edit;
+mod fields;
+pub mod multipart;
+mod opening;
+mod plan;
+mod remainder;
+mod rewrite;
+
+pub use self::{
+    classify::{Classifier, Trusted},
+    compression::{Compression, NotInflated},
+    edit::{Edit, append, apply},
+    fields::Fields,
+    plan::{ModelRule, Occasion, Plan, Rules, Writer},
+    remainder::Remainder,
+    rewrite::{Match, ModelMatch, Rewrite, Rule, Target},
+};

@@ -1,0 +1,221 @@
+//! The inference routes of the supported engines, and what each asks of an engine.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Api {
+    Chat,
+    Completions,
+    Responses,
+    Messages,
+    /// An engine's own route for generating, which follows none of the four above.
+    Generate,
+    /// The same, with OpenAI's `stream_options`.
+    GenerateChoices,
+    /// The engine runs a prompt, and may cache it, but no other pod can take a part of the work.
+    Prompt,
+    /// Any other work for the engine, such as a rerank or a transcription.
+    #[default]
+    Opaque,
+    /// The server answers without its engine.
+    Auxiliary,
+}
+
+/// The paths that the gateway forwards by default. A `*` stands for one part of a path, or at the end for any rest.
+///
+/// Another path is taken for the first of these that it ends with, so the longer of two such paths comes first.
+const ROUTES: &[(&str, Api)] = &[
+    ("/v1/chat/completions", Api::Chat),
+    ("/chat/completions", Api::Chat),
+    ("/v1/completions", Api::Completions),
+    ("/completions", Api::Completions),
+    ("/v1/responses", Api::Responses),
+    ("/responses", Api::Responses),
+    ("/v1/responses/*", Api::Auxiliary),
+    ("/v1/messages", Api::Messages),
+    ("/v1/messages/count_tokens", Api::Auxiliary),
+    ("/v1/embeddings", Api::Prompt),
+    ("/v1/models", Api::Auxiliary),
+    ("/v1/models/*", Api::Auxiliary),
+    ("/health", Api::Auxiliary),
+    ("/inference/v1/generate", Api::GenerateChoices),
+    ("/invocations", Api::GenerateChoices),
+    ("/api/generate", Api::Generate),
+    ("/generate", Api::Generate),
+    ("/generate_stream", Api::Prompt),
+    ("/v2/models/*/generate", Api::Generate),
+    ("/v2/models/*/generate_stream", Api::Prompt),
+    ("/v2/models/*/infer", Api::Opaque),
+    ("/v2/models/*/versions/*/generate", Api::Generate),
+    ("/v2/models/*/versions/*/generate_stream", Api::Prompt),
+    ("/v2/models/*/versions/*/infer", Api::Opaque),
+    ("/v1/chat/completions/batch", Api::Prompt),
+    ("/cohere/v2/chat", Api::Prompt),
+    ("/api/chat", Api::Prompt),
+    ("/completion", Api::Prompt),
+    ("/embeddings", Api::Prompt),
+    ("/embedding", Api::Prompt),
+    ("/encode", Api::Prompt),
+    ("/v1/classify", Api::Prompt),
+    ("/classify", Api::Prompt),
+    ("/pooling", Api::Prompt),
+    ("/infill", Api::Opaque),
+    ("/v2/embed", Api::Opaque),
+    ("/api/embed", Api::Opaque),
+    ("/v1/rerank", Api::Opaque),
+    ("/v2/rerank", Api::Opaque),
+    ("/rerank", Api::Opaque),
+    ("/v1/reranking", Api::Opaque),
+    ("/reranking", Api::Opaque),
+    ("/v1/score", Api::Opaque),
+    ("/score", Api::Opaque),
+    ("/generative_scoring", Api::Opaque),
+    ("/v1/decisions", Api::Opaque),
+    ("/v1/systemone", Api::Opaque),
+    ("/v1/audio/transcriptions", Api::Opaque),
+    ("/v1/audio/translations", Api::Opaque),
+    ("/v1/audio/speech", Api::Opaque),
+    ("/v1/images/generations", Api::Opaque),
+    ("/v1/images/edits", Api::Opaque),
+    ("/v1/realtime", Api::Opaque),
+    ("/v1/tokenize", Api::Auxiliary),
+    ("/tokenize", Api::Auxiliary),
+    ("/v1/detokenize", Api::Auxiliary),
+    ("/detokenize", Api::Auxiliary),
+    ("/chat_tokenize", Api::Auxiliary),
+    ("/apply-template", Api::Auxiliary),
+    ("/v1/chat/completions/render", Api::Auxiliary),
+    ("/v1/chat/completions/derender", Api::Auxiliary),
+    ("/v1/completions/render", Api::Auxiliary),
+    ("/v1/completions/derender", Api::Auxiliary),
+    ("/v1/messages/render", Api::Auxiliary),
+    ("/models", Api::Auxiliary),
+    ("/api/tags", Api::Auxiliary),
+];
+
+/// The last parts of the paths of admin routes, which an operator may choose to forward. They must not wait in the queue.
+const ADMIN_ROUTES: [&str; 10] = [
+    "abort_request",
+    "load_lora_adapter",
+    "unload_lora_adapter",
+    "reset_prefix_cache",
+    "flush_cache",
+    "sleep",
+    "wake_up",
+    "pause",
+    "resume",
+    "ping",
+];
+
+/// The routes under `/responses` whose next part is not the id of a response.
+const RESPONSES_ROUTES: [&str; 3] = ["render", "input_tokens", "compact"];
+
+pub fn default_paths() -> impl Iterator<Item = &'static str> {
+    ROUTES.iter().map(|&(path, _)| path)
+}
+
+impl Api {
+    pub fn of(method: &str, path: &str) -> Self {
+        let path = decode(path);
+        let path = path.trim_end_matches('/');
+        let last = path.rsplit('/').next().unwrap_or_default();
+        // SGLang takes a PUT for a POST.
+        if !matches!(method, "POST" | "PUT") || (last != "compact" && under_responses(path).is_some()) {
+            return Self::Auxiliary;
+        }
+        let listed = ROUTES.iter().find(|(route, _)| path.ends_with(route));
+        listed.map_or(if ADMIN_ROUTES.contains(&last) { Self::Auxiliary } else { Self::Opaque }, |&(_, api)| api)
+    }
+
+    /// Whether the engine caches the start of the body's prompt.
+    pub fn has_prompt(self) -> bool {
+        !matches!(self, Self::Opaque | Self::Auxiliary)
+    }
+
+    /// Whether one pod could prefill the request for another.
+    pub fn generates(self) -> bool {
+        self.has_prompt() && self != Self::Prompt
+    }
+
+    /// Whether a stream has token counts only if its `stream_options` ask for them.
+    pub(crate) fn has_stream_options(self) -> bool {
+        matches!(self, Self::Chat | Self::Completions | Self::GenerateChoices)
+    }
+
+    /// The members that ask for one token, on the APIs whose requests vLLM can hand from one pod to another.
+    pub fn one_token(self) -> Option<&'static str> {
+        match self {
+            Self::Chat => Some(r#""max_tokens":1,"max_completion_tokens":1,"min_tokens":0"#),
+            Self::Completions => Some(r#""max_tokens":1,"min_tokens":0"#),
+            Self::Responses => Some(r#""max_output_tokens":1"#),
+            Self::Messages => Some(r#""max_tokens":1"#),
+            _ => None,
+        }
+    }
+
+    /// The members that keep a prefill pod from streaming its response, and from storing it.
+    pub fn prefill_only(self) -> &'static str {
+        match self {
+            Self::Responses => r#""stream":false,"stream_options":null,"store":false"#,
+            _ => r#""stream":false,"stream_options":null"#,
+        }
+    }
+
+    /// An error as an event of this API's stream. It first ends any event that the server left unfinished.
+    pub fn error_event(self, kind: &str, code: &str, message: &str) -> String {
+        let error = serde_json::json!({"message": message, "type": kind, "param": null, "code": code});
+        if matches!(self, Self::Chat | Self::Completions) {
+            return format!("\n\ndata: {}\n\n", serde_json::json!({"error": error}));
+        }
+        // Anthropic's clients read `error`, and those of OpenAI's responses read `code` and `message`.
+        let event = serde_json::json!({"type": "error", "error": error, "code": code, "message": message});
+        format!("\n\nevent: error\ndata: {event}\n\n")
+    }
+}
+
+/// The id of the stored response that a path names.
+pub(crate) fn response_in(path: &str) -> Option<String> {
+    under_responses(&decode(path)).filter(|id| !RESPONSES_ROUTES.contains(id)).map(String::from)
+}
+
+/// A path that may be logged: the id of a stored response can be enough to read it.
+pub(crate) fn redacted(path: &str) -> Cow<'_, str> {
+    response_in(path).map_or(path.into(), |id| decode(path).replacen(&id, "{id}", 1).into())
+}
+
+fn under_responses(path: &str) -> Option<&str> {
+    path.split('/').skip_while(|&part| part != "responses").filter(|part| !part.is_empty()).nth(1)
+}
+
+/// A server decodes a path before it looks for the route.
+fn decode(path: &str) -> Cow<'_, str> {
+    percent_decode_str(path).decode_utf8_lossy()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_route_is_taken_for_its_own_api_however_it_is_spelt() {
+        for &(route, api) in ROUTES {
+            let path = route.replace('*', "x");
+            for spelt in [format!("/openai{path}/"), path.replace('e', "%65"), path] {
+                let is_posted = !route.starts_with("/v1/models/");
+                assert_eq!(Api::of(if is_posted { "POST" } else { "GET" }, &spelt), api, "{spelt}");
+            }
+        }
+        assert_eq!([Api::of("PUT", "/generate"), Api::of("POST", "/sleep")], [Api::Generate, Api::Auxiliary]);
+    }
+
+    #[test]
+    fn the_id_of_a_response_is_found_and_hidden_however_it_is_spelt() {
+        for path in ["/v1/responses/resp_1/cancel", "/v1/%72esponses%2Fresp%5f1/cancel"] {
+            assert_eq!(response_in(path).as_deref(), Some("resp_1"));
+            assert_eq!(redacted(path), "/v1/responses/{id}/cancel");
+        }
+        assert_eq!(["/v1/responses/", "/v1/responses/input_tokens"].map(response_in), [None, None]);
+    }
+}
