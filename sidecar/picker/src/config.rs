@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Policy;
+use crate::{Disaggregation, Policy};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -12,6 +12,8 @@ pub struct Config {
     /// How long a request may wait for its best endpoint before it takes any with room. Zero turns late binding off.
     pub late_binding: Duration,
     pub queue: QueueLimits,
+    /// Without it, no request gets a prefiller.
+    pub disaggregation: Option<Disaggregation>,
 }
 
 impl Default for Config {
@@ -21,6 +23,7 @@ impl Default for Config {
             metrics_staleness: Duration::from_secs(2),
             late_binding: Duration::from_secs(30),
             queue: QueueLimits::default(),
+            disaggregation: None,
         }
     }
 }

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 /// Which part of a request an endpoint is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Role {
     /// It takes clients' requests, and prefills those that have no prefiller.
     #[default]
@@ -42,7 +41,6 @@ pub struct Disaggregation {
 
 /// How a request gets from its prefiller to its decoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Handover {
     /// The decoder calls the prefiller, so nothing reports the end of that call.
     Delegated,
@@ -55,7 +53,6 @@ pub enum Handover {
 /// When a request gets a prefiller, if its decoder could do without.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum RemotePrefill {
     /// When that causes less delay.
     #[default]
@@ -79,7 +76,6 @@ impl std::str::FromStr for RemotePrefill {
 
 /// What a request asks the engine to generate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Generation {
     /// Nothing, as with embeddings, or the request was not read.
     #[default]

@@ -5,12 +5,12 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use usher_api::Pace;
 
 use crate::{
-    Ending, Lineage, Outcome, Prompt, Usage,
+    Ending, Outcome, Prompt, Usage,
     clock::Moment,
     disaggregation::Part,
     endpoint::{Admission, EndpointId, EndpointState, Failure, FirstToken, Placement, Stage, Timing},
     estimates::PoolEstimates,
-    pool::{Pool, Turn},
+    pool::{Lineage, Pool, Turn},
     queue::FlowId,
     size::{Size, length_factor},
     units::{Bytes, Millis},
@@ -46,7 +46,7 @@ pub(crate) enum Kind {
     Inference,
     /// No endpoint's cache could hold the prompt.
     Oversized,
-    /// See [`RequestDetails::auxiliary`](crate::RequestDetails::auxiliary).
+    /// See [`Request::is_auxiliary`](crate::Request::is_auxiliary).
     Auxiliary,
 }
 
@@ -55,14 +55,14 @@ pub(crate) struct InFlight {
     pub address: SocketAddr,
     /// None if the server chose it.
     pub rank: Option<u16>,
-    /// See [`RequestDetails::session`](crate::RequestDetails::session).
+    /// See [`Request::session`](crate::Request::session).
     pub session: Option<u64>,
     pub lineage: Lineage,
     pub source: Source,
     pub prompt: Arc<Prompt>,
     pub size: Size,
     pub sent: Moment,
-    /// See [`RequestDetails::background`](crate::RequestDetails::background).
+    /// See [`Request::is_background`](crate::Request::is_background).
     pub background: bool,
     pub part: Part,
     /// How much of its time went by before it was the turn of this endpoint.
@@ -209,15 +209,15 @@ impl InFlight {
     }
 
     /// The failure that this outcome is, if it is one. Whose fault that was, only the endpoint's peers can show.
-    pub fn failure(&self, outcome: &Outcome, status: Option<u16>, pool: &mut Pool, now: Moment) -> Option<Failure> {
+    pub fn failure(&self, outcome: &Outcome, pool: &mut Pool, now: Moment) -> Option<Failure> {
         let (endpoint, estimates) = self.endpoint(pool)?;
         let failure = match outcome.ending {
             Ending::Unreachable => Failure::NoConnection,
-            Ending::Failed => status.filter(|&status| status >= 500).map_or(Failure::Broken, Failure::Status),
+            Ending::Failed => outcome.status.filter(|&status| status >= 500).map_or(Failure::Broken, Failure::Status),
             _ if !self.is_inference() => return None,
             Ending::Rejected => {
                 let is_largest = (Bytes(1)..self.prompt.bytes().into()).contains(&estimates.largest_served);
-                Failure::Status(status.filter(|status| !(is_largest && matches!(status, 400 | 413 | 422)))?)
+                Failure::Status(outcome.status.filter(|status| !(is_largest && matches!(status, 400 | 413 | 422)))?)
             }
             Ending::Abandoned if now <= self.sent + self.handed_over + self.usual_time(outcome, estimates)? => {
                 return None;
@@ -234,7 +234,7 @@ impl InFlight {
     /// How long a sound endpoint would take over what the request's client was waiting for when it left.
     fn usual_time(&self, outcome: &Outcome, estimates: &PoolEstimates) -> Option<Millis> {
         let time = if self.answered || self.placement.is_none() {
-            Millis(2.0 * estimates.duration.known()?) * length_factor(outcome.chunks, estimates)
+            Millis(2.0 * estimates.duration.known()?) * length_factor(outcome.estimated_output_tokens, estimates)
         } else {
             let factor = if self.is_streamed() { 1.0 } else { self.size.length_factor(estimates) };
             let usual = estimates.usual_time_to_answer(self.is_streamed()).unwrap_or_default();
@@ -292,6 +292,6 @@ impl InFlight {
 
     /// Without a count from the server, a stream has about a token in each chunk.
     pub fn output_tokens(&self, outcome: &Outcome) -> Option<u32> {
-        outcome.usage.output_tokens.or(self.first_token.map(|_| outcome.chunks))
+        outcome.usage.output_tokens.or(self.first_token.map(|_| outcome.estimated_output_tokens))
     }
 }

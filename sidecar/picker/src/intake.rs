@@ -11,7 +11,7 @@ use usher_api::{
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{
-    Fallback, Generation, Prompt, Request, RequestDetails,
+    Fallback, Generation, Prompt, Request,
     kv::Session,
     prompt::{Body, Outline},
 };
@@ -27,7 +27,6 @@ pub struct Intake {
 pub struct Inspected {
     pub plan: Plan,
     pub request: Request,
-    pub details: RequestDetails,
     pub outline: Outline,
 }
 
@@ -51,16 +50,6 @@ impl Intake {
             None => Default::default(),
         };
         let (prompt, outline) = fingerprint(plan.model.as_deref());
-        let request = Request {
-            prompt: prompt.into(),
-            body_bytes: bytes.len() as u64,
-            model: plan.model.as_deref().map(Arc::from),
-            streamed: plan.streams,
-            max_output_tokens: prompted.and_then(Body::max_output_tokens),
-            priority: plan.priority,
-            tenant: plan.tenant.as_deref().map_or(0, |name| xxh3_64(name.as_bytes())),
-            subset: None,
-        };
         let fallback = plan.fallback.as_ref().and_then(|rule| {
             let model = rule.fallback.as_deref()?;
             Some(Fallback {
@@ -72,17 +61,26 @@ impl Intake {
         let rank = head.header(RANK_HEADER).or_else(|| body.as_ref()?.rank());
         let session = body.as_ref().and_then(Body::session);
         let conversation = session.as_deref().filter(|id| !id.is_empty()).or(head.conversation());
-        let details = RequestDetails {
-            auxiliary: plan.api == Api::Auxiliary,
-            background: plan.is_background() && !plan.streams,
+        let tenant = plan.tenant.as_deref().map_or(0, |name| xxh3_64(name.as_bytes()));
+        let request = Request {
+            generation: if prompted.is_some() { generation(&plan, &prompt) } else { Generation::Nothing },
+            prompt: prompt.into(),
+            body_bytes: bytes.len() as u64,
+            model: plan.model.as_deref().map(Arc::from),
+            streamed: plan.streams,
+            max_output_tokens: prompted.and_then(Body::max_output_tokens),
+            priority: plan.priority,
+            tenant,
+            subset: None,
+            is_auxiliary: plan.api == Api::Auxiliary,
+            is_background: plan.is_background() && !plan.streams,
             adapter: prompted.and_then(Body::adapter).map(Arc::from),
             fallback,
             rank: rank.map(|rank| rank.trim().parse().unwrap_or(u16::MAX)),
             session: session.as_deref().or(head.header(SESSION_HEADER)).map(|id| Session::of(id).key()),
-            conversation: conversation.map(|id| xxh3_64_with_seed(id.as_bytes(), request.tenant)),
-            generation: if prompted.is_some() { generation(&plan, &request.prompt) } else { Generation::Nothing },
+            conversation: conversation.map(|id| xxh3_64_with_seed(id.as_bytes(), tenant)),
         };
-        Ok(Inspected { plan, request, details, outline })
+        Ok(Inspected { plan, request, outline })
     }
 }
 

@@ -74,13 +74,11 @@ impl Rule {
         Score { prospect: *prospect, obstacle, defers, tier, cost, lot: mix(context.salt, endpoint.key()) }
     }
 
-    fn terms(&self, context: &ScoringContext, prospect: &Prospect) -> Vec<(&'static str, f64)> {
+    fn terms(&self, context: &ScoringContext, prospect: &Prospect) -> Vec<(crate::Term, f64)> {
         match self {
-            Self::Delay(delay) => {
-                delay.assess(context, prospect).costs.map(|(term, cost)| (term.name(), cost.0)).into()
-            }
+            Self::Delay(delay) => delay.assess(context, prospect).costs.map(|(term, cost)| (term, cost.0)).into(),
             Self::Baseline(baseline) => {
-                baseline.terms().iter().map(|term| term.name()).zip(baseline.costs(context, prospect)).collect()
+                baseline.terms().iter().copied().zip(baseline.costs(context, prospect)).collect()
             }
         }
     }

@@ -77,3 +77,8 @@ pub(crate) fn quantile(values: impl Iterator<Item = f64>, share: f64, at_least: 
     let position = (values.len().saturating_sub(1) as f64 * share).round() as usize;
     (values.len() >= at_least.max(1)).then(|| *values.select_nth_unstable_by(position, f64::total_cmp).1)
 }
+
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then(|| sum / count)
+}

@@ -2,71 +2,61 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use crate::{Candidate, Metrics, Refusal, Role};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq)]
+use crate::{Candidate, Refusal, Role, endpoint::ServedModels};
+
+#[derive(Clone, Debug)]
 pub struct EndpointView {
     pub name: Arc<str>,
     pub address: SocketAddr,
-    /// Why it is ejected, if it is.
+    pub role: Role,
+    pub models: ServedModels,
+    /// Why the server is ejected, if it is.
     pub ejected: Option<String>,
+    /// Why it is failing, if it fails its requests and yet is not ejected.
+    pub failing: Option<String>,
     /// Tracked requests, other replicas' included.
     pub in_flight: u32,
-    /// The last scrape, unless it is stale.
-    pub metrics: Option<Metrics>,
-    /// The age of the last scrape, stale or not.
+    /// These three are from the last scrape, unless that is stale.
+    pub waiting: Option<u32>,
+    pub running: Option<u32>,
+    pub kv_usage: Option<f64>,
     pub metrics_age: Option<Duration>,
-    /// The models and adapters that it is known to serve.
-    pub models: Option<Vec<Arc<str>>>,
+    /// How full the server is, where 1 is saturated.
+    pub saturation: Option<f64>,
+    /// How long the prefills that it has been sent will still take.
+    pub queued_prefill: Duration,
+    pub prefill_tokens_per_second: Option<f64>,
     /// The share of recent prompt tokens that were expected in its cache.
     pub cache_hit_ratio: Option<f64>,
     /// How much the prefix index holds for it.
     pub indexed_tokens: u64,
-    /// Unknown until it has been learnt.
-    pub prefill_tokens_per_second: Option<f64>,
-}
-
-/// What [`EndpointView`] has no place for. This type may grow, which that one may not.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct EndpointDetails {
-    /// Why it is failing, if it fails its requests and yet is not ejected.
-    pub failing: Option<String>,
-    /// How full it is, where 1 is saturated.
-    pub saturation: Option<f64>,
-    /// Those of its models that are not adapters.
-    pub base_models: Vec<Arc<str>>,
     pub cache: CacheView,
     pub engine: EngineView,
-    pub role: Role,
-    /// How long the prefills that it has been sent will still take.
-    pub queued_prefill: Duration,
-    /// Each data-parallel engine, in order, if there are several.
-    pub ranks: Vec<(EndpointView, CacheView)>,
+    /// The same for each data-parallel rank, if there are several.
+    pub ranks: Vec<Self>,
 }
 
-/// What has been learnt of an endpoint's engine, or of its first if it has several.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
+/// What has been learnt of a server's engine, or of its first if it has several.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct EngineView {
     /// As multiples of the speeds of an 8B model on an H100.
     pub prefill_speed: Option<f64>,
     pub decode_speed: Option<f64>,
     /// What a first token takes whatever the prompt and the load.
-    pub delay: Duration,
+    pub delay_ms: u32,
     pub kv_tokens: Option<u64>,
     /// How many requests it runs at once, if it has shown a limit.
     pub slots: Option<u32>,
 }
 
 /// How the contents of a cache are known.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CacheView {
-    /// From the engine's events. Otherwise they are inferred from the requests that it was sent.
-    pub is_known: bool,
-    /// Why they are inferred, if the engine was asked for events.
-    pub doubt: Option<String>,
+    /// From the engine's events. Otherwise they are inferred from the requests that it was sent, for this `reason`.
+    pub known: bool,
+    pub reason: Option<String>,
     /// The gap between the predicted cached tokens and those in responses, as a share of the recent prompts.
     pub prediction_error: Option<f64>,
 }
@@ -77,7 +67,7 @@ pub struct QueueView {
     /// The size of their bodies.
     pub bytes: u64,
     pub longest_wait: Duration,
-    /// How full the pool is, where 1 is saturated. Unknown without metrics.
+    /// How full the servers are, where 1 is saturated. Unknown without metrics.
     pub saturation: Option<f64>,
 }
 

@@ -16,11 +16,9 @@ mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Delays, Setup, replay, replay_on};
+pub use replay::{Delays, Replay, Setup, replay};
 pub use server::{Fault, Page, Server};
 pub use slo::Slo;
-/// The name of [`Response`] in release 0.1.
-pub use summary::Response as Reply;
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};
 pub use trace::Trace;
 pub use turn::Turn;

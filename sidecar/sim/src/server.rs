@@ -11,7 +11,6 @@ const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
 
 /// The default is the reference engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Server {
     /// Of each rank.
     pub hardware: Hardware,
@@ -55,7 +54,7 @@ impl Server {
     pub const TRANSFER_DELAY: Duration = Duration::from_millis(25);
 
     pub fn engines(&self) -> impl Iterator<Item = Engine> {
-        (0..self.ranks.max(1)).map(|_| Engine::with_limits(self.hardware, self.limits))
+        (0..self.ranks.max(1)).map(|_| Engine::new(self.hardware, self.limits))
     }
 
     /// How long the cache of so many tokens takes on its link.
@@ -71,7 +70,6 @@ impl Server {
 
 /// What a server's metrics page shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Page {
     /// Gauges and counters, as they are.
     #[default]
@@ -89,7 +87,6 @@ pub enum Page {
 
 /// What is wrong with a server.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Fault {
     /// This share of the requests get this status at once.
     Status { status: u16, share: f64 },

@@ -6,7 +6,6 @@ use std::time::Duration;
 const STALL_ALLOWANCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Slo {
     /// The time to the first token, and what each 1,000 tokens of prompt add to it.
     pub ttft: Duration,

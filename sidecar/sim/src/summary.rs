@@ -38,11 +38,6 @@ pub struct Response {
 }
 
 impl Sample {
-    /// The name of [`Self::response`] in release 0.1.
-    pub fn reply(&self) -> Option<Response> {
-        self.response()
-    }
-
     pub fn response(&self) -> Option<Response> {
         match self.fate {
             Fate::Served(response) => Some(response),
@@ -86,11 +81,7 @@ pub struct SizeClass {
 }
 
 impl Summary {
-    pub fn of(samples: &[Sample]) -> Self {
-        Self::against(samples, &Slo::default())
-    }
-
-    pub fn against(samples: &[Sample], slo: &Slo) -> Self {
+    pub fn of(samples: &[Sample], slo: &Slo) -> Self {
         let served = || samples.iter().filter_map(|sample| Some((sample.prompt_tokens, sample.response()?)));
         let count = |fate| samples.iter().filter(|sample| sample.fate == fate).count();
         let class = |min_tokens, max_tokens: Option<u32>| {
@@ -148,12 +139,15 @@ mod tests {
 
     #[test]
     fn a_refusal_misses_the_slo_and_has_no_latency() {
-        let summary = Summary::of(&[
-            sample(1000, served(1100, 1200, 0)),
-            sample(8000, served(1500, 2500, 5000)),
-            sample(1000, served(100, 1400, 0)),
-            sample(1000, Fate::Refused),
-        ]);
+        let summary = Summary::of(
+            &[
+                sample(1000, served(1100, 1200, 0)),
+                sample(8000, served(1500, 2500, 5000)),
+                sample(1000, served(100, 1400, 0)),
+                sample(1000, Fate::Refused),
+            ],
+            &Slo::default(),
+        );
         assert_eq!((summary.requests, summary.refused, summary.slo_ratio, summary.hit_ratio), (4, 1, 0.25, 0.5));
         assert_eq!((summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms), (900.0, 1500.0, 1700.0));
         let classes = summary.ttft_by_prompt_size.iter().map(|c| (c.min_tokens, c.max_tokens, c.ttft_mean_ms));

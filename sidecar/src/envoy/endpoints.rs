@@ -10,15 +10,15 @@ use super::{Dir, dir::replace};
 
 /// The endpoints that only prefill have the lower priority, so that a header reaches them and least request does not.
 /// Envoy would turn to them if there were no others, so then they are left out.
-pub fn write(dir: &Dir, endpoints: &[(Endpoint, Role)]) -> anyhow::Result<()> {
-    let entry = |(Endpoint { name, address, incarnation }, role): &(Endpoint, Role)| {
+pub fn write(dir: &Dir, endpoints: &[Endpoint]) -> anyhow::Result<()> {
+    let entry = |Endpoint { name, address, incarnation, role }: &Endpoint| {
         json!({
             "endpoint": {"address": {"socket_address": {"address": address.ip(), "port_value": address.port()}}},
             "metadata": {"filter_metadata": {"usher": {"name": name, "incarnation": incarnation.to_string(), "role": role}}},
         })
     };
     let [decoders, prefillers] = [true, false]
-        .map(|decodes| Vec::from_iter(endpoints.iter().filter(|(_, role)| role.decodes() == decodes).map(entry)));
+        .map(|decodes| Vec::from_iter(endpoints.iter().filter(|it| it.role.decodes() == decodes).map(entry)));
     let mut groups = vec![json!({"lb_endpoints": decoders})];
     if !decoders.is_empty() && !prefillers.is_empty() {
         groups.push(json!({"priority": 1, "lb_endpoints": prefillers}));
@@ -32,17 +32,17 @@ pub fn write(dir: &Dir, endpoints: &[(Endpoint, Role)]) -> anyhow::Result<()> {
 }
 
 /// What an earlier sidecar wrote, which is what Envoy is serving from. `None` if there is no such file.
-pub fn read(dir: &Dir) -> Option<Vec<(Endpoint, Role)>> {
+pub fn read(dir: &Dir) -> Option<Vec<Endpoint>> {
     let entry = |entry: &Value| {
         let socket = entry.pointer("/endpoint/address/socket_address")?;
         let ours = entry.pointer("/metadata/filter_metadata/usher")?;
         let port = socket["port_value"].as_u64()?.try_into().ok()?;
-        let endpoint = Endpoint {
+        Some(Endpoint {
             name: ours["name"].as_str()?.into(),
             address: SocketAddr::new(socket["address"].as_str()?.parse().ok()?, port),
             incarnation: ours["incarnation"].as_str()?.parse().ok()?,
-        };
-        Some((endpoint, Role::deserialize(&ours["role"]).unwrap_or_default()))
+            role: Role::deserialize(&ours["role"]).unwrap_or_default(),
+        })
     };
     let file: Value = serde_json::from_slice(&fs::read(&dir.endpoints).ok()?).ok()?;
     let groups = file.pointer("/resources/0/endpoints")?.as_array()?.iter();
@@ -58,9 +58,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let dir = Dir::open(folder.path()).unwrap();
         assert_eq!(read(&dir), None);
-        let endpoint =
-            |address: &str| Endpoint { name: "a/\"b".into(), address: address.parse().unwrap(), incarnation: u64::MAX };
-        let endpoints = vec![(endpoint("127.0.0.1:80"), Role::Decode), (endpoint("[::1]:8000"), Role::Prefill)];
+        let endpoint = |address: &str, role| Endpoint {
+            name: "a/\"b".into(),
+            address: address.parse().unwrap(),
+            incarnation: u64::MAX,
+            role,
+        };
+        let endpoints = vec![endpoint("127.0.0.1:80", Role::Decode), endpoint("[::1]:8000", Role::Prefill)];
         write(&dir, &endpoints).unwrap();
         assert_eq!(read(&dir), Some(endpoints));
     }

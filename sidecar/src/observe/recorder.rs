@@ -168,7 +168,9 @@ mod tests {
         recorder.record(at(4), &Request::default(), usage(1), 1);
         drop(recorder);
 
-        let Trace::Arrivals(turns) = Trace::open(file.path(), |path| std::fs::read_to_string(path)).unwrap() else {
+        let (Trace::Arrivals(turns), _) =
+            Trace::open(file.path(), &Default::default(), |path| std::fs::read_to_string(path)).unwrap()
+        else {
             panic!("not arrivals")
         };
         let outline = turns.iter().map(|turn| (turn.pause.as_secs(), turn.prompt.tokens(), turn.output_tokens));

@@ -37,7 +37,7 @@ impl Drop for Recording {
 impl Observer for Slot {
     fn finished(&self, _: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
         if let Some(recorder) = self.0.lock().as_ref().filter(|_| outcome.ending == Ending::Served) {
-            recorder.record(tracked.arrived, &tracked.request, outcome.usage, outcome.chunks);
+            recorder.record(tracked.arrived, &tracked.request, outcome.usage, outcome.estimated_output_tokens);
         }
     }
 }

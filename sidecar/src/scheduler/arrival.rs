@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use usher_api::{Account, Pace, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
+use usher_api::{Account, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
 use usher_picker::{
-    Directions, Pick, Picker, Prefiller, RANKED, RequestDetails,
+    Directions, Pick, Picker, Prefiller, RANKED,
     kv::{Tag, Tagging},
 };
 use usher_wire::{Route, Verdict};
@@ -19,11 +19,10 @@ use super::{
 #[derive(Debug)]
 pub struct Arrival {
     pub tracked: RequestState,
-    pub details: RequestDetails,
     pub draft: Result<Draft, Refusal>,
 }
 
-/// All of a route that does not depend on the pick, and what the picker has said before its pick.
+/// All of a route that does not depend on the pick.
 #[derive(Debug)]
 pub struct Draft {
     pub plan: Plan,
@@ -32,8 +31,6 @@ pub struct Draft {
     pub(super) reply: Option<String>,
     pub(super) annotate: bool,
     pub(super) pairing: Option<Arc<Pairing>>,
-    pub(super) directions: Directions,
-    pub(super) prefiller: Option<Prefiller>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,30 +70,24 @@ impl Decision {
 
 impl Draft {
     /// Notes the pick in `tracked`.
-    pub(super) fn complete(
-        mut self,
-        tracked: &mut RequestState,
-        pick: Pick,
-        pace: Option<Pace>,
-        picker: &Picker,
-    ) -> Decision {
+    pub(super) fn complete(mut self, tracked: &mut RequestState, mut pick: Pick, picker: &Picker) -> Decision {
         if self.plan.fallback.is_some() {
             self.plan.model = tracked.request.model.as_deref().map(String::from);
         }
         let mut route = Route { reading: self.plan.reading(), reply: self.reply.take(), ..Route::default() };
-        self.address(tracked, &pick, picker, &mut route);
-        self.pair(tracked, &mut route);
-        self.direct(tracked, &mut route);
-        route.account = self.account(tracked, &pick, pace);
+        self.address(tracked, &mut pick, picker, &mut route);
+        self.pair(tracked, &mut pick, &mut route);
+        self.direct(tracked, pick.directions, &mut route);
+        route.account = self.account(tracked, &pick);
         route.annotations = self.annotate.then(|| annotations::of(tracked, &pick));
-        tracked.rank = tracked.rank.or(self.directions.rank);
+        tracked.rank = tracked.rank.or(pick.directions.rank);
         tracked.endpoint = pick.candidates.first().map(|best| best.address);
         tracked.pick = Some(pick);
         let inflated = self.inflated.filter(|_| !route.edits.is_empty() || route.prefill.is_some());
         Decision { verdict: Verdict::Route(route.into()), inflated }
     }
 
-    fn address(&mut self, tracked: &RequestState, pick: &Pick, picker: &Picker, route: &mut Route) {
+    fn address(&self, tracked: &RequestState, pick: &mut Pick, picker: &Picker, route: &mut Route) {
         let ranked = pick.candidates.iter().map(|candidate| candidate.address);
         let Some(reference) = tracked.reference.filter(|_| tracked.searches) else {
             route.destinations = usher_wire::destinations(ranked.take(RANKED));
@@ -105,15 +96,15 @@ impl Draft {
         let others = picker.addresses(self.plan.model.as_deref()).filter(|other| ranked.clone().all(|it| it != *other));
         route.search(reference.search(ranked.clone().chain(others).map(|address| address.to_string()).collect()));
         // The endpoints that a search goes on to may have fewer ranks.
-        self.directions.rank = None;
+        pick.directions.rank = None;
     }
 
-    fn pair(&mut self, tracked: &mut RequestState, route: &mut Route) {
-        let Some((pairing, prefiller)) = self.pairing.as_ref().zip(self.prefiller.take()) else { return };
+    fn pair(&self, tracked: &mut RequestState, pick: &mut Pick, route: &mut Route) {
+        let Some((pairing, prefiller)) = self.pairing.as_ref().zip(pick.prefiller.take()) else { return };
         if pairing.add(&prefiller, self.plan.api, &tracked.request.prompt, route).is_some() {
             // llm-d's sidecar would pass the decoder's rank on to the prefiller.
-            self.directions.rank.take_if(|_| pairing.protocol == Protocol::LlmD);
-            let Prefiller { candidate, directions, .. } = prefiller;
+            pick.directions.rank.take_if(|_| pairing.protocol == Protocol::LlmD);
+            let Prefiller { candidate, directions, .. } = *prefiller;
             let prefill =
                 Prefill { on: candidate, rank: directions.rank, is_reported: route.prefill.is_some(), outcome: None };
             tracked.prefill = Some(prefill.into());
@@ -121,8 +112,7 @@ impl Draft {
     }
 
     /// Pins the request to its rank, and gives it the tag by which the engine's events will name it.
-    fn direct(&self, tracked: &RequestState, route: &mut Route) {
-        let Directions { rank, tagging, .. } = self.directions;
+    fn direct(&self, tracked: &RequestState, Directions { rank, tagging }: Directions, route: &mut Route) {
         rank.into_iter().for_each(|rank| route.set_header(RANK_HEADER, rank));
         let tag = |place| Tag::of(tagging.filter(|&tagging| tagging == place).map(|_| &tracked.request.prompt)?);
         tag(Tagging::Header).into_iter().for_each(|tag| route.set_header(SESSION_HEADER, tag));
@@ -131,13 +121,13 @@ impl Draft {
         }
     }
 
-    fn account(&self, tracked: &RequestState, pick: &Pick, pace: Option<Pace>) -> Account {
+    fn account(&self, tracked: &RequestState, pick: &Pick) -> Account {
         let unread = self.plan.account();
         Account {
             prompt_tokens: if tracked.request.prompt.bytes() > 0 { pick.prompt_tokens } else { unread.prompt_tokens },
             cached_tokens: tracked.predicted_cached_tokens(pick),
             is_split: tracked.prefill.is_some(),
-            pace: pace.filter(|_| self.plan.api.generates() && !self.plan.streams),
+            pace: pick.pace.filter(|_| self.plan.api.generates() && !self.plan.streams),
             ..unread
         }
     }

@@ -14,7 +14,7 @@ use anyhow::anyhow;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use usher_api::request::{Compression, Occasion};
-use usher_picker::{Event, Explanation, Input, Picker, PoolSnapshot, QueueView, RequestId};
+use usher_picker::{Event, Explanation, Picker, QueueView, RequestId, Snapshot};
 use usher_wire::{EncodedSettings, Report};
 
 use super::{
@@ -137,14 +137,14 @@ impl Scheduler {
 /// For the sources.
 impl Scheduler {
     /// Tells the picker of something that is not one of this gateway's requests.
-    pub fn tell(&self, input: impl Into<Input>) {
-        self.tell_all([input]);
+    pub fn tell(&self, event: Event) {
+        self.tell_all([event]);
     }
 
-    /// No pick comes between these inputs.
-    pub fn tell_all(&self, inputs: impl IntoIterator<Item = impl Into<Input>>) {
+    /// No pick comes between these events.
+    pub fn tell_all(&self, events: impl IntoIterator<Item = Event>) {
         let now = Instant::now();
-        self.update(|state| inputs.into_iter().for_each(|input| state.tell(input, now)));
+        self.update(|state| events.into_iter().for_each(|event| state.tell(event, now)));
     }
 
     pub fn rules(&self) -> Arc<Rules> {
@@ -158,7 +158,7 @@ impl Scheduler {
         edit(&mut rules);
         let changed = rules != *old;
         if changed {
-            self.tell(Input::NamedModels(
+            self.tell(Event::NamedModels(
                 rules.intake.rules.models.iter().map(|model| model.name.as_str().into()).collect(),
             ));
             replace(&self.rules, rules.into());
@@ -187,7 +187,7 @@ impl Scheduler {
 
 /// For readers.
 impl Scheduler {
-    pub fn pool(&self) -> PoolSnapshot {
+    pub fn pool(&self) -> Snapshot {
         self.state.lock().picker().snapshot(Instant::now())
     }
 
@@ -209,7 +209,7 @@ impl Scheduler {
     pub fn explain(&self, arrival: &mut Arrival) -> Explanation {
         let state = self.state.lock();
         state.stored().bind(&mut arrival.tracked, state.picker());
-        state.picker().explain_with(&arrival.tracked.request, &arrival.details, Instant::now())
+        state.picker().explain(&arrival.tracked.request, Instant::now())
     }
 }
 
@@ -237,7 +237,7 @@ impl Scheduler {
                 let (rules, pool, listed) = (self.rules(), self.pool(), self.listed.read().clone());
                 let settings = Some(Arc::new(settings::encode(&rules, &pool)));
                 self.settings.send_if_modified(|old| std::mem::replace(old, settings) != *old);
-                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, pool));
+                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, &pool));
             })
             .await;
             self.wakers.settings.notified().await;

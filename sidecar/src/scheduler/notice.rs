@@ -1,15 +1,15 @@
 //! What the scheduler has to log. Notices are collected under its lock, and logged once that is released.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use usher_picker::{Effect, Ending, Output};
+use usher_picker::{Ending, ServerChange};
 
 use super::request::RequestState;
 
 #[derive(Debug)]
 pub enum Notice {
     /// A change in the state of an endpoint.
-    Change(Output),
+    Change(Arc<str>, SocketAddr, ServerChange),
     Picked(Arc<RequestState>),
     Ended {
         request: Arc<RequestState>,
@@ -26,7 +26,7 @@ impl Notice {
 
     pub fn log(self) {
         match self {
-            Self::Change(change) => log_change(change),
+            Self::Change(name, address, change) => log_change(&name, address, change),
             Self::Picked(request) => {
                 if let Some(best) = request.pick.as_ref().and_then(|pick| pick.candidates.first()) {
                     tracing::trace!(request_id = request.request_id, pod = &*best.name, cost = best.cost, "picked");
@@ -39,23 +39,15 @@ impl Notice {
     }
 }
 
-fn log_change(change: Output) {
+fn log_change(pod: &str, address: SocketAddr, change: ServerChange) {
+    let ms = |after: Duration| after.as_millis() as u64;
     match change {
-        Output::Effect(Effect::Ejected { name, address, reason }) => {
-            tracing::warn!(pod = &*name, %address, reason, "endpoint ejected");
+        ServerChange::Ejected(reason) => tracing::warn!(pod, %address, reason, "endpoint ejected"),
+        ServerChange::Restored(after) => tracing::info!(pod, %address, duration_ms = ms(after), "endpoint restored"),
+        ServerChange::Failing(reason) => tracing::warn!(pod, %address, reason, "endpoint failing, but not ejected"),
+        ServerChange::Recovered(after) => tracing::info!(pod, %address, duration_ms = ms(after), "endpoint recovered"),
+        ServerChange::LacksModel(model) => {
+            tracing::warn!(pod, %address, model = &*model, "endpoint does not have a model that it lists");
         }
-        Output::Effect(Effect::Restored { name, address, after }) => {
-            tracing::info!(pod = &*name, %address, duration_ms = after.as_millis() as u64, "endpoint restored");
-        }
-        Output::Failing { name, address, reason } => {
-            tracing::warn!(pod = &*name, %address, reason, "endpoint failing, but not ejected");
-        }
-        Output::Recovered { name, address, after } => {
-            tracing::info!(pod = &*name, %address, duration_ms = after.as_millis() as u64, "endpoint recovered");
-        }
-        Output::ModelDenied { name, address, model } => {
-            tracing::warn!(pod = &*name, %address, model = &*model, "endpoint does not have a model that it lists");
-        }
-        _ => {}
     }
 }

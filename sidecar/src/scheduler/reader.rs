@@ -9,7 +9,7 @@ use usher_api::{
     stored::ResponseKey,
 };
 use usher_picker::{
-    Directions, Request, RequestDetails,
+    Request,
     intake::{Inspected, Intake},
 };
 
@@ -58,7 +58,7 @@ impl Rules {
         (occasion, arrived): (Occasion, Instant),
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Arrival {
-        let Inspected { plan, request, details, outline } =
+        let Inspected { plan, request, outline } =
             match self.intake.inspect(&incoming.head, &incoming.body, occasion, record) {
                 Ok(inspected) => inspected,
                 Err(refusal) => return self.refuse(incoming, refusal, arrived),
@@ -74,24 +74,15 @@ impl Rules {
             } else {
                 plan.asked_model.as_deref().map(Arc::from)
             },
-            rank: details.rank.filter(|&rank| rank < u16::MAX),
-            conversation: details.conversation,
+            rank: request.rank.filter(|&rank| rank < u16::MAX),
             reference: plan.reference,
             is_compressed,
             outline,
             ..self.track(incoming.head, Request { body_bytes, ..request }, arrived)
         };
         let pairing = self.pairing.clone();
-        let draft = Draft {
-            plan,
-            inflated,
-            reply: None,
-            annotate,
-            pairing,
-            directions: Directions::default(),
-            prefiller: None,
-        };
-        Arrival { tracked, details, draft: Ok(draft) }
+        let draft = Draft { plan, inflated, reply: None, annotate, pairing };
+        Arrival { tracked, draft: Ok(draft) }
     }
 
     pub(super) fn refuse(
@@ -101,7 +92,7 @@ impl Rules {
         arrived: Instant,
     ) -> Arrival {
         let tracked = self.track(head, Request { body_bytes, ..Request::default() }, arrived);
-        Arrival { tracked, details: RequestDetails::default(), draft: Err(refusal) }
+        Arrival { tracked, draft: Err(refusal) }
     }
 
     fn track(&self, head: Head, request: Request, arrived: Instant) -> RequestState {

@@ -40,7 +40,7 @@ fn comparison(best: &Candidate, rival: &Candidate) -> String {
 
 /// The term of the cost in which `best` is furthest ahead of `rival`.
 fn longest_lead(best: &Candidate, rival: &Candidate) -> Option<Term> {
-    let leads = best.terms.iter().zip(&rival.terms).map(|(&(name, own), (_, other))| (name, other - own));
-    let (name, _) = leads.filter(|&(_, lead)| lead > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
-    Term::from_name(name)
+    let leads = best.terms.iter().zip(&rival.terms).map(|(&(term, own), (_, other))| (term, other - own));
+    let (term, _) = leads.filter(|&(_, lead)| lead > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(term)
 }

@@ -11,7 +11,7 @@ use usher_api::{
     response::{Cause, End},
     stored::{Reference, ResponseKey},
 };
-use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, Usage, WaitReason, prompt::Outline};
+use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, WaitReason, prompt::Outline};
 use usher_wire::Fallback;
 
 #[derive(Clone, Debug)]
@@ -35,8 +35,6 @@ pub struct RequestState {
     pub searches: bool,
     /// The id under which the endpoint stores its response.
     pub stored_as: Option<ResponseKey>,
-    /// A hash of the session that its client names.
-    pub conversation: Option<u64>,
     /// What it waits for in the queue, or last waited for.
     pub wait_reason: Option<WaitReason>,
     /// Whether it has waited for a cache with room for its conversation.
@@ -51,7 +49,6 @@ pub struct RequestState {
     /// From leaving the gateway to the first byte of the response's body.
     pub first_byte: Option<Duration>,
     pub prefill: Option<Box<Prefill>>,
-    pub called_tool: bool,
 }
 
 /// A prefill on another endpoint than the request's own.
@@ -79,7 +76,6 @@ impl RequestState {
             reference: None,
             searches: false,
             stored_as: None,
-            conversation: None,
             wait_reason: None,
             was_deferred: false,
             pick: None,
@@ -88,7 +84,6 @@ impl RequestState {
             rank: None,
             first_byte: None,
             prefill: None,
-            called_tool: false,
         }
     }
 
@@ -138,14 +133,14 @@ impl From<End> for Finish {
             _ if end.is_broken() => Ending::Failed,
             _ => Ending::Abandoned,
         };
-        let usher_api::response::Usage { prompt_tokens, cached_tokens, output_tokens } = end.usage;
-        let usage = Usage { prompt_tokens, cached_tokens, output_tokens };
         Self {
             outcome: Outcome {
                 ending,
                 duration: Some(end.duration).filter(|duration| !duration.is_zero()),
-                chunks: end.estimated_output_tokens,
-                usage,
+                status: Some(end.status).filter(|&status| status > 0),
+                usage: end.usage,
+                estimated_output_tokens: end.estimated_output_tokens,
+                called_tool: end.called_tool,
             },
             status: Some(end.status).filter(|&status| status > 0),
             response_bytes: end.reply_bytes,
@@ -158,18 +153,18 @@ impl From<End> for Finish {
 impl From<&Refusal> for Finish {
     fn from(refusal: &Refusal) -> Self {
         let ending = if refusal.retry_after_s.is_none() { Ending::Rejected } else { Ending::Abandoned };
-        Self { outcome: Outcome { ending, ..Outcome::default() }, status: Some(refusal.status), ..Self::default() }
+        Self { outcome: ending.into(), status: Some(refusal.status), ..Self::default() }
     }
 }
 
 impl Finish {
-    /// What may count for or against the endpoint: the outcome, and its status.
-    pub(super) fn evidence(&self) -> (Outcome, Option<u16>) {
+    /// What may count for or against the endpoint.
+    pub(super) fn evidence(&self) -> Outcome {
         match self.cause {
-            Some(Cause::TooLong) => (self.outcome, None),
+            Some(Cause::TooLong) => Outcome { status: None, ..self.outcome },
             // To the endpoint this is a client that has left.
-            Some(Cause::RequestTimeout) => (Outcome { ending: Ending::Abandoned, ..self.outcome }, None),
-            Some(Cause::ModelNotFound) | None => (self.outcome, self.status),
+            Some(Cause::RequestTimeout) => Outcome { ending: Ending::Abandoned, status: None, ..self.outcome },
+            Some(Cause::ModelNotFound) | None => self.outcome,
         }
     }
 }

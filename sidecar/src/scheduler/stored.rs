@@ -3,7 +3,6 @@
 use std::{collections::VecDeque, net::SocketAddr, sync::Arc};
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 use usher_api::{request::Writer, stored::ResponseKey};
 use usher_picker::{Picker, Prompt};
 
@@ -13,7 +12,7 @@ use super::request::RequestState;
 const MAX_WEIGHT: usize = 32 << 20;
 const BYTES_PER_TOKEN: u32 = 4;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct StoredResponse {
     pub key: ResponseKey,
     pub address: SocketAddr,
@@ -22,7 +21,6 @@ pub struct StoredResponse {
     /// 0 until some replica has seen them.
     pub output_tokens: u32,
     /// Other replicas are not told.
-    #[serde(skip)]
     pub model: Option<Arc<str>>,
 }
 

@@ -119,6 +119,7 @@ pub struct Routing {
 impl Routing {
     pub fn picker(&self) -> usher_picker::Config {
         usher_picker::Config {
+            disaggregation: None,
             policy: self.policy,
             metrics_staleness: self.metrics_staleness_threshold,
             late_binding: self.late_binding,

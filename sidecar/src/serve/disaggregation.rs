@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 use anyhow::ensure;
 use serde::Serialize;
 use tokio::task::JoinSet;
-use usher_picker::{Disaggregation, Input, RemotePrefill};
+use usher_picker::{Disaggregation, RemotePrefill};
 
 use crate::{
     scheduler::{Connector, Pairing, Protocol, Scheduler},
@@ -48,9 +48,12 @@ impl Args {
         Ok(())
     }
 
+    pub fn mode(&self) -> Option<Disaggregation> {
+        Some(Disaggregation { handover: self.disaggregation?.handover(), remote_prefill: self.remote_prefill })
+    }
+
     pub fn start(&self, scheduler: &Arc<Scheduler>, tasks: &mut JoinSet<Infallible>) {
-        let &Self { disaggregation: Some(protocol), remote_prefill, kv_connector: connector, bootstrap_port } = self
-        else {
+        let &Self { disaggregation: Some(protocol), kv_connector: connector, bootstrap_port, .. } = self else {
             return;
         };
         let pairing = Pairing { protocol, connector, bootstrap_port, engine_ids: BTreeMap::new() };
@@ -58,7 +61,6 @@ impl Args {
             rules.pairing = Some(pairing.into());
             rules.intake.rules.always_splits = protocol == Protocol::Sglang;
         });
-        scheduler.tell(Input::Disaggregate(Disaggregation { handover: protocol.handover(), remote_prefill }));
         if (protocol, connector) == (Protocol::Vllm, Connector::Mooncake) {
             tasks.spawn(mooncake::follow_engine_ids(scheduler.clone(), bootstrap_port));
         }

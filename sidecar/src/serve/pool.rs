@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::sync::watch;
-use usher_picker::{Endpoint, Event, Input, Role};
+use usher_picker::{Endpoint, Event};
 
 use crate::{
     base::{
@@ -34,11 +34,11 @@ pub struct Pool {
     scheduler: Arc<Scheduler>,
     scrapers: Arc<Scrapers>,
     dir: Option<Dir>,
-    pickable: Vec<(Endpoint, Role)>,
+    pickable: Vec<Endpoint>,
     /// The source of each address. That of an inherited one is unknown, and taken to be the first.
     sources: BTreeMap<SocketAddr, usize>,
     /// What Envoy's file holds, once this sidecar has written it.
-    written: Option<Vec<(Endpoint, Role)>>,
+    written: Option<Vec<Endpoint>>,
     /// The addresses in that file, whoever wrote it. Envoy ignores a pick of any other.
     in_envoy: BTreeSet<SocketAddr>,
     has_written: watch::Sender<bool>,
@@ -98,14 +98,13 @@ impl Pool {
     }
 
     /// Envoy hears of a new endpoint before the picker does, and of a leaving one after.
-    async fn apply(&mut self, wanted: Vec<(Endpoint, Role)>) {
-        let both: BTreeMap<_, _> =
-            self.pickable.iter().chain(&wanted).map(|one| (one.0.address, one.clone())).collect();
+    async fn apply(&mut self, wanted: Vec<Endpoint>) {
+        let both: BTreeMap<_, _> = self.pickable.iter().chain(&wanted).map(|one| (one.address, one.clone())).collect();
         if self.dir.is_some() && both.len() > self.pickable.len() {
             self.write(if both.len() == wanted.len() { wanted.clone() } else { both.into_values().collect() });
             tokio::time::sleep(ENVOY_CATCHES_UP).await;
         }
-        self.pick_from(wanted.iter().filter(|(endpoint, _)| self.is_told(endpoint.address)).cloned().collect());
+        self.pick_from(wanted.iter().filter(|endpoint| self.is_told(endpoint.address)).cloned().collect());
         self.write(wanted);
     }
 
@@ -113,22 +112,15 @@ impl Pool {
         self.dir.is_none() || self.in_envoy.contains(&address)
     }
 
-    fn pick_from(&mut self, endpoints: Vec<(Endpoint, Role)>) {
-        let plain: Vec<_> = endpoints.iter().map(|(endpoint, _)| endpoint.clone()).collect();
+    fn pick_from(&mut self, endpoints: Vec<Endpoint>) {
         if endpoints != self.pickable {
-            // Each input may place waiting requests, so a pod keeps its role until it has left.
-            let (present, before, after) = (addresses(&endpoints), roles(&self.pickable), roles(&endpoints));
-            let leaving = before.iter().filter(|(address, _)| !present.contains(address));
-            let between: Vec<_> = after.iter().chain(leaving).copied().collect();
-            let [first, last] = [(&before, &between), (&between, &after)]
-                .map(|(old, new)| (old != new).then(|| Input::Roles(new.clone())));
-            self.scheduler.tell_all([first, Some(Event::Pool(plain.clone()).into()), last].into_iter().flatten());
+            self.scheduler.tell(Event::Endpoints(endpoints.clone()));
             self.pickable = endpoints;
         }
-        self.scrapers.set(&plain, |address| self.sources.get(&address).copied().unwrap_or(0));
+        self.scrapers.set(&self.pickable, |address| self.sources.get(&address).copied().unwrap_or(0));
     }
 
-    fn write(&mut self, list: Vec<(Endpoint, Role)>) {
+    fn write(&mut self, list: Vec<Endpoint>) {
         let Some(dir) = self.dir.as_ref().filter(|_| self.written.as_ref() != Some(&list)) else { return };
         let is_written = self.fault.observe(endpoints::write(dir, &list)).is_some();
         if is_written {
@@ -139,18 +131,10 @@ impl Pool {
     }
 }
 
-fn addresses(endpoints: &[(Endpoint, Role)]) -> BTreeSet<SocketAddr> {
-    endpoints.iter().map(|(endpoint, _)| endpoint.address).collect()
+fn addresses(endpoints: &[Endpoint]) -> BTreeSet<SocketAddr> {
+    endpoints.iter().map(|endpoint| endpoint.address).collect()
 }
 
-fn roles(endpoints: &[(Endpoint, Role)]) -> Vec<(SocketAddr, Role)> {
-    let special = endpoints.iter().filter(|(_, role)| *role != Role::default());
-    special.map(|(endpoint, role)| (endpoint.address, *role)).collect()
-}
-
-fn endpoint(member: &Member) -> Option<(Endpoint, Role)> {
-    Some((
-        Endpoint { name: member.name.clone(), address: member.eligible()?, incarnation: member.incarnation },
-        member.role,
-    ))
+fn endpoint(member @ Member { name, incarnation, role, .. }: &Member) -> Option<Endpoint> {
+    Some(Endpoint { name: name.clone(), address: member.eligible()?, incarnation: *incarnation, role: *role })
 }

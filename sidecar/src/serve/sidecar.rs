@@ -119,6 +119,7 @@ impl Sidecar {
         observers.extend(recording.as_ref().map(Recording::observer));
         observers.extend(replicas.as_ref().map(Replicas::observer));
         let mut picker = options.routing.picker();
+        picker.disaggregation = options.pairs.mode();
         picker.queue.max_bytes = picker.queue.max_bytes.min(setup.as_ref().map_or(u64::MAX, Setup::queue_bytes));
         let scheduler = Scheduler::new(picker, observers)?;
         scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
@@ -268,7 +269,7 @@ fn scrapers(
 ) -> anyhow::Result<Arc<Scrapers>> {
     let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
     let sink = move |observation| match observation {
-        Observation::Input(input) => to_scheduler.tell(input),
+        Observation::Event(event) => to_scheduler.tell(event),
         Observation::Failed => telemetry.scrape_failed(),
     };
     Scrapers::new(pools.accesses.clone(), &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())

@@ -23,7 +23,7 @@ pub async fn follow_engine_ids(scheduler: Arc<Scheduler>, port: u16) -> Infallib
     let client = Client::plain().with_deadline(2 * PERIOD).with_limit_mib(1);
     let mut fault = Fault::new("asking prefillers for their Mooncake engines", format!("port {port}"));
     loop {
-        let prefillers: Vec<_> = scheduler.pool().prefillers().map(|(address, _)| address).collect();
+        let prefillers: Vec<_> = scheduler.pool().prefillers().map(|prefiller| prefiller.address).collect();
         let answers =
             join_all(prefillers.iter().map(|address| ask(&client, SocketAddr::new(address.ip(), port)))).await;
         fault.observe(

@@ -64,7 +64,8 @@ async fn main() {
             empty_caches(&servers).await;
             let router = Router::start(router_name, &pods, scale).await;
             let (samples, strain) = machine::watch(play::play(&workload, scale, router.address)).await;
-            let (summary, rounded) = (Summary::of(&samples), |value: f64| (value * 1e3).round() / 1e3);
+            let (summary, rounded) =
+                (Summary::of(&samples, &Default::default()), |value: f64| (value * 1e3).round() / 1e3);
             results.add(Run {
                 workload: name.clone(),
                 router: router_name.clone(),
@@ -96,8 +97,9 @@ fn simulate(traces: &Path, workloads: &[String], seeds: &[u64]) {
     for name in workloads {
         let traffic: Vec<_> = seeds.iter().map(|&seed| (seed, workloads::named(name, traces, seed))).collect();
         for policy in [Policy::Usher, Policy::LlmD, Policy::Sglang, Policy::LeastRequest] {
-            let run =
-                |(seed, workload): &(u64, _)| Summary::of(&replay(workload, &Setup::new(policy, PODS, *seed), || ()));
+            let run = |(seed, workload): &(u64, _)| {
+                Summary::of(&replay(workload, &Setup::new(policy, PODS, *seed)).samples, &Default::default())
+            };
             let runs: Vec<_> = traffic.iter().map(run).collect();
             let mean = |figure: fn(&Summary) -> f64| runs.iter().map(figure).sum::<f64>() / runs.len() as f64;
             let times = [mean(|s| s.e2e_mean_ms), mean(|s| s.ttft_mean_ms), mean(|s| s.ttft_p99_ms)]

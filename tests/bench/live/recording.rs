@@ -28,7 +28,7 @@ pub async fn compare(seeds: &[u64]) {
         let trace = folder.path().join("trace.jsonl");
         let gateway = Gateway::builder().endpoints(servers.iter().map(|server| server.address)).real_timeout();
         let gateway = gateway.serve([format!("--record-trace={}", trace.display())]).start().await;
-        let live = Summary::of(&play(&workload(seed), SCALE, gateway.listen).await);
+        let live = Summary::of(&play(&workload(seed), SCALE, gateway.listen).await, &Default::default());
         let lines = || std::fs::read_to_string(&trace).unwrap().lines().count();
         usher_harness::until("the trace to be whole", async || lines() == live.requests - live.refused).await;
 

@@ -15,7 +15,11 @@ const AGENT_RAMP: Duration = Duration::from_secs(60);
 pub const NAMES: [&str; 4] = ["chat-light", "chat-busy", "agents-light", "agents-busy"];
 
 pub fn named(name: &str, traces: &Path, seed: u64) -> Workload {
-    let open = |file| Trace::open(&traces.join(file), |path| fs::read_to_string(path)).unwrap();
+    let open = |file| {
+        Trace::open(&traces.join(file), &Default::default(), |path| fs::read_to_string(path))
+            .map(|(trace, _)| trace)
+            .unwrap()
+    };
     let rng = Rng::with_seed(seed);
     match name {
         "chat-light" => chat(&open("mooncake_conversation_trace.jsonl"), 1.6, rng),

@@ -50,7 +50,7 @@ fn fingerprint(criterion: &mut Criterion) {
         let mut bodies = bodies.iter().cycle();
         group.throughput(Throughput::Bytes(size as u64 * 1024));
         group.bench_function(format!("{size} KB"), |bench| {
-            bench.iter(|| Body::parse(bodies.next().unwrap()).unwrap().prompt(Some("mock")));
+            bench.iter(|| Body::parse(bodies.next().unwrap()).unwrap().fingerprint(Some("mock"), false).0);
         });
         if size == 32 {
             // Only the parsing: a fingerprint built on it would have the hashing still to do.

@@ -7,8 +7,7 @@ use std::{
 };
 
 use usher_picker::{
-    Config, Effect, Ending, Endpoint, Event, Input, Metrics, Outcome, Output, Picker, Prompt, QueueLimits, Request,
-    RequestId,
+    Config, Effect, Ending, Endpoint, Event, Metrics, Outcome, Picker, Prompt, QueueLimits, Request, RequestId,
     kv::{CacheEvent, News, Session, Store, Tag, Tagging, Tier},
     prompt::BLOCK_BYTES,
 };
@@ -45,13 +44,18 @@ impl Pool {
             routed_to: None,
         };
         let addresses = (1..=pods as u16).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
-        let endpoint = |address: SocketAddr| Endpoint { name: address.to_string().into(), address, incarnation: 0 };
-        pool.tell(Event::Pool(addresses.clone().map(endpoint).collect()));
+        let endpoint = |address: SocketAddr| Endpoint {
+            name: address.to_string().into(),
+            address,
+            incarnation: 0,
+            role: Default::default(),
+        };
+        pool.tell(Event::Endpoints(addresses.clone().map(endpoint).collect()));
         for address in addresses {
             let (waiting, running) = (Some(0), Some(0));
             let metrics =
                 Metrics { waiting, running, kv_usage: Some(0.0), kv_tokens: Some(467_280), ..Metrics::default() };
-            pool.tell(Event::Scraped { address, metrics });
+            pool.tell(Event::Scraped { address, pages: vec![metrics] });
         }
         pool
     }
@@ -61,7 +65,7 @@ impl Pool {
         let mut pool = Self::new(pods);
         pool.caches = has_events.then(HashMap::new);
         for address in Vec::from_iter(pool.picker.addresses(None).filter(|_| has_events)) {
-            pool.tell(Input::Cache { address, rank: 0, news: News::Following(Tagging::Header) });
+            pool.tell(Event::Cache { address, rank: 0, news: News::Following(Tagging::Header) });
         }
         for _ in 0..pods * 40 {
             pool.time_a_pick();
@@ -75,7 +79,7 @@ impl Pool {
             for waiting in [20, 21, 20, 21] {
                 pool.now += Duration::from_millis(500);
                 let metrics = Metrics { waiting: Some(waiting), running: Some(8), ..Metrics::default() };
-                pool.tell(Event::Scraped { address, metrics });
+                pool.tell(Event::Scraped { address, pages: vec![metrics] });
             }
         }
         while pool.picker.queue(pool.now).requests < waiting {
@@ -147,18 +151,18 @@ impl Pool {
         let store = Store { hashes: hashes[hit..].into(), parent, block_tokens: 128, session, ..Store::default() };
         let events =
             vec![CacheEvent::Removed { hashes: evicted, tier: Tier::Gpu, group: 0 }, CacheEvent::Stored(store)];
-        self.tell(Input::Cache { address, rank: 0, news: News::Events(events) });
+        self.tell(Event::Cache { address, rank: 0, news: News::Events(events) });
     }
 
     fn end_oldest(&mut self, ending: Ending) {
         let id = self.open.pop_front().unwrap();
-        self.tell(Event::End { id, outcome: Outcome { ending, ..Outcome::default() } });
+        self.tell(Event::End { id, outcome: ending.into() });
     }
 
     /// Says whether anything was routed.
-    fn tell(&mut self, input: impl Into<Input>) -> bool {
-        let routes = self.picker.process(input.into(), self.now).filter_map(|output| match output {
-            Output::Effect(Effect::Route { pick, .. }) => Some(pick.candidates[0].address),
+    fn tell(&mut self, input: Event) -> bool {
+        let routes = self.picker.handle(input, self.now).filter_map(|output| match output {
+            Effect::Route { pick, .. } => Some(pick.candidates[0].address),
             _ => None,
         });
         self.routed_to = routes.last();

@@ -40,7 +40,8 @@ impl Contender {
     /// The same in the simulator, which does not have smg's rule.
     pub fn model(self, seed: u64) -> Option<Setup> {
         let pods = vec![Hardware { kv_tokens: KV_TOKENS, ..Hardware::default() }; PODS];
-        let setup = |policy| Setup { pods, ..Setup::new(policy, PODS, seed) };
+        let setup =
+            |policy| Setup { servers: pods.iter().map(|&pod| pod.into()).collect(), ..Setup::new(policy, PODS, seed) };
         match self {
             Self::Usher => Some(setup(Policy::Usher)),
             Self::Peer(Peer::EnvoyLeastRequest) => Some(setup(Policy::LeastRequest)),

@@ -46,12 +46,12 @@ async fn main() {
         };
         eprintln!("  Timers were {:.1?} late on average", lags.iter().sum::<Duration>() / lags.len() as u32);
         for (index, (contender, samples)) in contenders.iter().zip(runs).enumerate() {
-            let Summary { ttft_mean_ms, e2e_mean_ms, hit_ratio, .. } = Summary::of(&samples);
+            let Summary { ttft_mean_ms, e2e_mean_ms, hit_ratio, .. } = Summary::of(&samples, &Default::default());
             let failed_open = rigs[index].failed_open().await;
             eprint!("  {:<26} TTFT {ttft_mean_ms:4.0} ms, end-to-end {e2e_mean_ms:4.0} ms", contender.name());
             eprintln!(", hits {hit_ratio:.3}, failed open {failed_open}");
             live[index].extend(samples);
-            simulated[index].extend(contender.model(seed).iter().flat_map(|setup| replay(&workload, setup, || ())));
+            simulated[index].extend(contender.model(seed).iter().flat_map(|setup| replay(&workload, setup).samples));
         }
     }
     report("Live", &contenders, &live);
@@ -69,7 +69,8 @@ async fn watch_timers(lags: &mut Vec<Duration>) -> Infallible {
 /// Prints a Markdown table, best end-to-end first, with ratios to the first contender.
 fn report(title: &str, contenders: &[Contender], samples: &[Vec<Sample>]) {
     let rows = contenders.iter().zip(samples).filter(|(_, samples)| !samples.is_empty());
-    let mut rows: Vec<_> = rows.map(|(contender, samples)| (contender.name(), Summary::of(samples))).collect();
+    let mut rows: Vec<_> =
+        rows.map(|(contender, samples)| (contender.name(), Summary::of(samples, &Default::default()))).collect();
     let usher = rows[0].1.clone();
     rows.sort_by(|(_, a), (_, b)| a.e2e_mean_ms.total_cmp(&b.e2e_mean_ms));
 

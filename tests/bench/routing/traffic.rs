@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::Value;
 use tokio::task::JoinSet;
 use usher_harness::client;
-use usher_sim::{Fate, Reply, Sample, Trace, Turn, Workload};
+use usher_sim::{Fate, Response, Sample, Trace, Turn, Workload};
 
 use crate::contender::PODS;
 
@@ -70,7 +70,7 @@ fn body(turn: &Turn) -> String {
     format!(r#"{{"model":"sim","messages":{messages},"max_tokens":{},{options}}}"#, turn.output_tokens)
 }
 
-async fn send(turn: &Turn, entrance: SocketAddr) -> Result<Reply, client::Error> {
+async fn send(turn: &Turn, entrance: SocketAddr) -> Result<Response, client::Error> {
     let headers = [("content-type", "application/json")];
     let request = client::request(Method::POST, client::CHAT, &headers, client::full(body(turn)));
     let sent = Instant::now();
@@ -84,5 +84,5 @@ async fn send(turn: &Turn, entrance: SocketAddr) -> Result<Reply, client::Error>
     let usage = serde_json::from_str::<Value>(last_event.ok_or(&*text)?)?["usage"].take();
     let cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().ok_or("the reply has no usage")?;
     assert_eq!(usage["completion_tokens"], turn.output_tokens);
-    Ok(Reply { first_token, end, cached_tokens: cached_tokens as u32 })
+    Ok(Response { first_token, end, cached_tokens: cached_tokens as u32 })
 }

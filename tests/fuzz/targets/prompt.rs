@@ -19,7 +19,7 @@ use usher_picker::{
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let body = Body::parse(bytes);
     if let Some(body) = &body {
-        let prompt = body.prompt(None);
+        let prompt = body.fingerprint(None, false).0;
         assert!(prompt.blocks().is_sorted_by(|a, b| a.end < b.end));
     }
 
@@ -44,7 +44,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 });
 
 fn fingerprint(json: &str) -> Prompt {
-    Body::parse(json.as_bytes()).expect("valid JSON is read").prompt(None)
+    Body::parse(json.as_bytes()).expect("valid JSON is read").fingerprint(None, false).0
 }
 
 /// Writes `value` with its keys in any order, and any white space and escapes.

@@ -13,7 +13,7 @@ use usher_api::{
 };
 use usher_kv_events::decode;
 use usher_picker::{
-    Config, Effect, Ending, Endpoint, Event, Input, Outcome, Output, Picker, RequestId,
+    Config, Effect, Ending, Endpoint, Event, Picker, RequestId,
     intake::{Inspected, Intake},
     kv::{CacheEvent, News, Session, Tag, Tagging},
 };
@@ -30,15 +30,18 @@ pub enum Naming {
 pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<u32>)> {
     let (address, mut picker, mut now) =
         (SocketAddr::from(([127, 0, 0, 1], 1)), Picker::new(Config::default(), 1), Instant::now());
-    let mut tell = |input: Input| {
+    let mut tell = |input: Event| {
         now += Duration::from_millis(20);
-        picker.process(input, now).collect::<Vec<_>>()
+        picker.handle(input, now).collect::<Vec<_>>()
     };
     let lines: Vec<Value> = recording.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let ranks = lines.iter().filter_map(|line| line["rank"].as_u64()).max().unwrap() as u16 + 1;
-    tell(Event::Pool(vec![Endpoint { name: "pod".into(), address, incarnation: 0 }]).into());
-    tell(Input::ScrapedRanks { address, pages: vec![Default::default(); ranks.into()] });
-    (0..ranks).for_each(|rank| drop(tell(Input::Cache { address, rank, news: News::Following(Tagging::Header) })));
+    tell(
+        Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }])
+            .into(),
+    );
+    tell(Event::Scraped { address, pages: vec![Default::default(); ranks.into()] });
+    (0..ranks).for_each(|rank| drop(tell(Event::Cache { address, rank, news: News::Following(Tagging::Header) })));
 
     let (mut outcomes, mut tags, mut ids) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
     for (line, next) in lines.iter().zip(lines.iter().cycle().skip(1)) {
@@ -46,20 +49,19 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             // A clear is published only with the next step, too late for the request that causes that step. This asks
             // what the picker would have known a moment later.
             let clears: Vec<_> = events(next).into_iter().filter(is_clear).collect();
-            tell(Input::Cache { address, rank: 0, news: News::Events(clears) });
+            tell(Event::Cache { address, rank: 0, news: News::Events(clears) });
             let headers = line["headers"].as_object().unwrap().iter();
             let headers = headers.filter(|(name, _)| naming == Naming::Client || *name != SESSION_HEADER);
             let headers: Vec<_> = headers.map(|(name, value)| (name.clone(), value.as_str().unwrap().into())).collect();
             let (path, body) = (line["path"].as_str().unwrap(), line["body"].to_string());
             let head = Head { method: "POST".into(), path: path.into(), headers, ..Head::default() };
-            let Inspected { request, details, .. } = Intake::default()
+            let Inspected { request, .. } = Intake::default()
                 .inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord))
                 .unwrap();
             tags.extend(Tag::of(&request.prompt).filter(|_| naming == Naming::Tag).map(|tag| (Session::of(name), tag)));
             let id = RequestId { origin: 1, serial: ids.len() as u64 };
             ids.insert(name, id);
-            let Some(Output::Effect(Effect::Route { pick, .. })) = tell(Input::Arrive { id, request, details }).pop()
-            else {
+            let Some(Effect::Route { pick, .. }) = tell(Event::Arrive { id, request }).pop() else {
                 panic!("{name} was not routed");
             };
             outcomes.insert(name.to_owned(), (pick.candidates[0].cached_tokens, None));
@@ -67,11 +69,11 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             outcomes.get_mut(name).unwrap().1 = line["cached_tokens"].as_u64().map(|tokens| tokens as u32);
             let ending = if line["status"] == 200 { Ending::Served } else { Ending::Rejected };
             // With no counts, so that only the events can teach.
-            tell(Event::End { id: ids[name], outcome: Outcome { ending, ..Outcome::default() } }.into());
+            tell(Event::End { id: ids[name], outcome: ending.into() });
         } else {
             let mut events = events(line);
             events.iter_mut().for_each(|event| rename(event, &tags));
-            tell(Input::Cache { address, rank: line["rank"].as_u64().unwrap() as u16, news: News::Events(events) });
+            tell(Event::Cache { address, rank: line["rank"].as_u64().unwrap() as u16, news: News::Events(events) });
         }
     }
     outcomes

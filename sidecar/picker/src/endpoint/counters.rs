@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    Vitals,
+    Metrics,
     stats::Ratio,
     units::{Millis, Tokens, Work},
 };
@@ -13,7 +13,7 @@ const START_TOLERANCE_SECONDS: f64 = 2.0;
 
 #[derive(Debug, Default)]
 pub(super) struct Counters {
-    last: Vitals,
+    last: Metrics,
     /// The work of a token in the prefills that were served lately, which turns the engine's tokens into work.
     work_per_token: Ratio<16>,
 }
@@ -38,8 +38,8 @@ impl Counters {
         self.work_per_token.add(work.0, tokens.0);
     }
 
-    pub fn update(&mut self, vitals: Vitals) -> Progress {
-        let last = std::mem::replace(&mut self.last, vitals);
+    pub fn update(&mut self, vitals: &Metrics) -> Progress {
+        let last = std::mem::replace(&mut self.last, vitals.clone());
         let rise = |now: Option<f64>, then: Option<f64>| now.zip(then).map_or(0.0, |(now, then)| now - then);
         let generated = rise(vitals.generated_tokens, last.generated_tokens);
         let restarted = generated < 0.0 || rise(vitals.started, last.started) > START_TOLERANCE_SECONDS;

@@ -21,12 +21,12 @@ mod slots;
 mod state;
 mod views;
 
+pub use self::models::ServedModels;
 pub(crate) use self::{
     exact::Match,
     health::{Failure, Finding, Health},
     id::{EndpointId, FamilyId},
     load::{ExternalLoad, Reservation},
-    models::ServedModels,
     placement::{Admission, FirstToken, Placement, Stage, Timing},
     residents::Resident,
     state::EndpointState,

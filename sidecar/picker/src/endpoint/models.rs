@@ -11,7 +11,7 @@ const DENIAL_LIFE: Duration = Duration::from_secs(60);
 
 /// Cheap to clone, however many adapters it lists.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ServedModels {
+pub struct ServedModels {
     /// The endpoint's `/v1/models`, which is complete.
     list: Option<Arc<[Model]>>,
     /// The names on its metrics, which stand in for a list.
@@ -31,7 +31,7 @@ impl ServedModels {
         self.has_list() || !self.labels.is_empty()
     }
 
-    pub fn answered(&self) -> Option<Moment> {
+    pub(crate) fn answered(&self) -> Option<Moment> {
         self.answered
     }
 
@@ -83,7 +83,7 @@ impl ServedModels {
     }
 
     /// Like the other setters, returns whether anything changed.
-    pub fn set_list(&mut self, list: Option<Vec<Model>>, now: Moment) -> bool {
+    pub(crate) fn set_list(&mut self, list: Option<Vec<Model>>, now: Moment) -> bool {
         let list = list.filter(|list| !list.is_empty());
         let changed = self.answered.replace(now).is_none() || self.list.as_deref() != list.as_deref();
         if changed {
@@ -101,7 +101,7 @@ impl ServedModels {
         changed
     }
 
-    pub fn deny(&mut self, model: &Arc<str>, now: Moment) -> bool {
+    pub(crate) fn deny(&mut self, model: &Arc<str>, now: Moment) -> bool {
         if model.len() > MAX_NAME_BYTES || self.denies(model) {
             return false;
         }
@@ -112,7 +112,7 @@ impl ServedModels {
         true
     }
 
-    pub fn expire_denials(&mut self, now: Moment) -> bool {
+    pub(crate) fn expire_denials(&mut self, now: Moment) -> bool {
         let before = self.denials.len();
         self.denials.retain(|&(_, until)| now < until);
         self.denials.len() < before

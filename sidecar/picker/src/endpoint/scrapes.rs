@@ -3,19 +3,12 @@
 use std::time::Duration;
 
 use super::{gauges::Tracked, state::EndpointState};
-use crate::{Metrics, Vitals, clock::Moment, estimates::PoolEstimates, units::Tokens};
+use crate::{Metrics, clock::Moment, estimates::PoolEstimates, units::Tokens};
 
 impl EndpointState {
-    pub fn scraped(
-        &mut self,
-        scrape: Metrics,
-        vitals: Vitals,
-        estimates: &mut PoolEstimates,
-        now: Moment,
-        staleness: Duration,
-    ) {
-        let progress = self.counters.update(vitals);
-        let has_woken = self.health.set_asleep(vitals.asleep) && !vitals.asleep;
+    pub fn scraped(&mut self, scrape: Metrics, estimates: &mut PoolEstimates, now: Moment, staleness: Duration) {
+        let progress = self.counters.update(&scrape);
+        let has_woken = self.health.set_asleep(scrape.asleep) && !scrape.asleep;
         if progress.restarted || has_woken {
             self.start_afresh(now);
         }
@@ -25,7 +18,7 @@ impl EndpointState {
         if let Some(slowness) = progress.prefill_slowness {
             self.speed.add_counted(slowness, estimates);
         }
-        self.lanes.set_engines(vitals.engines);
+        self.lanes.set_engines(scrape.engines);
 
         if let Some(tokens @ 1..) = scrape.kv_tokens {
             self.cache.set_capacity(Tokens(tokens as f64));
@@ -36,7 +29,7 @@ impl EndpointState {
             kv_tokens: self.in_flight_kv_tokens(estimates),
             kv_capacity: self.cache.capacity(),
             prefilling: self.backlog.not_overdue(now),
-            engines: vitals.engines,
+            engines: scrape.engines,
         };
         self.gauges.update(scrape, tracked, now, staleness);
         self.speed.note_scrape(self.gauges.are_live(now) && self.gauges.external_requests() > 0);

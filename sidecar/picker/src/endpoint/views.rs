@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::EndpointState;
 use crate::{
-    CacheView, EndpointDetails, EndpointView, EngineView,
+    CacheView, EndpointView, EngineView,
     clock::Moment,
     engine,
     estimates::PoolEstimates,
@@ -12,47 +12,40 @@ use crate::{
 };
 
 impl EndpointState {
-    pub fn details(&self, estimates: &PoolEstimates, now: Moment) -> EndpointDetails {
-        EndpointDetails {
-            failing: self.health.failing_reason().map(str::to_owned),
-            saturation: self.saturation(now),
-            role: self.role(),
-            queued_prefill: Duration::from_nanos(self.backlog.remaining(now).nanos()),
-            cache: CacheView {
-                is_known: self.cache.feed.is_believed(),
-                doubt: self.cache.feed.doubt().map(str::to_owned),
-                prediction_error: self.cache.error.known(),
-            },
-            engine: self.engine_view(estimates),
-            ..EndpointDetails::default()
-        }
-    }
-
-    /// Leaves out the metrics and the models, which are slow to copy.
-    pub fn brief_view(&self, estimates: &PoolEstimates, now: Moment) -> EndpointView {
+    pub fn view(&self, estimates: &PoolEstimates, now: Moment) -> EndpointView {
         let per_second = |slowness| Millis(1e3) / engine::short_prefill(Tokens(1.0)).at(slowness);
+        let page = self.gauges.scrape(now);
+        let speed = self.speed.fitted_within(estimates);
         EndpointView {
             name: self.identity().name.clone(),
             address: self.identity().address,
+            role: self.role(),
+            models: self.models().clone(),
             ejected: self.health.ejection_reason().map(str::to_owned),
+            failing: self.health.failing_reason().map(str::to_owned),
             in_flight: self.load.requests,
-            metrics: None,
+            waiting: page.and_then(|page| page.waiting),
+            running: page.and_then(|page| page.running),
+            kv_usage: page.and_then(|page| page.kv_usage),
             metrics_age: self.gauges.age(now),
-            models: None,
+            saturation: self.saturation(now),
+            queued_prefill: Duration::from_nanos(self.backlog.remaining(now).nanos()),
+            prefill_tokens_per_second: self.speed.fit().prefill.map(per_second),
             cache_hit_ratio: self.cache.hit_ratio(),
             indexed_tokens: self.cache.indexed(estimates).0 as u64,
-            prefill_tokens_per_second: self.speed.fit().prefill.map(per_second),
-        }
-    }
-
-    fn engine_view(&self, estimates: &PoolEstimates) -> EngineView {
-        let speed = self.speed.fitted_within(estimates);
-        EngineView {
-            prefill_speed: estimates.speed.prefill.map(|_| speed.prefill.recip()),
-            decode_speed: estimates.speed.decode.map(|_| speed.decode.recip()),
-            delay: Duration::from_nanos(speed.delay.nanos()),
-            kv_tokens: self.cache.known_capacity().map(|tokens| tokens.0 as u64),
-            slots: self.gauges.slots.fixed(),
+            cache: CacheView {
+                known: self.cache.feed.is_believed(),
+                reason: self.cache.feed.doubt().map(str::to_owned),
+                prediction_error: self.cache.error.known(),
+            },
+            engine: EngineView {
+                prefill_speed: estimates.speed.prefill.map(|_| speed.prefill.recip()),
+                decode_speed: estimates.speed.decode.map(|_| speed.decode.recip()),
+                delay_ms: speed.delay.0 as u32,
+                kv_tokens: self.cache.known_capacity().map(|tokens| tokens.0 as u64),
+                slots: self.gauges.slots.fixed(),
+            },
+            ranks: Vec::new(),
         }
     }
 }

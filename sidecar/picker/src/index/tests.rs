@@ -80,7 +80,7 @@ fn forged_prompt() -> impl Strategy<Value = Prompt> {
             *end += bytes;
             Some(Block { hash, end: *end })
         });
-        serde_json::from_value(serde_json::json!({ "blocks": blocks.collect::<Vec<_>>() })).unwrap()
+        Prompt::from_blocks(blocks.collect()).unwrap()
     })
 }
 

@@ -22,7 +22,6 @@ pub struct Group {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum CacheEvent {
     Stored(Store),
     Removed {
@@ -77,7 +76,6 @@ pub enum Tagging {
 
 /// What comes from the feed of one engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum News {
     /// The events that follow are all that there are, since the last that were told.
     Following(Tagging),

@@ -66,12 +66,13 @@ impl Feed {
         self.has_echoed
     }
 
-    /// Why it is not believed, if the engine was asked for events.
+    /// Why the feed is not believed, if it is not.
     pub fn doubt(&self) -> Option<&str> {
         match (&self.paused, self.tagging) {
             (Some(reason), _) => Some(reason),
             _ if self.unechoed >= MAX_UNECHOED => Some("its events do not name usher's requests"),
             (None, Some(_)) if !self.has_echoed => Some("its events have not named a request yet"),
+            (None, None) if !self.is_believed() => Some("no KV events are read from it"),
             _ => None,
         }
     }

@@ -54,8 +54,7 @@ impl FromStr for Tag {
             Some(Block { hash: u64::from_str_radix(hash, 16).ok()?, end: u32::from_str_radix(end, 16).ok()? })
         };
         let marks = text.strip_prefix(VERSION).and_then(|marks| marks.strip_prefix('-')).ok_or(NotATag)?;
-        let marks: Box<[_]> = marks.splitn(MAX_MARKS, '-').map(mark).collect::<Option<_>>().ok_or(NotATag)?;
-        let is_in_order = std::iter::once(0).chain(marks.iter().map(|mark| mark.end)).is_sorted_by(|a, b| a < b);
-        is_in_order.then_some(Self(marks)).ok_or(NotATag)
+        let marks = marks.splitn(MAX_MARKS, '-').map(mark).collect::<Option<_>>().and_then(Prompt::from_blocks);
+        marks.map(|marks| Self(marks.blocks().into())).ok_or(NotATag)
     }
 }

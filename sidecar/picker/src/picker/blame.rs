@@ -15,9 +15,9 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
 impl Picker {
     /// Counts the end of a request for its endpoint or against it.
-    pub(super) fn judge(&mut self, in_flight: &InFlight, outcome: &Outcome, status: Option<u16>, now: Moment) {
+    pub(super) fn judge(&mut self, in_flight: &InFlight, outcome: &Outcome, now: Moment) {
         let Some(id) = in_flight.endpoint(&mut self.pool).map(|(endpoint, _)| endpoint.id()) else { return };
-        match (in_flight.failure(outcome, status, &mut self.pool, now), outcome.ending) {
+        match (in_flight.failure(outcome, &mut self.pool, now), outcome.ending) {
             _ if matches!(in_flight.source, Source::Remote) => {}
             (Some(failure), _) => self.blame(in_flight, id, failure, now),
             (None, Ending::Served) if in_flight.is_inference() => self.credit(in_flight, id, now),

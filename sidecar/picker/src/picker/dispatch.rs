@@ -7,7 +7,7 @@ use super::{
     verdict::{Assignment, Pending, Verdict},
 };
 use crate::{
-    Output, QueueLimits, RefusalReason, Request, RequestDetails, RequestId,
+    Effect, QueueLimits, RefusalReason, Request, RequestId,
     clock::Moment,
     endpoint::{EndpointId, EndpointState},
     engine,
@@ -27,22 +27,16 @@ const MIN_WINDOW: usize = 2;
 const SCORES_PER_PASS: usize = 1024;
 
 impl Picker {
-    pub(super) fn arrive(&mut self, id: RequestId, mut request: Request, details: RequestDetails, now: Moment) {
+    pub(super) fn arrive(&mut self, id: RequestId, mut request: Request, now: Moment) {
         if self.requests.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
             return;
         }
-        request.model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref()).or(request.model);
-        let is_auxiliary = details.auxiliary;
-        let may_be_paired = self.disaggregation.is_some_and(|mode| mode.covers(details.generation));
-        let is_pinned = details.rank.is_some() || details.session.is_some() || details.conversation.is_some();
-        if details.background || details.fallback.is_some() || is_pinned || may_be_paired {
-            self.details.insert(id, details);
-            self.fall_back(id, &mut request, now, now);
-        }
-        let kind = if is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
+        request.model = self.pool.listed_name(request.model.as_deref(), request.adapter.as_ref()).or(request.model);
+        self.fall_back(id, &mut request, now, now);
+        let kind = if request.is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
         if kind != Kind::Inference {
             // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
-            let pending = Pending { kind, may_linger: false, ..Pending::new(&request, self.details.get(&id), now) };
+            let pending = Pending { kind, may_linger: false, ..Pending::new(&request, now) };
             if let Verdict::Route(assignment) =
                 self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now))
             {
@@ -63,7 +57,7 @@ impl Picker {
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
     pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let pending = Pending::new(&request, self.details.get(&id), arrived);
+        let pending = Pending::new(&request, arrived);
         let family = self.pool.family_of(request.model.as_deref());
         let slowness = self.pool.estimates(family).speed.speed().prefill;
         let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
@@ -100,7 +94,6 @@ impl Picker {
 
     /// Takes out a request that has not been decided.
     pub(super) fn withdraw(&mut self, id: RequestId, now: Moment) -> Option<Request> {
-        self.details.remove(&id);
         let Some(waiter) = self.queue.remove(id) else { return self.lookup.remove(id) };
         self.next_pass = Some(now);
         Some(waiter.request)
@@ -189,11 +182,7 @@ impl Picker {
         self.fall_back_in_queue(id, now);
         let verdict = self.with_ranking(|picker, ranking| {
             let Waiter { request, arrived, .. } = picker.queue.get(id)?;
-            Some(picker.decide(
-                ranking,
-                Pending { may_linger, ..Pending::new(request, picker.details.get(&id), *arrived) },
-                now,
-            ))
+            Some(picker.decide(ranking, Pending { may_linger, ..Pending::new(request, *arrived) }, now))
         });
         match verdict {
             None => {}
@@ -204,7 +193,7 @@ impl Picker {
             }
             Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),
             Some(Verdict::Wait { reason, reservation, until }) => {
-                self.effects.extend(self.queue.note_reason(id, reason).then_some(Output::Waiting { id, reason }));
+                self.effects.extend(self.queue.note_reason(id, reason).then_some(Effect::Waiting { id, reason }));
                 let target =
                     reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
                 self.keep_waiting(id, target.unwrap_or(EndpointId::NONE), until, now);

@@ -13,15 +13,13 @@ mod verdict;
 use std::{
     collections::{BTreeMap, VecDeque},
     net::SocketAddr,
-    sync::Arc,
     time::Instant,
 };
 
 use foldhash::HashMap;
 
 use crate::{
-    Config, Disaggregation, Effect, Endpoint, EndpointView, Event, Input, Lineage, Metrics, Output, PoolSnapshot,
-    QueueView, RequestDetails, RequestId, Vitals,
+    Config, Effect, Endpoint, EndpointView, Event, Metrics, QueueView, RequestId, Snapshot,
     clock::{Clock, Moment},
     endpoint::{EndpointState, Failure},
     impatience::Impatience,
@@ -40,22 +38,17 @@ const MAX_RANKS: usize = 256;
 /// The picker does no IO and reads no clock. Its caller passes each [`Event`] to [`handle`](Self::handle), carries out
 /// every [`Effect`] that comes back, and then sets a timer from [`next_deadline`](Self::next_deadline).
 ///
-/// [`process`](Self::process) does the same with an [`Input`] and [`Output`]s, which say more. Without a response's
-/// status and a page's [`Vitals`], the picker cannot see a pod that answers 4xx to everything, sleeps or has restarted.
-///
 /// # The caller's duties
 ///
 /// - **Time.** Pass the time with each event. A time that runs backwards is read as no time passing. Send
 ///   [`Event::Tick`] at the deadline, which any event may move. An early tick does no harm, and a late one only delays
 ///   the requests that wait.
 /// - **Effects.** Any event may decide any waiting request, so look for verdicts after every event.
-/// - **Endpoints.** Name an endpoint in [`Event::Pool`] before sending events about it: those about an unknown address
+/// - **Endpoints.** Name an endpoint in [`Event::Endpoints`] before sending events about it: those about an unknown address
 ///   are dropped. Change its `incarnation` when another server takes the address, and send nothing more about the old
 ///   server. Report only successful scrapes: the picker notices by itself that metrics have gone stale.
-/// - **Ranks and events.** A caller that sends [`Input::ScrapedRanks`] or [`Input::Cache`] must also follow
-///   [`Output::Directions`].
-/// - **Pairs.** A caller that sends [`Input::Disaggregate`] must follow [`Output::Prefiller`], and report the end of each
-///   call that it makes with [`Input::Prefilled`]. A request's times count from before that call.
+/// - **Pairs.** Report the end of each call to a prefiller with [`Event::Prefilled`]. A request's times count from before
+///   that call.
 /// - **Requests.** Give each request an id that no other has had, and end each request exactly once.
 ///
 /// # A request's events
@@ -87,11 +80,8 @@ pub struct Picker {
     pool: Pool,
     requests: HashMap<RequestId, InFlight>,
     detached: VecDeque<InFlight>,
-    disaggregation: Option<Disaggregation>,
     /// By the id of the request that each is for.
     prefills: BTreeMap<RequestId, InFlight>,
-    /// Of the undecided requests whose details still matter.
-    details: HashMap<RequestId, RequestDetails>,
     queue: Queue,
     lookup: Lookup,
     impatience: Impatience,
@@ -103,7 +93,7 @@ pub struct Picker {
     last_pass: Moment,
     next_pass: Option<Moment>,
     ranking: Rankings,
-    effects: Vec<Output>,
+    effects: Vec<Effect>,
 }
 
 impl Picker {
@@ -116,9 +106,7 @@ impl Picker {
             pool: Pool::default(),
             requests: HashMap::default(),
             detached: VecDeque::new(),
-            disaggregation: None,
             prefills: BTreeMap::new(),
-            details: HashMap::default(),
             queue: Queue::default(),
             lookup: Lookup::default(),
             impatience: Impatience::default(),
@@ -132,57 +120,31 @@ impl Picker {
         }
     }
 
-    /// [`Self::process`], for a caller that knows only [`Event`] and [`Effect`].
+    /// Any event may decide any waiting request.
     pub fn handle(&mut self, event: Event, now: Instant) -> impl Iterator<Item = Effect> + '_ {
-        self.process(event.into(), now).filter_map(|output| match output {
-            Output::Effect(effect) => Some(effect),
-            _ => None,
-        })
-    }
-
-    /// Any input may decide any waiting request.
-    pub fn process(&mut self, input: Input, now: Instant) -> impl Iterator<Item = Output> + '_ {
         let now = self.clock.advance(now);
         self.sweep(now);
-        match input {
-            Input::Event(event) => self.apply(event, now),
-            Input::Arrive { id, request, details } => self.arrive(id, request, details, now),
-            Input::Scraped { address, metrics, vitals } => self.scraped(address, vec![(metrics, vitals)], now),
-            Input::ScrapedRanks { address, pages } => self.scraped(address, pages, now),
-            Input::Cache { address, rank, news } => self.pool.hear(address, rank, news, now),
-            Input::Adopt { id, address, load, rank, lineage } => self.adopt(id, (address, rank), load, lineage, now),
-            Input::End { id, outcome, status } => self.end(id, &outcome, status, now),
-            Input::Retried { id, address } => self.served(id, address, Failure::Broken, now),
-            Input::CalledTool { id } => {
-                self.requests.get(&id).into_iter().for_each(|it| it.note_tool_call(&mut self.pool))
+        match event {
+            Event::Endpoints(endpoints) => self.set_pool(endpoints, now),
+            Event::Scraped { address, pages } => self.scraped(address, pages, now),
+            Event::Cache { address, rank, news } => self.pool.hear(address, rank, news, now),
+            Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
+            Event::Models { address, models } => self.listed(address, models, now),
+            Event::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
+            Event::Avoid(addresses) => self.pool.avoid(addresses),
+            Event::Arrive { id, request } => self.arrive(id, request, now),
+            Event::Adopt { id, address, request, is_remote } => self.adopt(id, address, request, is_remote, now),
+            Event::Served { id, address, may_have_failed } => {
+                self.served(id, address, if may_have_failed { Failure::Broken } else { Failure::NoConnection }, now);
             }
-            Input::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
-            Input::Disaggregate(mode) => self.disaggregation = Some(mode),
-            Input::Roles(roles) => {
-                self.pool.set_roles(roles, &mut self.effects);
-                self.reconsider_stranded(now);
-            }
-            Input::Prefilled { id, outcome, status } => self.prefilled(id, &outcome, status, now),
+            Event::Prefilled { id, outcome } => self.prefilled(id, &outcome, now),
+            Event::FirstByte { id, after } => self.first_byte(id, after, now),
+            Event::End { id, outcome } => self.end(id, &outcome, now),
+            Event::Tick => {}
         }
         self.settle_lookups(now);
         self.dispatch(now);
         self.effects.drain(..)
-    }
-
-    fn apply(&mut self, event: Event, now: Moment) {
-        match event {
-            Event::Pool(endpoints) => self.set_pool(endpoints, now),
-            Event::Scraped { address, metrics } => self.scraped(address, vec![(metrics, Vitals::default())], now),
-            Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
-            Event::Models { address, models } => self.listed(address, models, now),
-            Event::Avoid(addresses) => self.pool.avoid(addresses),
-            Event::Arrive { id, request } => self.arrive(id, request, RequestDetails::default(), now),
-            Event::Adopt { id, address, load } => self.adopt(id, (address, None), load, Lineage::default(), now),
-            Event::Served { id, address } => self.served(id, address, Failure::NoConnection, now),
-            Event::FirstByte { id, after } => self.first_byte(id, after, now),
-            Event::End { id, outcome } => self.end(id, &outcome, None, now),
-            Event::Tick => {}
-        }
     }
 
     /// When to send [`Event::Tick`], unless another event comes first.
@@ -191,13 +153,16 @@ impl Picker {
         self.clock.instant([waiter, self.next_pass, self.lookup.deadline()].into_iter().flatten().min()?)
     }
 
-    pub fn snapshot(&self, now: Instant) -> PoolSnapshot {
-        PoolSnapshot::new(&self.pool, self.clock.read(now))
-    }
-
-    /// In order of address.
-    pub fn endpoints(&self, now: Instant) -> Vec<EndpointView> {
-        self.snapshot(now).endpoints()
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let now = self.clock.read(now);
+        let view = |rank: &EndpointState| rank.view(self.pool.estimates(rank.family()), now);
+        let servers = self.pool.members().chunk_by(|a, b| a.address() == b.address());
+        Snapshot {
+            endpoints: servers.map(|ranks| EndpointView::of_ranks(ranks.iter().map(view).collect())).collect(),
+            routes_by_model: self.pool.routes_by_model(),
+            is_mixed: self.pool.is_mixed(),
+            absent: self.pool.absent().clone(),
+        }
     }
 
     pub fn queue(&self, now: Instant) -> QueueView {
@@ -236,11 +201,6 @@ impl Picker {
         self.requests.len() + self.prefills.len()
     }
 
-    /// The endpoints for each model, in order of name. Empty when any endpoint will do for every model.
-    pub fn model_map(&self) -> Vec<(Arc<str>, Vec<SocketAddr>)> {
-        PoolSnapshot::new(&self.pool, Moment::default()).model_map()
-    }
-
     fn set_pool(&mut self, endpoints: Vec<Endpoint>, now: Moment) {
         self.pool.replace(endpoints, now, &mut self.effects);
         self.pool.review_all(now, &mut self.effects);
@@ -252,20 +212,20 @@ impl Picker {
     }
 
     /// There is a page for each rank.
-    fn scraped(&mut self, address: SocketAddr, mut pages: Vec<(Metrics, Vitals)>, now: Moment) {
+    fn scraped(&mut self, address: SocketAddr, mut pages: Vec<Metrics>, now: Moment) {
         pages.truncate(MAX_RANKS);
-        let Some((metrics, _)) = pages.first() else { return };
+        let Some(metrics) = pages.first() else { return };
         let has_new_models = self.pool.update_models(address, &mut self.effects, |models| {
             models.set_labels(&metrics.models) | models.expire_denials(now)
         });
         let has_new_ranks = self.pool.positions(address).len() != pages.len();
         self.pool.set_ranks(address, pages.len() as u16, now, &mut self.effects);
-        let (asleep, staleness) = (pages.iter().any(|(_, vitals)| vitals.asleep), self.config.metrics_staleness);
+        let (asleep, staleness) = (pages.iter().any(|page| page.asleep), self.config.metrics_staleness);
         let mut has_woken = false;
         self.update_ranks(address, now, |rank, endpoint, estimates| {
-            let Some((metrics, vitals)) = pages.get_mut(rank).map(std::mem::take) else { return };
+            let Some(metrics) = pages.get_mut(rank).map(std::mem::take) else { return };
             has_woken |= endpoint.health().is_asleep() && !asleep;
-            endpoint.scraped(metrics, Vitals { asleep, ..vitals }, estimates, now, staleness);
+            endpoint.scraped(Metrics { asleep, ..metrics }, estimates, now, staleness);
         });
         if has_new_models || has_new_ranks || has_woken {
             self.reconsider_stranded(now);

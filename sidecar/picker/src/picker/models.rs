@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use super::Picker;
 use crate::{
-    Effect, Ending, Model, Output, Policy, Request, RequestId,
+    Effect, Ending, Model, Policy, Request, RequestId,
     clock::Moment,
     in_flight::InFlight,
     lookup::{MODEL_WAIT, Parked},
@@ -44,7 +44,7 @@ impl Picker {
     pub(super) fn settle_lookups(&mut self, now: Moment) {
         let parked = self.lookup.take_for_review(now);
         if self.lookup.take_refresh(now) {
-            self.effects.push(Effect::RefreshModels.into());
+            self.effects.push(Effect::RefreshModels);
         }
         if parked.is_empty() {
             return;
@@ -73,7 +73,11 @@ impl Picker {
                 let address = in_flight.address;
                 let is_news = self.pool.update_models(address, &mut self.effects, |it| it.deny(model, now));
                 if is_news && listed {
-                    self.effects.push(Output::ModelDenied { name, address, model: model.clone() });
+                    self.effects.push(Effect::Changed {
+                        name,
+                        address,
+                        change: crate::ServerChange::LacksModel(model.clone()),
+                    });
                     self.lookup.want_refresh(now);
                 }
             }

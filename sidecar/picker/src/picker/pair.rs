@@ -22,7 +22,8 @@ impl Picker {
         let policy = self.config.policy;
         let alone = |part, choice| Plan { part, choice, prefiller: None };
         let whole = rankings.whole.choose(policy, context);
-        let Some((mode, local)) = self.disaggregation.filter(|mode| mode.covers(generation)).zip(whole.prospect())
+        let Some((mode, local)) =
+            self.config.disaggregation.filter(|mode| mode.covers(generation)).zip(whole.prospect())
         else {
             return alone(Part::Whole, whole);
         };

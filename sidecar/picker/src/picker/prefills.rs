@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Picker;
 use crate::{
-    Candidate, Directions, Ending, Handover, Outcome, Output, Prefiller, RequestId,
+    Candidate, Directions, Ending, Handover, Outcome, Prefiller, RequestId,
     clock::Moment,
     disaggregation::Part,
     in_flight::{InFlight, Source},
@@ -17,7 +17,7 @@ const UNSEEN_LIFE: f64 = 1.5;
 
 impl Picker {
     pub(super) fn has_handover(&self, handover: Handover) -> bool {
-        self.disaggregation.is_some_and(|mode| mode.handover == handover)
+        self.config.disaggregation.is_some_and(|mode| mode.handover == handover)
     }
 
     /// Places a `request`, and gives its prefill to the endpoint at `position`.
@@ -28,7 +28,7 @@ impl Picker {
         (position, candidate): (usize, Candidate),
         directions: Directions,
         now: Moment,
-    ) {
+    ) -> Box<Prefiller> {
         let mut source = request.source.clone();
         if let Source::Picked { streamed, .. } = &mut source {
             *streamed = false;
@@ -45,14 +45,14 @@ impl Picker {
         request.place(&mut self.pool, now);
         request.queue_transfer(&prefill, &mut self.pool, now);
         let expected = Duration::from_nanos(request.handed_over.nanos());
-        self.effects.push(Output::Prefiller { id, prefiller: Prefiller { candidate, directions, ranks, expected } });
         self.prefills.insert(id, prefill);
+        Prefiller { candidate, directions, ranks, expected }.into()
     }
 
-    pub(super) fn prefilled(&mut self, id: RequestId, outcome: &Outcome, status: Option<u16>, now: Moment) {
+    pub(super) fn prefilled(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
         let Some(prefill) = self.prefills.remove(&id) else { return };
         let (address, can_prefill) = (prefill.address, !self.has_handover(Handover::AtOnce));
-        self.judge(&prefill, outcome, status, now);
+        self.judge(&prefill, outcome, now);
         prefill.close(&mut self.pool, outcome, now);
         self.mark_dirty(address, now);
 
@@ -76,13 +76,13 @@ impl Picker {
     }
 
     /// The request has ended with no word of its prefill.
-    pub(super) fn drop_prefill(&mut self, id: RequestId, ending: Ending, status: Option<u16>, now: Moment) {
+    pub(super) fn drop_prefill(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
+        let ending = outcome.ending;
         // Either of the pair may be at fault. Each is judged against its own peers, which tells in time.
         if ending == Ending::Failed
             && self.has_handover(Handover::Delegated)
             && let Some(prefill) = self.prefills.get(&id)
-            && let Some(failure) =
-                prefill.failure(&Outcome { ending, ..Outcome::default() }, status, &mut self.pool, now)
+            && let Some(failure) = prefill.failure(outcome, &mut self.pool, now)
             && let Some((endpoint, _)) = prefill.endpoint(&mut self.pool)
         {
             let endpoint = endpoint.id();
@@ -106,7 +106,7 @@ impl Picker {
     fn prefilled_unseen(&mut self, id: RequestId, ending: Ending, now: Moment) {
         let Some(mut prefill) = self.prefills.remove(&id) else { return };
         if ending == Ending::Served {
-            self.judge(&prefill, &Outcome { ending, ..Outcome::default() }, None, now);
+            self.judge(&prefill, &Outcome { ending, ..Outcome::default() }, now);
             prefill.answer(&mut self.pool, None, now);
         }
         prefill.release(&mut self.pool, ending == Ending::Served, now);

@@ -2,11 +2,9 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use usher_api::Pace;
-
 use super::Picker;
 use crate::{
-    Adopted, Ending, Handover, Lineage, Outcome, RequestId,
+    Ending, Handover, Outcome, Request, RequestId,
     clock::Moment,
     endpoint::Failure,
     in_flight::{InFlight, Source},
@@ -14,14 +12,7 @@ use crate::{
 };
 
 impl Picker {
-    pub(super) fn adopt(
-        &mut self,
-        id: RequestId,
-        (address, rank): (SocketAddr, Option<u16>),
-        load: Adopted,
-        lineage: Lineage,
-        now: Moment,
-    ) {
+    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, load: Request, is_remote: bool, now: Moment) {
         if self.requests.contains_key(&id) {
             return self.reassign(id, address, now);
         }
@@ -34,9 +25,10 @@ impl Picker {
             self.pool.position_of(address, Some(0)).and_then(|position| self.pool.with_estimates(position));
         let family = first_rank.map(|(endpoint, _)| endpoint.family()).unwrap_or_default();
         let size = Size::new(&prompt, load.body_bytes, None, self.pool.estimates(family));
-        let source = if load.remote { Source::Remote } else { Source::Adopted };
+        let source = if is_remote { Source::Remote } else { Source::Adopted };
         let mut in_flight = InFlight::new(address, source, prompt, size, now);
-        (in_flight.rank, in_flight.lineage) = (rank, lineage);
+        (in_flight.rank, in_flight.lineage) =
+            (load.rank, crate::pool::Lineage { session: load.conversation, priority: load.priority });
         in_flight.place(&mut self.pool, now);
         self.requests.insert(id, in_flight);
     }
@@ -65,11 +57,6 @@ impl Picker {
         self.mark_dirty(left, now);
     }
 
-    /// How quickly a request that has just been routed is expected to be answered.
-    pub fn pace(&mut self, id: RequestId) -> Option<Pace> {
-        self.requests.get(&id)?.pace(&mut self.pool)
-    }
-
     pub(super) fn first_byte(&mut self, id: RequestId, after: Option<Duration>, now: Moment) {
         self.prefill_showed(id, now);
         let Some(in_flight) = self.requests.get_mut(&id) else { return };
@@ -81,7 +68,7 @@ impl Picker {
         self.mark_dirty(address, now);
     }
 
-    pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, status: Option<u16>, now: Moment) {
+    pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
         let Some(in_flight) = self.requests.remove(&id) else {
             if let Some(waited) = self.queue.get(id).map(|waiter| now.ms_since(waiter.arrived)) {
                 self.impatience.note_left(waited, waited, now);
@@ -89,15 +76,18 @@ impl Picker {
             self.withdraw(id, now);
             return;
         };
+        if outcome.called_tool {
+            in_flight.note_tool_call(&mut self.pool);
+        }
         let address = in_flight.address;
         // A decoder that was never called has not fallen silent.
         if outcome.ending != Ending::Abandoned
             || !self.prefills.contains_key(&id)
             || self.has_handover(Handover::Delegated)
         {
-            self.judge(&in_flight, outcome, status, now);
+            self.judge(&in_flight, outcome, now);
         }
-        self.drop_prefill(id, outcome.ending, status, now);
+        self.drop_prefill(id, outcome, now);
         if let Source::Picked { flow, model, waited, .. } = &in_flight.source {
             match outcome.ending {
                 Ending::Served => self.impatience.note_served(),

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::{Picker, pair::Plan};
 use crate::{
-    CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Lineage, Output, Pick, Refusal,
-    RefusalReason, Request, RequestDetails, RequestId, WaitReason,
+    CANDIDATES_KEPT, Candidate, Directions, Effect, Explanation, Generation, Pick, Refusal, RefusalReason, Request,
+    RequestId, WaitReason,
     clock::Moment,
     disaggregation::Part,
     endpoint::{EndpointState, Reservation},
@@ -58,9 +58,8 @@ pub(super) struct Pending<'a> {
 }
 
 impl<'a> Pending<'a> {
-    pub fn new(request: &'a Request, details: Option<&RequestDetails>, arrived: Moment) -> Self {
-        let (rank, generation) = details.map(|details| (details.rank, details.generation)).unwrap_or_default();
-        let conversation = details.and_then(|details| details.conversation);
+    pub fn new(request: &'a Request, arrived: Moment) -> Self {
+        let Request { rank, conversation, generation, .. } = *request;
         Self { request, rank, conversation, generation, kind: Kind::Inference, arrived, may_linger: true }
     }
 }
@@ -68,15 +67,10 @@ impl<'a> Pending<'a> {
 impl Picker {
     /// What would become of a request, were it first in the queue.
     pub fn explain(&self, request: &Request, now: Instant) -> Explanation {
-        self.explain_with(request, &RequestDetails::default(), now)
-    }
-
-    /// [`Self::explain`], with an adapter that the request names.
-    pub fn explain_with(&self, request: &Request, details: &RequestDetails, now: Instant) -> Explanation {
         let now = self.clock.read(now);
-        let model = self.pool.listed_name(request.model.as_deref(), details.adapter.as_ref());
+        let model = self.pool.listed_name(request.model.as_deref(), request.adapter.as_ref());
         let request = &Request { model: model.or_else(|| request.model.clone()), ..request.clone() };
-        let (pending, mut ranking) = (Pending::new(request, Some(details), now), Rankings::default());
+        let (pending, mut ranking) = (Pending::new(request, now), Rankings::default());
         let verdict = self.decide(&mut ranking, pending, now);
         let context = self.context(pending, now);
         ranking.whole.choose(self.config.policy, &context);
@@ -117,7 +111,7 @@ impl Picker {
                 let (candidates, waited) = (ranking.candidates(&context, CANDIDATES_KEPT), now.since(pending.arrived));
                 let (_, prompt_tokens) = ranking.tokens(&context, &best);
                 return Verdict::Route(Assignment {
-                    pick: Pick { candidates, waited, prompt_tokens },
+                    pick: Pick { candidates, waited, prompt_tokens, ..Pick::default() },
                     position: best.position,
                     prefiller,
                     is_drawn: ranking.has_colder_than(&best),
@@ -185,12 +179,11 @@ impl Picker {
     }
 
     pub(super) fn route(&mut self, id: RequestId, request: Request, kind: Kind, assignment: Assignment, now: Moment) {
-        let Assignment { pick, position, prefiller, is_drawn } = assignment;
+        let Assignment { mut pick, position, prefiller, is_drawn } = assignment;
         let outranks = self.queue.has_lower_than(request.priority);
         let family = self.pool.family_of(request.model.as_deref());
         let (flow, size) = (FlowId::new(&request, family), Size::of(&request, self.pool.estimates(family)));
-        let details = self.details.remove(&id).unwrap_or_default();
-        let tie = if request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || details.rank.is_some() {
+        let tie = if request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || request.rank.is_some() {
             Tie::Pinned
         } else if is_drawn {
             Tie::Cache
@@ -202,14 +195,14 @@ impl Picker {
         let mut in_flight = InFlight::new(pick.candidates[0].address, source, request.prompt, size, now);
         let endpoint = &self.pool.members()[position];
         let (endpoint_id, is_inference) = (endpoint.id(), kind != Kind::Auxiliary);
-        let mut directions = if is_inference { directions(endpoint, details.session) } else { Directions::default() };
-        directions.rank.take_if(|_| details.rank.is_some());
+        let mut directions = if is_inference { directions(endpoint, request.session) } else { Directions::default() };
+        directions.rank.take_if(|_| request.rank.is_some());
         (in_flight.rank, in_flight.session, in_flight.background) =
-            (Some(endpoint.rank()), details.session, details.background);
-        in_flight.lineage = Lineage { session: details.conversation, priority: request.priority };
+            (Some(endpoint.rank()), request.session, request.is_background);
+        in_flight.lineage = crate::pool::Lineage { session: request.conversation, priority: request.priority };
         if let Some((position, candidate)) = prefiller {
-            let directions = self::directions(&self.pool.members()[position], details.session);
-            self.begin_prefill(id, &mut in_flight, (position, candidate), directions, now);
+            let directions = self::directions(&self.pool.members()[position], request.session);
+            pick.prefiller = Some(self.begin_prefill(id, &mut in_flight, (position, candidate), directions, now));
         }
         in_flight.place(&mut self.pool, now);
         if kind == Kind::Inference {
@@ -218,19 +211,17 @@ impl Picker {
                 self.pool.members_mut()[position].shield_latest(request.priority, request.streamed);
             }
         }
-        if directions != Directions::default() {
-            self.effects.push(Output::Directions { id, directions });
-        }
+        pick.directions = directions;
+        pick.pace = in_flight.pace(&mut self.pool);
         self.requests.insert(id, in_flight);
         self.queue.charge(flow, size.total_tokens().0 as i64);
         self.turn += 1;
-        self.effects.push(Effect::Route { id, pick }.into());
+        self.effects.push(Effect::Route { id, pick });
     }
 
     pub(super) fn refuse(&mut self, id: RequestId, reason: RefusalReason, now: Moment) {
-        self.effects.push(Effect::Refuse { id, refusal: self.refusal(reason, now) }.into());
+        self.effects.push(Effect::Refuse { id, refusal: self.refusal(reason, now) });
         self.queue.remove(id);
-        self.details.remove(&id);
     }
 
     /// The longer the queue has stood, the less use there is in coming back soon.

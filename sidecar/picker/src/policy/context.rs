@@ -22,7 +22,7 @@ pub(crate) struct ScoringContext<'a> {
     pub request: &'a Request,
     /// The rank that its client has chosen.
     pub rank: Option<u16>,
-    /// See [`RequestDetails::conversation`](crate::RequestDetails::conversation).
+    /// See [`Request::conversation`](crate::Request::conversation).
     pub conversation: Option<u64>,
     pub kind: Kind,
     pub part: Part,

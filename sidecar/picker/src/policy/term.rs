@@ -5,23 +5,15 @@ macro_rules! terms {
     ($(#[doc = $meaning:literal] $term:ident = $name:literal, $advantage:literal;)*) => {
         /// One part of a candidate's cost.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
         pub enum Term {
             $(#[doc = $meaning] $term,)*
         }
 
         impl Term {
-            /// A stable name, as in [`Candidate::terms`](crate::Candidate::terms).
+            /// As in `/debug/picks`.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$term => $name,)*
-                }
-            }
-
-            pub fn from_name(name: &str) -> Option<Self> {
-                match name {
-                    $($name => Some(Self::$term),)*
-                    _ => None,
                 }
             }
 

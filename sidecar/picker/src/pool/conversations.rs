@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::{
-    Lineage, Prompt,
+    Prompt,
     clock::Moment,
     endpoint::{EndpointId, FamilyId},
     habits::PauseKind,
@@ -43,6 +43,12 @@ pub(super) struct Conversation {
     pub kind: PauseKind,
     /// None while its request runs.
     pub idle_since: Option<Moment>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Lineage {
+    pub session: Option<u64>,
+    pub priority: i32,
 }
 
 /// A request's place in its conversation. It lapses when a later turn begins.

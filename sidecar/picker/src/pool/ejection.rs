@@ -5,14 +5,14 @@
 
 use super::Pool;
 use crate::{
-    Effect, Output,
+    Effect, ServerChange,
     clock::Moment,
     endpoint::{EndpointId, EndpointState, Finding},
 };
 
 impl Pool {
     /// Call this when the health of an endpoint may have changed.
-    pub fn review(&mut self, id: EndpointId, now: Moment, effects: &mut Vec<Output>) {
+    pub fn review(&mut self, id: EndpointId, now: Moment, effects: &mut Vec<Effect>) {
         match self.by_id.get(&id) {
             Some(&position) if position < self.members => self.review_at(position, now, effects),
             Some(&position) => self.share_health(position),
@@ -31,12 +31,12 @@ impl Pool {
     }
 
     /// Call this when the members have changed.
-    pub fn review_all(&mut self, now: Moment, effects: &mut Vec<Output>) {
+    pub fn review_all(&mut self, now: Moment, effects: &mut Vec<Effect>) {
         (0..self.members).for_each(|position| self.review_at(position, now, effects));
     }
 
     /// Finds what only time shows: requests without an answer, and failures that peers turn out not to share.
-    pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Output>) {
+    pub fn sweep(&mut self, now: Moment, effects: &mut Vec<Effect>) {
         self.prune_marks(now);
         self.settle_habits(now);
         for position in 0..self.members {
@@ -51,26 +51,38 @@ impl Pool {
         }
     }
 
-    fn review_at(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
+    fn review_at(&mut self, position: usize, now: Moment, effects: &mut Vec<Effect>) {
         self.act_on_finding(position, now, effects);
         self.share_health(position);
     }
 
-    fn act_on_finding(&mut self, position: usize, now: Moment, effects: &mut Vec<Output>) {
+    fn act_on_finding(&mut self, position: usize, now: Moment, effects: &mut Vec<Effect>) {
         let finding = self.endpoints[position].health().finding(self.estimates(self.endpoints[position].family()), now);
         let eject = finding == Some(Finding::Down) || (finding == Some(Finding::Outlier) && self.can_spare(position));
         let endpoint = &mut self.endpoints[position];
         let (address, name) = (endpoint.address(), endpoint.identity().name.clone());
         let health = endpoint.health_mut();
         if eject {
-            return effects.extend(health.eject(now).map(|reason| Effect::Ejected { name, address, reason }.into()));
+            return effects.extend(health.eject(now).map(|reason| Effect::Changed {
+                name,
+                address,
+                change: ServerChange::Ejected(reason),
+            }));
         }
         if let Some(after) = health.restore(now) {
-            effects.push(Effect::Restored { name: name.clone(), address, after }.into());
+            effects.push(Effect::Changed { name: name.clone(), address, change: ServerChange::Restored(after) });
         }
         effects.extend(match finding {
-            Some(_) => health.mark_failing(now).map(|reason| Output::Failing { name, address, reason }),
-            None => health.mark_recovered(now).map(|after| Output::Recovered { name, address, after }),
+            Some(_) => health.mark_failing(now).map(|reason| Effect::Changed {
+                name,
+                address,
+                change: ServerChange::Failing(reason),
+            }),
+            None => health.mark_recovered(now).map(|after| Effect::Changed {
+                name,
+                address,
+                change: ServerChange::Recovered(after),
+            }),
         });
     }
 

@@ -14,10 +14,14 @@ use std::{net::SocketAddr, ops::Range, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
-pub(crate) use self::{absent::Absent, conversations::Turn, eligibility::Wanted};
+pub(crate) use self::{
+    absent::Absent,
+    conversations::{Lineage, Turn},
+    eligibility::Wanted,
+};
 use self::{conversations::Conversations, families::Families};
 use crate::{
-    Endpoint, Output, Role,
+    Effect, Endpoint,
     catalog::Catalog,
     clock::Moment,
     endpoint::{EndpointId, EndpointState, FamilyId},
@@ -38,7 +42,6 @@ pub(crate) struct Pool {
     by_id: HashMap<EndpointId, usize>,
     next_id: u64,
     avoided: HashSet<SocketAddr>,
-    roles: HashMap<SocketAddr, Role>,
     /// The members' models.
     catalog: Catalog,
     /// The members that have answered "not found" for some model lately.
@@ -90,7 +93,7 @@ impl Pool {
         self.by_id.get(&id).is_some_and(|&position| position < self.members)
     }
 
-    pub fn replace(&mut self, mut identities: Vec<Endpoint>, now: Moment, effects: &mut Vec<Output>) {
+    pub fn replace(&mut self, mut identities: Vec<Endpoint>, now: Moment, effects: &mut Vec<Effect>) {
         identities.sort_by_key(|identity| identity.address);
         identities.dedup_by_key(|identity| identity.address);
         let ease_in_from = self.members().iter().any(|endpoint| endpoint.load().requests > 0).then_some(now);
@@ -109,7 +112,8 @@ impl Pool {
             for endpoint in &mut self.endpoints[first..] {
                 endpoint.rename(identity.name.clone());
                 endpoint.set_avoided(self.avoided.contains(&identity.address));
-                endpoint.set_role(self.roles.get(&identity.address).copied().unwrap_or_default());
+                changed |= endpoint.role() != identity.role;
+                endpoint.set_role(identity.role);
                 if !stays {
                     self.catalog.add(endpoint.id(), endpoint.models());
                     Arc::make_mut(&mut self.absent).note_arrival(endpoint.models());
@@ -135,7 +139,7 @@ impl Pool {
         self.reindex(changed, effects);
     }
 
-    fn reindex(&mut self, has_other_members: bool, effects: &mut Vec<Output>) {
+    fn reindex(&mut self, has_other_members: bool, effects: &mut Vec<Effect>) {
         let first_ranks = self.endpoints.iter().zip(0..).filter(|(endpoint, _)| endpoint.rank() == 0);
         self.by_address = first_ranks.map(|(endpoint, position)| (endpoint.address(), position)).collect();
         self.by_id = self.endpoints.iter().map(EndpointState::id).zip(0..).collect();
@@ -145,14 +149,6 @@ impl Pool {
             self.families.count(&self.endpoints[..self.members]);
             self.models_changed(effects);
         }
-    }
-
-    pub fn set_roles(&mut self, roles: Vec<(SocketAddr, Role)>, effects: &mut Vec<Output>) {
-        self.roles = roles.into_iter().collect();
-        for endpoint in &mut self.endpoints[..self.members] {
-            endpoint.set_role(self.roles.get(&endpoint.address()).copied().unwrap_or_default());
-        }
-        self.reindex(true, effects);
     }
 
     pub fn avoid(&mut self, addresses: Vec<SocketAddr>) {

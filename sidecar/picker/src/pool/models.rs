@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use super::{Absent, Pool};
 use crate::{
-    Effect, Output,
+    Effect,
     endpoint::{FamilyId, ServedModels},
 };
 
@@ -38,7 +38,7 @@ impl Pool {
         self.catalog.get(model).is_none() && self.absent.contains(model)
     }
 
-    pub fn name_models(&mut self, names: Vec<Arc<str>>, effects: &mut Vec<Output>) {
+    pub fn name_models(&mut self, names: Vec<Arc<str>>, effects: &mut Vec<Effect>) {
         Arc::make_mut(&mut self.absent).named = names;
         self.models_changed(effects);
     }
@@ -71,7 +71,7 @@ impl Pool {
     pub fn update_models(
         &mut self,
         address: SocketAddr,
-        effects: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
         mut edit: impl FnMut(&mut ServedModels) -> bool,
     ) -> bool {
         self.positions(address)
@@ -81,7 +81,7 @@ impl Pool {
     fn update_models_at(
         &mut self,
         position: usize,
-        effects: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
         edit: impl FnOnce(&mut ServedModels) -> bool,
     ) -> bool {
         let endpoint = &mut self.endpoints[position];
@@ -108,11 +108,14 @@ impl Pool {
         changed
     }
 
-    pub(super) fn models_changed(&mut self, effects: &mut Vec<Output>) {
+    pub(super) fn models_changed(&mut self, effects: &mut Vec<Effect>) {
         let mut denied = self.denying.iter().flat_map(|id| self.endpoints[self.by_id[id]].models().denied());
         let routes_by_model = self.is_mixed() || denied.any(|model| self.serves(model));
-        if std::mem::replace(&mut self.routes_by_model, routes_by_model) || routes_by_model || !self.roles.is_empty() {
-            effects.push(Effect::ModelMapChanged.into());
+        if std::mem::replace(&mut self.routes_by_model, routes_by_model)
+            || routes_by_model
+            || self.members().iter().any(|it| it.role().prefills_for_others())
+        {
+            effects.push(Effect::ModelMapChanged);
         }
     }
 

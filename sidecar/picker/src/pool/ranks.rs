@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::Pool;
 use crate::{
-    Output,
+    Effect,
     clock::Moment,
     endpoint::{EndpointId, EndpointState},
 };
@@ -23,7 +23,7 @@ impl Pool {
             .map_or(id, |&position| self.endpoints[position - usize::from(self.endpoints[position].rank())].id())
     }
 
-    pub fn set_ranks(&mut self, address: SocketAddr, ranks: u16, now: Moment, effects: &mut Vec<Output>) {
+    pub fn set_ranks(&mut self, address: SocketAddr, ranks: u16, now: Moment, effects: &mut Vec<Effect>) {
         let positions = self.positions(address);
         if positions.is_empty() || positions.len() == usize::from(ranks) || positions.start >= self.members {
             return;

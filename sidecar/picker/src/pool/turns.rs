@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::{
     Pool,
-    conversations::{Conversation, Conversations, Turn, anchor_of},
+    conversations::{Conversation, Conversations, Lineage, Turn, anchor_of},
 };
-use crate::{Lineage, Prompt, clock::Moment, endpoint::Resident, habits::PauseKind, units::Bytes};
+use crate::{Prompt, clock::Moment, endpoint::Resident, habits::PauseKind, units::Bytes};
 
 /// A prompt that takes less than this share of a cache is not worth following.
 const MIN_CACHE_SHARE: f64 = 1.0 / 256.0;

@@ -53,13 +53,8 @@ impl<'a> Body<'a> {
         str::from_utf8(names.into_iter().find_map(|name| self.0.root().get(name))?.source()).ok()?.parse().ok()
     }
 
-    /// The fingerprint of the body's prompt, if `model` serves the request.
-    pub fn prompt(&self, model: Option<&str>) -> Prompt {
-        self.fingerprint(model, false).0
-    }
-
-    /// The same, with its outline. Unless the engine `keeps_billing_line`, that is left out as vLLM leaves it out.
-    pub(crate) fn fingerprint(&self, model: Option<&str>, keeps_billing_line: bool) -> (Prompt, Outline) {
+    /// The prompt, if `model` serves the request. Unless the engine `keeps_billing_line`, that is left out as vLLM leaves it out.
+    pub fn fingerprint(&self, model: Option<&str>, keeps_billing_line: bool) -> (Prompt, Outline) {
         let root = self.0.root();
         let fields = |names: &'static [&str]| names.iter().filter_map(move |name| root.get(name));
         let seed = fields(&SEED_FIELDS).map(digest).fold(xxh3_64(model.unwrap_or_default().as_bytes()), mix);

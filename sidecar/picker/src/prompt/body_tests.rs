@@ -12,7 +12,7 @@ fn fingerprint(body: impl ToString) -> Prompt {
     let model = serde_json::from_str(body.trim_start_matches('\u{feff}'))
         .ok()
         .and_then(|body: Value| Some(body["model"].as_str()?.to_owned()));
-    Body::parse(body.as_bytes()).unwrap().prompt(model.as_deref())
+    Body::parse(body.as_bytes()).unwrap().fingerprint(model.as_deref(), false).0
 }
 
 fn shared_bytes(a: &Value, b: &Value) -> u32 {

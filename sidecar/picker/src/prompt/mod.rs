@@ -5,8 +5,6 @@ mod body;
 mod json;
 mod outline;
 
-use serde::{Deserialize, Serialize};
-
 pub use self::{
     body::Body,
     json::{MAX_DEPTH, MAX_VALUES},
@@ -19,7 +17,7 @@ pub const BLOCK_BYTES: u32 = 512;
 const MEDIA_BYTES: u32 = 4096;
 
 /// A piece of a prompt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     /// Covers this block and all before it, so equal hashes mean equal prefixes.
     pub hash: u64,
@@ -28,11 +26,10 @@ pub struct Block {
 }
 
 /// The fingerprint of a prompt. The default is an empty one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prompt {
     blocks: Vec<Block>,
     /// The size of what the engine computes besides: the other prompts of a list, or an upload.
-    #[serde(skip)]
     unindexed: u32,
 }
 
@@ -46,6 +43,12 @@ impl Prompt {
             Some(Block { hash, end })
         });
         Self { blocks: blocks.collect(), unindexed: 0 }
+    }
+
+    /// `None` unless the blocks' ends rise from above zero.
+    pub fn from_blocks(blocks: Vec<Block>) -> Option<Self> {
+        let is_in_order = std::iter::once(0).chain(blocks.iter().map(|block| block.end)).is_sorted_by(|a, b| a < b);
+        is_in_order.then_some(Self { blocks, unindexed: 0 })
     }
 
     /// Sound or an image, which costs about the same however many bytes encode it.

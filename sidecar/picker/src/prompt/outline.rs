@@ -6,7 +6,6 @@ use super::{json::Piece, mix};
 const STEPS_BACK: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Outline {
     pub tools: u64,
     pub system: u64,

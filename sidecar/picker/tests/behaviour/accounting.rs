@@ -33,12 +33,12 @@ fn repeated_and_reordered_reports_count_once() {
     let mut rig = Rig::new(1);
     let ids = rig.send_unrelated(2, 100);
     rig.tell(Event::Arrive { id: ids[0], request: Request::default() });
-    rig.tell(Event::Adopt { id: ids[0], address: address(0), load: Adopted::default() });
+    rig.tell(Event::Adopt { id: ids[0], address: address(0), request: Request::default(), is_remote: false });
     assert_eq!(rig.in_flight(), [2]);
     for _ in 0..2 {
         rig.end(ids[0], Ending::Served);
         rig.tell(Event::FirstByte { id: ids[0], after: Some(ms(1)) });
-        rig.tell(Event::Served { id: ids[0], address: address(0) });
+        rig.tell(Event::Served { id: ids[0], address: address(0), may_have_failed: false });
         assert_eq!(rig.in_flight(), [1]);
     }
 }
@@ -48,7 +48,7 @@ fn a_restarted_pod_has_no_prefixes_and_none_of_its_predecessors_requests() {
     let mut rig = Rig::new(1);
     let request = chat(&[(1, 400)]);
     let old = rig.send(request.clone());
-    rig.tell(Event::Pool(vec![Endpoint { incarnation: 1, ..endpoint(0) }]));
+    rig.tell(Event::Endpoints(vec![Endpoint { incarnation: 1, ..endpoint(0) }]));
     assert_eq!((rig.cached_on(0, &request), rig.in_flight()), (0, vec![0]));
     rig.send_unrelated(1, 100);
     rig.end(old, Ending::Served);
@@ -73,7 +73,7 @@ fn load_and_prefix_go_to_the_pod_that_served_a_retry() {
     let request = chat(&[(1, 4_000)]);
     let id = rig.send(request.clone());
     let (first, second) = (rig.pod_of(id), 1 - rig.pod_of(id));
-    rig.tell(Event::Served { id, address: address(second) });
+    rig.tell(Event::Served { id, address: address(second), may_have_failed: false });
     assert_eq!([rig.in_flight()[first], rig.in_flight()[second]], [0, 1]);
     rig.end(id, Ending::Served);
     assert_eq!([rig.cached_on(first, &request), rig.cached_on(second, &request)], [0, 1_000]);
@@ -110,23 +110,28 @@ fn the_index_holds_no_more_than_the_pods_cache() {
 #[test]
 fn another_replicas_request_is_load_and_cache_but_not_a_failure() {
     let mut rig = Rig::new(4);
-    let load = Adopted { prompt: prompt(&[(1, 4_000)]), body_bytes: 4_100, remote: true };
+    let load = Request { prompt: prompt(&[(1, 4_000)]), body_bytes: 4_100, ..Request::default() };
     for ending in [Ending::Served, Ending::Failed, Ending::Failed, Ending::Failed] {
         let id = rig.new_id();
-        rig.tell(Event::Adopt { id, address: address(2), load: load.clone() });
+        rig.tell(Event::Adopt { id, address: address(2), request: load.clone(), is_remote: true });
         assert_eq!(rig.in_flight(), [0, 0, 1, 0]);
         rig.tell(Event::FirstByte { id, after: None });
         rig.end(id, ending);
     }
     assert_eq!(rig.serve(chat(&[(1, 4_000), (2, 100)])), 2);
-    assert_eq!(rig.notices, []);
+    assert_eq!(rig.changes, []);
 }
 
 #[test]
 fn a_request_adopted_before_its_pod_is_known_is_counted_once_it_is() {
     let mut rig = Rig::new(0);
     let id = rig.new_id();
-    rig.tell(Event::Adopt { id, address: address(1), load: Adopted { body_bytes: 9_000, ..Adopted::default() } });
+    rig.tell(Event::Adopt {
+        id,
+        address: address(1),
+        request: Request { body_bytes: 9_000, ..Request::default() },
+        is_remote: false,
+    });
     rig.set_pool(0..2);
     assert_eq!(rig.in_flight(), [0, 1]);
 }
@@ -137,7 +142,7 @@ fn a_waiter_that_fails_open_leaves_the_queue_with_its_prompt() {
     rig.send_unrelated(1, 100_000);
     let request = chat(&[(1, 100_000)]);
     let id = rig.send(request.clone());
-    rig.tell(Event::Adopt { id, address: address(0), load: Adopted::default() });
+    rig.tell(Event::Adopt { id, address: address(0), request: Request::default(), is_remote: false });
     rig.wait(20 * SECOND);
     assert!(!rig.routes.contains_key(&id));
     assert_eq!((rig.in_flight(), rig.cached_on(0, &request)), (vec![2], 25_000));
@@ -149,5 +154,5 @@ fn a_cancelled_prefill_stays_out_of_the_backlog() {
     let ids = rig.send_unrelated(2, 100_000);
     rig.end(ids[1], Ending::Abandoned);
     rig.tell(Event::FirstByte { id: ids[0], after: Some(ms(0)) });
-    assert_eq!(rig.picker.explain(&Request::default(), rig.now).candidates[0].terms[0], ("queue", 0.0));
+    assert_eq!(rig.picker.explain(&Request::default(), rig.now).candidates[0].terms[0], (Term::Queue, 0.0));
 }

@@ -35,7 +35,7 @@ fn requests_that_fail_on_any_pod_eject_none() {
     for (status, bad) in [(500, 100..140), (501, 0..400), (400, 100..300)] {
         let mut rig = Rig::new(8);
         traffic(&mut rig, 400, |_, serial| if bad.contains(&serial) || serial % 5 == 0 { status } else { 200 });
-        assert_eq!(rig.notices, [], "{status}");
+        assert_eq!(rig.changes, [], "{status}");
     }
 }
 
@@ -49,7 +49,7 @@ fn a_retry_goes_elsewhere_and_a_prompt_that_keeps_failing_ejects_nobody() {
         pods.push(rig.run(poison.clone(), Ending::Failed));
     }
     assert!(pods[0] == pods[1] && pods[2] != pods[1] && !pods[1..3].contains(&pods[3]), "{pods:?}");
-    assert_eq!(rig.notices, []);
+    assert_eq!(rig.changes, []);
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn no_more_than_half_are_ejected_and_the_rest_show_as_failing() {
     let mut rig = Rig::new(4);
     traffic(&mut rig, 2_000, |pod, _| if pod == 0 { 200 } else { 500 });
     assert_eq!(rig.ejected().len(), 2);
-    let failing = rig.picker.snapshot(rig.now).detailed_endpoints().filter_map(|(_, details)| details.failing);
+    let failing = rig.picker.snapshot(rig.now).endpoints.into_iter().filter_map(|view| view.failing);
     assert!(failing.eq(["its requests fail with status 500"]));
 }
 
@@ -90,7 +90,7 @@ fn the_last_pod_is_said_to_fail_and_to_recover() {
     let mut rig = Rig::new(1);
     traffic(&mut rig, 200, |_, _| 500);
     traffic(&mut rig, 5, |_, _| 200);
-    assert!(matches!(rig.changes[..], [Output::Failing { .. }, Output::Recovered { .. }]), "{:?}", rig.changes);
+    assert!(matches!(rig.changes[..], [ServerChange::Failing(_), ServerChange::Recovered(_)]), "{:?}", rig.changes);
 }
 
 #[test]
@@ -112,8 +112,7 @@ fn a_sleeping_engine_gets_only_what_needs_no_engine_and_wakes_without_prefixes()
     assert_eq!((rig.eligible(&request), rig.views()[0].ejected.as_deref()), (vec![1], Some("its engine is asleep")));
 
     let (held, wake_up) = (rig.send(only_on(0, chat(&[(2, 100)]))), rig.new_id());
-    let details = details_of("/wake_up");
-    rig.tell(Input::Arrive { id: wake_up, request: only_on(0, Request::default()), details });
+    rig.tell(Event::Arrive { id: wake_up, request: for_path("/wake_up", only_on(0, Request::default())) });
     assert!(rig.is_waiting(held) && rig.pod_of(wake_up) == 0);
     rig.show_vitals(0, |_| {});
     assert_eq!((rig.pod_of(held), rig.cached_on(0, &request)), (0, 0));
@@ -152,7 +151,7 @@ fn a_run_of_failures_is_chance_where_requests_have_always_failed_often() {
     (0..100).for_each(|serial| round(&mut rig, &|_| serial % 5 < 2));
     (0..20).for_each(|_| round(&mut rig, &|_| false));
     (0..4).for_each(|_| round(&mut rig, &|pod| pod == 1));
-    assert_eq!(rig.notices, []);
+    assert_eq!(rig.changes, []);
     (0..6).for_each(|_| round(&mut rig, &|pod| pod == 1));
     assert_eq!(rig.ejected(), [1]);
 }
@@ -165,7 +164,7 @@ fn a_vanished_pod_is_not_restored_by_its_silence() {
     ids[1..].iter().for_each(|&id| rig.end(id, Ending::Unreachable));
     rig.wait(10 * SECOND);
     rig.end(ids[0], Ending::Abandoned);
-    assert!(matches!(rig.notices[..], [Effect::Ejected { .. }]), "{:?}", rig.notices);
+    assert!(matches!(rig.changes[..], [ServerChange::Ejected(_)]), "{:?}", rig.changes);
 }
 
 #[test]
@@ -193,7 +192,7 @@ fn one_clients_bad_key_ejects_nobody() {
     for status in [400, 401, 403, 404, 429] {
         let mut rig = Rig::new(4);
         one_client(&mut rig, |rig, id| rig.fail(id, status));
-        assert_eq!(rig.notices, [], "{status}");
+        assert_eq!(rig.changes, [], "{status}");
     }
 }
 
@@ -204,5 +203,5 @@ fn one_clients_impatience_ejects_nobody() {
         rig.wait(ms(500));
         rig.end(id, Ending::Abandoned);
     });
-    assert_eq!(rig.notices, []);
+    assert_eq!(rig.changes, []);
 }

@@ -35,7 +35,7 @@ impl Rig {
             let id = self.send(turn(agent, number));
             assert_eq!(self.pod_of(id), 0);
             self.wait(first_token);
-            self.tell(Input::CalledTool { id });
+            self.calls_tools = true;
             self.finish(id, Some(first_token), first_token + SECOND);
         }
     }
@@ -45,10 +45,7 @@ impl Rig {
     }
 
     fn send_in_session(&mut self, request: Request, session: u64) -> RequestId {
-        let (id, mut details) = (self.new_id(), RequestDetails::default());
-        details.conversation = Some(session);
-        self.tell(Input::Arrive { id, request, details });
-        id
+        self.send(Request { conversation: Some(session), ..request })
     }
 }
 
@@ -111,7 +108,6 @@ fn a_session_keeps_its_room_when_its_prompt_is_rewritten() {
         let mut rig = Rig::with_agents(Config::default(), HIT);
         let id = rig.send_in_session(turn(4, 31), 7);
         rig.wait(HIT);
-        rig.tell(Input::CalledTool { id });
         rig.finish(id, Some(HIT), HIT + SECOND);
         let rewritten = rig.send_in_session(turn(5, 0), session);
         assert_eq!(rig.is_waiting(rewritten), waits);
@@ -123,11 +119,10 @@ fn the_conversations_of_other_replicas_take_room_too() {
     let mut rig = Rig::with_agents(Config::default(), HIT);
     for number in 31..=36 {
         rig.round(1..=3, number, HIT);
-        let (id, Request { prompt, body_bytes, .. }) = (rig.new_id(), turn(4, number));
-        rig.tell(Event::Adopt { id, address: address(0), load: Adopted { prompt, body_bytes, remote: true } });
+        let id = rig.new_id();
+        rig.tell(Event::Adopt { id, address: address(0), request: turn(4, number), is_remote: true });
         rig.wait(HIT);
-        rig.tell(Input::CalledTool { id });
-        rig.end(id, Ending::Served);
+        rig.tell(Event::End { id, outcome: Outcome { called_tool: true, ..Ending::Served.into() } });
     }
     let newcomer = rig.send(turn(5, 0));
     assert!(rig.is_waiting(newcomer));
@@ -137,7 +132,7 @@ fn the_conversations_of_other_replicas_take_room_too() {
 fn session_of(headers: &[(&str, &str)], body: &str) -> Option<u64> {
     let mut rules = Rules::default();
     rules.classifier.trusted = vec![Trusted::Tenant];
-    inspect(rules, "/v1/completions", headers, body).details.conversation
+    inspect(rules, "/v1/completions", headers, body).request.conversation
 }
 
 #[test]

@@ -34,7 +34,7 @@ impl Rig {
     }
 
     fn hear(&mut self, pod: usize, news: News) {
-        self.tell(Input::Cache { address: address(pod), rank: 0, news });
+        self.tell(Event::Cache { address: address(pod), rank: 0, news });
     }
 
     fn publish(&mut self, pod: usize, event: CacheEvent) {
@@ -48,7 +48,7 @@ impl Rig {
     }
 
     fn cache(&self) -> CacheView {
-        self.picker.snapshot(self.now).detailed_endpoints().next().unwrap().1.cache
+        self.picker.snapshot(self.now).endpoints.into_iter().next().unwrap().cache
     }
 }
 
@@ -56,7 +56,7 @@ impl Rig {
 fn what_other_traffic_evicts_is_gone_and_a_clear_takes_the_rest() {
     let (mut rig, request) = (Rig::following(1), document(1));
     rig.serve_and_store(0, &request);
-    assert_eq!((rig.cached_on(0, &request), rig.cache().is_known), (2048, true));
+    assert_eq!((rig.cached_on(0, &request), rig.cache().known), (2048, true));
     rig.publish(0, removed(&hashes(&request)[4..]));
     assert_eq!(rig.cached_on(0, &request), 512);
     rig.publish(0, CacheEvent::Cleared { all_tiers: false });
@@ -103,7 +103,7 @@ fn an_engine_that_repeats_no_tag_is_inferred_as_before() {
         rig.publish(0, stored(&document(text), None));
         rig.end(id, Ending::Served);
     }
-    assert_eq!(rig.cache().doubt.unwrap(), "its events do not name usher's requests");
+    assert_eq!(rig.cache().reason.unwrap(), "its events do not name usher's requests");
     assert_eq!(rig.cached_on(0, &document(3)), 2048);
 }
 
@@ -119,7 +119,7 @@ fn a_feed_that_breaks_or_falls_silent_leaves_inference_and_a_restart_nothing() {
             Some(news) => rig.hear(0, news),
             None => (2..12).for_each(|text| _ = rig.serve(chat(&[(text, 2000)]))),
         }
-        assert_eq!((rig.cached_on(0, &document(1)), rig.cache().is_known), (cached, false), "{news:?}");
+        assert_eq!((rig.cached_on(0, &document(1)), rig.cache().known), (cached, false), "{news:?}");
     }
 }
 
@@ -129,7 +129,7 @@ fn a_prompt_that_is_served_with_no_store_of_its_own_is_cached_whatever_was_evict
     rig.serve_and_store(0, &document(1));
     rig.publish(0, removed(&hashes(&document(1))));
     rig.serve(longer.clone());
-    assert_eq!((rig.cached_on(0, &longer), rig.cache().is_known), (3072, true));
+    assert_eq!((rig.cached_on(0, &longer), rig.cache().known), (3072, true));
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn a_feed_that_has_paused_gets_no_tags() {
     let mut rig = Rig::following(1);
     rig.hear(0, News::Paused("the engine may come back with other settings".into()));
     rig.serve(document(1));
-    assert!(!rig.changes.iter().any(|change| matches!(change, Output::Directions { .. })));
+    assert!(!rig.routes.values().any(|pick| pick.directions.tagging.is_some()));
 }
 
 #[test]
@@ -178,9 +178,7 @@ fn the_price_of_a_lower_tier_is_learnt() {
 fn a_clients_session_id_is_left_alone_and_binds_only_while_one_request_has_it() {
     let mut rig = Rig::following(1);
     let send = |rig: &mut Rig, text| {
-        let (id, mut details) = (rig.new_id(), RequestDetails::default());
-        details.session = Some(7);
-        rig.tell(Input::Arrive { id, request: document(text), details });
+        let id = rig.send(Request { session: Some(7), ..document(text) });
         id
     };
     let alone = send(&mut rig, 1);
@@ -189,7 +187,7 @@ fn a_clients_session_id_is_left_alone_and_binds_only_while_one_request_has_it() 
     let both = [2, 3].map(|text| send(&mut rig, text));
     rig.publish(0, stored(&document(2), Some(Session::Other(7))));
     both.into_iter().for_each(|id| rig.end(id, Ending::Served));
-    assert!(!rig.changes.iter().any(|change| matches!(change, Output::Directions { .. })));
+    assert!(!rig.routes.values().any(|pick| pick.directions.tagging.is_some()));
 
     [1, 2].into_iter().for_each(|text| rig.publish(0, removed(&hashes(&document(text)))));
     assert_eq!([1, 3].map(|text| rig.cached_on(0, &document(text))), [0, 2048], "the third took the second's blocks");
@@ -199,7 +197,7 @@ fn a_clients_session_id_is_left_alone_and_binds_only_while_one_request_has_it() 
 fn stores_follow_a_request_that_was_retried_or_abandoned() {
     let (mut rig, request) = (Rig::following(2), document(1));
     let id = rig.send(only_on(0, request.clone()));
-    rig.tell(Event::Served { id, address: address(1) });
+    rig.tell(Event::Served { id, address: address(1), may_have_failed: false });
     rig.tell(Event::FirstByte { id, after: None });
     rig.end(id, Ending::Abandoned);
     rig.wait(ms(40));

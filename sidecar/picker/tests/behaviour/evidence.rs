@@ -46,7 +46,7 @@ fn a_fast_pod_is_let_go_although_its_replies_are_not_streamed() {
         let mut rig = Rig::new(1).proven();
         for _ in 0..2_000 {
             let (id, request) = (rig.new_id(), Request { streamed: false, ..rig.unrelated(16_000) });
-            rig.tell(Input::Arrive { id, request, details: details_of(path) });
+            rig.tell(Event::Arrive { id, request: for_path(path, request) });
         }
         // By the model they would take 200 seconds.
         for _ in 0..1_000 {
@@ -54,7 +54,13 @@ fn a_fast_pod_is_let_go_although_its_replies_are_not_streamed() {
             for id in std::mem::take(&mut rig.order) {
                 let usage = Usage { output_tokens, ..Usage::default() };
                 rig.tell(Event::FirstByte { id, after: Some(ms(20)) });
-                let outcome = Outcome { ending: Ending::Served, duration: Some(ms(20)), chunks: 1, usage };
+                let outcome = Outcome {
+                    ending: Ending::Served,
+                    duration: Some(ms(20)),
+                    estimated_output_tokens: 1,
+                    usage,
+                    ..Default::default()
+                };
                 rig.tell(Event::End { id, outcome });
             }
         }
@@ -158,7 +164,7 @@ fn a_quick_reply_does_not_clear_the_backlog() {
     let ids = rig.send_unrelated(2, 400_000);
     for path in ["/v1/models", "/tokenize"] {
         let id = rig.new_id();
-        rig.tell(Input::Arrive { id, request: Request::default(), details: details_of(path) });
+        rig.tell(Event::Arrive { id, request: for_path(path, Request::default()) });
         rig.finish(id, None, ms(1));
     }
     let refused = rig.send_unrelated(1, 100)[0];
@@ -205,5 +211,5 @@ fn one_glimpse_of_a_queue_on_one_pod_is_no_limit_for_its_peers() {
     let request = rig.unrelated(400);
     let candidates = rig.picker.explain(&request, rig.now).candidates;
     let peer = candidates.iter().find(|candidate| candidate.address == address(1)).unwrap();
-    assert!(peer.terms.contains(&("saturation", 0.0)), "{peer:?}");
+    assert!(peer.terms.contains(&(Term::Saturation, 0.0)), "{peer:?}");
 }

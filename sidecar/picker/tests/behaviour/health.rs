@@ -32,7 +32,7 @@ fn a_black_hole_is_ejected_once_and_returns_when_it_recovers() {
     assert_eq!(rig.views()[2].ejected.as_deref(), Some("its requests fail with an error or a reset"));
     traffic(&mut rig, 16, &[], Ending::Served);
     assert!(traffic(&mut rig, 10, &[], Ending::Served)[2] > 30);
-    assert!(matches!(rig.notices[..], [Effect::Ejected { .. }, Effect::Restored { .. }]), "{:?}", rig.notices);
+    assert!(matches!(rig.changes[..], [ServerChange::Ejected(_), ServerChange::Restored(_)]), "{:?}", rig.changes);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn clients_faults_eject_nobody() {
     for ending in [Ending::Rejected, Ending::Abandoned] {
         assert!(traffic(&mut rig, 10, &[2], ending)[2] > 30);
     }
-    assert_eq!(rig.notices, []);
+    assert_eq!(rig.changes, []);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_pod_that_refuses_connections_gets_no_probes_and_is_back_when_it_accepts() {
     assert_eq!(traffic(&mut rig, 30, &[], Ending::Served)[1], 0);
     rig.tell(Event::Refusing { address: address(1), refusing: false });
     assert_eq!(rig.eligible(&Request::default()), [0, 1, 2, 3]);
-    assert!(matches!(rig.notices[1], Effect::Restored { after, .. } if after == 30 * SECOND));
+    assert!(matches!(rig.changes[1], ServerChange::Restored(after) if after == 30 * SECOND));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_pod_that_retries_pass_over_is_ejected() {
     let mut rig = Rig::new(2);
     for _ in 0..100 {
         let id = rig.send_unrelated(1, 400)[0];
-        rig.tell(Event::Served { id, address: address(1) });
+        rig.tell(Event::Served { id, address: address(1), may_have_failed: false });
         rig.end(id, Ending::Served);
     }
     assert_eq!(rig.eligible(&Request::default()), [1]);

@@ -8,7 +8,16 @@ fn exchange(rig: &mut Rig, request: Request, first_byte: Duration, ending: Endin
     let id = rig.send(request);
     rig.wait(first_byte);
     rig.tell(Event::FirstByte { id, after: Some(first_byte) });
-    rig.tell(Event::End { id, outcome: Outcome { ending, duration: Some(first_byte), chunks: 100, usage } });
+    rig.tell(Event::End {
+        id,
+        outcome: Outcome {
+            ending,
+            duration: Some(first_byte),
+            estimated_output_tokens: 100,
+            usage,
+            ..Default::default()
+        },
+    });
 }
 
 /// Runs 2,000 new tokens through a pod, a number of times.
@@ -111,7 +120,7 @@ fn the_engines_view_keeps_even_a_short_delay_out_of_its_prefill_speed() {
         let request = rig.unrelated(4 * tokens);
         exchange(&mut rig, request, ms(25 + prefill), Ending::Served, Usage::default());
     }
-    let engine = rig.picker.snapshot(rig.now).detailed_endpoints().next().unwrap().1.engine;
+    let engine = rig.picker.snapshot(rig.now).endpoints.into_iter().next().unwrap().engine;
     assert!((0.24..0.26).contains(&engine.prefill_speed.unwrap()), "{engine:?}");
-    assert!((ms(20)..ms(30)).contains(&engine.delay), "{engine:?}");
+    assert!((20..30).contains(&engine.delay_ms), "{engine:?}");
 }

@@ -26,7 +26,7 @@ fn a_request_and_its_retries_go_only_to_pods_with_its_model() {
     rig.show(3, Metrics { models: vec!["qwen".into()], ..Metrics::default() });
     assert_eq!(["llama", "sql", "qwen"].map(|model| rig.eligible(&ask(model))), [vec![0, 1], vec![1], vec![2, 3]]);
     assert_eq!(rig.eligible(&Request::default()), [0, 1, 2, 3]);
-    assert_eq!(rig.picker.model_map()[1], ("qwen".into(), vec![address(2), address(3)]));
+    assert_eq!(rig.picker.snapshot(rig.now).model_map()[1], ("qwen".into(), vec![address(2), address(3)]));
     assert_eq!(rig.notices.last(), Some(&Effect::ModelMapChanged));
 }
 
@@ -37,7 +37,7 @@ fn the_map_is_empty_and_quiet_while_any_pod_will_do() {
         list(&mut rig, pod, &["llama"]);
     }
     assert_eq!(rig.eligible(&ask("llama")), [0, 1, 2]);
-    assert_eq!((rig.picker.model_map(), rig.notices), (vec![], vec![]));
+    assert_eq!((rig.picker.snapshot(rig.now).model_map(), rig.notices), (vec![], vec![]));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_flood_of_unknown_names_is_paced_and_does_not_disturb_real_ones() {
         }
     }
     assert!(refreshes(&rig) <= 21 && rig.picker.queue(rig.now).requests <= 256);
-    assert_eq!((rig.eligible(&ask("llama")), rig.picker.model_map()), (vec![0, 1], vec![]));
+    assert_eq!((rig.eligible(&ask("llama")), rig.picker.snapshot(rig.now).model_map()), (vec![0, 1], vec![]));
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_loaded_adapter_is_preferred_and_then_a_free_slot() {
     }
     let ranked = |model| rig.picker.explain(&ask(model), rig.now).candidates;
     assert_eq!(ranked("sql").iter().map(|one| number(one.address)).collect::<Vec<_>>(), [2, 1, 0]);
-    assert!(ranked("llama").iter().all(|one| one.terms.contains(&("adapter", 0.0))));
+    assert!(ranked("llama").iter().all(|one| one.terms.contains(&(Term::Adapter, 0.0))));
 }
 
 fn two_models(queue: QueueLimits) -> Rig {
@@ -143,10 +143,9 @@ fn two_models(queue: QueueLimits) -> Rig {
 /// Sends a body through the intake, where `big` falls back to `small`.
 fn post(rig: &mut Rig, path: &str, body: &str) -> RequestId {
     let rule = ModelRule { name: "big".into(), fallback: Some("small".into()), fallback_after: Some(5 * SECOND) };
-    let intake::Inspected { request, details, .. } =
-        inspect(Rules { models: vec![rule], ..Rules::default() }, path, &[], body);
+    let intake::Inspected { request, .. } = inspect(Rules { models: vec![rule], ..Rules::default() }, path, &[], body);
     let id = rig.new_id();
-    rig.tell(Input::Arrive { id, request, details });
+    rig.tell(Event::Arrive { id, request });
     id
 }
 
@@ -164,7 +163,7 @@ fn sglangs_two_ways_to_name_an_adapter_reach_its_pod() {
 fn a_model_without_pods_waits_or_is_refused_and_goes_to_no_other() {
     let mut rig = two_models(QueueLimits::default());
     rig.set_pool([0]);
-    rig.tell(Input::NamedModels(vec!["named".into()]));
+    rig.tell(Event::NamedModels(vec!["named".into()]));
     for model in ["small", "sql", "named"] {
         let id = rig.send(ask(model));
         assert_eq!(rig.refusals[&id].reason, RefusalReason::NoEndpoints);

@@ -7,22 +7,17 @@ use crate::rig::*;
 impl Rig {
     /// The first so many pods only prefill.
     fn split(prefillers: usize, decoders: usize, handover: Handover, remote_prefill: RemotePrefill) -> Self {
-        let mut rig = Self::new(prefillers + decoders);
-        rig.tell(Input::Disaggregate(Disaggregation { handover, remote_prefill }));
-        rig.tell(Input::Roles((0..prefillers).map(|pod| (address(pod), Role::Prefill)).collect()));
+        let config = Config { disaggregation: Some(Disaggregation { handover, remote_prefill }), ..Config::default() };
+        let mut rig = Self::with(config, 0);
+        rig.prefillers = prefillers;
+        rig.set_pool(0..prefillers + decoders);
         rig
     }
 
     /// Returns the request's id and its prefiller.
     fn generate(&mut self, request: Request) -> (RequestId, Option<usize>) {
-        let (id, mut details) = (self.new_id(), RequestDetails::default());
-        details.generation = Generation::Single;
-        self.tell(Input::Arrive { id, request, details });
-        let prefiller = self.changes.iter().find_map(|change| match change {
-            Output::Prefiller { id: own, prefiller } if *own == id => Some(number(prefiller.candidate.address)),
-            _ => None,
-        });
-        (id, prefiller)
+        let id = self.send(Request { generation: Generation::Single, ..request });
+        (id, self.routes.get(&id).and_then(|pick| Some(number(pick.prefiller.as_ref()?.candidate.address))))
     }
 
     fn generate_unrelated(&mut self, bytes: u32) -> (RequestId, Option<usize>) {
@@ -32,8 +27,8 @@ impl Rig {
 
     fn prefilled(&mut self, id: RequestId, status: u16, took_ms: u64) {
         let ending = if status == 200 { Ending::Served } else { Ending::Failed };
-        let outcome = Outcome { ending, duration: Some(ms(took_ms)), ..Outcome::default() };
-        self.tell(Input::Prefilled { id, outcome, status: Some(status) });
+        let outcome = Outcome { ending, status: Some(status), duration: Some(ms(took_ms)), ..Outcome::default() };
+        self.tell(Event::Prefilled { id, outcome });
     }
 
     fn with_streams(mut self, count: usize) -> Self {

@@ -60,7 +60,9 @@ fn step() -> impl Strategy<Value = Step> {
         (ending, count(), count(), count()).prop_map(|(ending, prompt_tokens, cached_tokens, output_tokens)| Outcome {
             ending,
             duration: Some(ms(7)),
-            chunks: 3,
+            estimated_output_tokens: 3,
+            status: None,
+            called_tool: false,
             usage: Usage { prompt_tokens, cached_tokens, output_tokens },
         });
     let usage = prop::option::of(select(vec![0.0, 0.5, 1.0, -3.0, f64::NAN]));
@@ -125,14 +127,14 @@ impl Model {
             Step::Adopt { request, pod, bytes } => {
                 let id = if self.waiting.contains(&id(request)) { id(request) } else { rig.new_id() };
                 self.assign(id, pod);
-                let load = Adopted { body_bytes: bytes.into(), remote: bytes % 2 == 0, ..Adopted::default() };
-                rig.tell(Event::Adopt { id, address: address(pod), load });
+                let request = Request { body_bytes: bytes.into(), ..Request::default() };
+                rig.tell(Event::Adopt { id, address: address(pod), request, is_remote: bytes % 2 == 0 });
             }
             Step::Served { request, pod } => {
                 if self.assigned.contains_key(&id(request)) {
                     self.assign(id(request), pod);
                 }
-                rig.tell(Event::Served { id: id(request), address: address(pod) });
+                rig.tell(Event::Served { id: id(request), address: address(pod), may_have_failed: false });
             }
             Step::FirstByte { request, ms: after } => {
                 self.answered.extend(Some(id(request)).filter(|id| self.assigned.contains_key(id)));
@@ -156,7 +158,7 @@ impl Model {
                     }
                     Endpoint { incarnation, ..endpoint(pod) }
                 });
-                rig.tell(Event::Pool(endpoints.collect()));
+                rig.tell(Event::Endpoints(endpoints.collect()));
             }
             Step::Show(pod, metrics) => rig.show(pod, metrics),
             Step::Refusing(pod, refusing) => rig.tell(Event::Refusing { address: address(pod), refusing }),
@@ -214,7 +216,7 @@ impl Model {
     }
 
     fn check_models(&mut self, rig: &mut Rig) {
-        let map = rig.picker.model_map();
+        let map = rig.picker.snapshot(rig.now).model_map();
         let announced = std::mem::take(&mut rig.notices).contains(&Effect::ModelMapChanged);
         assert!(announced || map == self.model_map, "the map changed in silence");
         let members: Vec<_> = rig.views().iter().map(|view| number(view.address)).collect();

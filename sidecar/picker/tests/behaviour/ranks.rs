@@ -12,17 +12,11 @@ impl Rig {
     }
 
     fn show_ranks(&mut self, pod: usize, ranks: usize) {
-        self.tell(Input::ScrapedRanks {
-            address: address(pod),
-            pages: vec![(page(0, 0, 0.0), Vitals::default()); ranks],
-        });
+        self.tell(Event::Scraped { address: address(pod), pages: vec![page(0, 0, 0.0); ranks] });
     }
 
     fn rank_of(&self, request: RequestId) -> Option<u16> {
-        self.changes.iter().find_map(|change| match change {
-            Output::Directions { id, directions } if *id == request => directions.rank,
-            _ => None,
-        })
+        self.routes[&request].directions.rank
     }
 }
 
@@ -55,13 +49,11 @@ fn a_retry_goes_only_to_pods_that_have_the_rank() {
 fn a_client_keeps_the_rank_that_it_chose_even_if_no_pod_has_it() {
     let mut rig = Rig::with_ranks(&[1, 4]);
     for rank in [3, 3, 3, 9] {
-        let (id, request, mut details) = (rig.new_id(), rig.unrelated(100), RequestDetails::default());
-        details.rank = Some(rank);
-        rig.tell(Input::Arrive { id, request, details });
+        let request = Request { rank: Some(rank), ..rig.unrelated(100) };
+        let id = rig.send(request);
         assert_eq!((rig.rank_of(id), rig.pod_of(id) == 1 || rank == 9), (None, true));
     }
-    let (_, details) = rig.picker.snapshot(rig.now).detailed_endpoints().last().unwrap();
-    assert_eq!(details.ranks[3].0.in_flight, 3);
+    assert_eq!(rig.views()[1].ranks[3].in_flight, 3);
 }
 
 #[test]

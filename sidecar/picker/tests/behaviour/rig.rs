@@ -33,7 +33,7 @@ pub fn number(address: SocketAddr) -> usize {
 }
 
 pub fn endpoint(pod: usize) -> Endpoint {
-    Endpoint { name: format!("llm/pod-{pod}").into(), address: address(pod), incarnation: 0 }
+    Endpoint { name: format!("llm/pod-{pod}").into(), address: address(pod), incarnation: 0, role: Default::default() }
 }
 
 /// A prompt made of messages, each given as what it says and its size in bytes.
@@ -56,8 +56,9 @@ pub fn inspect(rules: Rules, path: &str, headers: &[(&str, &str)], body: &str) -
     intake.inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord)).unwrap()
 }
 
-pub fn details_of(path: &str) -> RequestDetails {
-    inspect(Rules::default(), path, &[], "{}").details
+pub fn for_path(path: &str, request: Request) -> Request {
+    let Request { is_auxiliary, generation, .. } = inspect(Rules::default(), path, &[], "{}").request;
+    Request { is_auxiliary, generation, ..request }
 }
 
 pub fn only_on(pod: usize, request: Request) -> Request {
@@ -75,15 +76,18 @@ pub struct Rig {
     pub refusals: BTreeMap<RequestId, Refusal>,
     /// The routed requests, in order.
     pub order: Vec<RequestId>,
-    /// The effects that are not verdicts.
+    /// The other effects.
     pub notices: Vec<Effect>,
-    /// The outputs that are neither effects nor waits.
-    pub changes: Vec<Output>,
+    pub changes: Vec<ServerChange>,
     pub waits: Vec<(RequestId, WaitReason)>,
     /// Pages that are scraped again every half second.
     pages: BTreeMap<usize, Metrics>,
     /// Pods whose pages are true, and how many requests each runs at once.
     slots: BTreeMap<usize, u32>,
+    /// Whether the responses that [`Self::finish`] reports end in a call of a tool.
+    pub calls_tools: bool,
+    /// The first so many pods only prefill.
+    pub prefillers: usize,
     next_scrape: Instant,
     serial: u64,
 }
@@ -110,6 +114,8 @@ impl Rig {
             waits: Vec::new(),
             pages: BTreeMap::new(),
             slots: BTreeMap::new(),
+            calls_tools: false,
+            prefillers: 0,
             next_scrape: now,
             serial: 0,
         };
@@ -136,15 +142,8 @@ impl Rig {
         self
     }
 
-    pub fn tell(&mut self, input: impl Into<Input>) {
-        for output in self.picker.process(input.into(), self.now) {
-            let Output::Effect(effect) = output else {
-                match output {
-                    Output::Waiting { id, reason } => self.waits.push((id, reason)),
-                    change => self.changes.push(change),
-                }
-                continue;
-            };
+    pub fn tell(&mut self, event: Event) {
+        for effect in self.picker.handle(event, self.now) {
             if let Effect::Route { id, .. } | Effect::Refuse { id, .. } = &effect {
                 assert!(!self.routes.contains_key(id) && !self.refusals.contains_key(id), "two verdicts for {id:?}");
             }
@@ -154,20 +153,24 @@ impl Rig {
                     self.routes.insert(id, pick);
                 }
                 Effect::Refuse { id, refusal } => drop(self.refusals.insert(id, refusal)),
+                Effect::Waiting { id, reason } => self.waits.push((id, reason)),
+                Effect::Changed { change, .. } => self.changes.push(change),
                 notice => self.notices.push(notice),
             }
         }
     }
 
     pub fn set_pool(&mut self, pods: impl IntoIterator<Item = usize>) {
-        self.tell(Event::Pool(pods.into_iter().map(endpoint).collect()));
+        let role = |pod| if pod < self.prefillers { Role::Prefill } else { Role::Decode };
+        let endpoints = pods.into_iter().map(|pod| Endpoint { role: role(pod), ..endpoint(pod) }).collect();
+        self.tell(Event::Endpoints(endpoints));
     }
 
     /// The pod shows this page from now on.
     pub fn show(&mut self, pod: usize, metrics: Metrics) {
         self.slots.remove(&pod);
         self.pages.insert(pod, metrics.clone());
-        self.tell(Event::Scraped { address: address(pod), metrics });
+        self.tell(Event::Scraped { address: address(pod), pages: vec![metrics] });
     }
 
     /// From now on the pod runs so many of its requests, queues the rest, and says so.
@@ -175,7 +178,7 @@ impl Rig {
         self.slots.insert(pod, slots);
         let requests = self.views().iter().find(|view| view.address == address(pod)).map_or(0, |view| view.in_flight);
         let metrics = Metrics { kv_usage: None, ..page(requests.min(slots), requests.saturating_sub(slots), 0.0) };
-        self.tell(Event::Scraped { address: address(pod), metrics });
+        self.tell(Event::Scraped { address: address(pod), pages: vec![metrics] });
     }
 
     pub fn hang_metrics(&mut self, pod: usize) {
@@ -248,24 +251,32 @@ impl Rig {
 
     /// Reports a response of 100 tokens.
     pub fn finish(&mut self, id: RequestId, first_token: Option<Duration>, whole: Duration) {
+        let called_tool = self.calls_tools;
         self.tell(Event::FirstByte { id, after: first_token.or(Some(whole)) });
         let usage = Usage { output_tokens: Some(100), ..Usage::default() };
         self.tell(Event::End {
             id,
-            outcome: Outcome { ending: Ending::Served, duration: Some(whole), chunks: 100, usage },
+            outcome: Outcome {
+                ending: Ending::Served,
+                duration: Some(whole),
+                estimated_output_tokens: 100,
+                usage,
+                called_tool,
+                ..Default::default()
+            },
         });
     }
 
     pub fn fail(&mut self, id: RequestId, status: u16) {
         let ending = if status < 500 { Ending::Rejected } else { Ending::Failed };
-        self.tell(Input::End { id, outcome: Outcome { ending, ..Outcome::default() }, status: Some(status) });
+        self.tell(Event::End { id, outcome: Outcome { status: Some(status), ..ending.into() } });
     }
 
-    /// One scrape of an idle pod, with vitals.
-    pub fn show_vitals(&mut self, pod: usize, edit: impl FnOnce(&mut Vitals)) {
-        let mut vitals = Vitals::default();
+    /// One scrape of an idle pod.
+    pub fn show_vitals(&mut self, pod: usize, edit: impl FnOnce(&mut Metrics)) {
+        let mut vitals = page(0, 0, 0.0);
         edit(&mut vitals);
-        self.tell(Input::Scraped { address: address(pod), metrics: page(0, 0, 0.0), vitals });
+        self.tell(Event::Scraped { address: address(pod), pages: vec![vitals] });
     }
 
     pub fn ejected(&self) -> Vec<usize> {
@@ -273,7 +284,7 @@ impl Rig {
     }
 
     pub fn end(&mut self, id: RequestId, ending: Ending) {
-        self.tell(Event::End { id, outcome: Outcome { ending, ..Outcome::default() } });
+        self.tell(Event::End { id, outcome: ending.into() });
     }
 
     /// Sends a request, which must not wait, lets it end, and returns its pod.
@@ -292,7 +303,7 @@ impl Rig {
     }
 
     pub fn views(&self) -> Vec<EndpointView> {
-        self.picker.endpoints(self.now)
+        self.picker.snapshot(self.now).endpoints
     }
 
     pub fn in_flight(&self) -> Vec<u32> {

@@ -96,7 +96,7 @@ fn a_pod_whose_metrics_hang_does_not_look_idle() {
     (0..4).for_each(|pod| rig.show(pod, page(30, 0, 0.4)));
     rig.hang_metrics(3);
     rig.wait(3 * SECOND);
-    assert_eq!(rig.views()[3].metrics, None);
+    assert_eq!(rig.views()[3].running, None);
     rig.send_unrelated(40, 800);
     assert_eq!(rig.in_flight(), [10; 4]);
 }

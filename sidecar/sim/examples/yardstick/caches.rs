@@ -1,7 +1,7 @@
 //! What KV events gain, and where they gain nothing.
 
 use usher_picker::Policy;
-use usher_sim::{Server, Setup, Summary, Workload, replay_on};
+use usher_sim::{Server, Setup, Summary, Workload, replay};
 
 use crate::{CHAT, Options, PODS};
 
@@ -25,10 +25,14 @@ pub fn events(options: &Options) {
             (server.limits.offload_tokens, server.limits.publishes_events) =
                 (offload * server.hardware.kv_tokens, publishes_events);
             options.average(|seed| {
-                let setup = Setup { replicas, shared_store: false, ..Setup::new(policy, PODS, seed) };
-                let summary = Summary::of(
-                    &replay_on(&[server; PODS], Default::default(), &Workload::new(&trace, load, PODS, seed), &setup).0,
-                );
+                let setup = Setup {
+                    servers: vec![server; PODS],
+                    replicas,
+                    shared_store: false,
+                    ..Setup::new(policy, PODS, seed)
+                };
+                let summary =
+                    Summary::of(&replay(&Workload::new(&trace, load, PODS, seed), &setup).samples, &Default::default());
                 [summary.e2e_mean_ms, summary.ttft_mean_ms]
             })
         };

@@ -46,12 +46,17 @@ fn rows() -> Vec<Row> {
         other("agents-56", "agents", Load::Fixed(56.0)),
         other("multi-turn-200", "multi-turn", Load::Fixed(200.0)),
         other("multi-turn-300", "multi-turn", Load::Fixed(300.0)),
-        robust("half-prefill", Load::AsBusy, |setup| setup.pods.iter_mut().for_each(|pod| pod.prefill_speed = 0.5)),
-        robust("double-prefill", Load::AsBusy, |setup| setup.pods.iter_mut().for_each(|pod| pod.prefill_speed = 2.0)),
-        robust("mixed-pool", Load::AsBusy, |setup| {
-            setup.pods[..PODS / 2].fill(Hardware { prefill_speed: 0.5, decode_speed: 0.6, kv_tokens: 300_000 });
+        robust("half-prefill", Load::AsBusy, |setup| {
+            setup.servers.iter_mut().for_each(|pod| pod.hardware.prefill_speed = 0.5)
         }),
-        robust("32-pods", Load::Fixed(4.0 * BUSY_CHAT), |setup| setup.pods = setup.pods.repeat(4)),
+        robust("double-prefill", Load::AsBusy, |setup| {
+            setup.servers.iter_mut().for_each(|pod| pod.hardware.prefill_speed = 2.0)
+        }),
+        robust("mixed-pool", Load::AsBusy, |setup| {
+            setup.servers[..PODS / 2]
+                .fill(Hardware { prefill_speed: 0.5, decode_speed: 0.6, kv_tokens: 300_000 }.into());
+        }),
+        robust("32-pods", Load::Fixed(4.0 * BUSY_CHAT), |setup| setup.servers = setup.servers.repeat(4)),
         robust("no-usage", Load::Fixed(BUSY_CHAT), |setup| setup.usage = false),
         robust("half-streamed", Load::Fixed(BUSY_CHAT), |setup| setup.non_streamed = 0.5),
     ]
@@ -65,7 +70,7 @@ impl Row {
     }
 
     fn load(&self, trace: &Trace) -> f64 {
-        let (reference, varied) = ([Hardware::default(); PODS], self.setup(Policy::Usher, 0).pods);
+        let (reference, varied) = ([Hardware::default(); PODS], self.setup(Policy::Usher, 0).servers);
         match self.load {
             Load::Fixed(load) => load,
             Load::ShareOfCapacity(share) => share * capacity(trace, &varied),
@@ -75,7 +80,10 @@ impl Row {
 }
 
 fn run(trace: &Trace, load: f64, setup: &Setup) -> Summary {
-    Summary::of(&replay(&Workload::new(trace, load, setup.pods.len(), setup.seed), setup, || ()))
+    Summary::of(
+        &replay(&Workload::new(trace, load, setup.servers.len(), setup.seed), setup).samples,
+        &Default::default(),
+    )
 }
 
 pub fn cached<T>(options: &Options, key: &str, compute: impl FnOnce() -> T) -> T

@@ -62,7 +62,7 @@ impl Options {
         let mut reading = Reading::default();
         let name = name.strip_suffix(LONG_PAUSES).inspect(|_| reading.max_pause *= 10).unwrap_or(name);
         let path = if ["shared-prefix", "multi-turn"].contains(&name) { name.into() } else { self.traces.join(name) };
-        Trace::open_with(&path, &reading, read).unwrap_or_else(|error| panic!("{error}")).0
+        Trace::open(&path, &reading, read).unwrap_or_else(|error| panic!("{error}")).0
     }
 
     /// The mean of each figure over the seeds.

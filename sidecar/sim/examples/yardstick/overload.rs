@@ -17,8 +17,9 @@ pub fn capacity(trace: &Trace, pods: &[Hardware]) -> f64 {
     for (turn, client) in turns.iter().zip((0..clients.len()).cycle()) {
         clients[client].turns.push(Turn { pause: Duration::ZERO, ..turn.clone() });
     }
-    let setup = Setup { pods: pods.into(), ..Setup::new(Policy::LeastRequest, 0, 0) };
-    let samples = replay(&Workload { clients }, &setup, || ());
+    let setup =
+        Setup { servers: pods.iter().map(|&pod| pod.into()).collect(), ..Setup::new(Policy::LeastRequest, 0, 0) };
+    let samples = replay(&Workload { clients }, &setup).samples;
     assert!(samples.iter().all(|sample| sample.fate != Fate::Refused), "a refusal would count as work done");
 
     // The start and the end are left out, since the pool is not full then.
@@ -37,7 +38,7 @@ fn ended(sample: &Sample) -> Option<Duration> {
 fn run(trace: &Trace, load: f64, seed: u64, share: f64, label: fn(&mut Client)) -> Vec<Sample> {
     let (mut workload, mut rng) = (Workload::new(trace, load, PODS, seed), Rng::with_seed(seed));
     workload.clients.iter_mut().filter(|_| rng.f64() < share).for_each(label);
-    replay(&workload, &Setup::new(Policy::Usher, PODS, seed), || ())
+    replay(&workload, &Setup::new(Policy::Usher, PODS, seed)).samples
 }
 
 fn traces(options: &Options, scenario: &str) -> impl Iterator<Item = (String, Trace, f64)> {
@@ -56,7 +57,7 @@ pub fn priority(options: &Options) {
             let [calm, overloaded] = [0.5, 2.0].map(|load| {
                 let mut samples = run(&trace, load * capacity, seed, 0.1, |client| client.priority = 1);
                 samples.retain(|sample| sample.priority > 0);
-                Summary::of(&samples)
+                Summary::of(&samples, &Default::default())
             });
             [calm.ttft_p99_ms, overloaded.ttft_p99_ms, overloaded.refused as f64]
         });
@@ -81,10 +82,10 @@ pub fn priority_in_prefill(options: &Options) {
             let others = long_prompts((load - 0.2) * capacity, 200.0, 2 * seed + 1);
             workload.clients.extend(Workload::arrivals(others).clients);
             let setup = Setup { usage: false, ..Setup::new(Policy::Usher, FEW_PODS, seed) };
-            let mut samples = replay(&workload, &setup, || ());
+            let mut samples = replay(&workload, &setup).samples;
             let served = samples.iter().filter_map(ended).filter(|at| (20..200).contains(&at.as_secs())).count();
             samples.retain(|sample| sample.priority > 0);
-            (Summary::of(&samples).ttft_p99_ms, served as f64 / 180.0 / capacity)
+            (Summary::of(&samples, &Default::default()).ttft_p99_ms, served as f64 / 180.0 / capacity)
         });
         [calm.0, overloaded.0, overloaded.1]
     });

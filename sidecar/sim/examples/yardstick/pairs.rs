@@ -1,7 +1,7 @@
 //! Deciding for each request whether it gets a prefiller, against always, never, and other routers' pairing rules.
 
 use usher_picker::{Policy, RemotePrefill, Role};
-use usher_sim::{Server, Setup, Summary, Workload, replay_on};
+use usher_sim::{Server, Setup, Summary, Workload, replay};
 
 use crate::{CHAT, Options, PODS, comparison::cached, mark};
 
@@ -27,7 +27,10 @@ pub fn disaggregation(options: &Options) {
                     let compute = || {
                         let (workload, setup) =
                             (Workload::new(&trace, load, PODS, seed), Setup::new(policy, PODS, seed));
-                        let summary = Summary::of(&replay_on(&servers, remote_prefill, &workload, &setup).0);
+                        let summary = Summary::of(
+                            &replay(&workload, &Setup { servers: servers.to_vec(), remote_prefill, ..setup }).samples,
+                            &Default::default(),
+                        );
                         [summary.e2e_mean_ms, summary.ttft_mean_ms, summary.refused as f64]
                     };
                     let key = format!("{name}-{link_speed}-{policy}-{remote_prefill:?}-{seed}");

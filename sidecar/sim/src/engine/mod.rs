@@ -37,7 +37,6 @@ pub const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
 /// What an engine has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Totals {
     pub generated_tokens: u64,
     /// Of finished requests, as vLLM counts: the prompt tokens that were computed, and the time from each request's
@@ -114,11 +113,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(hardware: Hardware) -> Self {
-        Self::with_limits(hardware, Limits::default())
-    }
-
-    pub fn with_limits(hardware: Hardware, limits: Limits) -> Self {
+    pub fn new(hardware: Hardware, limits: Limits) -> Self {
         let cache = |tokens| {
             let mut cache = Cache::new(tokens);
             cache.removed = limits.publishes_events.then(Vec::new);

@@ -18,7 +18,6 @@ impl Default for Hardware {
 
 /// How an engine is configured. The default is vLLM's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Limits {
     /// How many requests run at once.
     pub slots: u32,

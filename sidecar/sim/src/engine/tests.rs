@@ -16,7 +16,7 @@ fn drain(engine: &mut Engine) -> Vec<(f64, Progress)> {
 
 #[test]
 fn a_lone_request_takes_the_time_of_the_formula() {
-    let mut engine = Engine::new(Hardware::default());
+    let mut engine = Engine::new(Hardware::default(), Limits::default());
     assert!(engine.submit(job(1, 10_000, 3)));
     // Two steps of 7 ms, 250 ms for the tokens and 50 ms for attention; then 7.605 ms a token.
     let expected = [(314.0, Progress::FirstToken { id: 1, cached_tokens: 0 }), (329.21, Progress::Finished { id: 1 })];
@@ -25,14 +25,15 @@ fn a_lone_request_takes_the_time_of_the_formula() {
 
 #[test]
 fn speeds_scale_their_own_part_of_a_step() {
-    let mut engine = Engine::new(Hardware { prefill_speed: 2.0, decode_speed: 0.5, ..Hardware::default() });
+    let mut engine =
+        Engine::new(Hardware { prefill_speed: 2.0, decode_speed: 0.5, ..Hardware::default() }, Limits::default());
     assert!(engine.submit(job(1, 10_000, 1)));
     assert_eq!(drain(&mut engine)[0].0, 150.0 + 28.0);
 }
 
 #[test]
 fn a_repeated_prompt_computes_only_its_last_token() {
-    let mut engine = Engine::new(Hardware::default());
+    let mut engine = Engine::new(Hardware::default(), Limits::default());
     assert!(engine.submit(job(1, 10_000, 1)));
     drain(&mut engine);
     assert!(engine.submit(job(1, 10_000, 1)));
@@ -41,7 +42,7 @@ fn a_repeated_prompt_computes_only_its_last_token() {
 
 #[test]
 fn a_request_waits_for_room_and_holds_up_those_behind_it() {
-    let mut engine = Engine::new(Hardware { kv_tokens: 1000, ..Hardware::default() });
+    let mut engine = Engine::new(Hardware { kv_tokens: 1000, ..Hardware::default() }, Limits::default());
     for job in [job(1, 500, 100), job(2, 500, 100), job(3, 10, 1)] {
         assert!(engine.submit(job));
     }
@@ -54,7 +55,7 @@ fn a_request_waits_for_room_and_holds_up_those_behind_it() {
 
 #[test]
 fn a_batch_is_bounded() {
-    let mut engine = Engine::new(Hardware::default());
+    let mut engine = Engine::new(Hardware::default(), Limits::default());
     (0..300).for_each(|id| assert!(engine.submit(job(id, 10, 10))));
     engine.begin_step();
     assert_eq!((engine.running(), engine.waiting()), (256, 44));
@@ -62,7 +63,7 @@ fn a_batch_is_bounded() {
 
 #[test]
 fn aborting_in_any_phase_leaves_nothing_behind() {
-    let mut engine = Engine::new(Hardware::default());
+    let mut engine = Engine::new(Hardware::default(), Limits::default());
     for job in [job(1, 100, 100), job(2, 50_000, 100), job(3, 100, 100)] {
         assert!(engine.submit(job));
     }

@@ -6,7 +6,6 @@ use super::cache::Lease;
 
 /// Which part of a job an engine does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Part {
     /// It computes the prompt, and keeps the blocks until they are fetched.
     Prefill,

@@ -14,13 +14,13 @@ use crate::{
 
 impl Display for Scenario {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        for alike in self.world.servers.chunk_by(|a, b| a == b) {
+        for alike in self.setup.servers.chunk_by(|a, b| a == b) {
             writeln!(out, "pods: {} with {}", alike.len(), server(&alike[0]))?;
         }
         writeln!(out, "traffic: {}", traffic(&self.traffic))?;
-        write!(out, "clients: {}", habits(&self.world.habits))?;
+        write!(out, "clients: {}", habits(&self.setup.habits))?;
         let change = |Change { at, pod, kind }: &Change| write!(out, "\nat {at:.1?}, pod {pod}: {kind:.2?}");
-        self.world.changes.iter().try_for_each(change)
+        self.setup.changes.iter().try_for_each(change)
     }
 }
 

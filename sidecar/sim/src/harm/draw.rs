@@ -12,7 +12,7 @@ use crate::{
     Fault, Page, Server,
     content::mix,
     engine::Job,
-    replay::{Change, ChangeKind, Habits, World},
+    replay::{Change, ChangeKind, Habits, Setup},
 };
 
 const SPEEDS: RangeInclusive<f64> = 0.05..=20.0;
@@ -46,7 +46,7 @@ impl Scenario {
         };
         let span = traffic.span() + (alone + traffic.pause) * (traffic.turns - 1);
         let changes = dice.changes(servers.len(), span);
-        Self { seed, world: World { servers, changes, habits, ..World::default() }, traffic }
+        Self { setup: Setup { servers, changes, habits, ..Setup::new(usher_picker::Policy::Usher, 0, seed) }, traffic }
     }
 }
 

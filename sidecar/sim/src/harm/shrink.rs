@@ -23,9 +23,9 @@ const PLAINER_SERVERS: [fn(&mut Server, Server); 11] = [
 ];
 
 const PLAINER_TRAFFIC: [fn(&mut Scenario); 10] = [
-    |scenario| scenario.world.habits.poison = 0.0,
-    |scenario| scenario.world.habits.retries = 0,
-    |scenario| scenario.world.habits.timeout = scenario.world.habits.timeout.max(Some(Duration::from_secs(600))),
+    |scenario| scenario.setup.habits.poison = 0.0,
+    |scenario| scenario.setup.habits.retries = 0,
+    |scenario| scenario.setup.habits.timeout = scenario.setup.habits.timeout.max(Some(Duration::from_secs(600))),
     |scenario| scenario.traffic.oversized = 0.0,
     |scenario| scenario.traffic.arrivals = Arrivals::Poisson,
     |scenario| scenario.traffic.turns = 1,
@@ -54,20 +54,20 @@ impl Scenario {
             edit(&mut scenario);
             scenario
         };
-        let changes = (0..self.world.changes.len()).map(|index| edited(&|it| _ = it.world.changes.remove(index)));
+        let changes = (0..self.setup.changes.len()).map(|index| edited(&|it| _ = it.setup.changes.remove(index)));
         let servers = PLAINER_SERVERS.map(|plainer| {
-            edited(&|it| it.world.servers.iter_mut().for_each(|server| plainer(server, Server::default())))
+            edited(&|it| it.setup.servers.iter_mut().for_each(|server| plainer(server, Server::default())))
         });
         let traffic = PLAINER_TRAFFIC.map(|plainer| edited(&plainer));
         let all = changes.chain(servers).chain(traffic).chain([edited(&Self::halve_pool)]);
-        all.filter(|other| (&other.world, &other.traffic) != (&self.world, &self.traffic)).collect()
+        all.filter(|other| (&other.setup, &other.traffic) != (&self.setup, &self.traffic)).collect()
     }
 
     /// Keeps every other pod, with half of the traffic.
     fn halve_pool(&mut self) {
-        if self.world.servers.len() > 2 {
-            self.world.servers = self.world.servers.iter().copied().step_by(2).collect();
-            self.world.changes.iter_mut().for_each(|change| change.pod /= 2);
+        if self.setup.servers.len() > 2 {
+            self.setup.servers = self.setup.servers.iter().copied().step_by(2).collect();
+            self.setup.changes.iter_mut().for_each(|change| change.pod /= 2);
             (self.traffic.rate, self.traffic.requests) = (self.traffic.rate / 2.0, self.traffic.requests / 2);
         }
     }

@@ -11,7 +11,6 @@ pub const MAX_EXTRA_FAILURES: f64 = 0.01;
 
 /// Each pair is usher's figure, then the plain balancer's. A time runs from a request's first attempt to its last byte.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Trial {
     pub requests: usize,
     pub failed: [usize; 2],

@@ -29,7 +29,7 @@ impl Run<'_> {
         // The draws depend on the request alone, so that every policy faces the same ones.
         let mut rng = Rng::with_seed(mix(self.setup.seed, (client as u64) << 32 | turn as u64));
         let (replica, streamed) = (rng.usize(..self.setup.replicas), rng.f64() >= self.setup.non_streamed);
-        let poison = rng.f64() < self.world.habits.poison;
+        let poison = rng.f64() < self.setup.habits.poison;
 
         let (arrived, prompt_tokens, output_tokens) =
             (self.agenda.now(), sent.prompt.tokens(), sent.output_tokens.max(1));
@@ -42,10 +42,10 @@ impl Run<'_> {
         let flight = self.flights.len();
         self.flights.push(Flight { call, left_gateway: self.agenda.now(), ..Flight::default() });
         self.calls[call].attempts += 1;
-        if let Some(timeout) = self.world.habits.timeout {
+        if let Some(timeout) = self.setup.habits.timeout {
             self.agenda.plan(timeout, Happening::Timeout { flight });
         }
-        if self.world.plain {
+        if self.setup.plain {
             return self.agenda.plan(
                 Duration::ZERO,
                 Happening::Verdict {
@@ -64,7 +64,7 @@ impl Run<'_> {
     /// An attempt has failed with a status, or with none by a timeout.
     pub(super) fn retry_or_give_up(&mut self, call: usize, status: Option<u16>) {
         let attempts = self.calls[call].attempts;
-        if attempts <= self.world.habits.retries && matches!(status, None | Some(429 | 500..)) {
+        if attempts <= self.setup.habits.retries && matches!(status, None | Some(429 | 500..)) {
             self.agenda.plan(BACK_OFF * (1 << (attempts - 1)), Happening::Retry { call });
         } else {
             self.end_call(call, if status == Some(400) { Fate::TooLong } else { Fate::Refused });

@@ -11,7 +11,6 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Delays {
     /// How long requests waited in the picker, whether they were served or not.
     pub wait_p99_ms: f64,

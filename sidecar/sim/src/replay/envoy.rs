@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_picker::{Ending, Event, Input, Outcome, RANKED, Usage};
+use usher_picker::{Ending, Event, Outcome, RANKED, Usage};
 
 use super::{
     gateway::{address_of, id_of},
@@ -88,7 +88,7 @@ impl Run<'_> {
     fn report_pod(&mut self, index: usize) {
         if let Some(pod) = self.flights[index].pod {
             let id = id_of(self.call_of(index).replica, index);
-            self.report(index, Event::Served { id, address: address_of(pod) });
+            self.report(index, Event::Served { id, address: address_of(pod), may_have_failed: false });
         }
     }
 
@@ -103,11 +103,13 @@ impl Run<'_> {
         };
         let usage = if self.setup.usage { usage } else { Usage::default() };
         let chunks = if streamed { sample.output_tokens } else { 1 };
-        let Call { client, turn, replica, .. } = self.calls[call];
-        if self.workload.clients[client].turns[turn].prompt.gets_tool_call() {
-            self.report(index, Input::CalledTool { id: id_of(replica, index) });
-        }
-        self.close(index, Outcome { ending: Ending::Served, duration: None, chunks, usage }, Some(200));
+        let Call { client, turn, .. } = self.calls[call];
+        let called_tool = self.workload.clients[client].turns[turn].prompt.gets_tool_call();
+        self.close(
+            index,
+            Outcome { estimated_output_tokens: chunks, usage, called_tool, ..Ending::Served.into() },
+            Some(200),
+        );
         let (first_token, end) = (first_token - sample.arrived, self.agenda.now() - sample.arrived);
         self.end_call(call, Fate::Served(Response { first_token, end, cached_tokens }));
     }
@@ -126,7 +128,7 @@ impl Run<'_> {
         if self.flights[index].tried.len() > 1 {
             self.report_pod(index);
         }
-        self.close(index, Outcome { ending, chunks: 1, ..Outcome::default() }, status);
+        self.close(index, Outcome { ending, estimated_output_tokens: 1, ..Outcome::default() }, status);
         self.retry_or_give_up(self.flights[index].call, status);
     }
 
@@ -136,6 +138,6 @@ impl Run<'_> {
         self.free_prefiller(index);
         let duration = Some(self.agenda.now().saturating_sub(self.flights[index].left_gateway));
         let id = id_of(self.call_of(index).replica, index);
-        self.report(index, Input::End { id, outcome: Outcome { duration, ..outcome }, status });
+        self.report(index, Event::End { id, outcome: Outcome { duration, status, ..outcome } });
     }
 }

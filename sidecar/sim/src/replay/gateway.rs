@@ -8,15 +8,14 @@ use std::{
 use fastrand::Rng;
 use foldhash::HashMap;
 use usher_picker::{
-    Adopted, Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Input, Lineage, Output, Picker,
-    RANKED, Request, RequestDetails, RequestId, kv::Tag,
+    Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Picker, RANKED, Request, RequestId,
+    Role, kv::Tag,
 };
 
 use super::{
     agenda::Agenda,
     happening::{Happening, Message, Prefiller, Verdict},
     setup::Setup,
-    world::World,
 };
 
 /// The filter holds a report for at most this long, to send it with others.
@@ -57,7 +56,8 @@ struct Replica {
 pub struct Gateways {
     replicas: Vec<Replica>,
     /// The requests that await their verdicts, as other replicas would be told of them.
-    undecided: HashMap<RequestId, (Adopted, Directions, Option<Prefiller>, Lineage)>,
+    undecided: HashMap<RequestId, Request>,
+    roles: Vec<Role>,
     has_store: bool,
     epoch: Instant,
     rng: Rng,
@@ -66,57 +66,58 @@ pub struct Gateways {
 impl Gateways {
     pub fn new(setup: &Setup) -> Self {
         let mut rng = Rng::with_seed(setup.seed).fork();
+        let roles: Vec<_> = setup.servers.iter().map(|server| server.role).collect();
+        let mode = Disaggregation { handover: Handover::InTurn, remote_prefill: setup.remote_prefill };
+        let disaggregation = roles.iter().any(|role| role.prefills_for_others()).then_some(mode);
         let replica = |_| Replica {
-            picker: Picker::new(setup.picker.clone(), rng.u64(..)),
+            picker: Picker::new(usher_picker::Config { disaggregation, ..setup.picker.clone() }, rng.u64(..)),
             batch_leaves: Duration::ZERO,
             alarm: None,
         };
         let replicas = (0..setup.replicas).map(replica).collect();
-        Self { replicas, undecided: HashMap::default(), has_store: setup.shared_store, epoch: Instant::now(), rng }
-    }
-
-    pub fn set_roles(&mut self, world: &World, agenda: &mut Agenda<Happening>) {
-        let roles: Vec<_> = world.servers.iter().zip(0..).map(|(server, pod)| (address_of(pod), server.role)).collect();
-        let mode = Disaggregation { handover: Handover::InTurn, remote_prefill: world.remote_prefill };
-        for replica in (0..self.replicas.len()).filter(|_| roles.iter().any(|(_, role)| role.prefills_for_others())) {
-            self.tell(replica, Input::Disaggregate(mode), agenda);
-            self.tell(replica, Input::Roles(roles.clone()), agenda);
+        Self {
+            replicas,
+            undecided: HashMap::default(),
+            roles,
+            has_store: setup.shared_store,
+            epoch: Instant::now(),
+            rng,
         }
     }
 
     pub fn set_pool(&mut self, pods: &[usize], agenda: &mut Agenda<Happening>) {
-        let endpoint = |&pod| Endpoint { name: format!("pod-{pod}").into(), address: address_of(pod), incarnation: 0 };
+        let roles = self.roles.clone();
+        let endpoint = |&pod| Endpoint {
+            name: format!("pod-{pod}").into(),
+            address: address_of(pod),
+            incarnation: 0,
+            role: roles[pod],
+        };
         for replica in 0..self.replicas.len() {
-            self.tell(replica, Event::Pool(pods.iter().map(endpoint).collect()), agenda);
+            self.tell(replica, Event::Endpoints(pods.iter().map(endpoint).collect()), agenda);
         }
     }
 
     /// Asks for a verdict, which comes as a [`Happening::Verdict`].
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
         let id = id_of(replica, flight);
-        let load = Adopted { prompt: request.prompt.clone(), body_bytes: request.body_bytes, remote: true };
-        self.undecided
-            .insert(id, (load, Directions::default(), None, Lineage { session: None, priority: request.priority }));
-        let mut details = RequestDetails::default();
-        details.generation = Generation::Single;
-        self.tell(replica, Input::Arrive { id, request, details }, agenda);
+        let request = Request { generation: Generation::Single, ..request };
+        self.undecided.insert(id, request.clone());
+        self.tell(replica, Event::Arrive { id, request }, agenda);
     }
 
     /// Sends an event with the filter's next batch.
-    pub fn report(&mut self, replica: usize, input: impl Into<Input>, agenda: &mut Agenda<Happening>) {
+    pub fn report(&mut self, replica: usize, input: Event, agenda: &mut Agenda<Happening>) {
         let leaves = &mut self.replicas[replica].batch_leaves;
         if *leaves < agenda.now() {
             *leaves = agenda.now() + BATCH.mul_f64(self.rng.f64());
         }
-        let (delay, input) = (*leaves - agenda.now(), input.into());
+        let (delay, input) = (*leaves - agenda.now(), input);
         match input {
-            Input::Event(Event::FirstByte { id, .. }) => {
-                self.share(replica, delay, Event::FirstByte { id, after: None }.into(), agenda)
-            }
-            Input::CalledTool { .. } => self.share(replica, delay, input.clone(), agenda),
-            Input::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }.into(), agenda),
-            Input::Prefilled { id, outcome, .. } => {
-                self.share(replica, delay, Event::End { id: prefill_of(id), outcome }.into(), agenda)
+            Event::FirstByte { id, .. } => self.share(replica, delay, Event::FirstByte { id, after: None }, agenda),
+            Event::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }, agenda),
+            Event::Prefilled { id, outcome, .. } => {
+                self.share(replica, delay, Event::End { id: prefill_of(id), outcome }, agenda)
             }
             _ => {}
         }
@@ -135,42 +136,38 @@ impl Gateways {
     }
 
     /// Hands an event to a picker at once.
-    pub fn tell(&mut self, replica: usize, input: impl Into<Input>, agenda: &mut Agenda<Happening>) {
+    pub fn tell(&mut self, replica: usize, input: Event, agenda: &mut Agenda<Happening>) {
         let now = self.epoch + agenda.now();
-        let outputs: Vec<_> = self.replicas[replica].picker.process(input.into(), now).collect();
+        let outputs: Vec<_> = self.replicas[replica].picker.handle(input, now).collect();
         for output in outputs {
             let (id, verdict) = match output {
-                Output::Directions { id, directions } => {
-                    self.undecided.entry(id).and_modify(|undecided| undecided.1 = directions);
-                    continue;
-                }
-                Output::Prefiller { id, prefiller } => {
-                    let Some((load, _, noted, lineage)) = self.undecided.get_mut(&id) else { continue };
-                    let (address, rank) = (prefiller.candidate.address, prefiller.directions.rank);
-                    let (load, lineage) = (load.clone(), *lineage);
-                    *noted = Some(Prefiller { pod: pod_at(address), pin: rank });
-                    self.share(
-                        replica,
-                        Duration::ZERO,
-                        Input::Adopt { id: prefill_of(id), address, load, rank, lineage },
-                        agenda,
-                    );
-                    continue;
-                }
-                Output::Effect(Effect::Route { id, pick }) => {
-                    let Some((load, Directions { rank, tagging, .. }, prefiller, lineage)) = self.undecided.remove(&id)
-                    else {
-                        continue;
+                Effect::Route { id, pick } => {
+                    let Some(request) = self.undecided.remove(&id) else { continue };
+                    let adopt = |id, address, rank| Event::Adopt {
+                        id,
+                        address,
+                        request: Request { rank, ..request.clone() },
+                        is_remote: true,
                     };
-                    let (address, tag) = (pick.candidates[0].address, tagging.and_then(|_| Tag::of(&load.prompt)));
-                    self.share(replica, Duration::ZERO, Input::Adopt { id, address, load, rank, lineage }, agenda);
+                    let prefiller = pick.prefiller.map(|it| {
+                        self.share(
+                            replica,
+                            Duration::ZERO,
+                            adopt(prefill_of(id), it.candidate.address, it.directions.rank),
+                            agenda,
+                        );
+                        Prefiller { pod: pod_at(it.candidate.address), pin: it.directions.rank }
+                    });
+                    let Directions { rank, tagging } = pick.directions;
+                    let tag = tagging.and_then(|_| Tag::of(&request.prompt));
+                    self.share(replica, Duration::ZERO, adopt(id, pick.candidates[0].address, rank), agenda);
                     if prefiller.is_some() {
-                        self.share(replica, Duration::ZERO, Event::FirstByte { id, after: None }.into(), agenda);
+                        self.share(replica, Duration::ZERO, Event::FirstByte { id, after: None }, agenda);
                     }
                     let pods = pick.candidates.iter().take(RANKED).map(|candidate| pod_at(candidate.address));
                     (id, Verdict::Route { pods: pods.collect(), pin: rank, tag, prefiller })
                 }
-                Output::Effect(Effect::Refuse { id, refusal }) => {
+                Effect::Refuse { id, refusal } => {
                     self.undecided.remove(&id);
                     (id, Verdict::Refuse { status: refusal.reason.status() })
                 }
@@ -188,7 +185,7 @@ impl Gateways {
         }
     }
 
-    fn share(&self, from: usize, delay: Duration, input: Input, agenda: &mut Agenda<Happening>) {
+    fn share(&self, from: usize, delay: Duration, input: Event, agenda: &mut Agenda<Happening>) {
         for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.has_store) {
             agenda.plan(delay + STORE, Happening::Gateway(Message::Input { replica, input: input.clone() }));
         }

@@ -1,8 +1,8 @@
 //! What can be on a run's agenda.
 
-use usher_picker::{Input, kv::Tag};
+use usher_picker::{Event, kv::Tag};
 
-use super::world::Change;
+use super::setup::Change;
 
 pub enum Happening {
     Send { client: usize, turn: usize },
@@ -40,6 +40,6 @@ pub struct Prefiller {
 
 /// Something on its way to a replica's picker.
 pub enum Message {
-    Input { replica: usize, input: Input },
+    Input { replica: usize, input: Event },
     Alarm { replica: usize },
 }

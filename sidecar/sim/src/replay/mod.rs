@@ -14,44 +14,28 @@ mod serving;
 mod setup;
 #[cfg(test)]
 mod tests;
-mod world;
 
-use usher_picker::RemotePrefill;
-
+pub(crate) use self::setup::{Change, ChangeKind, Habits};
 pub use self::{delays::Delays, setup::Setup};
 use self::{happening::Happening, run::Run};
-pub(crate) use self::{
-    run::Call,
-    world::{Change, ChangeKind, Habits, World},
-};
-use crate::{Sample, Server, Workload};
+use crate::{Sample, Workload};
 
-/// Gives a sample for each request, in order of arrival. `ended` is called whenever a request ends.
-pub fn replay(workload: &Workload, setup: &Setup, ended: impl FnMut()) -> Vec<Sample> {
-    replay_in(&World::calm(setup), workload, setup, ended).into_iter().map(|call| call.sample).collect()
+#[derive(Clone, Debug)]
+pub struct Replay {
+    /// One for each request, in order of arrival.
+    pub samples: Vec<Sample>,
+    /// The client and the turn of each sample.
+    pub turns: Vec<(usize, usize)>,
+    pub delays: Delays,
 }
 
-/// The same on servers that differ from the reference in more than their hardware. They take the place of the setup's pods.
-pub fn replay_on(
-    servers: &[Server],
-    remote_prefill: RemotePrefill,
-    workload: &Workload,
-    setup: &Setup,
-) -> (Vec<Sample>, Delays) {
-    let world = World { servers: servers.into(), remote_prefill, ..World::default() };
-    let calls = replay_in(&world, workload, setup, || ());
-    (calls.iter().map(|call| call.sample).collect(), Delays::of(&calls, workload))
-}
-
-/// The world's servers take the place of the setup's pods.
-pub(crate) fn replay_in(world: &World, workload: &Workload, setup: &Setup, mut ended: impl FnMut()) -> Vec<Call> {
-    let mut run = Run::new(world, workload, setup);
+pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
+    let mut run = Run::new(workload, setup);
     (0..workload.clients.len()).for_each(|client| run.plan_turn(client, 0));
     let requests = workload.requests();
     while run.ended < requests
         && let Some(happening) = run.agenda.advance()
     {
-        let before = run.ended;
         match happening {
             Happening::Send { client, turn } => run.send(client, turn),
             Happening::Retry { call } => run.attempt(call),
@@ -66,7 +50,10 @@ pub(crate) fn replay_in(world: &World, workload: &Workload, setup: &Setup, mut e
             Happening::Change(change) => run.change(change),
             Happening::Gateway(message) => run.gateways.receive(message, &mut run.agenda),
         }
-        (before..run.ended).for_each(|_| ended());
     }
-    run.calls
+    Replay {
+        samples: run.calls.iter().map(|call| call.sample).collect(),
+        turns: run.calls.iter().map(|call| (call.client, call.turn)).collect(),
+        delays: Delays::of(&run.calls, workload),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_picker::{Ending, Input, Outcome, Usage};
+use usher_picker::{Ending, Event, Outcome, Usage};
 
 use super::{
     gateway::id_of,
@@ -29,8 +29,11 @@ impl Run<'_> {
         let usage = Usage { prompt_tokens, cached_tokens: Some(flight.cached_tokens), output_tokens: Some(1) };
         let usage = if self.setup.usage && ending == Ending::Served { usage } else { Usage::default() };
         let duration = Some(self.agenda.now().saturating_sub(flight.left_gateway));
-        let (id, outcome) = (id_of(call.replica, index), Outcome { ending, duration, chunks: 1, usage });
-        self.report(index, Input::Prefilled { id, outcome, status: Some(status) });
+        let (id, outcome) = (
+            id_of(call.replica, index),
+            Outcome { ending, duration, estimated_output_tokens: 1, usage, ..Default::default() },
+        );
+        self.report(index, Event::Prefilled { id, outcome: Outcome { status: Some(status), ..outcome } });
         self.try_next_pod(index);
     }
 

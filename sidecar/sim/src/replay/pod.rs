@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use usher_picker::{Metrics, Vitals};
+use usher_picker::Metrics;
 
 use super::page::{History, read};
 use crate::{
@@ -114,15 +114,14 @@ impl Pod {
     }
 
     /// For each rank.
-    pub fn pages(&mut self, now: Duration) -> Option<Vec<(Metrics, Vitals)>> {
+    pub fn pages(&mut self, now: Duration) -> Option<Vec<Metrics>> {
         match self.fault {
             Some(Fault::Freeze | Fault::Crash | Fault::Vanish) => return None,
             Some(Fault::Hang) => {}
             fault => {
                 for (rank, history) in self.ranks.iter().zip(&mut self.histories) {
-                    let (metrics, mut vitals) = read(&rank.engine);
-                    (vitals.asleep, vitals.started) = (fault == Some(Fault::Sleep), Some(60.0 * f64::from(self.boots)));
-                    history.record(now, metrics, vitals);
+                    let started = Some(60.0 * f64::from(self.boots));
+                    history.record(now, Metrics { asleep: fault == Some(Fault::Sleep), started, ..read(&rank.engine) });
                 }
             }
         }

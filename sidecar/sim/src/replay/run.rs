@@ -3,9 +3,9 @@
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use fastrand::Rng;
-use usher_picker::{Input, kv::Tag};
+use usher_picker::{Event, kv::Tag};
 
-use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup, world::World};
+use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup};
 use crate::{Sample, Workload, engine::Job};
 
 /// One turn of one client, over all its attempts.
@@ -45,7 +45,6 @@ pub struct Flight {
 }
 
 pub struct Run<'a> {
-    pub world: &'a World,
     pub workload: &'a Workload,
     pub setup: &'a Setup,
     pub agenda: Agenda<Happening>,
@@ -63,21 +62,19 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(world: &'a World, workload: &'a Workload, setup: &'a Setup) -> Self {
+    pub fn new(workload: &'a Workload, setup: &'a Setup) -> Self {
         let (mut agenda, mut rng, mut gateways) = (Agenda::new(), Rng::with_seed(setup.seed), Gateways::new(setup));
-        let pods: Vec<_> = world.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
-        let members: Vec<_> = (0..pods.len()).filter(|&pod| world.is_member_at_first(pod)).collect();
-        gateways.set_roles(world, &mut agenda);
+        let pods: Vec<_> = setup.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
+        let members: Vec<_> = (0..pods.len()).filter(|&pod| setup.is_member_at_first(pod)).collect();
         gateways.set_pool(&members, &mut agenda);
-        for replica in (0..setup.replicas).filter(|_| !world.plain) {
+        for replica in (0..setup.replicas).filter(|_| !setup.plain) {
             for pod in 0..pods.len() {
                 agenda.plan(setup.scrape_period().mul_f64(rng.f64()), Happening::Scrape { replica, pod });
             }
         }
-        world.changes.iter().for_each(|&change| agenda.plan(change.at, Happening::Change(change)));
+        setup.changes.iter().for_each(|&change| agenda.plan(change.at, Happening::Change(change)));
         let (calls, flights, sends) = Default::default();
-        let mut run =
-            Self { world, workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng };
+        let mut run = Self { workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng };
         (0..run.pods.len()).for_each(|pod| run.discover(pod));
         run
     }
@@ -93,8 +90,8 @@ impl<'a> Run<'a> {
     }
 
     /// Has the filter report on a flight, if there is a filter.
-    pub fn report(&mut self, flight: usize, input: impl Into<Input>) {
-        if !self.world.plain {
+    pub fn report(&mut self, flight: usize, input: Event) {
+        if !self.setup.plain {
             self.gateways.report(self.call_of(flight).replica, input, &mut self.agenda);
         }
     }

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, time::Duration};
 
 use usher_picker::{
-    Ending, Event, Input,
+    Ending, Event,
     kv::{CacheEvent, News, Session, Tagging},
 };
 
@@ -13,7 +13,7 @@ use super::{
     happening::{Happening, Message},
     pod::Pod,
     run::Run,
-    world::{Change, ChangeKind},
+    setup::{Change, ChangeKind},
 };
 use crate::{
     Fault,
@@ -107,7 +107,7 @@ impl Run<'_> {
         let before = followed[replica].replace(*boots);
         for rank in (0..server.ranks as u16).filter(|_| server.limits.publishes_events && before != Some(*boots)) {
             for news in before.map(|_| News::Restarted).into_iter().chain([News::Following(Tagging::Header)]) {
-                self.gateways.tell(replica, Input::Cache { address: address_of(pod), rank, news }, &mut self.agenda);
+                self.gateways.tell(replica, Event::Cache { address: address_of(pod), rank, news }, &mut self.agenda);
             }
         }
     }
@@ -123,14 +123,14 @@ impl Run<'_> {
         let Pod { boots, followed, .. } = &self.pods[pod];
         for replica in (0..followed.len()).filter(|&replica| !events.is_empty() && followed[replica] == Some(*boots)) {
             let input =
-                Input::Cache { address: address_of(pod), rank: rank as u16, news: News::Events(events.clone()) };
+                Event::Cache { address: address_of(pod), rank: rank as u16, news: News::Events(events.clone()) };
             self.agenda.plan(EVENT_DELAY, Happening::Gateway(Message::Input { replica, input }));
         }
     }
 
     /// A sidecar reads the page of a pod as soon as it has found the pod.
     pub(super) fn discover(&mut self, pod: usize) {
-        if !self.world.plain {
+        if !self.setup.plain {
             (0..self.setup.replicas).for_each(|replica| self.read_page(replica, pod));
         }
     }
@@ -144,7 +144,7 @@ impl Run<'_> {
             self.gateways.tell(replica, Event::Refusing { address, refusing }, &mut self.agenda);
         }
         if let Some(pages) = self.pods[pod].pages(self.agenda.now()) {
-            self.gateways.tell(replica, Input::ScrapedRanks { address, pages }, &mut self.agenda);
+            self.gateways.tell(replica, Event::Scraped { address, pages }, &mut self.agenda);
             self.subscribe(replica, pod);
         }
     }

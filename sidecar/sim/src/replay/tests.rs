@@ -6,8 +6,8 @@ use super::*;
 use crate::{Content, Summary, Trace, Turn, engine::Hardware};
 
 fn chats(setup: &Setup) -> Summary {
-    let workload = Workload::new(&Trace::MultiTurn, 40.0, setup.pods.len(), setup.seed);
-    Summary::of(&replay(&workload, setup, || ()))
+    let workload = Workload::new(&Trace::MultiTurn, 40.0, setup.servers.len(), setup.seed);
+    Summary::of(&replay(&workload, setup).samples, &Default::default())
 }
 
 fn turn(prompt_tokens: u32) -> Turn {
@@ -16,7 +16,7 @@ fn turn(prompt_tokens: u32) -> Turn {
 
 #[test]
 fn latency_is_the_engines_plus_the_round_trip() {
-    let samples = replay(&Workload::arrivals([turn(10_000)]), &Setup::new(Policy::Usher, 2, 1), || ());
+    let samples = replay(&Workload::arrivals([turn(10_000)]), &Setup::new(Policy::Usher, 2, 1)).samples;
     let response = samples[0].response().unwrap();
     assert_eq!([response.first_token, response.end].map(|time| time.as_millis()), [316, 331]);
 }
@@ -24,8 +24,9 @@ fn latency_is_the_engines_plus_the_round_trip() {
 #[test]
 fn a_prompt_beyond_the_cache_is_counted_and_the_run_goes_on() {
     let mut setup = Setup::new(Policy::Usher, 1, 1);
-    setup.pods[0] = Hardware { kv_tokens: 5000, ..Hardware::default() };
-    let summary = Summary::of(&replay(&Workload::arrivals([turn(10_000), turn(100)]), &setup, || ()));
+    setup.servers[0].hardware = Hardware { kv_tokens: 5000, ..Hardware::default() };
+    let summary =
+        Summary::of(&replay(&Workload::arrivals([turn(10_000), turn(100)]), &setup).samples, &Default::default());
     assert_eq!((summary.requests, summary.too_long, summary.slo_ratio), (2, 1, 0.5));
 }
 

@@ -55,12 +55,8 @@ impl Flaw {
 
 impl Trace {
     /// Opens a generated trace by its name, or a file or folder by what it holds. `read` gives a file's text.
-    pub fn open(path: &Path, read: impl Fn(&Path) -> io::Result<String>) -> Result<Self, Error> {
-        Self::open_with(path, &Reading::default(), read).map(|(trace, _)| trace)
-    }
-
-    /// The same, with notes for the user on all that had to be guessed or was left out.
-    pub fn open_with(
+    /// The notes tell the user all that had to be guessed or was left out.
+    pub fn open(
         path: &Path,
         reading: &Reading,
         read: impl Fn(&Path) -> io::Result<String>,

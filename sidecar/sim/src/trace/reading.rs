@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::TimeUnit;
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Reading {
     /// That of timestamps that are numbers. Without it the file's format and the numbers' size decide.
     pub time_unit: Option<TimeUnit>,

@@ -109,7 +109,7 @@ impl Options {
         limits.batch_tokens = quirks.batch_tokens.unwrap_or(limits.batch_tokens);
         limits.prefix_caching = !quirks.no_prefix_caching;
         (limits.offload_tokens, limits.publishes_events) = (quirks.offload_tokens, quirks.kv_events);
-        Engine::with_limits(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
+        Engine::new(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
     }
 
     pub fn time_on_link(&self, tokens: u32) -> Duration {

@@ -87,8 +87,10 @@ impl Args {
         (0..pods).map(server).collect()
     }
 
-    pub fn setup(&self, policy: Policy, pods: u16, seed: u64) -> Setup {
+    pub fn setup(&self, policy: Policy, pods: u16, prefill_pods: Option<u16>, seed: u64) -> Setup {
         Setup {
+            servers: self.servers(pods, prefill_pods),
+            remote_prefill: self.remote_prefill,
             non_streamed: self.non_streamed,
             usage: !self.no_usage,
             replicas: self.replicas.into(),

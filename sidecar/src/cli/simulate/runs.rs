@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use usher_picker::Policy;
-use usher_sim::{Slo, Summary, Trace, Workload, replay_on};
+use usher_sim::{Slo, Summary, Trace, Workload, replay};
 
 use super::{notes::say, pool, row::Row};
 
@@ -32,16 +32,9 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     pub fn replay(&self, Run { policy, pods, prefill_pods, load }: Run) -> Row {
         let workload = Workload::new(self.trace, load, pods.into(), self.seed);
-        let (servers, setup) = (self.pool.servers(pods, prefill_pods), self.pool.setup(policy, pods, self.seed));
-        let (samples, delays) = replay_on(&servers, self.pool.remote_prefill, &workload, &setup);
-        Row {
-            policy: policy.to_string(),
-            load,
-            pods,
-            prefill_pods,
-            summary: Summary::against(&samples, &self.slo),
-            delays,
-        }
+        let usher_sim::Replay { samples, delays, .. } =
+            replay(&workload, &self.pool.setup(policy, pods, prefill_pods, self.seed));
+        Row { policy: policy.to_string(), load, pods, prefill_pods, summary: Summary::of(&samples, &self.slo), delays }
     }
 }
 

@@ -32,7 +32,7 @@ impl Args {
     pub fn open(&self) -> anyhow::Result<Trace> {
         let mut reading = Reading::default();
         (reading.time_unit, reading.max_pause, reading.model) = (self.time_unit, self.max_pause, self.model.clone());
-        let (trace, notes) = Trace::open_with(&self.trace, &reading, |path| fs::read(path).and_then(text::decode))?;
+        let (trace, notes) = Trace::open(&self.trace, &reading, |path| fs::read(path).and_then(text::decode))?;
         notes.iter().for_each(|note| say(format_args!("{}: {note}", self.name())));
         Ok(trace)
     }

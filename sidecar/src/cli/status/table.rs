@@ -6,7 +6,7 @@ use usher_picker::Role;
 
 use crate::{
     cli::{debug_url::Overview, terminal::harmless},
-    observe::telemetry::{Cache, Endpoint, Model, Rank, State},
+    observe::telemetry::{Endpoint, Model, Rank, State},
 };
 
 const UNKNOWN: &str = "-";
@@ -84,7 +84,7 @@ fn rank_row(rank: &Rank, custom_columns: usize) -> Vec<String> {
     row.chain(blanks(2 + custom_columns)).chain([source(&rank.cache), String::new()]).collect()
 }
 
-fn source(cache: &Cache) -> String {
+fn source(cache: &usher_picker::CacheView) -> String {
     if cache.known { "known" } else { "inferred" }.into()
 }
 

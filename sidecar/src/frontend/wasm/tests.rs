@@ -40,8 +40,13 @@ impl Rig {
     fn new() -> Self {
         let charges = Arc::new(Charges::default());
         let scheduler = Scheduler::new(Config::default(), vec![charges.clone()]).unwrap();
-        let endpoint = |pod: &str| Endpoint { name: pod.into(), address: pod.parse().unwrap(), incarnation: 0 };
-        scheduler.tell(Event::Pool(PODS.map(endpoint).into()));
+        let endpoint = |pod: &str| Endpoint {
+            name: pod.into(),
+            address: pod.parse().unwrap(),
+            incarnation: 0,
+            role: Default::default(),
+        };
+        scheduler.tell(Event::Endpoints(PODS.map(endpoint).into()));
         Self { frontend: Frontend::new(scheduler.clone()), scheduler, charges, now: Instant::now() }
     }
 
@@ -61,7 +66,7 @@ impl Rig {
     }
 
     fn in_flight(&self) -> Vec<u32> {
-        self.scheduler.pool().endpoints().iter().map(|view| view.in_flight).collect()
+        self.scheduler.pool().endpoints.iter().map(|view| view.in_flight).collect()
     }
 }
 
@@ -159,7 +164,9 @@ fn a_final_report_counts_once_however_often_and_however_late_it_comes() {
 fn a_release_does_not_touch_the_next_server_at_the_same_address() {
     let mut rig = Rig::new();
     let address: SocketAddr = PODS[0].parse().unwrap();
-    let pool = |incarnation| Event::Pool(vec![Endpoint { name: "pod".into(), address, incarnation }]);
+    let pool = |incarnation| {
+        Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation, role: Default::default() }])
+    };
     rig.scheduler.tell(pool(1));
     rig.call(&ask(1, 1));
     rig.scheduler.tell(pool(2));

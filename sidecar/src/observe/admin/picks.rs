@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use http::StatusCode;
 use serde_json::{Map, Value, json};
 use usher_api::Head;
-use usher_picker::{Candidate, Explanation, Policy, RequestId, Term};
+use usher_picker::{Candidate, Explanation, Policy, RequestId};
 use usher_wire::INSPECT_LIMIT_BYTES;
 
 use super::{
@@ -24,7 +24,7 @@ const DEFAULT_PATH: &str = "/v1/chat/completions";
 pub fn list(state: &State, call: &Call) -> Answer {
     let Found { records, matches } = state.telemetry.picks(&state.scheduler, &search(call)?);
     let used = records.iter().filter_map(|record| record.candidates.first()).flat_map(|candidate| &candidate.terms);
-    let terms: BTreeMap<_, _> = used.map(|&(name, _)| (name, Term::from_name(name).map(Term::meaning))).collect();
+    let terms: BTreeMap<_, _> = used.map(|&(term, _)| (term.name(), term.meaning())).collect();
     Ok(json(&json!({
         "picks": records.iter().map(|record| pick(record)).collect::<Vec<_>>(),
         "matches": matches,
@@ -152,7 +152,8 @@ fn pick(record: &Record) -> Value {
 
 fn candidate(candidate: &Candidate) -> Value {
     let round = |cost: f64| (cost * 1e3).round() / 1e3;
-    let terms: Map<_, _> = candidate.terms.iter().map(|&(name, cost)| (name.into(), round(cost).into())).collect();
+    let terms: Map<_, _> =
+        candidate.terms.iter().map(|&(term, cost)| (term.name().into(), round(cost).into())).collect();
     json!({
         "name": candidate.name,
         "address": candidate.address,

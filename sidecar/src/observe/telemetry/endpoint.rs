@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{CacheView, EndpointDetails, EndpointView, EngineView, Metrics, Role};
+use usher_picker::{CacheView, EndpointView, EngineView, Role};
 
 use crate::sources::{
     discovery::Member,
@@ -42,32 +42,12 @@ pub struct Endpoint {
     #[serde(default)]
     pub base_models: Vec<Arc<str>>,
     pub saturation: Option<f64>,
-    pub cache: Option<Cache>,
-    pub engine: Option<Engine>,
+    pub cache: Option<CacheView>,
+    pub engine: Option<EngineView>,
     /// Its data-parallel engines, if it has several.
     #[serde(default)]
     pub ranks: Vec<Rank>,
     pub custom: BTreeMap<String, Option<f64>>,
-}
-
-/// How the contents of a cache are known.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Cache {
-    /// From its engine's events, and not by inference.
-    pub known: bool,
-    /// Why it is not.
-    pub reason: Option<String>,
-    pub prediction_error: Option<f64>,
-}
-
-/// What has been learnt of the engine: see [`EngineView`].
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Engine {
-    pub prefill_speed: Option<f64>,
-    pub decode_speed: Option<f64>,
-    pub delay_ms: u32,
-    pub kv_tokens: Option<u64>,
-    pub slots: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,34 +58,13 @@ pub struct Rank {
     pub running: Option<u32>,
     pub kv_usage: Option<f64>,
     pub cache_hit_ratio: Option<f64>,
-    pub cache: Cache,
-}
-
-impl From<&CacheView> for Cache {
-    fn from(view: &CacheView) -> Self {
-        let reason = view.doubt.as_deref().or((!view.is_known).then_some("no KV events are read from it"));
-        Self { known: view.is_known, reason: reason.map(Into::into), prediction_error: view.prediction_error }
-    }
-}
-
-impl From<EngineView> for Engine {
-    fn from(EngineView { prefill_speed, decode_speed, delay, kv_tokens, slots, .. }: EngineView) -> Self {
-        Self { prefill_speed, decode_speed, delay_ms: delay.as_millis() as u32, kv_tokens, slots }
-    }
+    pub cache: CacheView,
 }
 
 impl Rank {
-    fn new((rank, (view, cache)): (usize, &(EndpointView, CacheView))) -> Self {
-        let Metrics { waiting, running, kv_usage, .. } = view.metrics.clone().unwrap_or_default();
-        Self {
-            rank,
-            in_flight: view.in_flight,
-            waiting,
-            running,
-            kv_usage,
-            cache_hit_ratio: view.cache_hit_ratio,
-            cache: cache.into(),
-        }
+    fn new((rank, view): (usize, &EndpointView)) -> Self {
+        let EndpointView { in_flight, waiting, running, kv_usage, cache_hit_ratio, .. } = *view;
+        Self { rank, in_flight, waiting, running, kv_usage, cache_hit_ratio, cache: view.cache.clone() }
     }
 }
 
@@ -133,13 +92,11 @@ impl State {
 }
 
 impl Endpoint {
-    pub(super) fn new(member: &Member, view: Option<&(EndpointView, EndpointDetails)>, status: Status) -> Self {
-        let (view, details) = view.map(|(view, details)| (view, details)).unzip();
-        let metrics = view.and_then(|view| view.metrics.as_ref());
+    pub(super) fn new(member: &Member, view: Option<&EndpointView>, status: Status) -> Self {
         let reasons = [
             (State::Excluded, member.excluded.as_ref()),
             (State::Ejected, view.and_then(|view| view.ejected.as_ref())),
-            (State::Failing, details.and_then(|details| details.failing.as_ref())),
+            (State::Failing, view.and_then(|view| view.failing.as_ref())),
         ];
         let (state, reason) = reasons.into_iter().find(|(_, reason)| reason.is_some()).unwrap_or((State::Ready, None));
         Self {
@@ -148,13 +105,13 @@ impl Endpoint {
             node: member.node.clone(),
             state,
             reason: reason.cloned(),
-            warning: warning(metrics, &status).filter(|_| state == State::Ready),
+            warning: warning(view, &status).filter(|_| state == State::Ready),
             role: member.role,
-            queued_prefill_ms: details.map(|details| details.queued_prefill.as_millis() as u64),
+            queued_prefill_ms: view.map(|view| view.queued_prefill.as_millis() as u64),
             in_flight: view.map(|view| view.in_flight),
-            waiting: metrics.and_then(|metrics| metrics.waiting),
-            running: metrics.and_then(|metrics| metrics.running),
-            kv_usage: metrics.and_then(|metrics| metrics.kv_usage),
+            waiting: view.and_then(|view| view.waiting),
+            running: view.and_then(|view| view.running),
+            kv_usage: view.and_then(|view| view.kv_usage),
             cache_hit_ratio: view.and_then(|view| view.cache_hit_ratio),
             prefill_tokens_per_second: view.and_then(|view| view.prefill_tokens_per_second).map(f64::round),
             indexed_tokens: view.map(|view| view.indexed_tokens),
@@ -163,12 +120,12 @@ impl Endpoint {
             models_error: status.models_error,
             events_error: status.events_error,
             prefix_caching: status.prefix_caching,
-            models: view.and_then(|view| view.models.clone()),
-            base_models: details.map(|details| details.base_models.clone()).unwrap_or_default(),
-            saturation: details.and_then(|details| details.saturation),
-            cache: details.map(|details| (&details.cache).into()),
-            engine: details.map(|details| details.engine.into()),
-            ranks: details.iter().flat_map(|details| &details.ranks).enumerate().map(Rank::new).collect(),
+            models: view.filter(|view| view.models.is_known()).map(|view| view.models.names().cloned().collect()),
+            base_models: view.map(|view| view.models.bases().cloned().collect()).unwrap_or_default(),
+            saturation: view.and_then(|view| view.saturation),
+            cache: view.map(|view| view.cache.clone()),
+            engine: view.map(|view| view.engine),
+            ranks: view.iter().flat_map(|view| &view.ranks).enumerate().map(Rank::new).collect(),
             custom: BTreeMap::new(),
         }
     }
@@ -188,8 +145,9 @@ impl Endpoint {
     }
 }
 
-fn warning(metrics: Option<&Metrics>, status: &Status) -> Option<String> {
-    let (waiting, kv_usage) = metrics.map(|metrics| (metrics.waiting, metrics.kv_usage)).unwrap_or_default();
+fn warning(view: Option<&EndpointView>, status: &Status) -> Option<String> {
+    let waiting = view.and_then(|view| view.waiting);
+    let kv_usage = view.and_then(|view| view.kv_usage);
     let faults = [
         status.metrics_error.as_ref().map(|error| format!("no metrics: {error}")),
         waiting.filter(|&count| count >= MANY_WAITING).map(|count| format!("{count} requests wait in its engine")),

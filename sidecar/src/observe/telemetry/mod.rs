@@ -47,7 +47,7 @@ use self::{
 };
 pub use self::{
     divergence::Part,
-    endpoint::{Cache, Endpoint, Rank, State},
+    endpoint::{Endpoint, Rank, State},
     history::{Found, Search},
     models::Model,
     pool::Pool,

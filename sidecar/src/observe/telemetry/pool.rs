@@ -37,8 +37,8 @@ pub struct Pool {
 impl Pool {
     pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
         let (snapshot, queue) = (scheduler.pool(), Queue::read(scheduler));
-        let (bases, views) = (snapshot.base_models(), snapshot.detailed_endpoints());
-        let mut views: HashMap<_, _> = views.map(|view| (view.0.address, view)).collect();
+        let bases = snapshot.base_models();
+        let mut views: HashMap<_, _> = snapshot.endpoints.into_iter().map(|view| (view.address, view)).collect();
         let endpoint = |member: &Member| {
             let view = member.eligible().and_then(|address| views.remove(&address));
             let status = member.eligible().map(|address| scrapers.status(address)).unwrap_or_default();

@@ -69,8 +69,9 @@ mod tests {
 
     /// Each pod has cached tokens, a queue and a prefill.
     fn pick(pods: &[(u32, f64, f64)], waited_ms: u64) -> RequestState {
-        let pod =
-            |(&(cached, queue, prefill), port)| candidate(port, cached, &[("queue", queue), ("prefill", prefill)]);
+        let pod = |(&(cached, queue, prefill), port)| {
+            candidate(port, cached, &[(usher_picker::Term::Queue, queue), (usher_picker::Term::Prefill, prefill)])
+        };
         tracked(pods.iter().zip(1..).map(pod).collect(), waited_ms)
     }
 

@@ -144,7 +144,7 @@ impl Record {
             duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),
             outcome: finish.map(Outcome::of),
             status,
-            chunks: outcome.chunks,
+            chunks: outcome.estimated_output_tokens,
             usage: outcome.usage,
             note: None,
         }
@@ -249,7 +249,7 @@ pub(super) mod tests {
 
     pub const ID: RequestId = RequestId { origin: 1, serial: 1 };
 
-    pub fn candidate(port: u16, cached_tokens: u32, terms: &[(&'static str, f64)]) -> Candidate {
+    pub fn candidate(port: u16, cached_tokens: u32, terms: &[(usher_picker::Term, f64)]) -> Candidate {
         let (name, address) = (format!("pod-{port}").into(), SocketAddr::from(([10, 0, 0, 1], port)));
         Candidate { name, address, cached_tokens, cost: terms.iter().map(|term| term.1).sum(), terms: terms.into() }
     }
@@ -258,7 +258,12 @@ pub(super) mod tests {
     pub fn tracked(candidates: Vec<Candidate>, waited_ms: u64) -> RequestState {
         RequestState {
             endpoint: Some(candidates[0].address),
-            pick: Some(Pick { candidates, waited: Duration::from_millis(waited_ms), prompt_tokens: 1000 }),
+            pick: Some(Pick {
+                candidates,
+                waited: Duration::from_millis(waited_ms),
+                prompt_tokens: 1000,
+                ..Pick::default()
+            }),
             first_byte: Some(Duration::from_millis(100)),
             ..RequestState::new(Request { streamed: true, ..Request::default() }, Instant::now())
         }
@@ -266,7 +271,7 @@ pub(super) mod tests {
 
     pub fn finish(ending: Ending, status: u16) -> Finish {
         let duration = Some(Duration::from_millis(600));
-        let outcome = usher_picker::Outcome { ending, duration, chunks: 11, usage: Usage::default() };
+        let outcome = usher_picker::Outcome { ending, duration, estimated_output_tokens: 11, ..Default::default() };
         Finish { outcome, status: Some(status), ..Finish::default() }
     }
 
@@ -287,9 +292,15 @@ pub(super) mod tests {
     #[test]
     fn a_recycled_record_keeps_nothing_of_the_old_one() {
         let end = finish(Ending::Served, 200);
-        let mut few = tracked(vec![candidate(1, 5, &[("queue", 1.0)])], 0);
+        let mut few = tracked(vec![candidate(1, 5, &[(usher_picker::Term::Queue, 1.0)])], 0);
         few.request_id = "é".repeat(1000);
-        let many = tracked(vec![candidate(2, 0, &[("a", 2.0), ("b", 3.0)]), candidate(3, 0, &[])], 0);
+        let many = tracked(
+            vec![
+                candidate(2, 0, &[(usher_picker::Term::Decode, 2.0), (usher_picker::Term::Speed, 3.0)]),
+                candidate(3, 0, &[]),
+            ],
+            0,
+        );
         for (old, new) in [(&few, &many), (&many, &few)] {
             let recycled = Record::new(ID, old, Some(&end)).recycle(ID, new, &end);
             assert_eq!(format!("{recycled:?}"), format!("{:?}", Record::new(ID, new, Some(&end))));

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, watch};
-use usher_picker::{Effect, Event, Input, Output, Pick, Picker, Refusal, RequestId, WaitReason};
+use usher_picker::{Effect, Event, Pick, Picker, Refusal, RequestId, WaitReason};
 use usher_wire::Verdict;
 
 use super::{
@@ -90,7 +90,7 @@ impl State {
     }
 
     pub fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
-        let Arrival { mut tracked, details, draft } = arrival;
+        let Arrival { mut tracked, draft } = arrival;
         self.stored.bind(&mut tracked, &self.picker);
         let (request, started) = (tracked.request.clone(), Instant::now());
         self.requests.insert(id, tracked.into());
@@ -102,7 +102,7 @@ impl State {
             }
         };
         self.undecided.insert(id, Undecided { draft, later: None });
-        self.tell(Input::Arrive { id, request, details }, now);
+        self.tell(Event::Arrive { id, request }, now);
         let took = started.elapsed();
         self.observe(|observer| observer.decided(took));
         if let Some(undecided) = self.undecided.get_mut(&id) {
@@ -119,14 +119,13 @@ impl State {
         self.stored.insert(response);
     }
 
-    pub fn tell(&mut self, input: impl Into<Input>, now: Instant) {
+    pub fn tell(&mut self, event: Event, now: Instant) {
         self.now = self.now.max(now);
-        let input = input.into();
-        if matches!(input, Input::Event(Event::Pool(_))) {
+        if matches!(event, Event::Endpoints(_)) {
             self.wakers.settings.notify_one();
         }
-        let outputs: Vec<_> = self.picker.process(input, self.now).collect();
-        outputs.into_iter().for_each(|output| self.apply(output));
+        let effects: Vec<_> = self.picker.handle(event, self.now).collect();
+        effects.into_iter().for_each(|effect| self.apply(effect));
         while let Some(id) = self.unused_prefills.pop() {
             self.prefilled(id, Finish::default(), now);
         }
@@ -150,33 +149,27 @@ impl State {
         self.picker.next_deadline().into_iter().chain(self.ledger.next_due()).min()
     }
 
-    fn apply(&mut self, output: Output) {
-        match output {
-            Output::Effect(Effect::Route { id, pick }) => self.route(id, pick),
-            Output::Effect(Effect::Refuse { id, refusal }) => self.refuse(id, refusal),
-            Output::Effect(Effect::RefreshModels) => self.wakers.model_refresh.send_replace(()),
-            Output::Effect(Effect::ModelMapChanged) => self.wakers.settings.notify_one(),
-            Output::Directions { id, directions } => {
-                self.undecided.entry(id).and_modify(|undecided| undecided.draft.directions = directions);
-            }
-            Output::Prefiller { id, prefiller } => {
-                self.undecided.entry(id).and_modify(|undecided| undecided.draft.prefiller = Some(prefiller));
-            }
-            Output::Waiting { id, reason } => {
+    fn apply(&mut self, effect: Effect) {
+        match effect {
+            Effect::Route { id, pick } => self.route(id, pick),
+            Effect::Refuse { id, refusal } => self.refuse(id, refusal),
+            Effect::RefreshModels => self.wakers.model_refresh.send_replace(()),
+            Effect::ModelMapChanged => self.wakers.settings.notify_one(),
+            Effect::Waiting { id, reason } => {
                 if let Some(tracked) = self.requests.get_mut(&id).map(Arc::make_mut) {
                     tracked.wait_reason = Some(reason);
                     tracked.was_deferred |= reason == WaitReason::CacheRoom;
                 }
             }
-            Output::FellBack { id, to } => {
+            Effect::FellBack { id, to } => {
                 if let Some(request) = self.requests.get_mut(&id).map(|tracked| &mut Arc::make_mut(tracked).request) {
                     (request.model, request.prompt) = (Some(to.model), to.prompt);
                 }
             }
-            change => {
+            Effect::Changed { name, address, change } => {
                 // The filters are told which prefillers are sound.
                 self.wakers.settings.notify_one();
-                self.notices.push(Notice::Change(change));
+                self.notices.push(Notice::Change(name, address, change));
             }
         }
     }
@@ -186,8 +179,8 @@ impl State {
         else {
             return;
         };
-        let was_paired = draft.prefiller.is_some();
-        let decision = draft.complete(Arc::make_mut(tracked), pick, self.picker.pace(id), &self.picker);
+        let was_paired = pick.prefiller.is_some();
+        let decision = draft.complete(Arc::make_mut(tracked), pick, &self.picker);
         self.notices.extend(Notice::requests_are_logged().then(|| Notice::Picked(tracked.clone())));
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         let lacks_prefiller = was_paired && tracked.prefill.is_none();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use usher_api::{Work, response::End, stored::ResponseKey};
-use usher_picker::{Adopted, Ending, Event, Input, Outcome, Request, RequestId};
+use usher_picker::{Ending, Event, Outcome, Request, RequestId};
 use usher_wire::{Fallback, Phase, Report};
 
 use super::State;
@@ -64,19 +64,23 @@ impl State {
         };
         Arc::make_mut(tracked).endpoint = Some(address);
         let event = if tracked.pick.is_some() && tracked.fallback.is_none() && !tracked.searches {
-            if tracked.retries_failures { Input::Retried { id, address } } else { Event::Served { id, address }.into() }
+            Event::Served { id, address, may_have_failed: tracked.retries_failures }
         } else {
-            let Request { prompt, body_bytes, .. } = tracked.request.clone();
-            Event::Adopt { id, address, load: Adopted { prompt, body_bytes, remote: false } }.into()
+            Event::Adopt {
+                id,
+                address,
+                request: Request { rank: tracked.rank, ..tracked.request.clone() },
+                is_remote: false,
+            }
         };
         self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
         self.tell(event, now);
     }
 
     pub(super) fn prefilled(&mut self, id: RequestId, finish: Finish, now: Instant) {
-        let (outcome, status) = finish.evidence();
+        let outcome = finish.evidence();
         self.end_prefill(id, outcome);
-        self.tell(Input::Prefilled { id, outcome, status }, now);
+        self.tell(Event::Prefilled { id, outcome }, now);
     }
 
     fn end_prefill(&mut self, id: RequestId, outcome: Outcome) {
@@ -92,7 +96,7 @@ impl State {
         Arc::make_mut(tracked).first_byte = Some(after);
         self.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
         if tracked.prefill.as_ref().is_some_and(|prefill| !prefill.is_reported) {
-            self.end_prefill(id, Outcome { ending: Ending::Served, ..Outcome::default() });
+            self.end_prefill(id, Ending::Served.into());
         }
         self.tell(Event::FirstByte { id, after: Some(after) }, now);
     }
@@ -112,14 +116,10 @@ impl State {
             tracked.adopt(account);
             end.usage = account.usage(&end, report.prefill.as_ref());
         }
-        tracked.called_tool = end.called_tool;
         let mut finish = Finish::from(end);
         if report.phase == Phase::Refused {
             // Whatever the client was told, no endpoint had a part in it.
             finish.outcome = Outcome::default();
-        }
-        if end.called_tool {
-            self.tell(Input::CalledTool { id }, now);
         }
         let Some(tracked) = self.finish(id, &finish, now) else { return };
 
@@ -143,10 +143,10 @@ impl State {
         self.undecided.remove(&id);
         self.end_prefill(id, Outcome::default());
         let tracked = self.close(id, finish)?;
-        let (outcome, status) = finish.evidence();
+        let mut outcome = finish.evidence();
         // That a response is not stored says nothing against an endpoint.
-        let status = status.filter(|&status| status != 404 || tracked.reference.is_none());
-        self.tell(Input::End { id, outcome, status }, now);
+        outcome.status.take_if(|status| *status == 404 && tracked.reference.is_some());
+        self.tell(Event::End { id, outcome }, now);
         Some(tracked)
     }
 

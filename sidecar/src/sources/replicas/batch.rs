@@ -4,11 +4,10 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use usher_picker::{Ending, Lineage, Prompt, Usage};
+use usher_api::stored::ResponseKey;
+use usher_picker::{Ending, Prompt, Usage};
 
-use crate::scheduler::StoredResponse;
-
-/// Changes with any change to the encoding, which includes that of the picker's types in it.
+/// Changes with any change to the encoding, all of which is in this file.
 pub const VERSION: u8 = 1;
 
 /// A larger entry is not read. None is written: see the bounds of the outbox.
@@ -25,7 +24,7 @@ pub struct Batch {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extras {
-    pub stored: Vec<StoredResponse>,
+    pub stored: Vec<Stored>,
     /// By the id of their request.
     pub notes: Vec<(u64, Note)>,
 }
@@ -34,7 +33,10 @@ pub struct Extras {
 pub enum Note {
     /// The rank that the request is pinned to.
     Rank(u16),
-    Lineage(Lineage),
+    Conversation {
+        name: Option<u64>,
+        priority: i32,
+    },
     CalledTool,
 }
 
@@ -43,6 +45,7 @@ pub enum Change {
     /// A request went to an endpoint, or moved to another.
     Assigned {
         load: Load,
+        #[serde(with = "blocks")]
         prompt: Arc<Prompt>,
         /// The incarnation of the server that the request went to, if that is known.
         incarnation: Option<u64>,
@@ -52,7 +55,9 @@ pub enum Change {
     },
     Ended {
         id: u64,
+        #[serde(with = "EndingV1")]
         ending: Ending,
+        #[serde(with = "UsageV1")]
         usage: Usage,
     },
 }
@@ -63,6 +68,52 @@ pub struct Load {
     pub address: SocketAddr,
     pub body_bytes: u64,
     pub answered: bool,
+}
+
+/// A response that a server has stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    pub key: ResponseKey,
+    pub address: SocketAddr,
+    #[serde(with = "blocks")]
+    pub prompt: Arc<Prompt>,
+    pub output_tokens: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Ending")]
+enum EndingV1 {
+    Served,
+    Rejected,
+    ModelNotFound,
+    Failed,
+    Unreachable,
+    Abandoned,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Usage")]
+struct UsageV1 {
+    prompt_tokens: Option<u32>,
+    cached_tokens: Option<u32>,
+    output_tokens: Option<u32>,
+}
+
+/// A prompt as the hash and the end of each block.
+mod blocks {
+    use serde::{Deserializer, Serializer, de::Error as _};
+    use usher_picker::prompt::Block;
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(prompt: &Prompt, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(prompt.blocks().iter().map(|block| (block.hash, block.end)))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Arc<Prompt>, D::Error> {
+        let blocks = Vec::deserialize(input)?.into_iter().map(|(hash, end)| Block { hash, end });
+        Prompt::from_blocks(blocks.collect()).map(Arc::new).ok_or(D::Error::custom("blocks out of order"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -86,11 +137,8 @@ impl Batch {
             [] | [VERSION, ..] => None,
             [other, ..] => return Err(Unreadable::Version(*other)),
         };
-        let (batch, rest) =
-            parts.filter(|(batch, _)| batch.changes.iter().all(Change::is_sound)).ok_or(Unreadable::Malformed)?;
-        let mut extras: Extras = postcard::from_bytes(rest).unwrap_or_default();
-        extras.stored.retain(|response| is_sound(&response.prompt));
-        Ok((batch, extras))
+        let (batch, rest) = parts.ok_or(Unreadable::Malformed)?;
+        Ok((batch, postcard::from_bytes(rest).unwrap_or_default()))
     }
 }
 
@@ -102,15 +150,6 @@ impl Change {
             Self::FirstByte { .. } | Self::Ended { .. } => size_of::<Self>(),
         }
     }
-
-    fn is_sound(&self) -> bool {
-        !matches!(self, Self::Assigned { prompt, .. } if !is_sound(prompt))
-    }
-}
-
-/// The picker relies on what [`Prompt::chain`] guarantees, and a decoded prompt has not been through that.
-fn is_sound(prompt: &Prompt) -> bool {
-    std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end)).is_sorted_by(|a, b| a < b)
 }
 
 /// About how much memory it takes to remember a request with this prompt.
@@ -120,13 +159,11 @@ pub fn weight(prompt: &Prompt) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn batch(ends: &[u32]) -> Batch {
-        let blocks: Vec<_> = ends.iter().map(|end| json!({"hash": 9, "end": end})).collect();
-        let prompt = serde_json::from_value(json!({"blocks": blocks})).unwrap();
+        let blocks = ends.iter().map(|&end| usher_picker::prompt::Block { hash: 9, end });
+        let prompt = Prompt::from_blocks(blocks.collect()).unwrap().into();
         let load = Load { id: 2, address: "10.0.0.7:80".parse().unwrap(), body_bytes: 3, answered: false };
         let usage = Usage { prompt_tokens: Some(5), cached_tokens: None, output_tokens: Some(6) };
         let changes = vec![
@@ -153,26 +190,34 @@ mod tests {
 
         use Ending::*;
         let endings = [Served, Rejected, ModelNotFound, Failed, Unreachable, Abandoned];
-        assert_eq!(postcard::to_stdvec(&endings).unwrap(), [0, 1, 2, 3, 4, 5]);
+        let ended = |ending| Change::Ended { id: 0, ending, usage: Usage::default() };
+        assert_eq!(endings.map(|ending| postcard::to_stdvec(&ended(ending)).unwrap()[2]), [0, 1, 2, 3, 4, 5]);
     }
 
     #[test]
-    fn extras_follow_a_batch_that_the_first_release_still_reads() {
-        let (key, address) = (usher_api::stored::ResponseKey::of("resp_1", None), "10.0.0.7:80".parse().unwrap());
+    fn extras_follow_a_batch_with_these_bytes() {
+        let key = postcard::from_bytes(&[8]).unwrap();
+        let notes = [Note::Rank(1), Note::Conversation { name: Some(3), priority: -1 }, Note::CalledTool];
         let extras = Extras {
-            stored: vec![StoredResponse { key, address, prompt: Arc::default(), output_tokens: 9, model: None }],
-            notes: vec![(7, Note::Rank(1))],
+            stored: vec![Stored {
+                key,
+                address: "10.0.0.7:80".parse().unwrap(),
+                prompt: Arc::default(),
+                output_tokens: 9,
+            }],
+            notes: notes.map(|note| (7, note)).into(),
         };
         let entry = batch(&[100]).encode(&extras);
-        assert_eq!(postcard::from_bytes(&entry[1..]), Ok(batch(&[100])));
+        assert!(entry.ends_with(&[1, 8, 0, 10, 0, 0, 7, 80, 0, 9, 3, 7, 0, 1, 7, 1, 1, 3, 1, 7, 2]), "{entry:?}");
         assert_eq!(Batch::decode(&entry), Ok((batch(&[100]), extras)));
     }
 
     #[test]
     fn what_cannot_be_trusted_is_unreadable() {
         assert_eq!(Batch::decode(&[2, 1, 0, 0]), Err(Unreadable::Version(2)));
-        for ends in [&[0][..], &[5, 5], &[9, 3]] {
-            assert_eq!(Batch::decode(&batch(ends).encode(&Extras::default())), Err(Unreadable::Malformed), "{ends:?}");
+        for ends in [[0, 5], [5, 5], [9, 3]] {
+            let entry = [&[1, 1, 1, 0, 2, 0, 10, 0, 0, 7, 80, 3, 0, 2, 9][..], &[ends[0], 9, ends[1], 0, 0]].concat();
+            assert_eq!(Batch::decode(&entry), Err(Unreadable::Malformed), "{ends:?}");
         }
         let mut entry = batch(&[1, 2]).encode(&Extras::default());
         assert!((0..entry.len()).all(|cut| Batch::decode(&entry[..cut]) == Err(Unreadable::Malformed)));

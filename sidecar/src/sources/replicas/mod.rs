@@ -4,7 +4,6 @@
 
 mod args;
 mod batch;
-mod notes;
 mod outbox;
 mod peers;
 mod store;
@@ -24,15 +23,14 @@ use tokio::{
 
 pub use self::args::Args;
 use self::{
-    batch::{Batch, Change, Extras},
-    notes::Notes,
+    batch::{Batch, Change, Extras, Stored},
     outbox::Outbox,
     peers::{Age, HEARTBEAT_PERIOD, Incarnations, Peers},
     store::{Connection, Cursor, Page, Store},
 };
 use crate::{
     base::fault::Fault,
-    scheduler::{Observer, Scheduler},
+    scheduler::{Observer, Scheduler, StoredResponse},
     sources::discovery::Listing,
 };
 
@@ -84,7 +82,6 @@ impl Replicas {
             outbox: self.outbox,
             sharing: self.sharing,
             peers: Mutex::default(),
-            notes: Mutex::default(),
             unreadable: Mutex::new((Fault::new("reading other replicas' entries", &self.store), Instant::now())),
         };
         tokio::select! {
@@ -100,7 +97,7 @@ async fn await_pool(scheduler: &Scheduler) {
     const LOOK: Duration = Duration::from_millis(50);
     let mut looks_left = 20;
     while looks_left > 0 {
-        let endpoints = scheduler.pool().endpoints();
+        let endpoints = scheduler.pool().endpoints;
         if !endpoints.is_empty() {
             if endpoints.iter().all(|endpoint| endpoint.metrics_age.is_some()) {
                 return;
@@ -118,7 +115,6 @@ struct Exchange {
     outbox: Arc<Outbox>,
     sharing: watch::Sender<Sharing>,
     peers: Mutex<Peers>,
-    notes: Mutex<Notes>,
     /// The fault of entries that cannot be read, and when the last of them came.
     unreadable: Mutex<(Fault, Instant)>,
 }
@@ -184,12 +180,17 @@ impl Exchange {
 
     fn receive(&self, (batch, extras): (Batch, Extras), age: Age<'_>) {
         if batch.replica != self.replica {
-            self.notes.lock().add(batch.replica, extras.notes);
-            let events = self.peers.lock().receive(batch, age, Instant::now());
-            let events = self.notes.lock().add_to(events);
+            let events = self.peers.lock().receive(batch, extras.notes, age, Instant::now());
             // Together, so that no pick sees a request that both began and ended in this batch.
             self.scheduler.tell_all(events);
-            self.scheduler.remember(extras.stored);
+            let stored = |Stored { key, address, prompt, output_tokens }| StoredResponse {
+                key,
+                address,
+                prompt,
+                output_tokens,
+                model: None,
+            };
+            self.scheduler.remember(extras.stored.into_iter().map(stored).collect());
             self.sharing.send_modify(|sharing| sharing.received += 1);
         }
     }
@@ -253,7 +254,6 @@ impl Exchange {
         loop {
             sleep(HEARTBEAT_PERIOD / 2).await;
             let events = self.peers.lock().sweep(Instant::now());
-            let events = self.notes.lock().add_to(events);
             self.scheduler.tell_all(events);
             let (fault, last) = &mut *self.unreadable.lock();
             if last.elapsed() >= UNREADABLE_QUIET {

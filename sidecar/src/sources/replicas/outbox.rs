@@ -5,10 +5,10 @@ use std::{collections::VecDeque, sync::Arc};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use usher_picker::{Lineage, RequestId, Usage};
+use usher_picker::{Request, RequestId, Usage};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::batch::{self, Change, Extras, Load, Note};
+use super::batch::{self, Change, Extras, Load, Note, Stored};
 use crate::scheduler::{Finish, Observer, RequestState, StoredResponse};
 
 /// Past this weight the oldest changes are dropped. With the largest heartbeat, a batch still fits in an entry.
@@ -69,7 +69,7 @@ impl Outbox {
 
     /// These could not be sent. They are older than what is pending, and so are the first to go if there is no room.
     pub fn put_back(&self, changes: Vec<Change>, extras: Extras) {
-        extras.stored.iter().for_each(|response| self.stored(response));
+        extras.stored.into_iter().for_each(|response| self.store(response));
         extras.notes.iter().for_each(|&(id, note)| self.note(id, note));
         let mut pending = self.pending.lock();
         for change in changes.into_iter().rev() {
@@ -86,6 +86,15 @@ impl Outbox {
         if pending.extras_weight + size_of::<(u64, Note)>() <= MAX_EXTRAS_WEIGHT {
             pending.extras_weight += size_of::<(u64, Note)>();
             pending.extras.notes.push((id, note));
+        }
+    }
+
+    fn store(&self, response: Stored) {
+        let mut pending = self.pending.lock();
+        if pending.extras_weight + batch::weight(&response.prompt) <= MAX_EXTRAS_WEIGHT {
+            pending.extras_weight += batch::weight(&response.prompt);
+            pending.extras.stored.push(response);
+            self.filled.notify_one();
         }
     }
 
@@ -109,9 +118,9 @@ impl Observer for Outbox {
     fn assigned(&self, id: RequestId, tracked: &RequestState) {
         let Some(load) = load(id, tracked) else { return };
         tracked.rank.into_iter().for_each(|rank| self.note(load.id, Note::Rank(rank)));
-        let lineage = Lineage { session: tracked.conversation, priority: tracked.request.priority };
-        if lineage != Lineage::default() {
-            self.note(load.id, Note::Lineage(lineage));
+        let Request { conversation: name, priority, .. } = tracked.request;
+        if name.is_some() || priority != 0 {
+            self.note(load.id, Note::Conversation { name, priority });
         }
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
         let assigned =
@@ -140,18 +149,13 @@ impl Observer for Outbox {
         }
     }
 
-    fn stored(&self, response: &StoredResponse) {
-        let mut pending = self.pending.lock();
-        if pending.extras_weight + response.weight() <= MAX_EXTRAS_WEIGHT {
-            pending.extras_weight += response.weight();
-            pending.extras.stored.push(response.clone());
-            self.filled.notify_one();
-        }
+    fn stored(&self, StoredResponse { key, address, prompt, output_tokens, .. }: &StoredResponse) {
+        self.store(Stored { key: *key, address: *address, prompt: prompt.clone(), output_tokens: *output_tokens });
     }
 
     fn finished(&self, id: RequestId, tracked: &RequestState, Finish { outcome, .. }: &Finish) {
         if tracked.endpoint.is_some() {
-            if tracked.called_tool {
+            if outcome.called_tool {
                 self.note(alias(id), Note::CalledTool);
             }
             // A decoder reports its prefiller's hit.
@@ -179,7 +183,7 @@ fn alias(id: RequestId) -> u64 {
 mod tests {
     use std::time::Instant;
 
-    use usher_picker::{Prompt, Request};
+    use usher_picker::Prompt;
 
     use super::{super::batch::Batch, *};
 

@@ -10,9 +10,9 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use usher_picker::{Adopted, Event, Outcome, Prompt, RequestId};
+use usher_picker::{Event, Outcome, Prompt, Request, RequestId};
 
-use super::batch::{self, Batch, Change, Load};
+use super::batch::{self, Batch, Change, Load, Note};
 
 /// How often a replica with open requests lists them.
 pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
@@ -47,15 +47,24 @@ struct Peer {
 #[derive(Debug)]
 struct Open {
     load: Load,
-    prompt: Arc<Prompt>,
+    request: Request,
     /// Whether the picker has been told of the request.
     counted: bool,
 }
 
 impl Peers {
-    pub fn receive(&mut self, batch: Batch, age: Age<'_>, now: Instant) -> Vec<Event> {
+    pub fn receive(&mut self, batch: Batch, notes: Vec<(u64, Note)>, age: Age<'_>, now: Instant) -> Vec<Event> {
         let requests = self.by_replica.remove(&batch.replica).map(|peer| peer.requests).unwrap_or_default();
-        let mut update = Update { replica: batch.replica, requests, weight: &mut self.weight, age, events: Vec::new() };
+        let mut by_request = HashMap::<_, Vec<_>>::default();
+        notes.into_iter().for_each(|(id, note)| by_request.entry(id).or_default().push(note));
+        let mut update = Update {
+            replica: batch.replica,
+            requests,
+            notes: by_request,
+            weight: &mut self.weight,
+            age,
+            events: Vec::new(),
+        };
         batch.changes.into_iter().for_each(|change| update.change(change));
         batch.in_flight.into_iter().for_each(|in_flight| update.in_flight(in_flight));
         let Update { requests, events, .. } = update;
@@ -70,7 +79,7 @@ impl Peers {
         let silent = self.by_replica.iter().filter(|(_, peer)| now - peer.last_heard >= SILENCE);
         let farewell = |(&replica, _)| Batch { replica, changes: Vec::new(), in_flight: Some(Vec::new()) };
         let farewells: Vec<_> = silent.map(farewell).collect();
-        farewells.into_iter().flat_map(|batch| self.receive(batch, Age::Fresh, now)).collect()
+        farewells.into_iter().flat_map(|batch| self.receive(batch, Vec::new(), Age::Fresh, now)).collect()
     }
 }
 
@@ -78,6 +87,7 @@ impl Peers {
 struct Update<'a> {
     replica: u64,
     requests: HashMap<u64, Open>,
+    notes: HashMap<u64, Vec<Note>>,
     weight: &'a mut usize,
     age: Age<'a>,
     events: Vec<Event>,
@@ -96,7 +106,10 @@ impl Update<'_> {
                     self.assign(Load { answered: true, ..open.load }, None);
                 }
             }
-            Change::Ended { id, ending, usage } => self.end(id, Outcome { ending, usage, ..Outcome::default() }),
+            Change::Ended { id, ending, usage } => {
+                let called_tool = self.notes.get(&id).is_some_and(|notes| notes.contains(&Note::CalledTool));
+                self.end(id, Outcome { ending, usage, called_tool, ..Outcome::default() });
+            }
         }
     }
 
@@ -116,7 +129,17 @@ impl Update<'_> {
                 return;
             }
             *self.weight += batch::weight(&prompt);
-            self.requests.insert(load.id, Open { load, prompt, counted: false });
+            let mut request = Request { prompt, body_bytes: load.body_bytes, ..Request::default() };
+            for &note in self.notes.get(&load.id).into_iter().flatten() {
+                match note {
+                    Note::Rank(rank) => request.rank = Some(rank),
+                    Note::Conversation { name, priority } => {
+                        request = Request { conversation: name, priority, ..request }
+                    }
+                    Note::CalledTool => {}
+                }
+            }
+            self.requests.insert(load.id, Open { load, request, counted: false });
         }
         let Some(open) = self.requests.get_mut(&load.id) else { return };
         let changed = std::mem::replace(&mut open.load, load) != load;
@@ -129,7 +152,7 @@ impl Update<'_> {
 
     fn end(&mut self, serial: u64, mut outcome: Outcome) {
         let Some(open) = self.requests.remove(&serial) else { return };
-        *self.weight -= batch::weight(&open.prompt);
+        *self.weight -= batch::weight(&open.request.prompt);
         let id = self.name(serial);
         if !open.counted {
             self.events.extend(open.events(id));
@@ -147,9 +170,9 @@ impl Update<'_> {
 impl Open {
     /// All that is known of the request. The picker ignores what it has been told before.
     fn events(&self, id: RequestId) -> impl Iterator<Item = Event> {
-        let load = Adopted { prompt: self.prompt.clone(), body_bytes: self.load.body_bytes, remote: true };
         let first_byte = self.load.answered.then_some(Event::FirstByte { id, after: None });
-        std::iter::once(Event::Adopt { id, address: self.load.address, load }).chain(first_byte)
+        std::iter::once(Event::Adopt { id, address: self.load.address, request: self.request.clone(), is_remote: true })
+            .chain(first_byte)
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use usher_picker::{Endpoint, Event, Input, MODEL_REFRESH_GAP, kv::News};
+use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, kv::News};
 
 use super::{
     kv_events::{self, Engine},
@@ -123,13 +123,13 @@ impl Server {
             }
             let parser = shared.parser.read().clone();
             let metrics = page.map_err(explain).and_then(|page| parser.parse_ranks(&page).ok_or(UNRECOGNISED.into()));
-            let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].1.started));
+            let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].started));
             let observation = self.unless_retired(|state| match metrics {
                 Ok(pages) => {
-                    state.prefix_caching = pages[0].1.prefix_caching;
+                    state.prefix_caching = pages[0].prefix_caching;
                     tracing::trace!(pod = &*self.endpoint.name, ?pages, "scraped");
                     shared.scrapes.lock().clear(&address);
-                    Observation::Input(Input::ScrapedRanks { address, pages })
+                    Observation::Event(Event::Scraped { address, pages })
                 }
                 Err(cause) => {
                     shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
@@ -184,9 +184,9 @@ impl Server {
             if models != before.as_deref().map(ModelList::models) {
                 self.shared.lists_changed.notify_one();
             }
-            Event::Models { address, models: models.map(Vec::from) }.into()
+            Event::Models { address, models: models.map(Vec::from) }
         });
-        event.map(Observation::Input).into_iter().for_each(&*self.shared.sink);
+        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
         let engine = self.model_list().and_then(|list| list.engine);
         self.note_profile(|profile| profile.engine = engine.or(self.access.events_port.map(|_| Engine::Vllm)));
     }
@@ -211,7 +211,7 @@ impl Server {
         };
         let changed = self.unless_retired(|state| std::mem::replace(&mut state.refusing, refusing)) == Some(!refusing);
         if changed {
-            (self.shared.sink)(Observation::Input(Event::Refusing { address: self.endpoint.address, refusing }.into()));
+            (self.shared.sink)(Observation::Event(Event::Refusing { address: self.endpoint.address, refusing }));
         }
         self.note_profile(|profile| profile.refusing = refusing);
         changed && !refusing
@@ -256,8 +256,8 @@ impl kv_events::Server for Server {
     }
 
     fn tell(&self, rank: u16, news: News) {
-        let input = self.unless_retired(|_| Input::Cache { address: self.endpoint.address, rank, news });
-        input.map(Observation::Input).into_iter().for_each(&*self.shared.sink);
+        let event = self.unless_retired(|_| Event::Cache { address: self.endpoint.address, rank, news });
+        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
     }
 
     fn report(&self, fault: Option<&str>) {

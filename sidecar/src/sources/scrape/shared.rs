@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::Context as _;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
-use usher_picker::Input;
+use usher_picker::Event;
 
 use super::{
     args::{Args, Location},
@@ -16,7 +16,7 @@ use crate::base::{client::Client, outages::Outages, token::Token};
 #[derive(Clone, Debug)]
 pub enum Observation {
     /// A page of metrics, a list of models, or a change in whether the port refuses connections.
-    Input(Input),
+    Event(Event),
     /// A scrape failed.
     Failed,
 }

@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use serde_json::json;
 use usher_picker::{Config, Ending, Endpoint, Picker, Usage};
 
 use super::*;
@@ -15,8 +14,13 @@ impl Listener {
     fn new() -> Self {
         let mut listener =
             Self { peers: Peers::default(), picker: Picker::new(Config::default(), 0), now: Instant::now() };
-        let pods = [0, 1].map(|pod| Endpoint { name: "pod".into(), address: address(pod), incarnation: 7 });
-        listener.tell(vec![Event::Pool(pods.into())]);
+        let pods = [0, 1].map(|pod| Endpoint {
+            name: "pod".into(),
+            address: address(pod),
+            incarnation: 7,
+            role: Default::default(),
+        });
+        listener.tell(vec![Event::Endpoints(pods.into())]);
         listener
     }
 
@@ -25,7 +29,7 @@ impl Listener {
     }
 
     fn hear(&mut self, age: Age<'_>, changes: Vec<Change>, in_flight: Option<Vec<Load>>) {
-        let events = self.peers.receive(Batch { replica: 1, changes, in_flight }, age, self.now);
+        let events = self.peers.receive(Batch { replica: 1, changes, in_flight }, Vec::new(), age, self.now);
         self.tell(events);
     }
 
@@ -36,11 +40,11 @@ impl Listener {
     }
 
     fn in_flight(&self) -> Vec<u32> {
-        self.picker.endpoints(self.now).iter().map(|pod| pod.in_flight).collect()
+        self.picker.snapshot(self.now).endpoints.iter().map(|pod| pod.in_flight).collect()
     }
 
     fn cached(&self) -> Vec<bool> {
-        self.picker.endpoints(self.now).iter().map(|pod| pod.indexed_tokens > 0).collect()
+        self.picker.snapshot(self.now).endpoints.iter().map(|pod| pod.indexed_tokens > 0).collect()
     }
 }
 
@@ -111,8 +115,12 @@ fn load_lasts_for_as_long_as_its_replica_speaks() {
 fn a_replica_cannot_fill_the_memory() {
     let (mut peers, prompt) = (Peers::default(), Arc::new(Prompt::chain(0, (0..60_000).map(|piece| (piece, 1)))));
     let changes = (0..1000).map(|id| Change::Assigned { load: load(id, 0), prompt: prompt.clone(), incarnation: None });
-    let events =
-        peers.receive(Batch { replica: 1, changes: changes.collect(), in_flight: None }, Age::Fresh, Instant::now());
+    let events = peers.receive(
+        Batch { replica: 1, changes: changes.collect(), in_flight: None },
+        Vec::new(),
+        Age::Fresh,
+        Instant::now(),
+    );
     assert_eq!(events.len(), MAX_WEIGHT / batch::weight(&prompt));
 }
 
@@ -122,9 +130,9 @@ fn any_note() -> impl Strategy<Value = Change> {
     let assigned = (0..6u64, 0..3u16, blocks, any::<u64>()).prop_map(|(id, pod, blocks, body_bytes)| {
         let blocks = blocks.into_iter().scan(0, |end, (hash, bytes)| {
             *end += bytes;
-            Some(json!({"hash": hash, "end": *end}))
+            Some(usher_picker::prompt::Block { hash: hash, end: *end })
         });
-        let prompt = serde_json::from_value(json!({"blocks": blocks.collect::<Vec<_>>()})).unwrap();
+        let prompt = Prompt::from_blocks(blocks.collect()).map(Arc::new).unwrap();
         Change::Assigned { load: Load { body_bytes, ..load(id, pod) }, prompt, incarnation: None }
     });
     let ended = (0..6u64, any::<bool>(), any::<[Option<u32>; 3]>()).prop_map(|(id, served, [a, b, c])| Change::Ended {
@@ -146,6 +154,19 @@ proptest! {
         }
         listener.wait(SILENCE);
         prop_assert_eq!((listener.picker.in_flight(), listener.peers.weight), (0, 0));
-        prop_assert!(listener.picker.endpoints(listener.now).iter().all(|pod| pod.ejected.is_none()));
+        prop_assert!(listener.picker.snapshot(listener.now).endpoints.iter().all(|pod| pod.ejected.is_none()));
     }
+}
+
+#[test]
+fn notes_reach_the_picker_with_the_events_of_their_request() {
+    let notes =
+        [Note::Rank(4), Note::Conversation { name: Some(3), priority: 2 }, Note::CalledTool].map(|note| (7, note));
+    let batch = Batch { replica: 1, changes: vec![assigned(7, 0), ended(7, Ending::Served)], in_flight: None };
+    let events = Peers::default().receive(batch, notes.into(), Age::Fresh, Instant::now());
+    let [Event::Adopt { request, .. }, Event::End { outcome, .. }] = &events[..] else { panic!("{events:?}") };
+    assert_eq!(
+        (request.rank, request.conversation, request.priority, outcome.called_tool),
+        (Some(4), Some(3), 2, true)
+    );
 }

@@ -1,4 +1,4 @@
-//! Turns a model server's page into [`Metrics`] and [`Vitals`], whichever engine wrote it. No IO.
+//! Turns a model server's page into [`Metrics`], whichever engine wrote it. No IO.
 
 #[cfg(test)]
 mod tests;
@@ -6,7 +6,7 @@ mod tests;
 use std::{hash::BuildHasher as _, ops::Range, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, fast::FixedState};
-use usher_picker::{Adapters, Metrics, Vitals};
+use usher_picker::{Adapters, Metrics};
 use usher_promtext::{Labels, Sample};
 
 use super::{
@@ -50,7 +50,7 @@ impl Parser {
     }
 
     /// The page of each data-parallel rank, or one for the whole server. `None` if nothing on it is known.
-    pub fn parse_ranks(&self, page: &[u8]) -> Option<Vec<(Metrics, Vitals)>> {
+    pub fn parse_ranks(&self, page: &[u8]) -> Option<Vec<Metrics>> {
         let (tallies, models) = self.tally(page);
         let Some((label, ranks)) = self.ranks(&tallies) else { return Some(vec![self.combine(&tallies, models)?]) };
         let of_rank = |rank| {
@@ -61,7 +61,7 @@ impl Parser {
 
     /// The whole server as one.
     #[cfg(test)]
-    pub fn parse(&self, page: &[u8]) -> Option<(Metrics, Vitals)> {
+    pub fn parse(&self, page: &[u8]) -> Option<Metrics> {
         let (tallies, models) = self.tally(page);
         self.combine(&tallies, models)
     }
@@ -97,7 +97,7 @@ impl Parser {
         (tallies, models)
     }
 
-    fn combine(&self, tallies: &[Tally<'_>], models: Vec<Arc<str>>) -> Option<(Metrics, Vitals)> {
+    fn combine(&self, tallies: &[Tally<'_>], models: Vec<Arc<str>>) -> Option<Metrics> {
         let found = |field| {
             let mut found = self.sources.iter().zip(tallies);
             found.find(|(source, tally)| source.field == field && !tally.engines.is_empty())
@@ -114,15 +114,18 @@ impl Parser {
             models,
             // vLLM leaves a series behind for every set of adapters, and its value is the time when it was last true.
             adapters: found(Field::LoraInfo).and_then(|(_, tally)| adapters(tally.engines.first()?.labels)),
+            ..Metrics::default()
         };
-        let mut vitals = Vitals::default();
-        vitals.engines = found(Field::Running).map_or(0, |(_, tally)| tally.engines.len() as u32);
-        vitals.asleep = value(Field::Awake).is_some_and(|share| share < 1.0);
-        vitals.prefix_caching = value(Field::PrefixCaching).map(|flag| flag > 0.0);
-        (vitals.started, vitals.generated_tokens) = (value(Field::Started), value(Field::GeneratedTokens));
         let prefill_time = value(Field::PrefillSeconds).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        vitals.prefilled = value(Field::PrefilledTokens).zip(prefill_time);
-        (metrics != Metrics::default()).then_some((metrics, vitals))
+        (metrics != Metrics::default()).then(|| Metrics {
+            engines: found(Field::Running).map_or(0, |(_, tally)| tally.engines.len() as u32),
+            asleep: value(Field::Awake).is_some_and(|share| share < 1.0),
+            prefix_caching: value(Field::PrefixCaching).map(|flag| flag > 0.0),
+            started: value(Field::Started),
+            generated_tokens: value(Field::GeneratedTokens),
+            prefilled: value(Field::PrefilledTokens).zip(prefill_time),
+            ..metrics
+        })
     }
 }
 

@@ -1,7 +1,10 @@
 use super::*;
 
+/// The gauges alone.
 fn parse(page: &str) -> Metrics {
-    Parser::default().parse(page.as_bytes()).unwrap().0
+    let Metrics { waiting, running, kv_usage, kv_tokens, models, adapters, .. } =
+        Parser::default().parse(page.as_bytes()).unwrap();
+    Metrics { waiting, running, kv_usage, kv_tokens, models, adapters, ..Metrics::default() }
 }
 
 fn load(metrics: &Metrics) -> (Option<u32>, Option<u32>, Option<f64>, Option<u64>) {
@@ -16,6 +19,7 @@ fn two_engines_with_lora() -> Metrics {
         kv_tokens: Some(2 * 512 * 16),
         models: vec!["smol".into()],
         adapters: Some(Adapters { slots: 2, active: ["a", "b", "c"].map(Arc::from).into() }),
+        ..Metrics::default()
     }
 }
 
@@ -26,9 +30,9 @@ fn two_vllm_engines_add_up() {
 
 #[test]
 fn vitals_show_engines_sleep_and_counters() {
-    let vitals = |page: &str| Parser::default().parse(page.as_bytes()).unwrap().1;
+    let vitals = |page: &str| Parser::default().parse(page.as_bytes()).unwrap();
     let page = include_str!("fixtures/vllm.txt");
-    let Vitals { engines, asleep, started, generated_tokens, prefilled, .. } = vitals(page);
+    let Metrics { engines, asleep, started, generated_tokens, prefilled, .. } = vitals(page);
     assert_eq!((engines, asleep, started, generated_tokens), (2, false, Some(1.79817105384e9), Some(840.0)));
     assert_eq!(prefilled.map(|(tokens, time)| (tokens, time.as_millis())), Some((420.0, 166)));
     assert!(vitals(&page.replacen("sleep_state=\"awake\"} 1.0", "sleep_state=\"awake\"} 0.0", 1)).asleep);
@@ -56,7 +60,7 @@ fn only_the_ranks_of_vllm_and_sglang_are_told_apart() {
     let running = |name: &str, label: &str, ranks: [u32; 2]| {
         let page = ranks.map(|rank| format!("{name}{{{label}=\"{rank}\"}} {rank}\n")).concat();
         let pages = Parser::default().parse_ranks(page.as_bytes()).unwrap();
-        pages.into_iter().map(|(metrics, _)| metrics.running.unwrap()).collect::<Vec<_>>()
+        pages.into_iter().map(|metrics| metrics.running.unwrap()).collect::<Vec<_>>()
     };
     assert_eq!(running("vllm:num_requests_running", "engine", [5, 4]), [4, 5]);
     assert_eq!(running("sglang:num_running_reqs", "dp_rank", [0, 1]), [0, 1]);
@@ -146,8 +150,8 @@ fn configured_names_come_first_and_an_empty_one_turns_its_field_off() {
     let parser = Parser::new(&serde_saphyr::from_str("waiting: q{state=held}\nkvUsage: ''").unwrap());
     let vllm = "vllm:num_requests_waiting 9\nvllm:num_requests_running 4\nvllm:kv_cache_usage_perc 0.5\n";
     let both = format!("{vllm}q{{state=\"held\"}} 3\nq{{state=\"done\"}} 70\nqq 1");
-    assert_eq!(load(&parser.parse(both.as_bytes()).unwrap().0), (Some(3), Some(4), None, None));
-    assert_eq!(load(&parser.parse(vllm.as_bytes()).unwrap().0), (Some(9), Some(4), None, None));
+    assert_eq!(load(&parser.parse(both.as_bytes()).unwrap()), (Some(3), Some(4), None, None));
+    assert_eq!(load(&parser.parse(vllm.as_bytes()).unwrap()), (Some(9), Some(4), None, None));
 }
 
 #[test]
@@ -160,7 +164,7 @@ fn names_from_a_page_are_bounded() {
 #[ignore = "needs captured pages in the folder that USHER_CAPTURES names"]
 fn whole_captured_pages_give_the_right_values() {
     let folder = std::path::PathBuf::from(std::env::var_os("USHER_CAPTURES").expect("USHER_CAPTURES is not set"));
-    let read = |file: &str| Parser::default().parse(&std::fs::read(folder.join(file)).unwrap()).map(|page| page.0);
+    let read = |file: &str| Parser::default().parse(&std::fs::read(folder.join(file)).unwrap()).map(|page| page);
     for (file, expected) in [
         ("vllm-0.35-stub-metrics-idle.txt", (Some(0), Some(0), Some(0.0), Some(8192))),
         ("vllm-0.35-stub-metrics-load.txt", (Some(3), Some(2), Some(0.03131115459882583), Some(8192))),
