@@ -1,6 +1,6 @@
 //! A batch is `[time, events, rank]`. An event is a map, or in older engines an array that begins with its type.
 
-use usher_picker::kv::{CacheEvent, Group, Session, Store, Tier};
+use usher_picker::cache::{CacheEvent, Group, Session, Store, Tier};
 
 use crate::{
     error::Error,

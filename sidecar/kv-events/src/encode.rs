@@ -1,7 +1,7 @@
 //! Writes a batch as vLLM does, for simulated servers.
 
 use rmp::encode::{ByteBuf, write_array_len, write_f64, write_map_len, write_nil, write_str, write_uint};
-use usher_picker::kv::{CacheEvent, Session, Tier};
+use usher_picker::cache::{CacheEvent, Session, Tier};
 
 /// Token ids are made up, and a client's own session id is left out.
 pub fn encode(events: &[CacheEvent], rank: u16) -> Vec<u8> {

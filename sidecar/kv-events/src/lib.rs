@@ -1,4 +1,4 @@
-//! The KV events of vLLM and SGLang, from bytes to the picker's [`CacheEvent`](usher_picker::kv::CacheEvent)s. No IO.
+//! The KV events of vLLM and SGLang, from bytes to the picker's [`CacheEvent`](usher_picker::cache::CacheEvent)s. No IO.
 
 mod decode;
 mod encode;

@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 use usher_kv_events::{Error, decode, encode, zmtp};
-use usher_picker::kv::{CacheEvent, Group, Session, Store, Tier};
+use usher_picker::cache::{CacheEvent, Group, Session, Store, Tier};
 
 fn batch(events: &Value) -> Vec<u8> {
     rmp_serde::to_vec(&json!([1.5, events, 0])).unwrap()

@@ -1,53 +1,49 @@
 //! usher's routing decisions.
 //!
 //! [`Picker`] is one state machine with no IO: [`Event`]s go in, [`Effect`]s come out, and time and the random seed are
-//! arguments. The filter's socket, ext_proc, other replicas and the simulator all speak in those events, so a simulated
-//! result is a result of the shipped code.
+//! arguments. Ownership follows the hardware: a model's pool owns its queue and its servers, and a server its ranks.
+//!
+//! Each module answers one question, and imports only those that are listed after it.
 
-mod catalog;
-mod clock;
-mod config;
-mod disaggregation;
-mod effect;
-mod endpoint;
-mod engine;
-mod estimates;
-mod event;
-mod habits;
-mod impatience;
-mod in_flight;
-mod index;
-pub mod intake;
-pub mod kv;
-mod lookup;
-mod member;
+/// Which pool takes this event, and what follows?
 mod picker;
-mod policy;
-mod pool;
-pub mod prompt;
-mod queue;
-mod ranking;
-mod request;
-mod retries;
-mod size;
-mod snapshot;
-mod speed;
-mod stats;
-mod transfer;
-mod units;
-mod view;
 
-pub use config::*;
-pub use disaggregation::{Disaggregation, Generation, Handover, RemotePrefill, Role};
-pub use effect::*;
-pub use endpoint::ServedModels;
-pub use event::*;
-pub use lookup::{MODEL_REFRESH_GAP, MODEL_WAIT};
-pub use member::*;
-pub use picker::Picker;
-pub use policy::{Policy, Term, UnknownPolicy};
-pub use prompt::Prompt;
-pub use request::*;
-pub use snapshot::Snapshot;
+/// What does the request ask for?
+pub mod intake;
+
+/// Who goes next, and who is refused?
+mod queue;
+
+/// Which rank costs least?
+mod policy;
+
+/// What state is this server in, and each of its ranks?
+mod server;
+
+/// How long will it take?
+mod latency;
+
+/// Is there a slot, and room in the KV cache?
+mod capacity;
+
+/// How much of the prompt is there?
+pub mod cache;
+
+/// Does the server work?
+mod health;
+
+/// Who serves this name?
+mod models;
+
+mod base;
+
 pub use usher_api::response::Usage;
-pub use view::*;
+
+pub use self::{
+    base::{disaggregation::*, endpoint::*, prompt::*, request::*},
+    health::ServerChange,
+    models::{MODEL_REFRESH_GAP, MODEL_WAIT, ServedModels},
+    picker::*,
+    policy::{Candidate, Directions, Policy, Term, UnknownPolicy},
+    server::{CacheView, EndpointView, EngineView},
+};

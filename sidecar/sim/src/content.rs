@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use usher_picker::{Prompt, prompt::BLOCK_BYTES};
+use usher_picker::{BLOCK_BYTES, Prompt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Prompts that agree this far count as one conversation, and so as one kind of text.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use usher_api::{Account, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
 use usher_picker::{
     Directions, Pick, Picker, Prefiller, RANKED,
-    kv::{Tag, Tagging},
+    cache::{Tag, Tagging},
 };
 use usher_wire::{Route, Verdict};
 

@@ -58,7 +58,11 @@ impl Scheduler {
         let mut rules = Rules::default();
         rules.intake.rules.secret = secret()?;
         Ok(Arc::new(Self {
-            state: Mutex::new(State::new(Picker::new(config, fastrand::u64(..)), observers, wakers.clone())),
+            state: Mutex::new(State::new(
+                Picker::new(usher_picker::Config { seed: fastrand::u64(..), ..config }),
+                observers,
+                wakers.clone(),
+            )),
             wakers,
             rules: RwLock::new(rules.into()),
             settings: watch::Sender::default(),

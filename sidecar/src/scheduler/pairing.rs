@@ -10,7 +10,7 @@ use usher_api::{
 };
 use usher_picker::{
     Prefiller, Prompt,
-    kv::{Tag, Tagging},
+    cache::{Tag, Tagging},
 };
 use usher_wire::Route;
 

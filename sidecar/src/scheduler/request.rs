@@ -11,7 +11,7 @@ use usher_api::{
     response::{Cause, End},
     stored::{Reference, ResponseKey},
 };
-use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, WaitReason, prompt::Outline};
+use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, WaitReason, intake::Outline};
 use usher_wire::Fallback;
 
 #[derive(Clone, Debug)]

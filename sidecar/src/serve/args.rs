@@ -120,6 +120,7 @@ impl Routing {
     pub fn picker(&self) -> usher_picker::Config {
         usher_picker::Config {
             disaggregation: None,
+            seed: 0,
             policy: self.policy,
             metrics_staleness: self.metrics_staleness_threshold,
             late_binding: self.late_binding,

@@ -9,7 +9,7 @@ use futures::future::join_all;
 use usher_harness::{Gateway, MockPod, publisher::Publisher};
 use usher_picker::{
     Prompt,
-    kv::{CacheEvent, Session, Store, Tag, Tier},
+    cache::{CacheEvent, Session, Store, Tag, Tier},
 };
 
 const PODS: u64 = 100;

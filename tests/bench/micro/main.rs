@@ -6,7 +6,7 @@ use std::{fs, hint::black_box, path::PathBuf};
 
 use criterion::{Criterion, Throughput};
 use usher_harness::bodies::Chats;
-use usher_picker::prompt::Body;
+use usher_picker::intake::Body;
 use usher_promtext::{samples, samples_named};
 
 use self::pool::{PROMPT_BYTES, Pool};

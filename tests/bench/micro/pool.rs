@@ -7,9 +7,9 @@ use std::{
 };
 
 use usher_picker::{
-    Config, Effect, Ending, Endpoint, Event, Metrics, Outcome, Picker, Prompt, QueueLimits, Request, RequestId,
-    kv::{CacheEvent, News, Session, Store, Tag, Tagging, Tier},
-    prompt::BLOCK_BYTES,
+    BLOCK_BYTES, Config, Effect, Ending, Endpoint, Event, Metrics, Outcome, Picker, Prompt, QueueLimits, Request,
+    RequestId,
+    cache::{CacheEvent, News, Session, Store, Tag, Tagging, Tier},
 };
 
 /// 100,000 tokens.
@@ -33,7 +33,7 @@ impl Pool {
     fn new(pods: usize) -> Self {
         let never = Duration::from_secs(1 << 30);
         let queue = QueueLimits { max_requests: usize::MAX, max_wait: never, ..QueueLimits::default() };
-        let picker = Picker::new(Config { metrics_staleness: never, queue, ..Config::default() }, 1);
+        let picker = Picker::new(Config { metrics_staleness: never, queue, seed: 1, ..Config::default() });
         let mut pool = Self {
             picker,
             now: Instant::now(),

@@ -39,7 +39,7 @@ impl Contender {
 
     /// The same in the simulator, which does not have smg's rule.
     pub fn model(self, seed: u64) -> Option<Setup> {
-        let pods = vec![Hardware { kv_tokens: KV_TOKENS, ..Hardware::default() }; PODS];
+        let pods = [Hardware { kv_tokens: KV_TOKENS, ..Hardware::default() }; PODS];
         let setup =
             |policy| Setup { servers: pods.iter().map(|&pod| pod.into()).collect(), ..Setup::new(policy, PODS, seed) };
         match self {

@@ -7,12 +7,12 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 use usher_kv_events::{decode, zmtp};
 use usher_picker::{
     Config, Endpoint, Event, Picker, Prompt, Request, RequestId,
-    kv::{News, Session, Tagging},
+    cache::{News, Session, Tagging},
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (address, now) = (SocketAddr::from(([127, 0, 0, 1], 1)), Instant::now());
-    let mut picker = Picker::new(Config::default(), 1);
+    let mut picker = Picker::new(Config::default());
     let mut tell = |input: Event| picker.handle(input, now).count();
     tell(Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }]));
     tell(Event::Cache { address, rank: 0, news: News::Following(Tagging::Header) });

@@ -13,7 +13,7 @@ use usher_api::{
 use usher_picker::{
     Prompt,
     intake::{Inspected, Intake},
-    prompt::Body,
+    intake::Body,
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

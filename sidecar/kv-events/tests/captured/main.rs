@@ -10,7 +10,7 @@
 mod replay;
 
 use serde_json::{Value, json};
-use usher_picker::kv::{CacheEvent, Session, Tier};
+use usher_picker::cache::{CacheEvent, Session, Tier};
 
 use self::replay::{Naming, events, replay};
 

@@ -14,8 +14,8 @@ use usher_api::{
 use usher_kv_events::decode;
 use usher_picker::{
     Config, Effect, Ending, Endpoint, Event, Picker, RequestId,
+    cache::{CacheEvent, News, Session, Tag, Tagging},
     intake::{Inspected, Intake},
-    kv::{CacheEvent, News, Session, Tag, Tagging},
 };
 
 /// Whose session ids the events repeat.
@@ -29,17 +29,14 @@ pub enum Naming {
 /// For each request, the cached tokens that were predicted, and those in its reply.
 pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<u32>)> {
     let (address, mut picker, mut now) =
-        (SocketAddr::from(([127, 0, 0, 1], 1)), Picker::new(Config::default(), 1), Instant::now());
+        (SocketAddr::from(([127, 0, 0, 1], 1)), Picker::new(Config::default()), Instant::now());
     let mut tell = |input: Event| {
         now += Duration::from_millis(20);
         picker.handle(input, now).collect::<Vec<_>>()
     };
     let lines: Vec<Value> = recording.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let ranks = lines.iter().filter_map(|line| line["rank"].as_u64()).max().unwrap() as u16 + 1;
-    tell(
-        Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }])
-            .into(),
-    );
+    tell(Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }]));
     tell(Event::Scraped { address, pages: vec![Default::default(); ranks.into()] });
     (0..ranks).for_each(|rank| drop(tell(Event::Cache { address, rank, news: News::Following(Tagging::Header) })));
 

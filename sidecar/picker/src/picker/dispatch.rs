@@ -1,21 +1,19 @@
-//! Deciding requests: at once if possible, else from the queue as soon as something has changed.
+//! Deciding requests: at once if possible, else from their pool's queue as soon as something has changed.
 
-use std::{cmp::Reverse, net::SocketAddr};
+use std::cmp::Reverse;
 
 use super::{
     Picker,
-    verdict::{Assignment, Pending, Verdict},
+    config::QueueLimits,
+    effect::{Effect, RefusalReason},
+    pool::{Assignment, Pending, Verdict},
 };
 use crate::{
-    Effect, QueueLimits, RefusalReason, Request, RequestId,
-    clock::Moment,
-    endpoint::{EndpointId, EndpointState},
-    engine,
-    in_flight::Kind,
-    policy::room::SLACK,
-    queue::{FlowId, Rank, Waiter},
-    size::Size,
-    units::{Millis, Work},
+    base::{Millis, Moment, RankId, Request, RequestId, Role, Work},
+    latency::engine,
+    policy::SLACK,
+    queue::{Order, Waiter},
+    server::Kind,
 };
 
 /// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
@@ -26,209 +24,200 @@ const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
 const SCORES_PER_PASS: usize = 1024;
 
+/// `at` is always the index of a pool.
 impl Picker {
     pub(super) fn arrive(&mut self, id: RequestId, mut request: Request, now: Moment) {
-        if self.requests.contains_key(&id) || self.queue.get(id).is_some() || self.lookup.contains(id) {
+        let is_parked = self.lookup.parked.iter().any(|parked| parked.id == id);
+        if self.requests.contains_key(&id) || self.queue_of(id).is_some() || is_parked {
             return;
         }
-        request.model = self.pool.listed_name(request.model.as_deref(), request.adapter.as_ref()).or(request.model);
+        request.model =
+            self.pools.catalog.listed_name(request.model.as_deref(), request.adapter.as_ref()).or(request.model);
         self.fall_back(id, &mut request, now, now);
-        let kind = if request.is_auxiliary { Kind::Auxiliary } else { self.kind_of(&request) };
-        if kind != Kind::Inference {
-            // The request takes nothing from the engine, so neither the queue nor a pod's load is a reason to wait.
-            let pending = Pending { kind, may_linger: false, ..Pending::new(&request, now) };
-            if let Verdict::Route(assignment) =
-                self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now))
-            {
-                return self.route(id, request, kind, assignment, now);
-            }
+        let at = self.pools.for_request(&request);
+        let kind = self.pools.all[at].kind_of(&request);
+        // Such a request takes nothing from the engine, so neither the queue nor a server's load is a reason to wait.
+        if kind != Kind::Inference
+            && let Verdict::Route(assignment) =
+                self.decide(at, Pending { request: &request, kind, arrived: now, may_linger: false }, now)
+        {
+            return self.route(at, id, request, kind, assignment, now);
         }
-        self.note_priority(&request, now);
+        self.pools.all[at].note_priority(request.priority, now);
         if let Some(request) = self.look_up(id, request, now) {
-            self.admit(id, request, now, now);
+            self.admit(at, id, request, now, now);
         }
     }
 
-    fn kind_of(&self, request: &Request) -> Kind {
-        let (bytes, estimates) = (request.prompt.bytes().into(), self.estimates_for(request));
-        let fits = |endpoint: &EndpointState| endpoint.cache().may_hold(estimates.tokens(bytes));
-        if self.pool.members().iter().any(fits) { Kind::Inference } else { Kind::Oversized }
+    pub(super) fn queue_of(&self, id: RequestId) -> Option<usize> {
+        self.pools.all.iter().position(|pool| pool.queue.get(id).is_some())
+    }
+
+    pub(super) fn decide(&self, at: usize, pending: Pending, now: Moment) -> Verdict {
+        self.pools.all[at].decide(&self.config, &self.pools.catalog, pending, now)
     }
 
     /// While others wait, a request joins the queue even if it could go, so that it cannot take what is theirs.
-    pub(super) fn admit(&mut self, id: RequestId, request: Request, arrived: Moment, now: Moment) {
-        let pending = Pending::new(&request, arrived);
-        let family = self.pool.family_of(request.model.as_deref());
-        let slowness = self.pool.estimates(family).speed.speed().prefill;
-        let work = match self.with_ranking(|picker, ranking| picker.decide(ranking, pending, now)) {
-            Verdict::Refuse(reason) => return self.refuse(id, reason, now),
-            Verdict::Route(assignment) if self.queue.is_empty() => {
-                return self.route(id, request, Kind::Inference, assignment, now);
-            }
-            Verdict::Route(Assignment { pick, prefiller, .. }) => {
-                let cached = prefiller.as_ref().map_or(&pick.candidates[0], |(_, prefiller)| prefiller).cached_tokens;
-                engine::prefill(pick.prompt_tokens.into(), cached.min(pick.prompt_tokens).into())
-            }
-            Verdict::Wait { reservation: Some((_, reservation)), .. } => reservation.prefill.work_at(slowness),
-            Verdict::Wait { reservation: None, .. } => Work::ZERO,
+    pub(super) fn admit(&mut self, at: usize, id: RequestId, request: Request, arrived: Moment, now: Moment) {
+        let pool = &self.pools.all[at];
+        let estimates = pool.fleet.estimates(Role::Decode);
+        let slowness = estimates.speed.speed().prefill;
+        let work =
+            match self.decide(at, Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true }, now)
+            {
+                Verdict::Refuse(reason) => return self.refuse(at, id, reason, now),
+                Verdict::Route(assignment) if pool.queue.is_empty() => {
+                    return self.route(at, id, request, Kind::Inference, assignment, now);
+                }
+                Verdict::Route(Assignment { pick, .. }) => {
+                    let reader = pick.prefiller.as_ref().map_or(&pick.candidates[0], |prefiller| &prefiller.candidate);
+                    engine::prefill(pick.prompt_tokens.into(), reader.cached_tokens.min(pick.prompt_tokens).into())
+                }
+                Verdict::Wait { reservation, .. } => {
+                    reservation.map_or(Work::ZERO, |(_, it)| it.prefill.work_at(slowness))
+                }
+            };
+        let setback = (work.at(slowness.min(1.0)) * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
+        let order = if pool.impatience.wants_newest_first(now) {
+            Order::NewestFirst(Reverse(arrived))
+        } else {
+            Order::OldestFirst(arrived + setback.min(pool.impatience.bearable(now)))
         };
-        let rank = self.rank(work.at(slowness.min(1.0)), arrived, now);
-        let tokens = Size::of(&request, self.pool.estimates(family)).total_tokens().0 as u64;
-        let flow = FlowId::new(&request, family);
-        self.queue.insert(
-            id,
-            Waiter { request, flow, arrived, rank, deadline: now, target: EndpointId::NONE, tokens, reason: None },
-        );
-        self.pass(now);
+        let tokens = estimates.size_of(&request).total_tokens().0 as u64;
+        let waiter = Waiter { request, arrived, order, deadline: now, target: RankId::default(), tokens, reason: None };
+        self.pools.all[at].queue.insert(id, waiter);
+        self.pass(at, now);
         self.make_room(id, now);
-    }
-
-    fn rank(&self, prefill: Millis, arrived: Moment, now: Moment) -> Rank {
-        if self.impatience.wants_newest_first(now) {
-            return Rank::NewestFirst(Reverse(arrived));
-        }
-        let setback = prefill * SHORT_FIRST;
-        let bearable = self.impatience.bearable(now);
-        Rank::OldestFirst(arrived + setback.min(MAX_SETBACK).min(bearable).min(self.config.late_binding.into()))
     }
 
     /// Takes out a request that has not been decided.
     pub(super) fn withdraw(&mut self, id: RequestId, now: Moment) -> Option<Request> {
-        let Some(waiter) = self.queue.remove(id) else { return self.lookup.remove(id) };
-        self.next_pass = Some(now);
-        Some(waiter.request)
-    }
-
-    /// Something has changed on an endpoint that may let a waiter go.
-    pub(super) fn mark_dirty(&mut self, address: SocketAddr, now: Moment) {
-        if self.queue.is_empty() {
-            return;
-        }
-        for position in self.pool.positions(address) {
-            self.pool.with_estimates(position).map(|(endpoint, _)| endpoint.set_dirty(true));
-            self.next_pass = Some(now);
-        }
-    }
-
-    /// The pool has changed: the requests that waited for an endpoint that is gone, or for any at all, need another look.
-    pub(super) fn reconsider_stranded(&mut self, now: Moment) {
-        self.queue.expedite(|target| !self.pool.is_member(target), now);
-        self.next_pass = Some(now);
+        let Some(at) = self.queue_of(id) else { return self.lookup.remove(id) };
+        self.pools.all[at].next_pass = Some(now);
+        self.pools.all[at].queue.remove(id).map(|waiter| waiter.request)
     }
 
     pub(super) fn dispatch(&mut self, now: Moment) {
-        if self.queue.is_empty() {
-            self.next_pass = None;
-        } else if self.next_pass.is_some_and(|at| at <= now) || self.due(now).is_some() {
-            self.pass(now);
+        // A waiter may move to a pool that has had its pass.
+        while let Some(at) = self.pools.all.iter().position(|pool| pool.next_deadline().is_some_and(|due| due <= now)) {
+            self.pass(at, now);
         }
     }
 
-    fn due(&self, now: Moment) -> Option<RequestId> {
-        self.queue.first_deadline().filter(|&(deadline, _)| deadline <= now).map(|(_, id)| id)
-    }
-
-    /// Looks at the front of the queue, at the first waiters for each endpoint that has changed, and at the waiters
-    /// that are due. Each waiter that stays reserves room on its endpoint, which those behind it must reckon with.
-    fn pass(&mut self, now: Moment) {
-        let front = self.serve_front(now);
-        for position in 0..self.pool.members().len() {
-            let endpoint = &mut self.pool.members_mut()[position];
-            let timed = endpoint.next_change(SLACK, self.last_pass).is_some_and(|at| at <= now);
-            if endpoint.set_dirty(false) || timed {
-                self.serve_endpoint(position, &front, now);
-            }
+    /// Looks at the front of the queue, at the first waiters for each rank that has changed, and at the waiters that are
+    /// due. Each waiter that stays reserves room on its rank, which those behind it must reckon with.
+    fn pass(&mut self, at: usize, now: Moment) {
+        let front = self.serve_front(at, now);
+        let ranks: Vec<_> = self.pools.all[at].fleet.ranks().map(|rank| rank.id).collect();
+        ranks.into_iter().for_each(|rank| self.serve_rank(at, rank, &front, now));
+        while let Some((_, id)) = self.pools.all[at].queue.first_deadline().filter(|&(deadline, _)| deadline <= now) {
+            self.reconsider(at, id, true, now);
         }
-        while let Some(id) = self.due(now) {
-            self.reconsider(id, true, now);
-        }
-        self.drop_reservations();
-        self.last_pass = now;
-        let changes = self.pool.members().iter().filter_map(|endpoint| endpoint.next_change(SLACK, now));
-        self.next_pass = changes.min().filter(|_| !self.queue.is_empty());
+        let pool = &mut self.pools.all[at];
+        pool.drop_reservations();
+        pool.last_pass = now;
+        pool.next_pass = pool.fleet.ranks().filter_map(|rank| rank.next_change(SLACK, now)).min();
     }
 
     /// Returns the waiters that it looked at last.
-    fn serve_front(&mut self, now: Moment) -> Vec<RequestId> {
-        let window = (SCORES_PER_PASS / self.pool.members().len().max(1)).clamp(MIN_WINDOW, MAX_WINDOW);
+    fn serve_front(&mut self, at: usize, now: Moment) -> Vec<RequestId> {
+        let window = (SCORES_PER_PASS / self.pools.all[at].fleet.ranks().count().max(1)).clamp(MIN_WINDOW, MAX_WINDOW);
         loop {
-            let (front, waiting) = (self.queue.front(window), self.queue.len());
-            front.iter().for_each(|&id| self.reconsider(id, true, now));
-            if self.queue.len() == waiting || waiting <= window {
+            let front = self.pools.all[at].queue.front(window);
+            let waiting = self.pools.all[at].queue.len();
+            front.iter().for_each(|&id| self.reconsider(at, id, true, now));
+            if self.pools.all[at].queue.len() == waiting || waiting <= window {
                 return front;
             }
-            self.drop_reservations();
+            self.pools.all[at].drop_reservations();
         }
     }
 
-    /// Keeps a long queue for one model or endpoint from hiding those who wait for another.
-    fn serve_endpoint(&mut self, position: usize, front: &[RequestId], now: Moment) {
-        let endpoint = self.pool.members()[position].id();
-        while let Some(id) = self.queue.first_for(endpoint).filter(|id| !front.contains(id)) {
-            self.reconsider(id, true, now);
-            if let Some(waiter) = self.queue.get(id) {
-                // If it now waits for another endpoint, the next in line gets a look in the next pass.
-                self.pool.members_mut()[position].set_dirty(waiter.target != endpoint);
-                return;
+    /// If the rank has changed, this keeps a long queue for other ranks from hiding those who wait for it.
+    fn serve_rank(&mut self, at: usize, id: RankId, front: &[RequestId], now: Moment) {
+        let pool = &mut self.pools.all[at];
+        let Some((rank, _)) = pool.fleet.rank(id) else { return };
+        if !std::mem::take(&mut rank.is_dirty) && rank.next_change(SLACK, pool.last_pass).is_none_or(|due| due > now) {
+            return;
+        }
+        while let Some(first) = self.pools.all[at].queue.first_for(id).filter(|first| !front.contains(first)) {
+            self.reconsider(at, first, true, now);
+            let pool = &mut self.pools.all[at];
+            if let Some((waiter, (rank, _))) = pool.queue.get(first).zip(pool.fleet.rank(id)) {
+                // If it now waits for another rank, the next in line gets a look in the next pass.
+                return rank.is_dirty = waiter.target != id;
             }
         }
     }
 
-    fn drop_reservations(&mut self) {
-        self.pool.members_mut().iter_mut().for_each(EndpointState::drop_reservations);
-    }
-
-    fn reconsider(&mut self, id: RequestId, may_linger: bool, now: Moment) {
-        self.fall_back_in_queue(id, now);
-        let verdict = self.with_ranking(|picker, ranking| {
-            let Waiter { request, arrived, .. } = picker.queue.get(id)?;
-            Some(picker.decide(ranking, Pending { may_linger, ..Pending::new(request, *arrived) }, now))
-        });
-        match verdict {
-            None => {}
-            Some(Verdict::Route(assignment)) => {
-                if let Some(waiter) = self.queue.remove(id) {
-                    self.route(id, waiter.request, Kind::Inference, assignment, now);
+    fn reconsider(&mut self, at: usize, id: RequestId, may_linger: bool, now: Moment) {
+        self.relocate(at, id, now);
+        let Some(&Waiter { ref request, arrived, .. }) = self.pools.all[at].queue.get(id) else { return };
+        let fallback_due = request.fallback.as_ref().and_then(|it| Some(arrived + it.after?)).filter(|&due| due > now);
+        match self.decide(at, Pending { request, kind: Kind::Inference, arrived, may_linger }, now) {
+            Verdict::Route(assignment) => {
+                if let Some(waiter) = self.pools.all[at].queue.remove(id) {
+                    self.route(at, id, waiter.request, Kind::Inference, assignment, now);
                 }
             }
-            Some(Verdict::Refuse(reason)) => self.refuse(id, reason, now),
-            Some(Verdict::Wait { reason, reservation, until }) => {
-                self.effects.extend(self.queue.note_reason(id, reason).then_some(Effect::Waiting { id, reason }));
-                let target =
-                    reservation.map(|(position, reservation)| self.pool.members_mut()[position].reserve(reservation));
-                self.keep_waiting(id, target.unwrap_or(EndpointId::NONE), until, now);
+            Verdict::Refuse(reason) => self.refuse(at, id, reason, now),
+            Verdict::Wait { reason, reservation, until } => {
+                let pool = &mut self.pools.all[at];
+                self.effects.extend(pool.queue.note_reason(id, reason).then_some(Effect::Waiting { id, reason }));
+                let (target, reservation) = reservation.unwrap_or_default();
+                pool.fleet.rank(target).into_iter().for_each(|(rank, _)| rank.reserved += reservation);
+                pool.queue.update(id, target, fallback_due.map_or(until, |due| due.min(until)));
             }
         }
     }
 
-    fn keep_waiting(&mut self, id: RequestId, target: EndpointId, until: Moment, now: Moment) {
-        let until = self.fallback_due(id).filter(|&due| due > now).map_or(until, |due| due.min(until));
-        self.queue.update(id, target, until);
+    /// Moves a waiter to another queue, if it has fallen back to another model or its servers are now in another pool.
+    fn relocate(&mut self, at: usize, id: RequestId, now: Moment) {
+        let pool = &self.pools.all[at];
+        let is_stranded = |waiter: &Waiter| self.pools.all.len() > 1 && !pool.fleet.is_member(waiter.target);
+        if pool.queue.get(id).is_some_and(|waiter| waiter.request.fallback.is_some() || is_stranded(waiter))
+            && let Some(mut waiter) = self.pools.all[at].queue.remove(id)
+        {
+            self.fall_back(id, &mut waiter.request, waiter.arrived, now);
+            let home = self.pools.for_request(&waiter.request);
+            self.pools.all[home].queue.insert(id, Waiter { deadline: now, ..waiter });
+        }
     }
 
-    /// Brings the queue back within its bounds. A request that only waited for a better endpoint is sent, not refused.
+    pub(super) fn refuse(&mut self, at: usize, id: RequestId, reason: RefusalReason, now: Moment) {
+        self.effects.push(Effect::Refuse { id, refusal: self.pools.all[at].refusal(reason, now) });
+        self.pools.all[at].queue.remove(id);
+    }
+
+    /// Brings the queues back within their bounds. A request that only waited for a better rank is sent, not refused.
     fn make_room(&mut self, newcomer: RequestId, now: Moment) {
-        let Some(waiter) = self.queue.get(newcomer) else { return };
         let QueueLimits { max_requests, max_bytes, .. } = self.config.queue;
-        let (priority, oversized) = (waiter.request.priority, waiter.bytes() > max_bytes);
+        let Some(waiter) = self.queue_of(newcomer).and_then(|at| self.pools.all[at].queue.get(newcomer)) else {
+            return;
+        };
+        let priority = waiter.request.priority;
+        let mut oversized = (waiter.bytes() > max_bytes).then_some(newcomer);
         loop {
-            let victim = match self.queue.get(newcomer) {
-                Some(_) if oversized => Some(newcomer),
-                _ if self.queue.bytes() > max_bytes => self.queue.largest_expendable(),
-                _ if self.queue.len() > max_requests => self.queue.last_expendable(),
-                _ => None,
+            let queues = || self.pools.all.iter().map(|pool| &pool.queue);
+            let expendable = if queues().map(|queue| queue.bytes).sum::<u64>() > max_bytes {
+                queues().filter_map(|queue| queue.largest_expendable()).min()
+            } else if queues().map(|queue| queue.len()).sum::<usize>() > max_requests {
+                queues().filter_map(|queue| queue.last_expendable()).min()
+            } else {
+                None
             };
-            let Some(id) = victim else { break };
-            self.reconsider(id, false, now);
-            if let Some(waiter) = self.queue.get(id) {
+            let Some(id) = oversized.take().or(expendable.map(|(.., id)| id)) else { return };
+            let Some(at) = self.queue_of(id) else { return };
+            self.reconsider(at, id, false, now);
+            if let Some(waiter) = self.pools.all[at].queue.get(id) {
                 let reason = match waiter.request.priority {
-                    _ if waiter.target == EndpointId::NONE => RefusalReason::NoEndpoints,
+                    _ if waiter.target == RankId::default() => RefusalReason::NoEndpoints,
                     own if own < priority.max(0) => RefusalReason::Shed,
                     _ => RefusalReason::QueueFull,
                 };
-                self.refuse(id, reason, now);
+                self.refuse(at, id, reason, now);
             }
-            self.drop_reservations();
+            self.pools.all[at].drop_reservations();
         }
     }
 }

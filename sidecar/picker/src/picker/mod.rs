@@ -1,37 +1,36 @@
 //! The state machine: it hands each event to the part that it concerns.
 
 mod background;
-mod blame;
+mod config;
 mod dispatch;
-mod fallback;
+mod effect;
+mod event;
 mod models;
-mod pair;
+mod pool;
+mod pools;
 mod prefills;
 mod reports;
-mod verdict;
+mod snapshot;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     net::SocketAddr,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
+pub use self::{config::*, effect::*, event::Event, snapshot::*};
+use self::{pool::ModelPool, pools::Pools};
 use crate::{
-    Config, Effect, Endpoint, EndpointView, Event, Metrics, QueueView, RequestId, Snapshot,
-    clock::{Clock, Moment},
-    endpoint::{EndpointState, Failure},
-    impatience::Impatience,
-    in_flight::InFlight,
-    lookup::Lookup,
-    pool::Pool,
-    queue::Queue,
-    ranking::Rankings,
-    retries::Retries,
+    base::{Clock, Endpoint, Metrics, Moment, RequestId},
+    health::Failure,
+    models::Lookup,
+    server::{InFlight, Source},
 };
 
 const MAX_RANKS: usize = 256;
+const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
 /// Decides where requests go, and when.
 ///
@@ -75,47 +74,29 @@ const MAX_RANKS: usize = 256;
 #[derive(Debug)]
 pub struct Picker {
     config: Config,
-    seed: u64,
     clock: Clock,
-    pool: Pool,
+    pools: Pools,
+    lookup: Lookup,
     requests: HashMap<RequestId, InFlight>,
-    detached: VecDeque<InFlight>,
     /// By the id of the request that each is for.
     prefills: BTreeMap<RequestId, InFlight>,
-    queue: Queue,
-    lookup: Lookup,
-    impatience: Impatience,
-    retries: Retries,
+    /// The background requests that engines go on with, oldest first.
+    detached: VecDeque<InFlight>,
     next_sweep: Moment,
-    /// How many requests have been routed.
-    turn: u64,
-    /// When the queue was last gone through, and when time alone next makes that worthwhile.
-    last_pass: Moment,
-    next_pass: Option<Moment>,
-    ranking: Rankings,
     effects: Vec<Effect>,
 }
 
 impl Picker {
-    /// The seed only breaks ties.
-    pub fn new(config: Config, seed: u64) -> Self {
+    pub fn new(config: Config) -> Self {
         Self {
-            config,
-            seed: fastrand::Rng::with_seed(seed).u64(..),
+            config: Config { seed: fastrand::Rng::with_seed(config.seed).u64(..), ..config },
             clock: Clock::default(),
-            pool: Pool::default(),
-            requests: HashMap::default(),
-            detached: VecDeque::new(),
-            prefills: BTreeMap::new(),
-            queue: Queue::default(),
+            pools: Pools::new(),
             lookup: Lookup::default(),
-            impatience: Impatience::default(),
-            retries: Retries::default(),
+            requests: HashMap::default(),
+            prefills: BTreeMap::new(),
+            detached: VecDeque::new(),
             next_sweep: Moment::default(),
-            turn: 0,
-            last_pass: Moment::default(),
-            next_pass: None,
-            ranking: Rankings::default(),
             effects: Vec::new(),
         }
     }
@@ -125,15 +106,17 @@ impl Picker {
         let now = self.clock.advance(now);
         self.sweep(now);
         match event {
-            Event::Endpoints(endpoints) => self.set_pool(endpoints, now),
+            Event::Endpoints(endpoints) => self.set_endpoints(endpoints, now),
             Event::Scraped { address, pages } => self.scraped(address, pages, now),
-            Event::Cache { address, rank, news } => self.pool.hear(address, rank, news, now),
-            Event::Refusing { address, refusing } => self.set_refusing(address, refusing, now),
+            Event::Cache { address, rank, news } => self.pools.fleet(address).hear(address, rank, news, now),
+            Event::Refusing { address, refusing } => self.pools.fleet(address).set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
-            Event::NamedModels(names) => self.pool.name_models(names, &mut self.effects),
-            Event::Avoid(addresses) => self.pool.avoid(addresses),
+            Event::NamedModels(names) => self.pools.name_models(names, now),
+            Event::Avoid(addresses) => self.pools.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, now),
-            Event::Adopt { id, address, request, is_remote } => self.adopt(id, address, request, is_remote, now),
+            Event::Adopt { id, address, request, is_remote } => {
+                self.adopt(id, address, request, if is_remote { Source::Remote } else { Source::Adopted }, now);
+            }
             Event::Served { id, address, may_have_failed } => {
                 self.served(id, address, if may_have_failed { Failure::Broken } else { Failure::NoConnection }, now);
             }
@@ -142,94 +125,58 @@ impl Picker {
             Event::End { id, outcome } => self.end(id, &outcome, now),
             Event::Tick => {}
         }
-        self.settle_lookups(now);
+        if self.lookup.deadline().is_some_and(|deadline| deadline <= now) {
+            self.effects.extend(self.lookup.take_refresh(now).then_some(Effect::RefreshModels));
+            self.review_parked(now);
+        }
         self.dispatch(now);
+        self.effects.extend(std::mem::take(&mut self.pools.map_has_changed).then_some(Effect::ModelMapChanged));
+        for (Endpoint { name, address, .. }, change) in
+            self.pools.all.iter_mut().flat_map(|pool| pool.fleet.changes.drain(..))
+        {
+            self.effects.push(Effect::Changed { name, address, change });
+        }
         self.effects.drain(..)
     }
 
     /// When to send [`Event::Tick`], unless another event comes first.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let waiter = self.queue.first_deadline().map(|(deadline, _)| deadline);
-        self.clock.instant([waiter, self.next_pass, self.lookup.deadline()].into_iter().flatten().min()?)
+        self.clock
+            .instant(self.pools.all.iter().filter_map(ModelPool::next_deadline).chain(self.lookup.deadline()).min()?)
     }
 
-    pub fn snapshot(&self, now: Instant) -> Snapshot {
-        let now = self.clock.read(now);
-        let view = |rank: &EndpointState| rank.view(self.pool.estimates(rank.family()), now);
-        let servers = self.pool.members().chunk_by(|a, b| a.address() == b.address());
-        Snapshot {
-            endpoints: servers.map(|ranks| EndpointView::of_ranks(ranks.iter().map(view).collect())).collect(),
-            routes_by_model: self.pool.routes_by_model(),
-            is_mixed: self.pool.is_mixed(),
-            absent: self.pool.absent().clone(),
+    /// It needs no timer, since what it finds matters only to the next event, and scrapes keep those coming.
+    fn sweep(&mut self, now: Moment) {
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_PERIOD;
+            self.pools.all.iter_mut().for_each(|pool| pool.fleet.sweep(now));
+            self.end_detached(now);
+            self.end_unseen_prefills(now);
         }
     }
 
-    pub fn queue(&self, now: Instant) -> QueueView {
-        let now = self.clock.read(now);
-        let saturations = self.pool.members().iter().filter_map(|endpoint| endpoint.saturation(now));
-        let (sum, count) = saturations.fold((0.0, 0.0), |(sum, count), saturation| (sum + saturation, count + 1.0));
-        let first = self.queue.first_arrival().into_iter().chain(self.lookup.first_arrival()).min();
-        QueueView {
-            requests: self.queue.len() + self.lookup.len(),
-            bytes: self.queue.bytes().saturating_add(self.lookup.bytes()),
-            longest_wait: now.since(first.unwrap_or(now)),
-            saturation: (count > 0.0).then(|| sum / count),
-        }
-    }
-
-    /// The endpoints that take clients' requests, in order. If some list the `model`, those that list only others are
-    /// left out.
-    pub fn addresses(&self, model: Option<&str>) -> impl Iterator<Item = SocketAddr> {
-        let takes = move |endpoint: &&EndpointState| {
-            let lists =
-                |model: &str| !endpoint.models().is_known() || endpoint.models().names().any(|own| **own == *model);
-            endpoint.rank() == 0
-                && endpoint.role().decodes()
-                && model.is_none_or(|it| lists(it) || !self.pool.serves(it))
-        };
-        self.pool.members().iter().filter(takes).map(EndpointState::address)
-    }
-
-    /// False when any endpoint will do for every model.
-    pub fn routes_by_model(&self) -> bool {
-        self.pool.routes_by_model()
-    }
-
-    /// How many requests are tracked, other replicas' and those on departed endpoints included.
-    pub fn in_flight(&self) -> usize {
-        self.requests.len() + self.prefills.len()
-    }
-
-    fn set_pool(&mut self, endpoints: Vec<Endpoint>, now: Moment) {
-        self.pool.replace(endpoints, now, &mut self.effects);
-        self.pool.review_all(now, &mut self.effects);
+    fn set_endpoints(&mut self, endpoints: Vec<Endpoint>, now: Moment) {
+        self.pools.replace(endpoints, now);
         // After a restart, requests are adopted before their endpoints are discovered.
         let mut unplaced: Vec<_> = self.requests.iter_mut().filter(|(_, in_flight)| !in_flight.is_placed()).collect();
         unplaced.sort_unstable_by_key(|(id, _)| **id);
-        unplaced.into_iter().for_each(|(_, in_flight)| in_flight.place(&mut self.pool, now));
-        self.reconsider_stranded(now);
+        unplaced.into_iter().for_each(|(_, in_flight)| in_flight.place(self.pools.fleet(in_flight.address), now));
     }
 
-    /// There is a page for each rank.
     fn scraped(&mut self, address: SocketAddr, mut pages: Vec<Metrics>, now: Moment) {
         pages.truncate(MAX_RANKS);
-        let Some(metrics) = pages.first() else { return };
-        let has_new_models = self.pool.update_models(address, &mut self.effects, |models| {
-            models.set_labels(&metrics.models) | models.expire_denials(now)
-        });
-        let has_new_ranks = self.pool.positions(address).len() != pages.len();
-        self.pool.set_ranks(address, pages.len() as u16, now, &mut self.effects);
-        let (asleep, staleness) = (pages.iter().any(|page| page.asleep), self.config.metrics_staleness);
-        let mut has_woken = false;
-        self.update_ranks(address, now, |rank, endpoint, estimates| {
-            let Some(metrics) = pages.get_mut(rank).map(std::mem::take) else { return };
-            has_woken |= endpoint.health().is_asleep() && !asleep;
-            endpoint.scraped(Metrics { asleep, ..metrics }, estimates, now, staleness);
-        });
-        if has_new_models || has_new_ranks || has_woken {
-            self.reconsider_stranded(now);
+        let Some(Metrics { models: labels, .. }) = pages.first() else { return };
+        self.pools.update_models(address, now, |models| models.set_labels(labels) | models.expire_denials(now));
+        let Some(server) = self.pools.fleet(address).member(address) else { return };
+        let id = server.id();
+        let wakes = server.health.is_asleep && !pages.iter().any(|page| page.asleep);
+        if server.ranks.len() != pages.len() {
+            self.pools.set_ranks(address, pages.len() as u16, now);
+        } else if wakes {
+            self.pools.reconsider_stranded(now);
         }
-        self.mark_dirty(address, now);
+        let pool = self.pools.at(address);
+        pool.fleet.scraped(id, pages, now, self.config.metrics_staleness);
+        pool.mark_dirty(address, now);
     }
 }

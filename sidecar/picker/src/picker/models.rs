@@ -1,84 +1,85 @@
-//! Learning which models the endpoints serve, and parking the requests for one that none lists.
+//! Requests whose model has no sound server, or is one that no server lists.
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::Picker;
+use super::{Picker, effect::Effect};
 use crate::{
-    Effect, Ending, Model, Policy, Request, RequestId,
-    clock::Moment,
-    in_flight::InFlight,
-    lookup::{MODEL_WAIT, Parked},
+    base::{Ending, Model, Moment, Request, RequestId},
+    health::ServerChange,
+    models::{MODEL_WAIT, Parked},
+    policy::Policy,
 };
 
+const MAX_PARKED: usize = 256;
+
 impl Picker {
+    /// Changes the request's model if it is time to, and the fallback has a sound server.
+    pub(super) fn fall_back(&mut self, id: RequestId, request: &mut Request, arrived: Moment, now: Moment) {
+        let is_served = |model: Option<&str>| self.pools.serving(model).any(|(_, server)| server.health.is_sound());
+        let Some(to) = request.fallback.take_if(|fallback| {
+            let is_late = fallback.after.is_some_and(|after| arrived + after <= now);
+            (is_late || !is_served(request.model.as_deref())) && is_served(Some(&fallback.model))
+        }) else {
+            return;
+        };
+        request.model = Some(to.model.clone());
+        request.prompt = to.prompt.clone();
+        self.effects.push(Effect::FellBack { id, to });
+    }
+
     pub(super) fn listed(&mut self, address: SocketAddr, list: Option<Vec<Model>>, now: Moment) {
-        let changed = self.pool.update_models(address, &mut self.effects, |models| {
-            models.set_list(list.clone(), now) | models.expire_denials(now)
-        });
-        self.lookup.note_news();
-        if changed {
-            self.reconsider_stranded(now);
-        }
+        self.pools.update_models(address, now, |models| models.set_list(list, now) | models.expire_denials(now));
+        self.review_parked(now);
     }
 
     fn is_unlisted(&self, request: &Request) -> bool {
-        request.model.as_ref().is_some_and(|model| !self.pool.serves(model) && !self.pool.is_absent(model))
+        let catalog = &self.pools.catalog;
+        request.model.as_ref().is_some_and(|model| !catalog.serves(model) && !catalog.is_absent(model))
     }
 
     /// Gives the request back unless it is to wait for fresh lists.
     pub(super) fn look_up(&mut self, id: RequestId, request: Request, now: Moment) -> Option<Request> {
-        if self.pool.any_name_will_do
-            || !self.is_unlisted(&request)
-            || !self.pool.members().iter().any(|endpoint| endpoint.models().has_list())
-        {
+        let has_lists = || self.pools.members().any(|server| server.models.has_list());
+        let may_appear = !self.pools.catalog.any_name_will_do && self.is_unlisted(&request) && has_lists();
+        self.lookup.wants_refresh |= may_appear;
+        if !may_appear || self.config.policy != Policy::Usher || self.lookup.parked.len() >= MAX_PARKED {
             return Some(request);
         }
-        self.lookup.want_refresh(now);
-        if self.config.policy != Policy::Usher || self.lookup.is_full() {
-            return Some(request);
-        }
-        self.lookup.park(Parked { id, request, arrived: now });
+        self.lookup.parked.push_back(Parked { id, request, arrived: now });
         None
     }
 
-    pub(super) fn settle_lookups(&mut self, now: Moment) {
-        let parked = self.lookup.take_for_review(now);
-        if self.lookup.take_refresh(now) {
-            self.effects.push(Effect::RefreshModels);
-        }
-        if parked.is_empty() {
-            return;
-        }
-        let lists = self.pool.members().iter().map(|endpoint| endpoint.models()).filter(|models| models.has_list());
-        let oldest_list = lists.filter_map(|models| models.answered()).min();
-        for parked in parked {
-            let fresh = oldest_list.is_none_or(|answered| answered > parked.arrived);
-            if fresh || now >= parked.arrived + MODEL_WAIT || !self.is_unlisted(&parked.request) {
-                self.admit(parked.id, parked.request, parked.arrived, now);
+    /// Admits those whose model is listed now, and those that every server has been asked for, or that have waited enough.
+    pub(super) fn review_parked(&mut self, now: Moment) {
+        for Parked { id, request, arrived } in std::mem::take(&mut self.lookup.parked) {
+            let is_fresh = self.pools.members().all(|it| !it.models.has_list() || it.models.answered > Some(arrived));
+            if is_fresh || now >= arrived + MODEL_WAIT || !self.is_unlisted(&request) {
+                self.admit(self.pools.for_request(&request), id, request, arrived, now);
             } else {
-                self.lookup.park(parked);
+                self.lookup.parked.push_back(Parked { id, request, arrived });
             }
         }
     }
 
-    pub(super) fn learn_model(&mut self, in_flight: &InFlight, model: &Arc<str>, ending: Ending, now: Moment) {
-        let listed = self.pool.serves(model);
-        let Some((endpoint, _)) = in_flight.endpoint(&mut self.pool) else { return };
-        let (models, name) = (endpoint.models(), endpoint.identity().name.clone());
-        let is_stranger = !listed && !model.is_empty() && models.has_list() && models.names().all(|own| own != model);
+    /// A request for `model` has ended so on the server at `address`.
+    pub(super) fn learn_model(&mut self, address: SocketAddr, model: &Arc<str>, ending: Ending, now: Moment) {
+        let is_listed = self.pools.catalog.serves(model);
+        let Some(server) = self.pools.fleet(address).member(address) else { return };
+        let is_stranger = || server.models.has_list() && server.models.names().all(|own| own != model);
         match ending {
-            Ending::Served if is_stranger => self.pool.any_name_will_do = true,
+            Ending::Served if !is_listed && !model.is_empty() && is_stranger() => {
+                self.pools.catalog.any_name_will_do = true
+            }
             Ending::ModelNotFound => {
-                self.pool.any_name_will_do = false;
-                let address = in_flight.address;
-                let is_news = self.pool.update_models(address, &mut self.effects, |it| it.deny(model, now));
-                if is_news && listed {
+                let name = server.endpoint.name.clone();
+                self.pools.catalog.any_name_will_do = false;
+                if self.pools.update_models(address, now, |models| models.deny(model, now)) && is_listed {
                     self.effects.push(Effect::Changed {
                         name,
                         address,
-                        change: crate::ServerChange::LacksModel(model.clone()),
+                        change: ServerChange::LacksModel(model.clone()),
                     });
-                    self.lookup.want_refresh(now);
+                    self.lookup.wants_refresh = true;
                 }
             }
             _ => {}

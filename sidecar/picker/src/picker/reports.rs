@@ -1,110 +1,139 @@
-//! What becomes of requests once they have left.
+//! How requests leave, and what becomes of them then.
 
 use std::{net::SocketAddr, time::Duration};
 
-use super::Picker;
+use super::{Picker, effect::Effect, pool::Assignment};
 use crate::{
-    Ending, Handover, Outcome, Request, RequestId,
-    clock::Moment,
-    endpoint::Failure,
-    in_flight::{InFlight, Source},
-    size::Size,
+    base::{Ending, Handover, Moment, Outcome, Part, Request, RequestId, Role},
+    health::Failure,
+    queue::FlowId,
+    server::{InFlight, Kind, Source, Tie},
 };
 
 impl Picker {
-    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, load: Request, is_remote: bool, now: Moment) {
+    /// `at` is the index of the request's pool.
+    pub(super) fn route(
+        &mut self,
+        at: usize,
+        id: RequestId,
+        request: Request,
+        kind: Kind,
+        assignment: Assignment,
+        now: Moment,
+    ) {
+        let Assignment { mut pick, rank, prefiller, is_drawn_by_cache } = assignment;
+        let pool = &mut self.pools.all[at];
+        let size = pool.fleet.estimates(Role::Decode).size_of(&request);
+        let is_pinned = request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || request.rank.is_some();
+        let request = Request { rank: Some(rank.index), ..request };
+        let mut in_flight = InFlight::new(request, pick.candidates[0].address, Source::Picked(kind), size, now);
+        in_flight.waited = pick.waited.into();
+        in_flight.tie = match (is_pinned, is_drawn_by_cache) {
+            (true, _) => Tie::Pinned,
+            (false, true) => Tie::Cache,
+            (false, false) => Tie::None,
+        };
+        if let Some((rank, prefiller)) = prefiller.zip(pick.prefiller.as_mut()) {
+            let prefill = in_flight.split(prefiller.candidate.address, rank, &mut pool.fleet, now);
+            prefiller.expected = in_flight.handed_over.into();
+            self.prefills.insert(id, prefill);
+        }
+        in_flight.place(&mut pool.fleet, now);
+        let Request { priority, streamed, .. } = in_flight.request;
+        if kind == Kind::Inference {
+            pool.fleet.note_request(rank, now);
+            let needs_shield = pool.queue.has_lower_than(priority) && in_flight.part == Part::Whole;
+            if let Some((rank, _)) = pool.fleet.rank(rank).filter(|_| needs_shield) {
+                rank.backlog.shield_last(priority, streamed);
+            }
+        }
+        pick.pace = in_flight.pace(&mut pool.fleet);
+        pool.queue.charge(FlowId::of(&in_flight.request), size.total_tokens().0 as i64);
+        pool.turn += 1;
+        self.requests.insert(id, in_flight);
+        self.effects.push(Effect::Route { id, pick });
+    }
+
+    pub(super) fn adopt(&mut self, id: RequestId, address: SocketAddr, told: Request, source: Source, now: Moment) {
         if self.requests.contains_key(&id) {
             return self.reassign(id, address, now);
         }
         // A request that failed open while it waited here is better known here than by whoever reports it.
-        let prompt = match self.withdraw(id, now) {
-            Some(request) if load.prompt.blocks().is_empty() => request.prompt,
-            _ => load.prompt,
-        };
-        let first_rank =
-            self.pool.position_of(address, Some(0)).and_then(|position| self.pool.with_estimates(position));
-        let family = first_rank.map(|(endpoint, _)| endpoint.family()).unwrap_or_default();
-        let size = Size::new(&prompt, load.body_bytes, None, self.pool.estimates(family));
-        let source = if is_remote { Source::Remote } else { Source::Adopted };
-        let mut in_flight = InFlight::new(address, source, prompt, size, now);
-        (in_flight.rank, in_flight.lineage) =
-            (load.rank, crate::pool::Lineage { session: load.conversation, priority: load.priority });
-        in_flight.place(&mut self.pool, now);
+        let Request { prompt, body_bytes, rank, conversation, priority, .. } = told;
+        let prompt = self.withdraw(id, now).filter(|_| prompt.blocks().is_empty()).map_or(prompt, |known| known.prompt);
+        let request = Request { prompt, body_bytes, rank, conversation, priority, ..Request::default() };
+        let fleet = self.pools.fleet(address);
+        let role = fleet.member(address).map(|server| server.endpoint.role).unwrap_or_default();
+        let size = fleet.estimates(role).size_of(&request);
+        let mut in_flight = InFlight::new(request, address, source, size, now);
+        in_flight.place(fleet, now);
         self.requests.insert(id, in_flight);
     }
 
     /// `first` is why the first choice did not serve the request, if it did not.
     pub(super) fn served(&mut self, id: RequestId, address: SocketAddr, first: Failure, now: Moment) {
-        if self.requests.get(&id).is_none_or(|in_flight| in_flight.address == address) {
-            return;
+        let was_passed_over = |it: &&InFlight| it.address != address && matches!(it.source, Source::Picked(_));
+        if let Some(in_flight) = self.requests.get(&id).filter(was_passed_over) {
+            self.pools.fleet(in_flight.address).blame(in_flight, first, now);
         }
-        let Some(in_flight) = self.requests.remove(&id) else { return };
-        if let (Source::Picked { .. }, Some((endpoint, _))) = (&in_flight.source, in_flight.endpoint(&mut self.pool)) {
-            let passed_over = endpoint.id();
-            self.blame(&in_flight, passed_over, first, now);
-        }
-        self.requests.insert(id, in_flight);
         self.reassign(id, address, now);
     }
 
     fn reassign(&mut self, id: RequestId, address: SocketAddr, now: Moment) {
-        let Some(in_flight) = self.requests.get_mut(&id).filter(|in_flight| in_flight.address != address) else {
-            return;
-        };
-        in_flight.release(&mut self.pool, false, now);
+        let Some(in_flight) = self.requests.get_mut(&id).filter(|it| it.address != address) else { return };
         let left = std::mem::replace(&mut in_flight.address, address);
-        in_flight.place(&mut self.pool, now);
-        self.mark_dirty(left, now);
+        in_flight.release(self.pools.fleet(left), false, now);
+        in_flight.place(self.pools.fleet(address), now);
+        self.pools.at(left).mark_dirty(left, now);
     }
 
     pub(super) fn first_byte(&mut self, id: RequestId, after: Option<Duration>, now: Moment) {
-        self.prefill_showed(id, now);
-        let Some(in_flight) = self.requests.get_mut(&id) else { return };
-        in_flight.answer(&mut self.pool, after, now);
-        let address = in_flight.address;
-        if let Some(id) = in_flight.endpoint(&mut self.pool).map(|(endpoint, _)| endpoint.id()) {
-            self.pool.review(id, now, &mut self.effects);
+        // The first token shows that the prefill is done. If the gateway made that call, it reports it.
+        if self.has_handover(Handover::Delegated) {
+            self.prefilled_unseen(id, &Ending::Served.into(), now);
         }
-        self.mark_dirty(address, now);
+        let Some(in_flight) = self.requests.get_mut(&id) else { return };
+        let pool = self.pools.at(in_flight.address);
+        in_flight.answer(&mut pool.fleet, after, now);
+        in_flight.rank_id.into_iter().for_each(|rank| pool.fleet.review(rank, now));
+        pool.mark_dirty(in_flight.address, now);
     }
 
     pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
         let Some(in_flight) = self.requests.remove(&id) else {
-            if let Some(waited) = self.queue.get(id).map(|waiter| now.ms_since(waiter.arrived)) {
-                self.impatience.note_left(waited, waited, now);
+            if let Some(pool) = self.queue_of(id).map(|at| &mut self.pools.all[at]) {
+                let waited = pool.queue.get(id).map(|waiter| now.ms_since(waiter.arrived)).unwrap_or_default();
+                pool.impatience.note_left(waited, waited, now);
             }
-            self.withdraw(id, now);
-            return;
+            return drop(self.withdraw(id, now));
         };
-        if outcome.called_tool {
-            in_flight.note_tool_call(&mut self.pool);
-        }
-        let address = in_flight.address;
+        let InFlight { address, ref request, waited, sent, size, .. } = in_flight;
         // A decoder that was never called has not fallen silent.
-        if outcome.ending != Ending::Abandoned
-            || !self.prefills.contains_key(&id)
-            || self.has_handover(Handover::Delegated)
-        {
-            self.judge(&in_flight, outcome, now);
+        let awaits_prefill = self.prefills.contains_key(&id) && !self.has_handover(Handover::Delegated);
+        if outcome.ending != Ending::Abandoned || !awaits_prefill {
+            self.pools.fleet(address).judge(&in_flight, outcome, now);
         }
-        self.drop_prefill(id, outcome, now);
-        if let Source::Picked { flow, model, waited, .. } = &in_flight.source {
+        self.prefilled_unseen(id, outcome, now);
+        if let Source::Picked(kind) = in_flight.source {
+            let pool = self.pools.at(address);
             match outcome.ending {
-                Ending::Served => self.impatience.note_served(),
-                Ending::Abandoned => self.impatience.note_left(*waited, *waited + now.ms_since(in_flight.sent), now),
+                Ending::Served => pool.impatience.note_served(),
+                Ending::Abandoned => pool.impatience.note_left(waited, waited + now.ms_since(sent), now),
                 _ => {}
             }
             if let Some(tokens) = in_flight.output_tokens(outcome) {
-                self.queue.charge(*flow, i64::from(tokens) - in_flight.size.output.0 as i64);
+                pool.queue.charge(FlowId::of(request), i64::from(tokens) - size.output.0 as i64);
             }
-            if let Some(model) = model.as_ref().filter(|_| in_flight.is_inference()) {
-                self.learn_model(&in_flight, model, outcome.ending, now);
+            if let Some(model) =
+                request.model.as_ref().filter(|_| kind != Kind::Auxiliary && in_flight.rank(&mut pool.fleet).is_some())
+            {
+                self.learn_model(address, model, outcome.ending, now);
             }
         }
-        if in_flight.background && outcome.ending == Ending::Served {
+        if request.is_background && outcome.ending == Ending::Served {
             return self.detach(in_flight, now);
         }
-        in_flight.close(&mut self.pool, outcome, now);
-        self.mark_dirty(address, now);
+        in_flight.close(self.pools.fleet(address), outcome, now);
+        self.pools.at(address).mark_dirty(address, now);
     }
 }

@@ -1,97 +1,87 @@
-//! What a policy is given to score endpoints with.
+//! What a policy is given to score ranks with.
 
 use crate::{
-    Request,
-    clock::Moment,
-    disaggregation::Part,
-    endpoint::EndpointState,
-    estimates::PoolEstimates,
-    in_flight::Kind,
-    index::Overlap,
-    pool::{Pool, Wanted},
-    retries::Attempt,
-    size::Size,
-    units::{Bytes, Millis, Tokens},
+    base::{Bytes, Millis, Moment, Part, Request, Role, Tokens},
+    cache::Overlap,
+    health::Attempt,
+    models::Serving,
+    server::{Estimates, Fleet, Kind, Rank, Server, Size},
 };
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ScoringContext<'a> {
-    pub pool: &'a Pool,
-    /// Those of the request's family.
-    pub estimates: &'a PoolEstimates,
+pub(crate) struct Context<'a> {
+    pub fleet: &'a Fleet,
+    pub estimates: &'a Estimates,
     pub request: &'a Request,
-    /// The rank that its client has chosen.
-    pub rank: Option<u16>,
-    /// See [`Request::conversation`](crate::Request::conversation).
-    pub conversation: Option<u64>,
+    pub serving: Serving<'a>,
+    /// Whether the request's model is an adapter, or may be one.
+    pub is_adapter: bool,
     pub kind: Kind,
     pub part: Part,
+    pub size: Size,
     /// Where the same prompt has just failed.
     pub failed: &'a [Attempt],
-    /// How many requests wait in the picker.
+    /// How many requests wait for this pool.
     pub queued: usize,
     /// Whether the request competes with another priority or tenant.
-    pub contended: bool,
-    pub size: Size,
+    pub is_contended: bool,
+    /// Whether a higher priority has been seen lately, and whether a lower one is waiting.
+    pub is_outranked: bool,
+    pub outranks: bool,
     pub now: Moment,
     pub waited: Millis,
-    /// Whether the request may still wait for the best endpoint, rather than take the best that has room.
-    pub patient: bool,
+    /// Whether the request may still wait for the best rank, rather than take the best that has room.
+    pub is_patient: bool,
     /// The longest that it may be put back for the sake of others.
     pub may_defer: Millis,
-    /// Whether a higher priority has been seen lately.
-    pub outranked: bool,
-    /// Whether a lower priority is waiting.
-    pub outranks: bool,
-    /// How many requests have been routed, and a random number that changes with that count.
+    /// How many requests the pool has routed, and a random number that changes with that count.
     pub turn: u64,
     pub salt: u64,
 }
 
-/// An endpoint that may serve the request, before it is scored.
+/// A rank that may serve the request, before it is scored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Prospect {
-    /// The endpoint's position in the pool.
-    pub position: usize,
+pub(crate) struct Prospect<'a> {
+    pub server: &'a Server,
+    pub rank: &'a Rank,
     pub overlap: Overlap,
+    /// See [`Match::known`](crate::cache::Match::known).
+    pub known: Option<(u32, u32)>,
 }
 
-impl ScoringContext<'_> {
-    pub fn endpoint(&self, prospect: &Prospect) -> &EndpointState {
-        &self.pool.members()[prospect.position]
+impl<'a> Context<'a> {
+    /// The servers that have the request's model and the role for its part.
+    pub fn servers(&self) -> impl Iterator<Item = &'a Server> {
+        let model = self.request.model.as_deref().unwrap_or_default();
+        self.fleet.serving(self.serving, model).filter(|server| self.part.suits(server.endpoint.role))
     }
 
     /// Only a request that will show whether an engine works is a probe, and none that has failed already.
-    pub fn may_probe(&self) -> bool {
-        self.kind == Kind::Inference && self.failed.is_empty()
+    #[inline]
+    pub fn is_probe(&self, Prospect { server, rank, .. }: &Prospect) -> bool {
+        let peers = &self.fleet.estimates(server.endpoint.role).peers;
+        server.wants_probe(rank, peers, self.now) && self.kind == Kind::Inference && self.failed.is_empty()
     }
 
-    pub fn wanted(&self) -> Wanted<'_> {
-        Wanted {
-            request: self.request,
-            part: self.part,
-            failed: self.failed,
-            may_probe: self.may_probe(),
-            rank: self.rank,
-        }
+    pub fn has_failed_on(&self, server: &Server) -> bool {
+        self.failed.iter().any(|&(id, _)| id == server.id())
     }
 
-    /// The same request, as far as one endpoint of a pair does it.
+    /// The same request, as far as one server of a pair does it.
     pub fn for_part(self, part: Part) -> Self {
         if part != Part::Prefill {
             return Self { part, ..self };
         }
-        let prefillers = self.pool.estimates(self.pool.family_of(self.request.model.as_deref()).prefillers());
-        let estimates = if prefillers.members > 0 { prefillers } else { self.estimates };
+        let estimates = if self.fleet.has_prefillers() { self.fleet.estimates(Role::Prefill) } else { self.estimates };
         let size = Size { tokens: estimates.tokens(self.size.bytes), output: Tokens(1.0), ..self.size };
-        Self { part, estimates, size, rank: None, ..self }
+        Self { part, estimates, size, ..self }
     }
 
     pub fn tokens(&self, bytes: Bytes) -> Tokens {
         self.estimates.tokens(bytes)
     }
 
-    /// The part of the prompt that the endpoint would have to prefill.
+    /// The part of the prompt that the rank would have to prefill.
     pub fn uncached(&self, prospect: &Prospect) -> Tokens {
         self.size.tokens - self.tokens(prospect.overlap.cached)
     }

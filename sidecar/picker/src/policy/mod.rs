@@ -1,74 +1,25 @@
-//! The rules that score endpoints. A policy does nothing else: eligibility, health and the queue are common to all.
+//! A policy only scores ranks. Eligibility, health and the queue are common to all.
 
-pub(crate) mod baselines;
+mod baselines;
 mod context;
-pub(crate) mod delay;
-pub(crate) mod pairing;
-pub(crate) mod residence;
-pub(crate) mod room;
+mod delay;
+mod eligibility;
+mod name;
+mod pairing;
+mod ranking;
+mod residence;
+mod room;
 mod survey;
 mod term;
 
-use std::{fmt, str::FromStr};
-
-pub(crate) use self::context::{Prospect, ScoringContext, mix};
-pub use self::term::Term;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Policy {
-    /// Least total delay, with late binding and flow control.
-    #[default]
-    Usher,
-    RoundRobin,
-    LeastRequest,
-    Epp,
-    LlmD,
-    Sglang,
-    Lmetric,
-    Dynamo,
-}
-
-impl Policy {
-    pub const ALL: [Self; 8] = [
-        Self::Usher,
-        Self::RoundRobin,
-        Self::LeastRequest,
-        Self::Epp,
-        Self::LlmD,
-        Self::Sglang,
-        Self::Lmetric,
-        Self::Dynamo,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Usher => "usher",
-            Self::RoundRobin => "round-robin",
-            Self::LeastRequest => "least-request",
-            Self::Epp => "epp",
-            Self::LlmD => "llm-d",
-            Self::Sglang => "sglang",
-            Self::Lmetric => "lmetric",
-            Self::Dynamo => "dynamo",
-        }
-    }
-}
-
-impl fmt::Display for Policy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("there is no policy {0:?}; the policies are {all}", all = Policy::ALL.map(Policy::name).join(", "))]
-pub struct UnknownPolicy(String);
-
-impl FromStr for Policy {
-    type Err = UnknownPolicy;
-
-    fn from_str(name: &str) -> Result<Self, UnknownPolicy> {
-        let found = Self::ALL.into_iter().find(|policy| policy.name().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| UnknownPolicy(name.to_owned()))
-    }
-}
+pub(crate) use self::{
+    context::{Context, mix},
+    pairing::choose,
+    ranking::Ranking,
+    room::{SLACK, reservation},
+};
+pub use self::{
+    name::{Policy, UnknownPolicy},
+    ranking::{Candidate, Directions},
+    term::Term,
+};

@@ -1,56 +1,71 @@
-//! Whether a request is better off with a prefiller.
+//! Choosing between one server for a whole request, and a prefiller with a decoder.
 
-use super::{Policy, Prospect, ScoringContext, Term};
+use super::{context::Context, name::Policy, ranking::Ranking, term::Term};
 use crate::{
-    engine,
-    units::{Millis, Tokens},
+    base::{Disaggregation, Handover, Millis, Part, RemotePrefill, Tokens},
+    latency::engine,
+    server::Kind,
 };
 
 /// Dynamo prefills on a decoder that lacks fewer tokens than this, and less than this share of the prompt.
-const DYNAMO_LOCAL: (Tokens, f64) = (Tokens(2048.0), 0.7);
+const DYNAMO_LOCAL_TOKENS: Tokens = Tokens(2048.0);
+const DYNAMO_LOCAL_SHARE: f64 = 0.7;
 
-/// The best endpoint for one part of a request.
-pub(crate) struct Offer<'a> {
-    pub context: &'a ScoringContext<'a>,
-    pub prospect: Prospect,
-    /// Empty under any policy but the default.
-    pub costs: Vec<(Term, Millis)>,
-}
-
-impl Offer<'_> {
-    fn cost(&self, term: Term) -> Millis {
-        self.costs.iter().find(|(own, _)| *own == term).map_or(Millis::ZERO, |&(_, cost)| cost)
-    }
-
-    /// The delay that the request would suffer and cause. The terms that only steer among equals are left out.
-    fn delay(&self) -> Millis {
-        let (context, endpoint) = (self.context, self.context.endpoint(&self.prospect));
-        let counts = |term: Term| match term {
-            Term::Prefill | Term::Repeat | Term::Rendezvous => false,
-            Term::Eviction => endpoint.role().decodes(),
-            _ => true,
-        };
-        let others: Millis = self.costs.iter().filter(|(term, _)| counts(*term)).map(|&(_, cost)| cost).sum();
-        if self.cost(Term::Prefill) == Millis::ZERO {
-            return others;
-        }
-        // Every response on the endpoint stands still for the whole prefill.
-        let stalled = f64::from(endpoint.role().decodes()) * f64::from(endpoint.load().requests) / endpoint.engines();
-        let work = engine::prefill(context.size.tokens, context.tokens(self.prospect.overlap.cached));
-        others + work.at(endpoint.speed(context.estimates).prefill) * (1.0 + stalled)
+/// The ranking that decides the request, and that of its prefiller if it can go now and has one. The first is of
+/// prefillers only if the request must wait for one.
+pub(crate) fn choose(
+    policy: Policy,
+    mode: Option<Disaggregation>,
+    context: Context<'_>,
+) -> (Ranking<'_>, Option<Ranking<'_>>) {
+    let whole = Ranking::new(policy, context);
+    let Some(mode) = mode.filter(|mode| mode.covers(context.request.generation) && whole.best.is_some()) else {
+        return (whole, None);
+    };
+    let prefill = Ranking::new(policy, context.for_part(Part::Prefill));
+    let decode = Ranking::new(policy, context.for_part(Part::Decode));
+    let is_worth = prefill.best.zip(decode.best).is_some_and(|(prefiller, decoder)| {
+        let is_probe = context.is_probe(&prefiller);
+        (is_probe || !prefiller.server.health.is_ejected())
+            && !context.has_failed_on(prefiller.server)
+            && context.kind == Kind::Inference
+            && prefiller.server.id() != decoder.server.id()
+            && (mode.remote_prefill == RemotePrefill::Always || is_probe || pays(policy, &whole, &prefill, &decode))
+    });
+    match (prefill.wait, decode.wait) {
+        _ if mode.handover != Handover::AtOnce && !is_worth => (whole, None),
+        (None, None) => (decode, Some(prefill)),
+        (Some(_), None) => (prefill, None),
+        (_, Some(_)) => (decode, None),
     }
 }
 
-pub(crate) fn pays(policy: Policy, whole: &Offer, prefill: &Offer, decode: &Offer) -> bool {
-    match policy {
-        Policy::Usher => {
-            let fixed = decode.context.estimates.transfer.of(Tokens::ZERO, decode.context.now);
-            prefill.delay() + fixed + decode.delay() < whole.delay()
+fn pays(policy: Policy, whole: &Ranking, prefill: &Ranking, decode: &Ranking) -> bool {
+    let context = &whole.context;
+    match (policy, [whole, prefill, decode].map(delay)) {
+        (_, [Some(whole), Some(prefill), Some(decode)]) => {
+            prefill + context.estimates.transfer.of(Tokens::ZERO, context.now) + decode < whole
         }
-        Policy::Dynamo => {
-            let lacking = whole.context.uncached(&whole.prospect);
-            lacking >= DYNAMO_LOCAL.0 || lacking >= whole.context.size.tokens * DYNAMO_LOCAL.1
-        }
+        (Policy::Dynamo, _) => whole.best.is_some_and(|best| {
+            context.uncached(&best) >= DYNAMO_LOCAL_TOKENS.min(context.size.tokens * DYNAMO_LOCAL_SHARE)
+        }),
         _ => true,
     }
+}
+
+/// The delay that a request would suffer and cause on its best rank. The terms that only steer among equals are left out.
+fn delay(ranking @ Ranking { context, best, .. }: &Ranking) -> Option<Millis> {
+    let (costs, best) = ranking.best_costs().zip(*best)?;
+    let decodes = best.server.endpoint.role.decodes();
+    let counts = |term: Term| match term {
+        Term::Prefill | Term::Repeat | Term::Rendezvous => false,
+        Term::Eviction => decodes,
+        _ => true,
+    };
+    let others: Millis = costs.iter().filter(|(term, _)| counts(*term)).map(|&(_, cost)| cost).sum();
+    // Every response on the rank stands still for the whole prefill.
+    let stalled = f64::from(decodes) * f64::from(best.rank.load.requests) / best.rank.engines();
+    let work = engine::prefill(context.size.tokens, context.tokens(best.overlap.cached));
+    let own = work.at(best.rank.speed(context.estimates).prefill) * (1.0 + stalled);
+    Some(if context.part == Part::Decode { others } else { others + own })
 }

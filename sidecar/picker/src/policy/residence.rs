@@ -1,13 +1,13 @@
-//! Keeps each endpoint's live conversations within its cache.
+//! Keeps each rank's live conversations within its cache.
 //!
 //! With one too many, each that returns evicts the next to return, and all of them miss. It costs less to send the
 //! newcomer elsewhere or, if every cache is that full, to make it wait for a conversation to go quiet.
 
-use super::{Prospect, ScoringContext};
+use super::context::{Context, Prospect};
 use crate::{
-    engine,
-    in_flight::Kind,
-    units::{Millis, Tokens},
+    base::{Millis, Tokens},
+    latency::engine,
+    server::Kind,
 };
 
 /// The rule holds only for traffic that is mostly the turns of live conversations.
@@ -22,7 +22,7 @@ const MAX_MISSES: f64 = 4.0;
 const HOME_SHARE: f64 = 0.5;
 /// A prompt that takes less than this share of a cache goes anywhere.
 const NEGLIGIBLE_SHARE: f64 = 1.0 / 128.0;
-/// An endpoint that has nothing to do takes a request that has waited for this share of its patience.
+/// A rank that has nothing to do takes a request that has waited for this share of its patience.
 const IDLE_TAKES_AFTER: f64 = 0.6;
 
 #[derive(Clone, Copy, Debug)]
@@ -35,33 +35,35 @@ pub(crate) struct Residence {
     patience: Millis,
 }
 
-/// What a request would do to the conversations on one endpoint.
+/// What a request would do to the conversations on one rank.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Displacement {
     pub cost: Millis,
-    /// Whether it should rather wait, unless another endpoint has room.
+    /// Whether it should rather wait, unless another rank has room.
     pub defers: bool,
 }
 
 impl Residence {
     /// None until the traffic has shown that conversations return, and the engines that a miss costs time.
-    pub fn new(context: &ScoringContext, prospects: &[Prospect]) -> Option<Self> {
-        let (habits, pool, request) = (&context.estimates.habits, context.pool, context.request);
+    pub fn new(context: &Context, prospects: &[Prospect]) -> Option<Self> {
+        let habits = &context.fleet.conversations.habits;
         let (returning, usual_size) = (habits.returning_share(), context.tokens(habits.usual_size()));
-        let holds_few = |prospect| {
-            let capacity = context.endpoint(prospect).cache().capacity_of_all_tiers();
+        let holds_few = |prospect: &Prospect| {
+            let capacity = prospect.rank.cache.capacity_of_all_tiers();
             capacity.is_some_and(|capacity| capacity < usual_size * FEW_CONVERSATIONS)
         };
         if returning < MIN_RETURNING || context.kind != Kind::Inference || !prospects.iter().any(holds_few) {
             return None;
         }
-        // A conversation that pairs serve has its cache on two endpoints, and a miss on one costs little.
-        let has_prefillers = pool.estimates(pool.family_of(request.model.as_deref()).prefillers()).members > 0;
-        let slowness = habits.miss_slowness().filter(|_| !has_prefillers)?.min(context.estimates.speed.speed().prefill);
+        // A conversation that pairs serve has its cache on two ranks, and a miss on one costs little.
+        let slowness = habits
+            .miss_slowness()
+            .filter(|_| !context.fleet.has_prefillers())?
+            .min(context.estimates.speed.speed().prefill);
         let miss = |tokens| engine::prefill(tokens, Tokens::ZERO).at(slowness);
         let spiral = miss(usual_size) * (returning / (1.0 - returning)).min(MAX_MISSES);
         Some(Self {
-            own: pool.conversation_of(&request.prompt, context.conversation),
+            own: context.fleet.conversations.find(context.request),
             spiral,
             usual_size,
             // A long prompt has the latest first token as it is, so it waits less.
@@ -70,11 +72,11 @@ impl Residence {
     }
 
     #[inline]
-    pub fn displacement(&self, context: &ScoringContext, prospect: &Prospect) -> Displacement {
+    pub fn displacement(&self, context: &Context, prospect: &Prospect) -> Displacement {
         let Some(overflow) = self.overflow(context, prospect) else { return Displacement::default() };
-        let (displaced, is_idle) = (overflow / self.usual_size, context.endpoint(prospect).load().requests == 0);
+        let (displaced, is_idle) = (overflow / self.usual_size, prospect.rank.load.requests == 0);
         let patience = self.patience * if is_idle { IDLE_TAKES_AFTER } else { 1.0 };
-        let defers = displaced > 0.0 && context.patient && context.waited < patience;
+        let defers = displaced > 0.0 && context.is_patient && context.waited < patience;
         let tightness = (1.0 + displaced).clamp(0.0, 1.0);
         let spirals = GROWTH_RISK * tightness * tightness + displaced.max(0.0) + f64::from(defers);
         Displacement { cost: self.spiral * spirals, defers }
@@ -83,12 +85,12 @@ impl Residence {
     /// By how much the live conversations would overflow the cache with this one, which is negative if they fit. None if
     /// the request takes up no new room to speak of.
     #[inline]
-    fn overflow(&self, context: &ScoringContext, prospect: &Prospect) -> Option<Tokens> {
-        let (endpoint, estimates, tokens) = (context.endpoint(prospect), context.estimates, context.size.tokens);
-        let (cache, is_at_home) = (endpoint.cache(), context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE);
+    fn overflow(&self, context: &Context, prospect: &Prospect) -> Option<Tokens> {
+        let (rank, estimates, tokens) = (prospect.rank, context.estimates, context.size.tokens);
+        let (cache, is_at_home) = (&rank.cache, context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE);
         let capacity = cache.capacity_of_all_tiers().filter(|&all| !is_at_home && tokens >= all * NEGLIGIBLE_SHARE)?;
         let idle = cache.residents.live_bytes(context.request.priority, self.own, context.now);
-        let live = endpoint.in_flight_kv_tokens(estimates) + cache.tokens(idle, estimates);
+        let live = rank.in_flight_kv_tokens(estimates) + cache.tokens(idle, &estimates.reuse);
         Some(live + tokens - context.tokens(prospect.overlap.pinned) - capacity)
     }
 }

@@ -35,7 +35,7 @@ fn requests_that_fail_on_any_pod_eject_none() {
     for (status, bad) in [(500, 100..140), (501, 0..400), (400, 100..300)] {
         let mut rig = Rig::new(8);
         traffic(&mut rig, 400, |_, serial| if bad.contains(&serial) || serial % 5 == 0 { status } else { 200 });
-        assert_eq!(rig.changes, [], "{status}");
+        assert_eq!(rig.ejections(), 0, "{status}");
     }
 }
 
@@ -49,7 +49,7 @@ fn a_retry_goes_elsewhere_and_a_prompt_that_keeps_failing_ejects_nobody() {
         pods.push(rig.run(poison.clone(), Ending::Failed));
     }
     assert!(pods[0] == pods[1] && pods[2] != pods[1] && !pods[1..3].contains(&pods[3]), "{pods:?}");
-    assert_eq!(rig.changes, []);
+    assert_eq!(rig.ejections(), 0);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_run_of_failures_is_chance_where_requests_have_always_failed_often() {
     (0..100).for_each(|serial| round(&mut rig, &|_| serial % 5 < 2));
     (0..20).for_each(|_| round(&mut rig, &|_| false));
     (0..4).for_each(|_| round(&mut rig, &|pod| pod == 1));
-    assert_eq!(rig.changes, []);
+    assert_eq!(rig.ejections(), 0);
     (0..6).for_each(|_| round(&mut rig, &|pod| pod == 1));
     assert_eq!(rig.ejected(), [1]);
 }
@@ -192,7 +192,7 @@ fn one_clients_bad_key_ejects_nobody() {
     for status in [400, 401, 403, 404, 429] {
         let mut rig = Rig::new(4);
         one_client(&mut rig, |rig, id| rig.fail(id, status));
-        assert_eq!(rig.changes, [], "{status}");
+        assert_eq!(rig.ejections(), 0, "{status}");
     }
 }
 
@@ -203,5 +203,5 @@ fn one_clients_impatience_ejects_nobody() {
         rig.wait(ms(500));
         rig.end(id, Ending::Abandoned);
     });
-    assert_eq!(rig.changes, []);
+    assert_eq!(rig.ejections(), 0);
 }

@@ -97,6 +97,7 @@ fn nothing_waits_for_an_engine_whose_cache_saves_no_time() {
 #[test]
 fn a_response_that_calls_no_tool_frees_its_room_at_once() {
     let mut rig = Rig::with_agents(Config::default(), HIT);
+    rig.calls_tools = false;
     rig.stream(turn(4, 31), HIT);
     let newcomer = rig.send(turn(5, 0));
     assert!(!rig.is_waiting(newcomer));

@@ -1,6 +1,6 @@
 //! Caches that are known from their engines' events, and what happens when those mislead or stop.
 
-use usher_picker::{kv::*, *};
+use usher_picker::{cache::*, *};
 
 use crate::rig::*;
 
@@ -177,10 +177,7 @@ fn the_price_of_a_lower_tier_is_learnt() {
 #[test]
 fn a_clients_session_id_is_left_alone_and_binds_only_while_one_request_has_it() {
     let mut rig = Rig::following(1);
-    let send = |rig: &mut Rig, text| {
-        let id = rig.send(Request { session: Some(7), ..document(text) });
-        id
-    };
+    let send = |rig: &mut Rig, text| rig.send(Request { session: Some(7), ..document(text) });
     let alone = send(&mut rig, 1);
     rig.publish(0, stored(&document(1), Some(Session::Other(7))));
     rig.end(alone, Ending::Served);

@@ -25,7 +25,9 @@ fn a_request_and_its_retries_go_only_to_pods_with_its_model() {
     list(&mut rig, 2, &["qwen"]);
     rig.show(3, Metrics { models: vec!["qwen".into()], ..Metrics::default() });
     assert_eq!(["llama", "sql", "qwen"].map(|model| rig.eligible(&ask(model))), [vec![0, 1], vec![1], vec![2, 3]]);
-    assert_eq!(rig.eligible(&Request::default()), [0, 1, 2, 3]);
+    // A request that names no model goes to the model of the least busy pod.
+    rig.send_unrelated(4, 400);
+    assert!(rig.views().iter().all(|view| view.in_flight > 0));
     assert_eq!(rig.picker.snapshot(rig.now).model_map()[1], ("qwen".into(), vec![address(2), address(3)]));
     assert_eq!(rig.notices.last(), Some(&Effect::ModelMapChanged));
 }
@@ -221,7 +223,8 @@ fn a_fallback_takes_over_when_there_is_no_sound_pod_or_the_wait_is_long() {
 
     rig.tell(Event::Refusing { address: address(0), refusing: true });
     let unserved = big(&mut rig);
-    assert_eq!((rig.pod_of(unserved), rig.changes.len()), (1, 2));
+    let fallbacks = rig.notices.iter().filter(|notice| matches!(notice, Effect::FellBack { .. }));
+    assert_eq!((rig.pod_of(unserved), fallbacks.count()), (1, 2));
 }
 
 #[test]

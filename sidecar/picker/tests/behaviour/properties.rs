@@ -166,7 +166,9 @@ impl Model {
                 let models =
                     names.iter().map(|&name| usher_picker::Model { name: name.into(), parent: None }).collect();
                 rig.tell(Event::Models { address: address(pod), models: Some(models) });
-                self.lists[pod] = names;
+                if rig.views().iter().any(|view| view.address == address(pod)) {
+                    self.lists[pod] = names;
+                }
             }
             Step::Wait(duration) => rig.wait(ms(duration)),
         }
@@ -202,7 +204,7 @@ impl Model {
             let probe = rig.picker.explain(&only_on(pod, Request::default()), rig.now);
             if policy == Policy::Usher && self.on(pod).all(|id| self.answered.contains(id)) {
                 let (name, wait) = probe.candidates[0].terms[0];
-                assert!(name == Term::Queue.name() && wait < 1e-3, "{wait} ms of prefill on pod {pod}, which has none");
+                assert!(name == Term::Queue && wait < 1e-3, "{wait} ms of prefill on pod {pod}, which has none");
             }
             for prompt in self.on(pod).filter_map(|id| self.prompts.get(id)) {
                 let again = only_on(pod, Request { prompt: prompt.clone(), ..Request::default() });

@@ -12,8 +12,8 @@ use usher_api::{
     request::{Occasion, Rules, Writer},
 };
 use usher_picker::{
+    BLOCK_BYTES,
     intake::{Inspected, Intake},
-    prompt::BLOCK_BYTES,
     *,
 };
 
@@ -104,7 +104,7 @@ impl Rig {
     pub fn seeded(config: Config, pods: usize, seed: u64) -> Self {
         let now = Instant::now();
         let mut rig = Self {
-            picker: Picker::new(config, seed),
+            picker: Picker::new(usher_picker::Config { seed, ..config }),
             now,
             routes: BTreeMap::new(),
             refusals: BTreeMap::new(),
@@ -300,6 +300,10 @@ impl Rig {
     #[track_caller]
     pub fn serve(&mut self, request: Request) -> usize {
         self.run(request, Ending::Served)
+    }
+
+    pub fn ejections(&self) -> usize {
+        self.changes.iter().filter(|change| matches!(change, ServerChange::Ejected(_))).count()
     }
 
     pub fn views(&self) -> Vec<EndpointView> {

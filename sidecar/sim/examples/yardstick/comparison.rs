@@ -3,7 +3,7 @@
 use std::fs;
 
 use usher_picker::Policy;
-use usher_sim::{Setup, Summary, Trace, Workload, engine::Hardware, replay};
+use usher_sim::{Server, Setup, Summary, Trace, Workload, engine::Hardware, replay};
 
 use crate::{AZURE, CHAT, Options, PODS, mark, overload::capacity};
 
@@ -70,7 +70,8 @@ impl Row {
     }
 
     fn load(&self, trace: &Trace) -> f64 {
-        let (reference, varied) = ([Hardware::default(); PODS], self.setup(Policy::Usher, 0).servers);
+        let reference = [Server::default(); PODS];
+        let varied = self.setup(Policy::Usher, 0).servers;
         match self.load {
             Load::Fixed(load) => load,
             Load::ShareOfCapacity(share) => share * capacity(trace, &varied),

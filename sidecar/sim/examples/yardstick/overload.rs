@@ -4,21 +4,20 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use usher_picker::Policy;
-use usher_sim::{Client, Content, Fate, Sample, Setup, Summary, Trace, Turn, Workload, engine::Hardware, replay};
+use usher_sim::{Client, Content, Fate, Sample, Server, Setup, Summary, Trace, Turn, Workload, replay};
 
 use crate::{AZURE, CHAT, Options, PODS, mark};
 
 /// The highest speed-up of a trace that `least-request` keeps up with: the time that the trace spans, over the time
 /// that the pool takes for it when there is always work waiting.
-pub fn capacity(trace: &Trace, pods: &[Hardware]) -> f64 {
+pub fn capacity(trace: &Trace, pods: &[Server]) -> f64 {
     const CLIENTS_PER_POD: usize = 300;
     let Trace::Arrivals(turns) = trace else { panic!("only a trace with times has a speed-up") };
     let mut clients = vec![Client::default(); CLIENTS_PER_POD * pods.len()];
     for (turn, client) in turns.iter().zip((0..clients.len()).cycle()) {
         clients[client].turns.push(Turn { pause: Duration::ZERO, ..turn.clone() });
     }
-    let setup =
-        Setup { servers: pods.iter().map(|&pod| pod.into()).collect(), ..Setup::new(Policy::LeastRequest, 0, 0) };
+    let setup = Setup { servers: pods.to_vec(), ..Setup::new(Policy::LeastRequest, 0, 0) };
     let samples = replay(&Workload { clients }, &setup).samples;
     assert!(samples.iter().all(|sample| sample.fate != Fate::Refused), "a refusal would count as work done");
 
@@ -45,7 +44,7 @@ fn traces(options: &Options, scenario: &str) -> impl Iterator<Item = (String, Tr
     let rows = [("chat", CHAT), ("azure", AZURE)].map(|(name, file)| (format!("{scenario}-{name}"), file));
     rows.into_iter().filter(|(name, _)| options.wants("flow", name)).map(|(name, file)| {
         let trace = options.trace(file);
-        let capacity = capacity(&trace, &[Hardware::default(); PODS]);
+        let capacity = capacity(&trace, &[Server::default(); PODS]);
         (name, trace, capacity)
     })
 }
@@ -74,7 +73,7 @@ pub fn priority_in_prefill(options: &Options) {
     if !options.wants("flow", NAME) {
         return;
     }
-    let capacity = capacity(&Trace::Arrivals(long_prompts(1.0, 6000.0, 0)), &[Hardware::default(); FEW_PODS]);
+    let capacity = capacity(&Trace::Arrivals(long_prompts(1.0, 6000.0, 0)), &[Server::default(); FEW_PODS]);
     let [calm, overloaded, served] = options.average(|seed| {
         let [calm, overloaded] = [0.5, 2.0].map(|load| {
             let mut workload = Workload::arrivals(long_prompts(0.2 * capacity, 200.0, 2 * seed));

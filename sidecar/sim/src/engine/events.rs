@@ -1,6 +1,6 @@
 //! What an engine says of its caches.
 
-use usher_picker::kv::{CacheEvent, Store, Tier};
+use usher_picker::cache::{CacheEvent, Store, Tier};
 
 use super::cache::Cache;
 use crate::Content;

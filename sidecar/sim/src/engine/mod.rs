@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use usher_picker::kv::{CacheEvent, Tier};
+use usher_picker::cache::{CacheEvent, Tier};
 
 use self::{
     cache::{Cache, Lease},

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use foldhash::HashMap;
 use usher_picker::{
     Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Picker, RANKED, Request, RequestId,
-    Role, kv::Tag,
+    Role, cache::Tag,
 };
 
 use super::{
@@ -70,7 +70,7 @@ impl Gateways {
         let mode = Disaggregation { handover: Handover::InTurn, remote_prefill: setup.remote_prefill };
         let disaggregation = roles.iter().any(|role| role.prefills_for_others()).then_some(mode);
         let replica = |_| Replica {
-            picker: Picker::new(usher_picker::Config { disaggregation, ..setup.picker.clone() }, rng.u64(..)),
+            picker: Picker::new(usher_picker::Config { disaggregation, seed: rng.u64(..), ..setup.picker.clone() }),
             batch_leaves: Duration::ZERO,
             alarm: None,
         };

@@ -1,6 +1,6 @@
 //! What can be on a run's agenda.
 
-use usher_picker::{Event, kv::Tag};
+use usher_picker::{Event, cache::Tag};
 
 use super::setup::Change;
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use fastrand::Rng;
-use usher_picker::{Event, kv::Tag};
+use usher_picker::{Event, cache::Tag};
 
 use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup};
 use crate::{Sample, Workload, engine::Job};

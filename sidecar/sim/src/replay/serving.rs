@@ -4,7 +4,7 @@ use std::{cmp::Reverse, time::Duration};
 
 use usher_picker::{
     Ending, Event,
-    kv::{CacheEvent, News, Session, Tagging},
+    cache::{CacheEvent, News, Session, Tagging},
 };
 
 use super::{

@@ -12,7 +12,7 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use usher_picker::kv::{CacheEvent, Session};
+use usher_picker::cache::{CacheEvent, Session};
 use usher_sim::{
     Server,
     engine::{Engine, Job, Part, Progress, Totals},

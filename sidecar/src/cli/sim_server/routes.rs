@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
 use usher_api::{RANK_HEADER, SESSION_HEADER};
-use usher_picker::kv::Session;
+use usher_picker::cache::Session;
 use usher_sim::engine::Job;
 use warp::{
     Filter as _,

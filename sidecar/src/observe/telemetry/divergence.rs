@@ -2,7 +2,7 @@
 //! only the client's owner can mend that.
 
 use foldhash::HashMap;
-use usher_picker::prompt::Outline;
+use usher_picker::intake::Outline;
 
 /// So many conversations are remembered at least, and twice as many at most.
 const GENERATION: usize = 8192;

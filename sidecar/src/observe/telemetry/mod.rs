@@ -35,7 +35,7 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::watch;
-use usher_picker::{RequestId, prompt::Outline};
+use usher_picker::{RequestId, intake::Outline};
 
 use self::{
     compat::{Compat, Names},

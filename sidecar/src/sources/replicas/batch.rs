@@ -102,7 +102,7 @@ struct UsageV1 {
 /// A prompt as the hash and the end of each block.
 mod blocks {
     use serde::{Deserializer, Serializer, de::Error as _};
-    use usher_picker::prompt::Block;
+    use usher_picker::Block;
 
     use super::*;
 
@@ -162,7 +162,7 @@ mod tests {
     use super::*;
 
     fn batch(ends: &[u32]) -> Batch {
-        let blocks = ends.iter().map(|&end| usher_picker::prompt::Block { hash: 9, end });
+        let blocks = ends.iter().map(|&end| usher_picker::Block { hash: 9, end });
         let prompt = Prompt::from_blocks(blocks.collect()).unwrap().into();
         let load = Load { id: 2, address: "10.0.0.7:80".parse().unwrap(), body_bytes: 3, answered: false };
         let usage = Usage { prompt_tokens: Some(5), cached_tokens: None, output_tokens: Some(6) };

@@ -10,7 +10,7 @@ use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, kv::News};
+use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, cache::News};
 
 use super::{
     kv_events::{self, Engine},

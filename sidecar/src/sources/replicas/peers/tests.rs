@@ -13,7 +13,7 @@ struct Listener {
 impl Listener {
     fn new() -> Self {
         let mut listener =
-            Self { peers: Peers::default(), picker: Picker::new(Config::default(), 0), now: Instant::now() };
+            Self { peers: Peers::default(), picker: Picker::new(Config::default()), now: Instant::now() };
         let pods = [0, 1].map(|pod| Endpoint {
             name: "pod".into(),
             address: address(pod),
@@ -130,7 +130,7 @@ fn any_note() -> impl Strategy<Value = Change> {
     let assigned = (0..6u64, 0..3u16, blocks, any::<u64>()).prop_map(|(id, pod, blocks, body_bytes)| {
         let blocks = blocks.into_iter().scan(0, |end, (hash, bytes)| {
             *end += bytes;
-            Some(usher_picker::prompt::Block { hash: hash, end: *end })
+            Some(usher_picker::Block { hash, end: *end })
         });
         let prompt = Prompt::from_blocks(blocks.collect()).map(Arc::new).unwrap();
         Change::Assigned { load: Load { body_bytes, ..load(id, pod) }, prompt, incarnation: None }

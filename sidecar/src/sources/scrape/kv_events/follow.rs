@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::select_all;
 use http::StatusCode;
 use tokio::time::{Instant, sleep};
-use usher_picker::kv::News;
+use usher_picker::cache::News;
 
 use super::{
     sources::{Engine, Source},

@@ -1,7 +1,7 @@
 //! Where a server publishes its KV events, by its own account. Only the ports are taken from that, never a host.
 
 use serde_json::Value;
-use usher_picker::kv::Tagging;
+use usher_picker::cache::Tagging;
 
 const MAX_RANKS: u64 = 256;
 

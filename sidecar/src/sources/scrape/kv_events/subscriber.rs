@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context as _;
 use tokio::time::timeout;
 use usher_kv_events::{decode, zmtp};
-use usher_picker::kv::{News, Tagging};
+use usher_picker::cache::{News, Tagging};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::sources::{Engine, Source};

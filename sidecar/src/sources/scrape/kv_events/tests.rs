@@ -8,7 +8,7 @@ use tokio::{
     task::JoinSet,
 };
 use usher_harness::{publisher::Publisher, wait::PATIENCE};
-use usher_picker::kv::{CacheEvent, News, Tagging, Tier};
+use usher_picker::cache::{CacheEvent, News, Tagging, Tier};
 
 use super::{
     sources::{Engine, Source},

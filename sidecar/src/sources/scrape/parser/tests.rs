@@ -164,7 +164,7 @@ fn names_from_a_page_are_bounded() {
 #[ignore = "needs captured pages in the folder that USHER_CAPTURES names"]
 fn whole_captured_pages_give_the_right_values() {
     let folder = std::path::PathBuf::from(std::env::var_os("USHER_CAPTURES").expect("USHER_CAPTURES is not set"));
-    let read = |file: &str| Parser::default().parse(&std::fs::read(folder.join(file)).unwrap()).map(|page| page);
+    let read = |file: &str| Parser::default().parse(&std::fs::read(folder.join(file)).unwrap());
     for (file, expected) in [
         ("vllm-0.35-stub-metrics-idle.txt", (Some(0), Some(0), Some(0.0), Some(8192))),
         ("vllm-0.35-stub-metrics-load.txt", (Some(3), Some(2), Some(0.03131115459882583), Some(8192))),

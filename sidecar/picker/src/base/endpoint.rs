@@ -1,0 +1,63 @@
+//! A model server as discovery and scrapes describe it.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use super::disaggregation::Role;
+
+/// Names one rank of one incarnation of a server, so that a late report cannot touch its successor. No rank has the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RankId {
+    pub serial: u64,
+    /// Among the server's data-parallel ranks.
+    pub index: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// `namespace/name` for a pod. Not unique: a pod may serve on several ports.
+    pub name: Arc<str>,
+    pub address: SocketAddr,
+    /// Changes when the server behind the address does, so that its cache is gone.
+    pub incarnation: u64,
+    pub role: Role,
+}
+
+/// One scrape of a rank's metrics. `None` is unknown: neither idle nor full.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metrics {
+    pub waiting: Option<u32>,
+    pub running: Option<u32>,
+    /// The share of the KV cache that running requests hold, from 0 to 1.
+    pub kv_usage: Option<f64>,
+    /// The size of the KV cache, over all the `engines`.
+    pub kv_tokens: Option<u64>,
+    /// The model names on the scrape's labels. A server may answer to more names than these.
+    pub models: Vec<Arc<str>>,
+    pub adapters: Option<Adapters>,
+    /// How many engines the page counts, or 0 if that is unknown. It is above 1 where a request cannot choose a rank.
+    pub engines: u32,
+    /// The engine has put its weights away, and would park requests until it is woken.
+    pub asleep: bool,
+    /// When the server's process started, in seconds since 1970.
+    pub started: Option<f64>,
+    /// The tokens that the engine has generated since it started.
+    pub generated_tokens: Option<f64>,
+    /// The prompt tokens that the engine has computed since it started, and the time that those took.
+    pub prefilled: Option<(f64, Duration)>,
+    pub prefix_caching: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Adapters {
+    /// How many LoRA adapters can run at once.
+    pub slots: u32,
+    pub active: Vec<Arc<str>>,
+}
+
+/// An entry of `/v1/models`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Model {
+    pub name: Arc<str>,
+    /// Set for an adapter: the model that it adapts.
+    pub parent: Option<Arc<str>>,
+}

@@ -1,0 +1,163 @@
+//! Recognises the next turn of a conversation.
+//!
+//! A conversation is filed under its anchor: the hash of a block about three quarters of the way into its last prompt.
+//! A prompt that has that block continues it. Anchors lie on a fixed grid of offsets, so a search tries few blocks.
+
+use std::{collections::VecDeque, time::Duration};
+
+use foldhash::HashMap;
+
+use super::{
+    habits::{Habits, PauseKind},
+    residents::Resident,
+};
+use crate::base::{Bytes, Moment, Prompt, RankId, Request};
+
+/// The grid begins here, and each offset is an eighth further than the last.
+const FIRST_OFFSET: u32 = 1024;
+/// Clients rewrite the end of a prompt, so an anchor is no further into it than this.
+const ANCHOR_SHARE: f64 = 0.8;
+/// An idle conversation is forgotten after so many later turns, or so long.
+const MAX_TURNS: usize = 8192;
+const MAX_PAUSE: Duration = Duration::from_secs(600);
+const SETTLE_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(crate) struct Conversations {
+    pub habits: Habits,
+    by_anchor: HashMap<u64, Conversation>,
+    by_name: HashMap<u64, u64>,
+    /// Oldest first.
+    ended: VecDeque<(Turn, Moment)>,
+    /// The rank and the anchor of those that have been forgotten, and that their rank may still list.
+    pub forgotten: Vec<(RankId, u64)>,
+    serial: u64,
+    next_settling: Moment,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Conversation {
+    /// That of its latest turn.
+    serial: u64,
+    rank: RankId,
+    /// See [`Request::conversation`].
+    name: Option<u64>,
+    priority: i32,
+    /// Its size, and the prefix that was cached before it began, such as a system prompt.
+    size: Bytes,
+    shared: Bytes,
+    kind: PauseKind,
+    /// None while its request runs.
+    idle_since: Option<Moment>,
+}
+
+/// A request's place in its conversation. It lapses when a later turn begins.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Turn {
+    anchor: u64,
+    serial: u64,
+    pub called_tool: bool,
+}
+
+impl Conversations {
+    /// The anchor of the conversation that a request continues. Its name counts only if the prompt itself shows none,
+    /// and only for one that is idle, since several agents may share a name.
+    pub fn find(&self, Request { prompt, conversation, .. }: &Request) -> Option<u64> {
+        let is_idle = |anchor: &u64| self.by_anchor.get(anchor).is_some_and(|it| it.idle_since.is_some());
+        let by_prompt = anchors(prompt, prompt.bytes()).filter(|anchor| self.by_anchor.contains_key(anchor)).last();
+        by_prompt.or_else(|| self.by_name.get(&(*conversation)?).copied().filter(is_idle))
+    }
+
+    /// A request has been placed on a `rank` that had so much of its prompt `cached`.
+    pub fn begin(&mut self, rank: RankId, request: &Request, cached: Bytes, now: Moment) -> Option<Turn> {
+        let Request { ref prompt, conversation: name, priority, .. } = *request;
+        let anchor = anchors(prompt, (f64::from(prompt.bytes()) * ANCHOR_SHARE) as u32).last()?;
+        let last = self.find(request).and_then(|anchor| self.forget(anchor));
+        // An earlier branch of the same conversation may be in the way.
+        self.forget(anchor);
+        let size = prompt.bytes().into();
+        let pause = last.and_then(|last| Some((last.kind, now.ms_since(last.idle_since?))));
+        let was_live = last.is_some() && pause.is_none_or(|(kind, pause)| pause < self.habits.live_for(kind));
+        self.habits.note_turn(size, was_live);
+        pause.into_iter().for_each(|(kind, pause)| self.habits.pauses(kind).note_return(pause));
+
+        self.serial += 1;
+        let serial = self.serial;
+        let shared = last.map_or(cached, |last| last.shared.min(cached));
+        let kind = PauseKind { has_returned: last.is_some(), called_tool: false };
+        self.by_anchor
+            .insert(anchor, Conversation { serial, rank, name, priority, size, shared, kind, idle_since: None });
+        self.by_name.extend(name.map(|name| (name, anchor)));
+        Some(Turn { anchor, serial, called_tool: false })
+    }
+
+    /// A turn has ended. If its prompt was `computed`, gives its rank and what that should keep.
+    pub fn end(&mut self, turn: Turn, computed: bool, now: Moment) -> Option<(RankId, Resident)> {
+        let conversation = self.of(turn)?;
+        conversation.idle_since = Some(now);
+        conversation.kind.called_tool = turn.called_tool;
+        let Conversation { rank, priority, size, shared, kind, .. } = *conversation;
+        if !computed {
+            self.forget(turn.anchor);
+            return None;
+        }
+        self.ended.push_back((turn, now));
+        if self.ended.len() > MAX_TURNS {
+            self.forget_oldest(now);
+        }
+        let live_until = now + self.habits.live_for(kind);
+        Some((rank, Resident { anchor: turn.anchor, bytes: size.saturating_sub(shared), priority, live_until }))
+    }
+
+    /// Forgets the conversations whose turn runs on a rank that is not here, since nothing will end it.
+    pub fn retain_running_on(&mut self, is_here: impl Fn(RankId) -> bool) {
+        let is_lost = |it: &Conversation| it.idle_since.is_none() && !is_here(it.rank);
+        let lost: Vec<_> = self.by_anchor.iter().filter(|(_, it)| is_lost(it)).map(|(&anchor, _)| anchor).collect();
+        lost.into_iter().for_each(|anchor| _ = self.forget(anchor));
+    }
+
+    /// Brings what is known of pauses up to date. Those that have not ended count too, or the short ones would prevail.
+    pub fn settle(&mut self, now: Moment) {
+        if now < self.next_settling || self.ended.is_empty() {
+            return;
+        }
+        self.next_settling = now + SETTLE_PERIOD;
+        while self.ended.front().is_some_and(|&(_, ended)| now >= ended + MAX_PAUSE) {
+            self.forget_oldest(now);
+        }
+        for (kind, since) in self.by_anchor.values().filter_map(|it| Some((it.kind, it.idle_since?))) {
+            self.habits.pauses(kind).note_idle(now.ms_since(since));
+        }
+        self.habits.settle();
+    }
+
+    fn of(&mut self, turn: Turn) -> Option<&mut Conversation> {
+        self.by_anchor.get_mut(&turn.anchor).filter(|conversation| conversation.serial == turn.serial)
+    }
+
+    fn forget_oldest(&mut self, now: Moment) {
+        if let Some((turn, ended)) = self.ended.pop_front()
+            && let Some(&mut Conversation { kind, .. }) = self.of(turn)
+        {
+            self.forget(turn.anchor);
+            self.habits.pauses(kind).note_forgotten(now.ms_since(ended));
+        }
+    }
+
+    fn forget(&mut self, anchor: u64) -> Option<Conversation> {
+        let conversation = self.by_anchor.remove(&anchor)?;
+        if let Some(name) = conversation.name.filter(|name| self.by_name.get(name) == Some(&anchor)) {
+            self.by_name.remove(&name);
+        }
+        self.forgotten.push((conversation.rank, anchor));
+        Some(conversation)
+    }
+}
+
+/// The hashes of the blocks that hold the grid's offsets, up to a `limit`.
+fn anchors(prompt: &Prompt, limit: u32) -> impl Iterator<Item = u64> {
+    let offsets = std::iter::successors(Some(FIRST_OFFSET), |offset| offset.checked_add(offset / 8));
+    let blocks = prompt.blocks();
+    let block_at = move |offset| blocks.get(blocks.partition_point(|block| block.end < offset)).map(|block| block.hash);
+    offsets.take_while(move |&offset| offset <= limit).map_while(block_at)
+}

@@ -1,0 +1,82 @@
+//! What is learnt of the conversations with one model: how soon they return, and what their cache is worth.
+
+use super::pauses::{self, Pauses};
+use crate::base::{Bytes, Millis, Ratio, Work};
+
+/// A conversation is live while it is likely to return within so many usual pauses, and within this time.
+const HORIZON_PAUSES: f64 = 3.0;
+const MAX_HORIZON: Millis = Millis(30_000.0);
+/// A prompt is warm if all but this share of it was thought cached, and cold if no more than this share was.
+const MARGIN: f64 = 0.25;
+/// A cache is believed to save time once cold prompts take this many times as long as warm ones.
+const PLAIN_SAVING: f64 = 1.5;
+
+/// What is known of a conversation when it falls idle. Each kind has pauses of its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PauseKind {
+    pub has_returned: bool,
+    pub called_tool: bool,
+}
+
+impl PauseKind {
+    fn index(self) -> usize {
+        2 * usize::from(self.has_returned) + usize::from(self.called_tool)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Habits {
+    pauses: [Pauses; 4],
+    live_for: [Millis; 4],
+    /// The share of the prompts' bytes that continue a live conversation.
+    returning: Ratio<256>,
+    size: Ratio<256>,
+    /// The time to an answer, for the work of a whole prefill.
+    warm: Ratio<64>,
+    cold: Ratio<32>,
+}
+
+impl Habits {
+    pub fn pauses(&mut self, kind: PauseKind) -> &mut Pauses {
+        &mut self.pauses[kind.index()]
+    }
+
+    /// For how long after its last response a conversation is live.
+    pub fn live_for(&self, kind: PauseKind) -> Millis {
+        self.live_for[kind.index()]
+    }
+
+    /// Works that out anew. Call it once each idle conversation has been noted in its [`Pauses`].
+    pub fn settle(&mut self) {
+        let horizon = (pauses::median(&self.pauses).unwrap_or_default() * HORIZON_PAUSES).min(MAX_HORIZON);
+        self.live_for = self.pauses.each_mut().map(|pauses| pauses.settle(horizon));
+    }
+
+    pub fn note_turn(&mut self, size: Bytes, was_live: bool) {
+        self.returning.add(if was_live { size.0 as f64 } else { 0.0 }, size.0 as f64);
+        self.size.add(size.0 as f64, 1.0);
+    }
+
+    pub fn note_answer(&mut self, whole_prefill: Work, taken: Millis, cached_share: f64) {
+        if cached_share > 1.0 - MARGIN {
+            self.warm.add(taken.0, whole_prefill.0);
+        } else if cached_share < MARGIN {
+            self.cold.add(taken.0, whole_prefill.0);
+        }
+    }
+
+    pub fn returning_share(&self) -> f64 {
+        self.returning.known().unwrap_or(0.0)
+    }
+
+    pub fn usual_size(&self) -> Bytes {
+        Bytes(self.size.known().unwrap_or(0.0) as u64)
+    }
+
+    /// How many times the reference engine's prefill a miss has been seen to cost. None unless it plainly costs something,
+    /// which it does not if the engine keeps no prefixes, or restores them from another tier.
+    pub fn miss_slowness(&self) -> Option<f64> {
+        let (cold, warm) = self.cold.known().zip(self.warm.known())?;
+        (cold > warm * PLAIN_SAVING).then_some(cold - warm)
+    }
+}

@@ -1,0 +1,10 @@
+mod episode;
+mod retries;
+mod state;
+
+pub use self::state::ServerChange;
+pub(crate) use self::{
+    episode::Peers,
+    retries::{Attempt, Retries},
+    state::{Failure, Health},
+};

@@ -1,0 +1,41 @@
+//! Which ranks a request may go to, under any policy.
+
+use super::context::{Context, Prospect};
+use crate::{base::Part, cache::Match};
+
+/// Only the model, the role and the subset are binding. Every other condition gives way rather than leave no rank.
+pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
+    let Context { request, fleet, part, .. } = *context;
+    let mut all = Vec::with_capacity(context.estimates.peers.ranks);
+    for server in context.servers().filter(|server| part == Part::Prefill || request.allows(server.endpoint.address)) {
+        all.extend(server.ranks.iter().map(|rank| Prospect { server, rank, overlap: Default::default(), known: None }));
+    }
+    if let Some(model) = &request.model {
+        prefer(&mut all, |it| !it.server.models.denies(model));
+    }
+    if let Some(index) = request.rank.filter(|_| part != Part::Prefill) {
+        prefer(&mut all, |it| it.rank.id.index == index);
+    }
+    if !all.iter().all(|it| !it.server.health.is_ejected() && !it.server.is_avoided) || !context.failed.is_empty() {
+        prefer(&mut all, |it| !it.server.health.is_asleep);
+        if !prefer(&mut all, |it| !it.server.health.is_ejected() || context.is_probe(it)) {
+            prefer(&mut all, |it| !it.server.health.is_down());
+        }
+        prefer(&mut all, |it| !context.has_failed_on(it.server));
+        prefer(&mut all, |it| !it.server.is_avoided);
+    }
+    let search = fleet.search(&request.prompt);
+    for prospect in &mut all {
+        Match { overlap: prospect.overlap, known: prospect.known, .. } = search(prospect.server, prospect.rank);
+    }
+    all
+}
+
+/// Keeps only the good prospects if there are any, and returns whether there are.
+fn prefer(prospects: &mut Vec<Prospect>, is_good: impl Fn(&Prospect) -> bool) -> bool {
+    let any = prospects.iter().any(&is_good);
+    if any {
+        prospects.retain(is_good);
+    }
+    any
+}

@@ -1,0 +1,188 @@
+//! One look at a pool on behalf of one request. It changes nothing.
+
+use std::{cmp::Ordering, net::SocketAddr, sync::Arc};
+
+use super::{
+    baselines::Baseline,
+    context::{Context, Prospect, mix},
+    delay::Delay,
+    eligibility,
+    name::Policy,
+    term::Term,
+};
+use crate::{
+    base::{Millis, Part, WaitReason},
+    cache::{Match, Tagging},
+    server::Kind,
+};
+
+/// An endpoint that could have served a request, and what the policy made of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub name: Arc<str>,
+    pub address: SocketAddr,
+    /// The part of the prompt that is believed to be in its cache.
+    pub cached_tokens: u32,
+    /// Lower is better. Milliseconds for the default policy.
+    pub cost: f64,
+    pub terms: Vec<(Term, f64)>,
+}
+
+/// What a request must carry to its endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Directions {
+    /// The data-parallel rank that is to serve it. Every candidate of its pick has that rank.
+    pub rank: Option<u16>,
+    /// Where to put its [`Tag`](crate::cache::Tag).
+    pub tagging: Option<Tagging>,
+}
+
+/// Ranks are ordered by tier first, and by cost only within a tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Tier {
+    Probe,
+    Usual,
+    LastResort,
+}
+
+/// What the policy makes of one rank.
+#[derive(Clone, Copy, Debug)]
+struct Score {
+    /// Its place among the prospects.
+    at: usize,
+    obstacle: Option<WaitReason>,
+    defers: bool,
+    tier: Tier,
+    cost: f64,
+    /// A random number, which breaks ties.
+    lot: u64,
+}
+
+impl Score {
+    fn order(&self, other: &Self) -> Ordering {
+        self.tier.cmp(&other.tier).then(self.cost.total_cmp(&other.cost)).then(self.lot.cmp(&other.lot))
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one for each look, on the stack")]
+enum Rule {
+    Delay(Delay),
+    Baseline(Baseline),
+}
+
+pub(crate) struct Ranking<'a> {
+    pub context: Context<'a>,
+    /// The best rank, unless none is awake. It may be one that the request must wait for.
+    pub best: Option<Prospect<'a>>,
+    /// `None` if the request can go now.
+    pub wait: Option<WaitReason>,
+    prospects: Vec<Prospect<'a>>,
+    scores: Vec<Score>,
+    rule: Rule,
+}
+
+impl<'a> Ranking<'a> {
+    pub fn new(policy: Policy, context: Context<'a>) -> Self {
+        let prospects = eligibility::prospects(&context);
+        let rule = Baseline::new(policy, &context, &prospects)
+            .map_or_else(|| Rule::Delay(Delay::new(&context, &prospects)), Rule::Baseline);
+        let mut this =
+            Self { context, best: None, wait: Some(WaitReason::Endpoint), prospects, scores: Vec::new(), rule };
+        this.scores = (0..this.prospects.len()).map(|at| this.score(at)).collect();
+        let Some(best) = this.scores.iter().min_by(|a, b| a.order(b)) else { return this };
+        let prospect = this.prospects[best.at];
+        let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary;
+        this.best = (!is_asleep).then_some(prospect);
+        this.wait = if is_asleep {
+            Some(WaitReason::Waking)
+        } else if best.tier == Tier::Usual && this.scores.iter().all(|it| it.defers || it.tier > Tier::Usual) {
+            Some(WaitReason::CacheRoom)
+        } else {
+            best.obstacle.filter(|&obstacle| obstacle == WaitReason::Capacity || context.is_patient)
+        };
+        this
+    }
+
+    #[inline]
+    fn score(&self, at: usize) -> Score {
+        let context = &self.context;
+        let prospect = &self.prospects[at];
+        let (cost, obstacle, defers) = match &self.rule {
+            Rule::Delay(delay) => {
+                let it = delay.assess(context, prospect);
+                (it.costs.into_iter().map(|(_, cost)| cost.0).sum(), it.obstacle, it.defers)
+            }
+            Rule::Baseline(baseline) => (baseline.costs(context, prospect, at).iter().sum(), None, false),
+        };
+        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference);
+        let tier = if context.is_probe(prospect) && obstacle.is_none() {
+            Tier::Probe
+        } else if prospect.server.health.is_ejected() || (obstacle == Some(WaitReason::Capacity) && !context.is_patient)
+        {
+            Tier::LastResort
+        } else {
+            Tier::Usual
+        };
+        Score { at, obstacle, defers, tier, cost, lot: mix(context.salt, prospect.rank.key) }
+    }
+
+    /// Whether some rank has less of the prompt cached than the best.
+    pub fn is_drawn_by_cache(&self) -> bool {
+        self.best.is_some_and(|best| self.prospects.iter().any(|other| other.overlap.cached < best.overlap.cached))
+    }
+
+    /// The best `count` servers, with their reasons. A retry keeps the rank of the first, so the others have that rank too.
+    pub fn candidates(&mut self, count: usize) -> Vec<Candidate> {
+        let index = |score: &Score| self.prospects[score.at].rank.id.index;
+        if self.scores.iter().any(|score| index(score) > 0) {
+            let first = self.scores.iter().min_by(|a, b| a.order(b)).map(index);
+            self.scores.retain(|score| Some(index(score)) == first);
+        }
+        if self.scores.len() > count {
+            self.scores.select_nth_unstable_by(count, Score::order);
+            self.scores.truncate(count);
+        }
+        self.scores.sort_unstable_by(Score::order);
+        let candidate = |&Score { at, cost, .. }: &Score| {
+            let prospect = &self.prospects[at];
+            let terms = match &self.rule {
+                Rule::Delay(delay) => {
+                    delay.assess(&self.context, prospect).costs.map(|(term, cost)| (term, cost.0)).into()
+                }
+                Rule::Baseline(rule) => {
+                    rule.terms().iter().copied().zip(rule.costs(&self.context, prospect, at)).collect()
+                }
+            };
+            let endpoint = &prospect.server.endpoint;
+            Candidate {
+                name: endpoint.name.clone(),
+                address: endpoint.address,
+                cached_tokens: self.tokens(prospect).0,
+                cost,
+                terms,
+            }
+        };
+        self.scores.iter().map(candidate).collect()
+    }
+
+    /// The prompt's tokens that a rank has cached, and all of them. Events may have shown the engine's own counts.
+    pub fn tokens(&self, &Prospect { overlap, known, .. }: &Prospect) -> (u32, u32) {
+        Match { overlap, known, ..Match::default() }.tokens(self.context.size.bytes, &self.context.estimates.reuse)
+    }
+
+    /// A client's own session id leaves no place for a tag, and its own choice of a rank is left as it is.
+    pub fn directions(&self, Prospect { server, rank, .. }: &Prospect) -> Directions {
+        let Context { request, kind, part, .. } = self.context;
+        let client_chose_rank = request.rank.is_some() && part != Part::Prefill;
+        Directions {
+            rank: (server.ranks.len() > 1 && !client_chose_rank && kind != Kind::Auxiliary).then_some(rank.id.index),
+            tagging: rank.cache.feed.tagging.filter(|_| request.session.is_none() && kind != Kind::Auxiliary),
+        }
+    }
+
+    /// The default policy's terms for the best rank. Any other policy has none.
+    pub(super) fn best_costs(&self) -> Option<[(Term, Millis); 15]> {
+        let Rule::Delay(delay) = &self.rule else { return None };
+        Some(delay.assess(&self.context, &self.best?).costs)
+    }
+}

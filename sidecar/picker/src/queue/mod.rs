@@ -1,0 +1,7 @@
+mod impatience;
+mod waiters;
+
+pub(crate) use self::{
+    impatience::Impatience,
+    waiters::{FlowId, Order, Queue, Waiter},
+};

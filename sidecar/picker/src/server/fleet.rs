@@ -1,0 +1,184 @@
+//! The servers of one pool, and what is learnt of them as a whole.
+
+use std::{net::SocketAddr, time::Duration};
+
+use foldhash::HashMap;
+
+use super::{estimates::Estimates, rank::Rank, state::Server};
+use crate::{
+    base::{Endpoint, Metrics, Moment, Prompt, RankId, Role},
+    cache::{Conversations, Marks, Match, News},
+    health::{Retries, ServerChange},
+    models::Serving,
+};
+
+/// A server that fails a readiness probe is often back soon, with its requests and its cache. So many are kept.
+const MAX_DEPARTED: usize = 32;
+
+#[derive(Debug, Default)]
+pub(crate) struct Fleet {
+    /// The members in order of address, then the departed, latest first.
+    pub(super) servers: Vec<Server>,
+    pub(super) members: usize,
+    by_address: HashMap<SocketAddr, usize>,
+    pub(super) by_id: HashMap<RankId, usize>,
+    /// Of the servers that decode, and of those that only prefill. The two differ in their traffic, and are not peers.
+    pub(super) by_role: [Estimates; 2],
+    pub conversations: Conversations,
+    pub(super) marks: Marks,
+    pub retries: Retries,
+    /// What has yet to be told to the operator.
+    pub changes: Vec<(Endpoint, ServerChange)>,
+}
+
+impl Fleet {
+    pub fn members(&self) -> &[Server] {
+        &self.servers[..self.members]
+    }
+
+    pub fn members_mut(&mut self) -> &mut [Server] {
+        &mut self.servers[..self.members]
+    }
+
+    /// Members and departed alike.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.by_address.keys().copied()
+    }
+
+    pub fn member(&self, address: SocketAddr) -> Option<&Server> {
+        self.members().get(*self.by_address.get(&address)?)
+    }
+
+    pub fn member_mut(&mut self, address: SocketAddr) -> Option<&mut Server> {
+        self.servers[..self.members].get_mut(*self.by_address.get(&address)?)
+    }
+
+    pub fn ranks(&self) -> impl Iterator<Item = &Rank> {
+        self.members().iter().flat_map(|server| &server.ranks)
+    }
+
+    pub fn ranks_mut(&mut self) -> impl Iterator<Item = &mut Rank> {
+        self.members_mut().iter_mut().flat_map(|server| &mut server.ranks)
+    }
+
+    pub fn is_member(&self, id: RankId) -> bool {
+        self.by_id.get(&id).is_some_and(|&position| position < self.members)
+    }
+
+    pub fn estimates(&self, role: Role) -> &Estimates {
+        &self.by_role[usize::from(!role.decodes())]
+    }
+
+    /// The server that has a rank, even if it has departed, unless another has taken its address.
+    pub fn server(&mut self, id: RankId) -> Option<(&mut Server, &mut Estimates)> {
+        let server = &mut self.servers[*self.by_id.get(&id)?];
+        let estimates = &mut self.by_role[usize::from(!server.endpoint.role.decodes())];
+        Some((server, estimates))
+    }
+
+    pub fn rank(&mut self, id: RankId) -> Option<(&mut Rank, &mut Estimates)> {
+        self.server(id).map(|(server, estimates)| (&mut server.ranks[usize::from(id.index)], estimates))
+    }
+
+    /// The rank with this `index`. Without one, or with one that the server lacks, its least busy.
+    pub fn rank_at(&self, address: SocketAddr, index: Option<u16>) -> Option<RankId> {
+        let ranks = &self.servers[*self.by_address.get(&address)?].ranks;
+        let named = index.and_then(|index| ranks.get(usize::from(index)));
+        named.or_else(|| ranks.iter().min_by_key(|rank| rank.load.requests)).map(|rank| rank.id)
+    }
+
+    /// The members that may get a request for `model`.
+    pub fn serving<'a>(&'a self, serving: Serving<'a>, model: &'a str) -> impl Iterator<Item = &'a Server> {
+        let (all, listing, silent_once_asked) = match serving {
+            Serving::Any => (self.members(), &[][..], None),
+            Serving::Listed { by, silent_once_asked } => (&[][..], by, silent_once_asked),
+        };
+        let silent = silent_once_asked.into_iter().flat_map(|once_asked| {
+            self.members().iter().filter(move |server| server.models.may_serve_anything(once_asked))
+        });
+        let listed = listing.iter().filter_map(|&address| self.member(address));
+        all.iter().chain(listed.chain(silent).filter(|server| !server.models.denies(model)))
+    }
+
+    /// Gives a function that says how much of a prompt any rank has.
+    pub fn search<'a>(&'a self, prompt: &'a Prompt) -> impl Fn(&Server, &Rank) -> Match {
+        let marks = self.marks.of(prompt);
+        move |server, rank| {
+            let own =
+                marks[marks.partition_point(|&(id, _)| id < rank.id)..].iter().take_while(|(id, _)| *id == rank.id);
+            rank.cache.find(prompt, own.map(|(_, anchor)| anchor), &self.estimates(server.endpoint.role).reuse)
+        }
+    }
+
+    /// Takes out the server at an address, even if it has departed. Call [`Self::settle`] before any other use.
+    pub fn take(&mut self, address: SocketAddr) -> Option<Server> {
+        let position = self.servers.iter().position(|server| server.endpoint.address == address)?;
+        self.members -= usize::from(position < self.members);
+        Some(self.servers.remove(position))
+    }
+
+    /// Adds a member. Call [`Self::settle`] before any other use.
+    pub fn insert(&mut self, server: Server) {
+        let position = self.members().partition_point(|member| member.endpoint.address < server.endpoint.address);
+        self.servers.insert(position, server);
+        self.members += 1;
+    }
+
+    /// The members that do not stay become the latest of the departed. Returns them.
+    pub fn dismiss(&mut self, stays: impl Fn(&Server) -> bool) -> &[Server] {
+        let before = self.members;
+        self.servers[..before].sort_by_key(|server| !stays(server));
+        self.members = self.members().partition_point(stays);
+        &self.servers[self.members..before]
+    }
+
+    pub fn settle(&mut self) {
+        self.servers.truncate(self.members + MAX_DEPARTED);
+        let positions = || self.servers.iter().zip(0..);
+        self.by_address = positions().map(|(server, at)| (server.endpoint.address, at)).collect();
+        self.by_id = positions().flat_map(|(server, at)| server.ranks.iter().map(move |rank| (rank.id, at))).collect();
+        self.conversations.retain_running_on(|id| self.by_id.contains_key(&id));
+        for (estimates, decodes) in self.by_role.iter_mut().zip([true, false]) {
+            let peers = self.servers[..self.members].iter().filter(|server| server.endpoint.role.decodes() == decodes);
+            estimates.peers.ranks = peers.map(|server| server.ranks.len()).sum();
+        }
+    }
+
+    /// `serial` is as for [`Server::new`].
+    pub fn set_ranks(&mut self, address: SocketAddr, count: u16, serial: u64, now: Moment) {
+        self.member_mut(address).into_iter().for_each(|server| server.set_ranks(count, serial, now));
+        self.settle();
+    }
+
+    pub fn scraped(&mut self, id: RankId, pages: Vec<Metrics>, now: Moment, staleness: Duration) {
+        if let Some((server, estimates)) = self.server(id) {
+            server.scraped(pages, estimates, now, staleness);
+        }
+        self.review(id, now);
+    }
+
+    pub fn set_refusing(&mut self, address: SocketAddr, is_refusing: bool, now: Moment) {
+        let Some(server) = self.member_mut(address) else { return };
+        server.set_refusing(is_refusing, now);
+        let id = server.id();
+        self.review(id, now);
+    }
+
+    pub fn hear(&mut self, address: SocketAddr, index: u16, news: News, now: Moment) {
+        let id = self.rank_at(address, Some(index)).filter(|id| id.index == index);
+        let Some((rank, estimates)) = id.and_then(|id| self.rank(id)) else { return };
+        let id = rank.id;
+        for (hash, anchor) in rank.cache.hear(news, &estimates.reuse, now) {
+            self.marks.insert(hash, id, anchor);
+        }
+    }
+
+    /// Finds what only time shows.
+    pub fn sweep(&mut self, now: Moment) {
+        let rank = |id: RankId| Some(&self.servers[*self.by_id.get(&id)?].ranks[usize::from(id.index)]);
+        self.marks.prune(|id, anchor| rank(id).is_some_and(|rank| rank.cache.feed.mirror.holds(anchor)), now);
+        self.settle_habits(now);
+        self.count_lost_requests(now);
+        self.retries.expire(now);
+    }
+}

@@ -1,0 +1,19 @@
+mod blame;
+mod estimates;
+mod fleet;
+mod in_flight;
+mod learning;
+mod placement;
+mod rank;
+mod state;
+mod turns;
+mod view;
+
+pub use self::view::{CacheView, EndpointView, EngineView};
+pub(crate) use self::{
+    estimates::{Estimates, Size},
+    fleet::Fleet,
+    in_flight::{InFlight, Kind, Source, Tie},
+    rank::Rank,
+    state::Server,
+};

@@ -1,0 +1,222 @@
+//! A request's stay on a rank, in three steps: `admit`, `first_token` and `release`.
+
+use super::{
+    estimates::{Estimates, Size},
+    rank::Rank,
+};
+use crate::{
+    base::{Bytes, Millis, Moment, Prompt, Request, Tokens, Work},
+    cache::{Hit, Match},
+    capacity::{Load, Reservation},
+    latency::{Expectation, Forecast, Ticket, engine},
+};
+
+/// A wait can be measured if it is this long, and as long as the request's own prefill.
+const MIN_TESTED_WAIT: Millis = Millis(40.0);
+/// Past this share of the cache, a request may have waited for room.
+const CROWDED_CACHE: f64 = 0.9;
+/// An answer is late after so many times what it should take, and at least so long.
+const LATE_AFTER_FACTOR: f64 = 1.5;
+const MIN_LATE_AFTER: Millis = Millis(50.0);
+/// The same for giving up on an answer. The least time spans a few scrapes, which may show that the engine works.
+const LOST_AFTER_FACTOR: f64 = 4.0;
+const MIN_LOST_AFTER: Millis = Millis(3_000.0);
+/// The least time while no request of the same kind has been served.
+const MIN_LOST_AT_FIRST: Millis = Millis(60_000.0);
+
+/// The receipt for a request that a rank has admitted. Releasing it takes off exactly what admitting put on.
+#[derive(Debug)]
+pub(super) struct Placement {
+    pub load: Load,
+    pub hit: Hit,
+    pub found: Match,
+    pub predicted_cached_tokens: u32,
+    /// The key under which the engine's events will name the request.
+    session: Option<u64>,
+    /// None if the engine is not expected to prefill the request.
+    pub ticket: Option<Ticket>,
+    pub forecast: Forecast,
+    /// The request's own prefill, with the decoding steps that it shares the engine with.
+    pub work: Work,
+    pub uncached: Tokens,
+    /// The tokens whose cache another server sends, and those that are ahead of them on the link.
+    pub received: Option<Tokens>,
+    /// Whether a lane was free, and the engine had a slot and room in its cache.
+    pub was_alone: bool,
+    pub had_room: bool,
+    pub requests_before: u32,
+    /// When the request came, and the rank's sums of context and of prefill with it.
+    pub sent: Moment,
+    pub context_seen: f64,
+    pub prefill_given: Work,
+    /// The prefill that the rank was given between this request and its first token.
+    pub followers: Work,
+}
+
+/// What the engine has yet to do for a request that is being admitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Prefill,
+    /// To receive the cache that another server computes.
+    Transfer,
+    /// Nothing that holds up other prefills: that of the request is done, or the engine will do none.
+    NoPrefill,
+}
+
+impl Rank {
+    /// Counts a request as load.
+    pub(super) fn admit(
+        &mut self,
+        (request, size): (&Request, Size),
+        stage: Stage,
+        found: Match,
+        estimates: &mut Estimates,
+        now: Moment,
+    ) -> Placement {
+        let prompt = &request.prompt;
+        let hit = self.cache.pin(prompt, found.overlap.cached, self.load.output, &mut estimates.reuse, now);
+        let session = self.cache.feed.expect(request.session, prompt, now);
+        let tokens = estimates.tokens(prompt.bytes());
+        let cached = estimates.tokens(hit.bytes);
+        let unindexed = estimates.tokens(prompt.unindexed);
+
+        self.speed.note_use(estimates.peers.rounds);
+        let speed = self.speed(estimates);
+        let prefill = engine::prefill(tokens, cached) + engine::short_prefill(unindexed);
+        let prefill = if stage == Stage::Prefill { prefill } else { Work::ZERO };
+        self.prefill_given += prefill;
+        // The request waits for half of the step under way, and its own step carries the decodes too.
+        let work = prefill + self.step(self.load.context, estimates) * 1.5;
+        let received = (stage == Stage::Transfer).then_some(tokens - cached);
+        let transfer = received.map_or(Millis::ZERO, |tokens| estimates.transfer.of(tokens, now));
+        let wait = self.prefill_wait(&Reservation::default(), now);
+        let is_test = received.is_none() && wait >= work.at(speed.prefill).max(MIN_TESTED_WAIT);
+        let lanes = self.lanes.count();
+        let forecast = Forecast { own_time: speed.time_to_first_token(work) + transfer, wait, lanes, is_test };
+
+        let unanswered_bytes = size.bytes.saturating_sub(hit.bytes);
+        let is_doubtful = Bytes::from(prompt.bytes()) > estimates.largest_served;
+        let load = Load {
+            requests: 1,
+            context: size.bytes,
+            opaque: size.bytes - prompt.bytes().into(),
+            output: size.output,
+            unanswered: 1,
+            unanswered_bytes,
+            doubtful_bytes: if is_doubtful { unanswered_bytes } else { Bytes::ZERO },
+        };
+        let mut placement = Placement {
+            load: if stage == Stage::NoPrefill {
+                Load { doubtful_bytes: load.doubtful_bytes, ..load.answered() }
+            } else {
+                load
+            },
+            hit,
+            found,
+            predicted_cached_tokens: found.tokens(size.bytes, &estimates.reuse).0,
+            session,
+            ticket: None,
+            forecast,
+            work,
+            uncached: tokens - cached + unindexed,
+            received,
+            was_alone: self.backlog.prefills(now) < lanes,
+            had_room: self.has_room(size, estimates, now),
+            requests_before: self.load.requests,
+            sent: now,
+            context_seen: self.average_load(estimates, now).context_seen,
+            prefill_given: self.prefill_given,
+            followers: Work::ZERO,
+        };
+        if stage == Stage::Prefill {
+            self.lanes.note_request(is_test && (request.streamed || size.output <= Tokens(1.0)));
+            self.expect(request, &mut placement, self.occupancy(prefill, speed), estimates, now);
+        }
+        self.change_load(|load| *load += placement.load, estimates, now);
+        self.gauges.note_requests(self.load.requests);
+        placement
+    }
+
+    /// From now on the request's answer is this rank's to give. It takes this `time` of the backlog.
+    pub(super) fn expect(
+        &mut self,
+        request: &Request,
+        placement: &mut Placement,
+        time: Millis,
+        estimates: &Estimates,
+        now: Moment,
+    ) {
+        let streamed = request.streamed;
+        let usual = estimates.usual_time_to_answer(streamed);
+        // An engine that counts its tokens shows that it is at work on a long response. Of another, nothing does.
+        let is_unseen = !streamed && self.gauges.last.generated_tokens.is_none();
+        let length_factor = estimates.length_factor(request.max_output_tokens.filter(|_| is_unseen));
+        let expected = (usual.unwrap_or_default() * length_factor).max(placement.forecast.time_to_first_token());
+        let late_after = (expected * LATE_AFTER_FACTOR).max(MIN_LATE_AFTER);
+        let lost_after = (expected * LOST_AFTER_FACTOR).max(usual.map_or(MIN_LOST_AT_FIRST, |_| MIN_LOST_AFTER));
+        placement.ticket = Some(self.backlog.push(Expectation { time, streamed, sent: now, late_after, lost_after }));
+    }
+
+    fn has_room(&self, size: Size, estimates: &Estimates, now: Moment) -> bool {
+        let lacks_slot = self.gauges.slots.likely().is_some_and(|slots| self.load.requests >= slots);
+        let lacks_cache = self.in_flight_kv_tokens(estimates) + size.output > self.cache.capacity() * CROWDED_CACHE;
+        self.load.requests == 0 || !((lacks_slot && self.gauges.are_live(now)) || lacks_cache)
+    }
+
+    /// The first token came by this `moment`, and exactly then if it is known to have `taken` so long. Returns how many
+    /// requests this shows to have been given up on wrongly.
+    pub(super) fn first_token(
+        &mut self,
+        placement: &mut Placement,
+        moment: Moment,
+        taken: Option<Millis>,
+        estimates: &Estimates,
+    ) -> usize {
+        self.load -= placement.load;
+        placement.load = placement.load.answered();
+        self.load += placement.load;
+
+        let Some(ticket) = placement.ticket.take() else { return 0 };
+        placement.followers = self.prefill_given - placement.prefill_given;
+        let is_exact = taken.is_some() && self.lanes.count() == 1;
+        self.alive_at = self.alive_at.max(moment);
+        taken.into_iter().for_each(|taken| self.lanes.test(&placement.forecast, taken));
+        // A transfer does not wait in line with prefills, so its end says nothing of them.
+        match placement.received {
+            Some(_) => self.backlog.cancel(ticket, moment).into(),
+            None => self.backlog.confirm(ticket, moment - self.speed(estimates).delay, is_exact),
+        }
+    }
+
+    /// Takes a request off. Its prompt stays in the index only if it was `computed`.
+    pub(super) fn release(
+        &mut self,
+        prompt: &Prompt,
+        placement: Placement,
+        computed: bool,
+        estimates: &Estimates,
+        now: Moment,
+    ) {
+        self.cache.index.unpin(prompt, computed.then_some(now));
+        let new = if computed { placement.uncached } else { Tokens::ZERO };
+        let is_bound = placement.session.is_some_and(|key| self.cache.feed.release(key, new, now));
+        if computed && !is_bound {
+            self.cache.drop_stale_anchors(prompt);
+        }
+        self.gauges.slots.note_end();
+        self.change_load(|load| *load -= placement.load, estimates, now);
+        if let Some(ticket) = placement.ticket {
+            self.backlog.cancel(ticket, now);
+        }
+        if self.load.requests == 0 {
+            self.backlog.clear();
+            self.cache.index.check_unpinned();
+        }
+    }
+
+    fn change_load(&mut self, change: impl FnOnce(&mut Load), estimates: &Estimates, now: Moment) {
+        self.average_load = self.average_load(estimates, now);
+        change(&mut self.load);
+        self.trim_cache(estimates);
+    }
+}

@@ -1,0 +1,97 @@
+//! One model server: what its ranks have in common.
+
+use std::time::Duration;
+
+use super::{estimates::Estimates, rank::Rank};
+use crate::{
+    base::{Endpoint, Metrics, Moment, RankId},
+    health::{Health, Peers},
+    models::ServedModels,
+};
+
+/// How long a server that joins a working pool is eased in.
+const SLOW_START: Duration = Duration::from_secs(30);
+/// A request that has no answer stands in for a probe, for this long.
+const PROBE_LIFE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub(crate) struct Server {
+    pub endpoint: Endpoint,
+    pub health: Health,
+    pub models: ServedModels,
+    /// Whether the server is over an operator's ceiling.
+    pub is_avoided: bool,
+    /// Never empty.
+    pub ranks: Vec<Rank>,
+    warm_at: Moment,
+}
+
+impl Server {
+    /// No other server or set of ranks has had this `serial`.
+    pub fn new(endpoint: Endpoint, serial: u64, ease_in_from: Option<Moment>) -> Self {
+        Self {
+            ranks: vec![Rank::new(RankId { serial, index: 0 }, endpoint.address)],
+            endpoint,
+            health: Health::default(),
+            models: ServedModels::default(),
+            is_avoided: false,
+            warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
+        }
+    }
+
+    /// A server is known by its first rank, which it keeps for life.
+    pub fn id(&self) -> RankId {
+        self.ranks[0].id
+    }
+
+    pub fn requests(&self) -> u32 {
+        self.ranks.iter().map(|rank| rank.load.requests).sum()
+    }
+
+    /// Falls from 1 to 0 as a new server is eased in.
+    pub fn coldness(&self, now: Moment) -> f64 {
+        self.warm_at.ms_since(now) / SLOW_START.into()
+    }
+
+    #[inline]
+    pub fn wants_probe(&self, rank: &Rank, peers: &Peers, now: Moment) -> bool {
+        self.health.wants_probe(peers, now)
+            && rank.backlog.last_unanswered().is_none_or(|sent| now >= sent + PROBE_LIFE)
+    }
+
+    /// What was found against a server whose role changes was measured by its old peers, and goes.
+    pub fn describe(&mut self, endpoint: Endpoint) {
+        if std::mem::replace(&mut self.endpoint, endpoint).role.decodes() != self.endpoint.role.decodes() {
+            self.health.start_afresh();
+        }
+    }
+
+    /// The server has turned out to have so many ranks. What was known of its one cache was of several.
+    pub(super) fn set_ranks(&mut self, count: u16, serial: u64, now: Moment) {
+        self.ranks.truncate(1);
+        self.ranks[0].cache.forget(now);
+        self.ranks[0].gauges = Default::default();
+        self.ranks[0].work_per_token = Default::default();
+        self.ranks.extend((1..count).map(|index| Rank::new(RankId { serial, index }, self.endpoint.address)));
+    }
+
+    /// There is a page for each rank.
+    pub(super) fn scraped(&mut self, pages: Vec<Metrics>, estimates: &mut Estimates, now: Moment, staleness: Duration) {
+        let was_asleep = std::mem::replace(&mut self.health.is_asleep, pages.iter().any(|page| page.asleep));
+        for (rank, page) in self.ranks.iter_mut().zip(pages) {
+            if rank.has_restarted(&page) || (was_asleep && !self.health.is_asleep) {
+                rank.cache.forget(now);
+                self.health.start_afresh();
+            }
+            rank.scraped(page, estimates, now, staleness);
+        }
+    }
+
+    /// A port that opens again belongs to a new process.
+    pub(super) fn set_refusing(&mut self, is_refusing: bool, now: Moment) {
+        if std::mem::replace(&mut self.health.is_refusing, is_refusing) && !is_refusing {
+            self.ranks.iter_mut().for_each(|rank| rank.cache.forget(now));
+            self.health.start_afresh();
+        }
+    }
+}
