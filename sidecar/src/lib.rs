@@ -2,6 +2,7 @@
 //! docs/contributing/architecture.md maps its folders.
 //!
 //! This library is not an interface. It exports what the binary and the tests need, and may change in any release.
+#![cfg_attr(not(feature = "simulator"), allow(dead_code))]
 
 mod base;
 mod cli;

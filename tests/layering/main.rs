@@ -8,8 +8,9 @@ use std::collections::BTreeSet;
 use imports::{Graph, Module};
 use usher_harness::root;
 
-const CRATES: [&str; 8] = [
+const CRATES: [&str; 9] = [
     "sidecar",
+    "sidecar/scheduler",
     "sidecar/kv-events",
     "sidecar/picker",
     "sidecar/sim",

@@ -12,6 +12,8 @@ const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
 /// The default is the reference engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Server {
+    /// The number that is the name of its model.
+    pub model: u8,
     /// Of each rank.
     pub hardware: Hardware,
     pub limits: Limits,
@@ -35,14 +37,14 @@ impl Default for Server {
 
 impl From<Hardware> for Server {
     fn from(hardware: Hardware) -> Self {
-        let (limits, page) = Default::default();
         Self {
             hardware,
-            limits,
+            model: 0,
+            limits: Limits::default(),
             ranks: 1,
             delay: Duration::ZERO,
             opens_early: false,
-            page,
+            page: Page::default(),
             role: Role::default(),
             link_speed: 12.0,
         }

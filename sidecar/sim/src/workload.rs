@@ -15,6 +15,8 @@ const RAMP: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Client {
     pub turns: Vec<Turn>,
+    /// The number that is the name of the model that it asks for.
+    pub model: u8,
     pub priority: i32,
     pub tenant: u64,
 }

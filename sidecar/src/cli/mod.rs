@@ -1,6 +1,7 @@
 //! The command line, and a module for each command but `serve` and `init`.
 
 mod debug_url;
+#[cfg(feature = "simulator")]
 mod demo;
 mod doctor;
 mod drain;
@@ -8,7 +9,9 @@ mod gateway;
 mod go_picker;
 #[cfg(test)]
 mod reference;
+#[cfg(feature = "simulator")]
 mod sim_server;
+#[cfg(feature = "simulator")]
 mod simulate;
 mod snapshot;
 mod status;
@@ -38,6 +41,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run a gateway on simulated model servers, with traffic
+    #[cfg(feature = "simulator")]
     Demo(Box<demo::Args>),
     /// Run Envoy and the sidecar together, on loopback unless told otherwise
     Gateway(Box<gateway::Args>),
@@ -51,8 +55,10 @@ enum Command {
     /// Write one JSON summary of the metrics of many components
     Snapshot(Box<snapshot::Args>),
     /// Replay a trace against a modelled pool
+    #[cfg(feature = "simulator")]
     Simulate(Box<simulate::Args>),
     /// Run one simulated OpenAI-compatible model server
+    #[cfg(feature = "simulator")]
     SimServer(Box<sim_server::Args>),
     #[command(hide = true)]
     Tethered(child::Args),
@@ -83,6 +89,7 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
+            #[cfg(feature = "simulator")]
             Command::Demo(args) => demo::run(*args, log.log_format).await,
             Command::Gateway(args) => gateway::run(*args, log.log_format).await,
             Command::Init(args) => init::run(&args).await,
@@ -91,7 +98,9 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Snapshot(args) => snapshot::run(*args).await,
+            #[cfg(feature = "simulator")]
             Command::Simulate(args) => simulate::run(*args).await,
+            #[cfg(feature = "simulator")]
             Command::SimServer(args) => sim_server::run(*args).await,
             Command::Tethered(args) => child::run(&args),
         }
@@ -109,8 +118,9 @@ fn definition() -> clap::Command {
             .mut_arg("metrics_listen", |flag| flag.default_value("127.0.0.1:9090"))
     };
     Cli::command()
-        .mut_subcommand("gateway", on_loopback)
-        .mut_subcommand("demo", on_loopback)
+        .mut_subcommands(
+            |command| if matches!(command.get_name(), "gateway" | "demo") { on_loopback(command) } else { command },
+        )
         .mut_args(with_variable)
         .mut_subcommands(|command| command.mut_args(with_variable))
 }

@@ -15,9 +15,8 @@ use std::{
 };
 
 use anyhow::{Context as _, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use usher_picker::{Prompt, Request, Usage};
-use usher_sim::trace::MooncakeRecord;
 
 use super::trace_ids::Namer;
 use crate::base::fault::Fault;
@@ -40,11 +39,15 @@ struct Entry {
 }
 
 /// Other tools read it as Mooncake's. The simulator prefers the finer `text_blocks`.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Line {
-    #[serde(flatten)]
-    record: MooncakeRecord<u64>,
+    /// In milliseconds.
+    timestamp: u64,
+    input_length: u32,
+    output_length: u32,
+    hash_ids: Vec<u64>,
     model: Option<Arc<str>>,
+    #[serde(default)]
     text_blocks: Vec<(u32, u32)>,
 }
 
@@ -112,7 +115,7 @@ fn end_of(file: &File) -> anyhow::Result<(u64, Duration)> {
     let mut tail = vec![0; length.min(MAX_LINE_BYTES) as usize];
     file.read_exact_at(&mut tail, length.saturating_sub(MAX_LINE_BYTES))?;
     let line = tail.strip_suffix(b"\n").and_then(|lines| lines.rsplit(|&byte| byte == b'\n').next());
-    let last: MooncakeRecord<u64> =
+    let last: Line =
         line.and_then(|line| serde_json::from_slice(line).ok()).context("it holds something other than a recording")?;
     Ok((length, Duration::from_millis(last.timestamp)))
 }
@@ -124,13 +127,14 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
         let input_length = usage.prompt_tokens.unwrap_or(prompt.bytes() / BYTES_PER_TOKEN);
         // A server's count is not trusted to size anything: a token takes at least a byte, or comes from a template.
         let input_length = input_length.clamp(1, prompt.bytes().saturating_add(1 << 20));
-        let record = MooncakeRecord {
+        let line = Line {
             timestamp: at.as_millis() as u64,
             input_length,
             output_length: usage.output_tokens.unwrap_or(chunks),
             hash_ids: namer.name(&prompt, input_length),
+            model,
+            text_blocks: namer.text_blocks(&prompt),
         };
-        let line = Line { record, model, text_blocks: namer.text_blocks(&prompt) };
         let mut append = || {
             let line = serde_json::to_string(&line)? + "\n";
             // Half a line, as a full disk leaves, would spoil the whole file.
@@ -143,7 +147,7 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "simulator"))]
 mod tests {
     use usher_sim::Trace;
 
@@ -196,7 +200,7 @@ mod tests {
             recorder.record(recorder.start + Duration::from_secs(5), &request(1, 4), Usage::default(), 1);
         }
         let text = std::fs::read_to_string(&file).unwrap();
-        let times = text.lines().map(|line| serde_json::from_str::<MooncakeRecord<u64>>(line).unwrap().timestamp);
+        let times = text.lines().map(|line| serde_json::from_str::<Line>(line).unwrap().timestamp);
         assert_eq!(times.collect::<Vec<_>>(), [5000, 10_000, 15_000]);
     }
 

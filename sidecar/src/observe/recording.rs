@@ -4,11 +4,9 @@ use std::{path::Path, sync::Arc};
 
 use parking_lot::Mutex;
 use usher_picker::{Ending, RequestId};
+use usher_scheduler::{Finish, RequestState};
 
-use crate::{
-    observe::recorder::Recorder,
-    scheduler::{Finish, Observer, RequestState},
-};
+use crate::{observe::recorder::Recorder, scheduler::Observer};
 
 /// Dropping it completes the file, although the scheduler lives on.
 #[derive(Debug)]

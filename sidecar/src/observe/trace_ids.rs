@@ -4,7 +4,9 @@ use std::hash::{BuildHasher as _, RandomState};
 
 use foldhash::HashMap;
 use usher_picker::Prompt;
-use usher_sim::trace::MOONCAKE_BLOCK_TOKENS as BLOCK_TOKENS;
+
+/// As in Mooncake's traces.
+const BLOCK_TOKENS: u32 = 512;
 
 /// Each of two generations remembers the boundaries in 50 million tokens.
 const BOUNDARIES_KEPT: usize = 100_000;

@@ -11,29 +11,29 @@ use std::{
 };
 
 use anyhow::anyhow;
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use foldhash::HashMap;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use tokio::sync::{Notify, watch};
 use usher_api::request::{Compression, Occasion};
-use usher_picker::{Event, Explanation, Picker, QueueView, RequestId, Snapshot};
+use usher_picker::{Event, Explanation, QueueView, RequestId, Snapshot};
+use usher_scheduler::{Action, Arrival, Decision, Incoming, RequestState, Rules, State, model_list, settings};
 use usher_wire::{EncodedSettings, Report};
 
-use super::{
-    arrival::{Arrival, Decision},
-    inflater::Inflater,
-    model_list,
-    notice::Notice,
-    observer::Observer,
-    reader::{Incoming, Rules},
-    request::RequestState,
-    settings,
-    state::{Later, State, Wakers},
-    stored::StoredResponse,
-};
+use super::{inflater::Inflater, notice::Notice, observer::Observer};
 use crate::base::offload;
+
+/// Takes the verdict on a request that had to wait. It is called under the scheduler's lock.
+type Later = Box<dyn FnOnce(Decision) + Send>;
 
 pub struct Scheduler {
     state: Mutex<State>,
-    wakers: Arc<Wakers>,
+    /// Locked only while the state is.
+    waiting: Mutex<HashMap<RequestId, Later>>,
+    observers: Vec<Arc<dyn Observer>>,
+    alarm_has_moved: Notify,
+    settings_are_stale: Notify,
+    pub batch_is_due: Notify,
+    model_refresh: watch::Sender<()>,
     /// Only the main thread changes these.
     rules: RwLock<Arc<Rules>>,
     /// `None` until the first rules have been applied.
@@ -47,23 +47,29 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: usher_picker::Config, observers: Vec<Arc<dyn Observer>>) -> anyhow::Result<Arc<Self>> {
+    /// `shares` says whether anything takes batches for other replicas.
+    pub fn new(
+        config: usher_picker::Config,
+        shares: bool,
+        observers: Vec<Arc<dyn Observer>>,
+    ) -> anyhow::Result<Arc<Self>> {
         let secret = || {
             let mut bytes = [0; 16];
             getrandom::fill(&mut bytes)
                 .map(|()| bytes)
                 .map_err(|error| anyhow!("the system gives no random numbers: {error}"))
         };
-        let wakers = Arc::new(Wakers::default());
         let mut rules = Rules::default();
         rules.intake.rules.secret = secret()?;
+        let config = usher_picker::Config { seed: fastrand::u64(..), ..config };
         Ok(Arc::new(Self {
-            state: Mutex::new(State::new(
-                Picker::new(usher_picker::Config { seed: fastrand::u64(..), ..config }),
-                observers,
-                wakers.clone(),
-            )),
-            wakers,
+            state: Mutex::new(State::new(config, shares.then(|| fastrand::u64(..)), Instant::now())),
+            waiting: Mutex::default(),
+            observers,
+            alarm_has_moved: Notify::new(),
+            settings_are_stale: Notify::new(),
+            batch_is_due: Notify::new(),
+            model_refresh: watch::Sender::default(),
             rules: RwLock::new(rules.into()),
             settings: watch::Sender::default(),
             inflater: Inflater::default(),
@@ -73,12 +79,36 @@ impl Scheduler {
         }))
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// Changes the state, and carries out what follows. The log is written once the lock is released.
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        let (result, notices) = (change(&mut state), state.take_notices());
-        drop(state);
+        let result = change(&mut state);
+        let notices: Vec<_> = state.actions().filter_map(|action| self.carry_out(action)).collect();
+        // A thread that takes the lock again and again must not keep a pick waiting.
+        MutexGuard::unlock_fair(state);
         notices.into_iter().for_each(Notice::log);
         result
+    }
+
+    fn carry_out(&self, action: Action) -> Option<Notice> {
+        match action {
+            Action::Deliver(id, decision) => self.waiting.lock().remove(&id)?(decision),
+            Action::ResetAlarm => self.alarm_has_moved.notify_one(),
+            Action::SendBatch => self.batch_is_due.notify_one(),
+            Action::UpdateSettings => self.settings_are_stale.notify_one(),
+            Action::RefreshModels => self.model_refresh.send_replace(()),
+            Action::Charged(charge) => self.observers.iter().for_each(|observer| observer.charged(&charge)),
+            Action::ServerChanged { name, address, change } => return Some(Notice::Change(name, address, change)),
+            Action::Picked(tracked) => {
+                return tracing::enabled!(tracing::Level::TRACE).then_some(Notice::Picked(tracked));
+            }
+            Action::Finished(id, tracked, finish) => {
+                self.waiting.lock().remove(&id);
+                self.observers.iter().for_each(|observer| observer.finished(id, &tracked, &finish));
+                return tracing::enabled!(tracing::Level::TRACE).then(|| Notice::Ended(tracked, finish));
+            }
+        }
+        None
     }
 }
 
@@ -86,14 +116,17 @@ impl Scheduler {
 impl Scheduler {
     /// Reads a request, on a helper thread if that takes long. `None` if the runtime is shutting down.
     pub async fn read(self: &Arc<Self>, incoming: Incoming) -> Option<Arrival> {
-        let (this, rules, arrived) = (self.clone(), self.rules(), Instant::now());
+        let arrived = Instant::now();
+        let this = self.clone();
+        let rules = self.rules();
         let occasion = self.occasion(incoming.hides_response);
         let model_list = incoming.head.lists_models().then(|| self.model_list.read().clone()).flatten();
         let work = incoming.body.len() + model_list.as_deref().map_or(0, str::len);
         let read = move |incoming, inflated: Result<Option<_>, _>| {
             let mut arrival = match inflated {
-                Ok(inflated) => rules
-                    .read(incoming, inflated, (occasion, arrived), |key| Ok(this.state.lock().stored().writer(key))),
+                Ok(inflated) => {
+                    rules.read(incoming, inflated, occasion, arrived, |key| Ok(this.state.lock().writer_of(key)))
+                }
                 Err(refusal) => rules.refuse(incoming, refusal, arrived),
             };
             arrival.draft.iter_mut().for_each(|draft| draft.reply = model_list.as_deref().map(String::from));
@@ -115,15 +148,23 @@ impl Scheduler {
 
     /// Picks and assigns in one step. If the verdict is to wait, `later` makes the callback that gets the real verdict.
     pub fn arrive(&self, id: RequestId, arrival: Arrival, now: Instant, later: impl FnOnce() -> Later) -> Decision {
-        self.update(|state| state.arrive(id, arrival, now, later))
+        self.update(|state| {
+            let started = arrival.draft.is_ok().then(Instant::now);
+            let decision = state.arrive(id, arrival, now);
+            if let Some(took) = started.map(|started| started.elapsed()) {
+                self.observers.iter().for_each(|observer| observer.decided(took));
+            }
+            if decision.is_to_wait() {
+                self.waiting.lock().insert(id, later());
+            }
+            decision
+        })
     }
 
-    /// Takes all that a front end knows of a request. It may repeat itself, but says nothing after the request's end.
     pub fn report(&self, id: RequestId, report: &Report, now: Instant) {
         self.update(|state| state.report(id, report, now));
     }
 
-    /// The front end has lost sight of the request.
     pub fn forget(&self, id: RequestId, now: Instant) {
         self.update(|state| state.forget(id, now));
     }
@@ -142,13 +183,8 @@ impl Scheduler {
 impl Scheduler {
     /// Tells the picker of something that is not one of this gateway's requests.
     pub fn tell(&self, event: Event) {
-        self.tell_all([event]);
-    }
-
-    /// No pick comes between these events.
-    pub fn tell_all(&self, events: impl IntoIterator<Item = Event>) {
         let now = Instant::now();
-        self.update(|state| events.into_iter().for_each(|event| state.tell(event, now)));
+        self.update(|state| state.tell(event, now));
     }
 
     pub fn rules(&self) -> Arc<Rules> {
@@ -166,26 +202,19 @@ impl Scheduler {
                 rules.intake.rules.models.iter().map(|model| model.name.as_str().into()).collect(),
             ));
             replace(&self.rules, rules.into());
-            self.wakers.settings.notify_one();
+            self.settings_are_stale.notify_one();
         }
         changed
     }
 
-    /// Another replica has seen these responses stored.
-    pub fn remember(&self, responses: Vec<StoredResponse>) {
-        if !responses.is_empty() {
-            self.update(|state| responses.into_iter().for_each(|response| state.remember(response)));
-        }
-    }
-
     /// Changes whenever the endpoints should be asked for their models again.
     pub fn model_refreshes(&self) -> watch::Receiver<()> {
-        self.wakers.model_refresh.subscribe()
+        self.model_refresh.subscribe()
     }
 
     pub fn set_model_list(&self, body: Option<Arc<str>>) {
         replace(&self.listed, body);
-        self.wakers.settings.notify_one();
+        self.settings_are_stale.notify_one();
     }
 }
 
@@ -207,29 +236,27 @@ impl Scheduler {
 
     /// This gateway's requests that have not ended.
     pub fn requests(&self) -> Vec<(RequestId, Arc<RequestState>)> {
-        self.state.lock().requests().map(|(&id, tracked)| (id, tracked.clone())).collect()
+        self.state.lock().requests().iter().map(|(&id, tracked)| (id, tracked.clone())).collect()
     }
 
     pub fn explain(&self, arrival: &mut Arrival) -> Explanation {
-        let state = self.state.lock();
-        state.stored().bind(&mut arrival.tracked, state.picker());
-        state.picker().explain(&arrival.tracked.request, Instant::now())
+        self.state.lock().explain(arrival, Instant::now())
     }
 }
 
 /// The scheduler's own tasks.
 impl Scheduler {
-    /// Gives the picker its ticks.
+    /// Gives the state its ticks.
     pub async fn keep_time(self: Arc<Self>) -> Infallible {
         loop {
             let deadline = self.state.lock().set_alarm();
-            let rung = self.wakers.alarm.notified();
+            let rung = self.alarm_has_moved.notified();
             let Some(deadline) = deadline else {
                 rung.await;
                 continue;
             };
             if tokio::time::timeout_at(deadline.into(), rung).await.is_err() {
-                self.tell(Event::Tick);
+                self.update(|state| state.tick(Instant::now()));
             }
         }
     }
@@ -244,7 +271,7 @@ impl Scheduler {
                 replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, &pool));
             })
             .await;
-            self.wakers.settings.notified().await;
+            self.settings_are_stale.notified().await;
         }
     }
 }

@@ -7,9 +7,9 @@ use usher_api::{
     Refusal,
     request::{Compression, NotInflated},
 };
+use usher_scheduler::{Incoming, Inflated};
 use usher_wire::INSPECT_LIMIT_BYTES;
 
-use super::{arrival::Inflated, reader::Incoming};
 use crate::base::offload;
 
 /// So many bodies may be in the slow lane. The last of them must still have its verdict before the filter gives up.

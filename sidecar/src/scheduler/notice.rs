@@ -2,28 +2,17 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use usher_picker::{Ending, ServerChange};
-
-use super::request::RequestState;
+use usher_picker::ServerChange;
+use usher_scheduler::{Finish, RequestState};
 
 #[derive(Debug)]
 pub enum Notice {
-    /// A change in the state of an endpoint.
     Change(Arc<str>, SocketAddr, ServerChange),
     Picked(Arc<RequestState>),
-    Ended {
-        request: Arc<RequestState>,
-        status: Option<u16>,
-        ending: Ending,
-    },
+    Ended(Arc<RequestState>, Finish),
 }
 
 impl Notice {
-    /// Whether the notices that each request causes would be logged.
-    pub fn requests_are_logged() -> bool {
-        tracing::enabled!(tracing::Level::TRACE)
-    }
-
     pub fn log(self) {
         match self {
             Self::Change(name, address, change) => log_change(&name, address, change),
@@ -32,8 +21,8 @@ impl Notice {
                     tracing::trace!(request_id = request.request_id, pod = &*best.name, cost = best.cost, "picked");
                 }
             }
-            Self::Ended { request, status, ending } => {
-                tracing::trace!(request_id = request.request_id, status, ?ending, "ended");
+            Self::Ended(request, Finish { status, outcome, .. }) => {
+                tracing::trace!(request_id = request.request_id, status, ending = ?outcome.ending, "ended");
             }
         }
     }

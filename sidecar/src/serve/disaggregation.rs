@@ -6,11 +6,9 @@ use anyhow::ensure;
 use serde::Serialize;
 use tokio::task::JoinSet;
 use usher_picker::{Disaggregation, RemotePrefill};
+use usher_scheduler::{Connector, Pairing, Protocol};
 
-use crate::{
-    scheduler::{Connector, Pairing, Protocol, Scheduler},
-    sources::mooncake,
-};
+use crate::{scheduler::Scheduler, sources::mooncake};
 
 #[derive(Clone, Debug, clap::Args, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -117,11 +117,10 @@ impl Sidecar {
         let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
         let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
-        observers.extend(replicas.as_ref().map(Replicas::observer));
         let mut picker = options.routing.picker();
         picker.disaggregation = options.pairs.mode();
         picker.queue.max_bytes = picker.queue.max_bytes.min(setup.as_ref().map_or(u64::MAX, Setup::queue_bytes));
-        let scheduler = Scheduler::new(picker, observers)?;
+        let scheduler = Scheduler::new(picker, replicas.is_some(), observers)?;
         scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
         let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
 

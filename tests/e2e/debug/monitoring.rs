@@ -42,7 +42,7 @@ fn page_with_custom_usage() -> String {
     let endpoints = serde_json::from_value(json!([endpoint(8000), endpoint(8001)])).unwrap();
     let telemetry = Telemetry::new(&TelemetryArgs::default(), None);
     telemetry.refresh(Pool { ready: Some(2), total: Some(2), endpoints, ..Pool::default() });
-    telemetry.metrics(&Scheduler::new(Default::default(), Vec::new()).unwrap())
+    telemetry.metrics(&Scheduler::new(Default::default(), false, Vec::new()).unwrap())
 }
 
 #[test]

@@ -21,9 +21,10 @@ pub use self::{hiding::Hidden, usage::Usage};
 const SWITCHING_PROTOCOLS: u16 = 101;
 /// So much of an error is kept.
 const ERROR_BYTES: usize = 4096;
-// Bits of Envoy's `response.flags`.
-const NO_CONNECTION: u64 = 0x2 | 0x20; // UH, UF
-const UPSTREAM_BROKE: u64 = 0x4 | 0x10 | 0x40 | 0x80_0000; // UT, UR, UC, UPE
+/// The bits UH and UF of Envoy's `response.flags`.
+pub const NO_CONNECTION: u64 = 0x2 | 0x20;
+/// The bits UT, UR, UC and UPE of Envoy's `response.flags`.
+const UPSTREAM_BROKE: u64 = 0x4 | 0x10 | 0x40 | 0x80_0000;
 
 /// How to read the response to one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

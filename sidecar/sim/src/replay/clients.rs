@@ -4,9 +4,10 @@ use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use usher_picker::Request;
+use usher_wire::Verdict;
 
 use super::{
-    happening::{Happening, Verdict},
+    happening::Happening,
     run::{Call, Flight, Run},
 };
 use crate::{Fate, Sample, content::mix};
@@ -25,15 +26,21 @@ impl Run<'_> {
     pub(super) fn send(&mut self, client: usize, turn: usize) {
         self.sends.pop();
         let sender = &self.workload.clients[client];
-        let (priority, tenant, sent) = (sender.priority, sender.tenant, &sender.turns[turn]);
+        let sent = &sender.turns[turn];
         // The draws depend on the request alone, so that every policy faces the same ones.
         let mut rng = Rng::with_seed(mix(self.setup.seed, (client as u64) << 32 | turn as u64));
-        let (replica, streamed) = (rng.usize(..self.setup.replicas), rng.f64() >= self.setup.non_streamed);
+        let replica = rng.usize(..self.setup.replicas);
+        let streamed = rng.f64() >= self.setup.non_streamed;
         let poison = rng.f64() < self.setup.habits.poison;
 
-        let (arrived, prompt_tokens, output_tokens) =
-            (self.agenda.now(), sent.prompt.tokens(), sent.output_tokens.max(1));
-        let sample = Sample { arrived, prompt_tokens, output_tokens, priority, tenant, fate: Fate::Refused };
+        let sample = Sample {
+            arrived: self.agenda.now(),
+            prompt_tokens: sent.prompt.tokens(),
+            output_tokens: sent.output_tokens.max(1),
+            priority: sender.priority,
+            tenant: sender.tenant,
+            fate: Fate::Refused,
+        };
         self.calls.push(Call { sample, client, turn, replica, streamed, poison, attempts: 0, waited: Duration::ZERO });
         self.attempt(self.calls.len() - 1);
     }
@@ -46,18 +53,15 @@ impl Run<'_> {
             self.agenda.plan(timeout, Happening::Timeout { flight });
         }
         if self.setup.plain {
-            return self.agenda.plan(
-                Duration::ZERO,
-                Happening::Verdict {
-                    flight,
-                    verdict: Verdict::Route { pods: vec![], pin: None, tag: None, prefiller: None },
-                },
-            );
+            return self
+                .agenda
+                .plan(Duration::ZERO, Happening::Verdict { flight, verdict: Verdict::Route(Box::default()) });
         }
         let Call { client, turn, replica, streamed, sample: Sample { priority, tenant, .. }, .. } = self.calls[call];
         let prompt = Arc::new(self.workload.clients[client].turns[turn].prompt.fingerprint(self.setup.seed));
+        let model = Some(self.workload.clients[client].model.to_string().into());
         let request =
-            Request { body_bytes: prompt.bytes().into(), prompt, streamed, priority, tenant, ..<_>::default() };
+            Request { body_bytes: prompt.bytes().into(), model, prompt, streamed, priority, tenant, ..<_>::default() };
         self.gateways.ask(replica, flight, request, &mut self.agenda);
     }
 

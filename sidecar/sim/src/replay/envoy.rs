@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use usher_picker::{Ending, Event, Outcome, RANKED, Usage};
+use usher_api::{
+    RANK_HEADER, SESSION_HEADER,
+    response::{End, NO_CONNECTION, Usage},
+};
+use usher_wire::{ATTEMPTS, Phase, Verdict};
 
 use super::{
-    gateway::{address_of, id_of},
-    happening::{Happening, Verdict},
+    gateway::{address_of, pod_at},
+    happening::Happening,
     run::{Call, Flight, Run},
 };
 use crate::{Fate, Response};
@@ -24,19 +28,24 @@ impl Run<'_> {
             return;
         }
         self.calls[flight.call].waited += self.agenda.now() - flight.left_gateway;
-        match verdict {
-            Verdict::Refuse { status } => {
+        let route = match verdict {
+            Verdict::Route(route) => *route,
+            Verdict::Refuse(refusal) => {
                 flight.is_over = true;
-                self.retry_or_give_up(self.flights[index].call, Some(status));
+                return self.retry_or_give_up(self.flights[index].call, Some(refusal.status));
             }
-            Verdict::Route { pods, pin, tag, prefiller } => {
-                (flight.pin, flight.tag) = (pin, tag);
-                (flight.ranked, flight.left_gateway) = (pods, self.agenda.now() + ROUND_TRIP / 2);
-                match prefiller {
-                    Some(prefiller) => self.call_prefiller(index, prefiller),
-                    None => self.try_next_pod(index),
-                }
-            }
+            Verdict::Wait | Verdict::Unknown => return,
+        };
+        let header = |name: &str| route.headers.iter().find(|(own, _)| own == name)?.1.as_deref();
+        flight.pin = header(RANK_HEADER).and_then(|rank| rank.parse().ok());
+        flight.tag = header(SESSION_HEADER).and_then(|tag| tag.parse().ok());
+        flight.ranked = route.destinations.split(',').filter_map(pod_at).collect();
+        flight.left_gateway = self.agenda.now() + ROUND_TRIP / 2;
+        flight.report.phase = Phase::Routed;
+        flight.report.account = Some(route.account);
+        match route.prefill {
+            Some(prefill) => self.call_prefiller(index, &prefill),
+            None => self.try_next_pod(index),
         }
     }
 
@@ -49,25 +58,28 @@ impl Run<'_> {
 
     pub(super) fn try_next_pod(&mut self, index: usize) {
         let attempt = self.flights[index].tried.len();
-        if attempt == RANKED || self.members.is_empty() {
-            return self.fail(index, Ending::Unreachable, Some(503));
-        }
-        let pod = self.flights[index].ranked.get(attempt).copied().unwrap_or_else(|| self.least_request(index));
+        let pod = self.flights[index].ranked.get(attempt).copied().or_else(|| self.least_request(index));
+        let Some(pod) = pod.filter(|_| attempt < ATTEMPTS) else {
+            return self.fail(index, End { status: 503, flags: NO_CONNECTION, ..End::default() });
+        };
         self.flights[index].tried.push(pod);
         self.flights[index].pod = Some(pod);
         self.pods[pod].active += 1;
         self.agenda.plan(ROUND_TRIP, Happening::Connect { flight: index });
     }
 
-    /// The less busy of two pods that are drawn at random. A retry draws again if it gets a pod that it has tried.
-    fn least_request(&mut self, index: usize) -> usize {
+    /// The less busy of two of the model's pods, drawn at random. A retry draws again if it gets a pod that it has tried.
+    fn least_request(&mut self, index: usize) -> Option<usize> {
+        let model = self.workload.clients[self.call_of(index).client].model;
+        let pods: Vec<_> = self.members.iter().copied().filter(|&pod| self.pods[pod].server.model == model).collect();
+        pods.first()?;
         let mut choose = || {
-            let [first, second] = [(); 2].map(|()| self.members[self.rng.usize(..self.members.len())]);
+            let [first, second] = [(); 2].map(|()| pods[self.rng.usize(..pods.len())]);
             if self.pods[second].active < self.pods[first].active { second } else { first }
         };
         let untried =
             (0..HOST_SELECTION_RETRIES).map(|_| choose()).find(|pod| !self.flights[index].tried.contains(pod));
-        untried.unwrap_or_else(choose)
+        Some(untried.unwrap_or_else(choose))
     }
 
     fn leave_pod(&mut self, index: usize) {
@@ -78,17 +90,11 @@ impl Run<'_> {
 
     /// The filter has seen what it takes for a first token.
     pub(super) fn begin_response(&mut self, index: usize) {
-        if !std::mem::replace(&mut self.flights[index].has_begun, true) {
-            self.report_pod(index);
-            let after = Some(self.agenda.now() - self.flights[index].left_gateway);
-            self.report(index, Event::FirstByte { id: id_of(self.call_of(index).replica, index), after });
-        }
-    }
-
-    fn report_pod(&mut self, index: usize) {
-        if let Some(pod) = self.flights[index].pod {
-            let id = id_of(self.call_of(index).replica, index);
-            self.report(index, Event::Served { id, address: address_of(pod), may_have_failed: false });
+        let Flight { report, left_gateway, pod, .. } = &mut self.flights[index];
+        if report.first_byte_us.is_none() {
+            report.first_byte_us = Some((self.agenda.now() - *left_gateway).as_micros() as u64);
+            report.endpoint = pod.map(|pod| address_of(pod).to_string());
+            self.report(index);
         }
     }
 
@@ -105,39 +111,39 @@ impl Run<'_> {
         let chunks = if streamed { sample.output_tokens } else { 1 };
         let Call { client, turn, .. } = self.calls[call];
         let called_tool = self.workload.clients[client].turns[turn].prompt.gets_tool_call();
-        self.close(
-            index,
-            Outcome { estimated_output_tokens: chunks, usage, called_tool, ..Ending::Served.into() },
-            Some(200),
-        );
-        let (first_token, end) = (first_token - sample.arrived, self.agenda.now() - sample.arrived);
-        self.end_call(call, Fate::Served(Response { first_token, end, cached_tokens }));
+        let end = End { status: 200, complete: true, has_output: true, usage, called_tool, ..End::default() };
+        self.close(index, End { estimated_output_tokens: chunks, ..end });
+        let response = Response {
+            first_token: first_token - sample.arrived,
+            end: self.agenda.now() - sample.arrived,
+            cached_tokens,
+        };
+        self.end_call(call, Fate::Served(response));
     }
 
     pub(super) fn time_out(&mut self, index: usize) {
         if !self.flights[index].is_over {
-            self.fail(index, Ending::Abandoned, None);
+            self.fail(index, End::default());
         }
     }
 
     pub(super) fn answer_error(&mut self, index: usize, status: u16) {
-        self.fail(index, if status < 500 { Ending::Rejected } else { Ending::Failed }, Some(status));
+        self.fail(index, End { status, ..End::default() });
     }
 
-    fn fail(&mut self, index: usize, ending: Ending, status: Option<u16>) {
-        if self.flights[index].tried.len() > 1 {
-            self.report_pod(index);
-        }
-        self.close(index, Outcome { ending, estimated_output_tokens: 1, ..Outcome::default() }, status);
-        self.retry_or_give_up(self.flights[index].call, status);
+    fn fail(&mut self, index: usize, end: End) {
+        self.close(index, End { estimated_output_tokens: 1, ..end });
+        self.retry_or_give_up(self.flights[index].call, Some(end.status).filter(|&status| status > 0));
     }
 
-    fn close(&mut self, index: usize, outcome: Outcome, status: Option<u16>) {
-        self.flights[index].is_over = true;
+    fn close(&mut self, index: usize, end: End) {
+        let flight = &mut self.flights[index];
+        flight.is_over = true;
+        flight.report.endpoint = flight.pod.map(|pod| address_of(pod).to_string());
+        flight.report.end = Some(End { duration: self.agenda.now().saturating_sub(flight.left_gateway), ..end });
         self.leave_pod(index);
         self.free_prefiller(index);
-        let duration = Some(self.agenda.now().saturating_sub(self.flights[index].left_gateway));
-        let id = id_of(self.call_of(index).replica, index);
-        self.report(index, Event::End { id, outcome: Outcome { duration, status, ..outcome } });
+        self.report(index);
+        self.flights[index].report = Default::default();
     }
 }

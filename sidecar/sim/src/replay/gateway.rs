@@ -1,27 +1,31 @@
-//! The gateways of a run: a real picker each, the filter's batches of reports, and the store between them.
+//! The gateways of a run. Each has the sidecar's own scheduler. Only the delays between the parts are simulated.
 
 use std::{
+    collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
-use foldhash::HashMap;
-use usher_picker::{
-    Directions, Disaggregation, Effect, Endpoint, Event, Generation, Handover, Picker, RANKED, Request, RequestId,
-    Role, cache::Tag,
+use usher_api::{
+    Head,
+    request::{Occasion, Writer},
 };
+use usher_picker::{Config, Disaggregation, Event, Request, RequestId};
+use usher_scheduler::{Action, Connector, Decision, Incoming, Pairing, Protocol, Rules, State, replicas::Age};
+use usher_wire::Report;
 
 use super::{
     agenda::Agenda,
-    happening::{Happening, Message, Prefiller, Verdict},
+    happening::{Happening, Message},
     setup::Setup,
 };
 
 /// The filter holds a report for at most this long, to send it with others.
-const BATCH: Duration = Duration::from_millis(10);
-/// From one picker, through the shared store, to the others.
-const STORE: Duration = Duration::from_millis(4);
+const REPORT_DELAY: Duration = Duration::from_millis(10);
+/// From one sidecar, through the shared store, to the others.
+const STORE_DELAY: Duration = Duration::from_millis(2);
 /// The resolution of the sidecar's timers.
 const TIMER: Duration = Duration::from_millis(1);
 const FIRST_POD: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
@@ -30,35 +34,21 @@ pub fn address_of(pod: usize) -> SocketAddr {
     (Ipv4Addr::from_bits(FIRST_POD.to_bits() + pod as u32), 8000).into()
 }
 
-fn pod_at(address: SocketAddr) -> usize {
-    match address {
-        SocketAddr::V4(address) => (address.ip().to_bits() - FIRST_POD.to_bits()) as usize,
-        SocketAddr::V6(_) => 0,
-    }
-}
-
-pub fn id_of(replica: usize, flight: usize) -> RequestId {
-    RequestId { origin: replica as u64, serial: flight as u64 }
-}
-
-/// The name under which other replicas know a request's prefill.
-fn prefill_of(id: RequestId) -> RequestId {
-    RequestId { origin: !id.origin, ..id }
+pub fn pod_at(address: &str) -> Option<usize> {
+    let ip: Ipv4Addr = address.split_once(':')?.0.parse().ok()?;
+    Some((ip.to_bits() - FIRST_POD.to_bits()) as usize)
 }
 
 struct Replica {
-    picker: Picker,
+    state: State,
     /// When the filter next sends its reports, if that is still ahead.
-    batch_leaves: Duration,
+    reports_leave: Duration,
     alarm: Option<Duration>,
 }
 
 pub struct Gateways {
     replicas: Vec<Replica>,
-    /// The requests that await their verdicts, as other replicas would be told of them.
-    undecided: HashMap<RequestId, Request>,
-    roles: Vec<Role>,
-    has_store: bool,
+    rules: Rules,
     epoch: Instant,
     rng: Rng,
 }
@@ -66,128 +56,111 @@ pub struct Gateways {
 impl Gateways {
     pub fn new(setup: &Setup) -> Self {
         let mut rng = Rng::with_seed(setup.seed).fork();
-        let roles: Vec<_> = setup.servers.iter().map(|server| server.role).collect();
-        let mode = Disaggregation { handover: Handover::InTurn, remote_prefill: setup.remote_prefill };
-        let disaggregation = roles.iter().any(|role| role.prefills_for_others()).then_some(mode);
-        let replica = |_| Replica {
-            picker: Picker::new(usher_picker::Config { disaggregation, seed: rng.u64(..), ..setup.picker.clone() }),
-            batch_leaves: Duration::ZERO,
-            alarm: None,
+        let epoch = Instant::now();
+        let has_prefillers = setup.servers.iter().any(|server| server.role.prefills_for_others());
+        let pairing = Pairing {
+            protocol: Protocol::Vllm,
+            connector: Connector::Nixl,
+            bootstrap_port: 0,
+            engine_ids: BTreeMap::new(),
         };
-        let replicas = (0..setup.replicas).map(replica).collect();
-        Self {
-            replicas,
-            undecided: HashMap::default(),
-            roles,
-            has_store: setup.shared_store,
-            epoch: Instant::now(),
-            rng,
-        }
+        let mode = Disaggregation { handover: pairing.protocol.handover(), remote_prefill: setup.remote_prefill };
+        let replica = |number: u64| {
+            let config =
+                Config { disaggregation: has_prefillers.then_some(mode), seed: rng.u64(..), ..setup.picker.clone() };
+            let id = (setup.shared_store && setup.replicas > 1).then_some(!number);
+            Replica { state: State::new(config, id, epoch), reports_leave: Duration::ZERO, alarm: None }
+        };
+        let replicas = (0..setup.replicas as u64).map(replica).collect();
+        let rules = Rules { pairing: has_prefillers.then(|| pairing.into()), ..Rules::default() };
+        Self { replicas, rules, epoch, rng }
     }
 
-    pub fn set_pool(&mut self, pods: &[usize], agenda: &mut Agenda<Happening>) {
-        let roles = self.roles.clone();
-        let endpoint = |&pod| Endpoint {
-            name: format!("pod-{pod}").into(),
-            address: address_of(pod),
-            incarnation: 0,
-            role: roles[pod],
-        };
-        for replica in 0..self.replicas.len() {
-            self.tell(replica, Event::Endpoints(pods.iter().map(endpoint).collect()), agenda);
-        }
-    }
-
-    /// Asks for a verdict, which comes as a [`Happening::Verdict`].
+    /// Asks for a verdict, which comes as a [`Happening::Verdict`]. A simulated prompt has no text, so the scheduler
+    /// reads a body without it, and is then given the prompt, the priority and the tenant of `request`.
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
-        let id = id_of(replica, flight);
-        let request = Request { generation: Generation::Single, ..request };
-        self.undecided.insert(id, request.clone());
-        self.tell(replica, Event::Arrive { id, request }, agenda);
-    }
-
-    /// Sends an event with the filter's next batch.
-    pub fn report(&mut self, replica: usize, input: Event, agenda: &mut Agenda<Happening>) {
-        let leaves = &mut self.replicas[replica].batch_leaves;
-        if *leaves < agenda.now() {
-            *leaves = agenda.now() + BATCH.mul_f64(self.rng.f64());
-        }
-        let (delay, input) = (*leaves - agenda.now(), input);
-        match input {
-            Event::FirstByte { id, .. } => self.share(replica, delay, Event::FirstByte { id, after: None }, agenda),
-            Event::End { id, outcome, .. } => self.share(replica, delay, Event::End { id, outcome }, agenda),
-            Event::Prefilled { id, outcome, .. } => {
-                self.share(replica, delay, Event::End { id: prefill_of(id), outcome }, agenda)
-            }
-            _ => {}
-        }
-        agenda.plan(delay, Happening::Gateway(Message::Input { replica, input }));
-    }
-
-    pub fn receive(&mut self, message: Message, agenda: &mut Agenda<Happening>) {
-        match message {
-            Message::Input { replica, input } => self.tell(replica, input, agenda),
-            Message::Alarm { replica } => {
-                if self.replicas[replica].alarm.take_if(|alarm| *alarm <= agenda.now()).is_some() {
-                    self.tell(replica, Event::Tick, agenda);
-                }
-            }
-        }
-    }
-
-    /// Hands an event to a picker at once.
-    pub fn tell(&mut self, replica: usize, input: Event, agenda: &mut Agenda<Happening>) {
         let now = self.epoch + agenda.now();
-        let outputs: Vec<_> = self.replicas[replica].picker.handle(input, now).collect();
-        for output in outputs {
-            let (id, verdict) = match output {
-                Effect::Route { id, pick } => {
-                    let Some(request) = self.undecided.remove(&id) else { continue };
-                    let adopt = |id, address, rank| Event::Adopt {
-                        id,
-                        address,
-                        request: Request { rank, ..request.clone() },
-                        is_remote: true,
-                    };
-                    let prefiller = pick.prefiller.map(|it| {
-                        self.share(
-                            replica,
-                            Duration::ZERO,
-                            adopt(prefill_of(id), it.candidate.address, it.directions.rank),
-                            agenda,
-                        );
-                        Prefiller { pod: pod_at(it.candidate.address), pin: it.directions.rank }
-                    });
-                    let Directions { rank, tagging } = pick.directions;
-                    let tag = tagging.and_then(|_| Tag::of(&request.prompt));
-                    self.share(replica, Duration::ZERO, adopt(id, pick.candidates[0].address, rank), agenda);
-                    if prefiller.is_some() {
-                        self.share(replica, Duration::ZERO, Event::FirstByte { id, after: None }, agenda);
-                    }
-                    let pods = pick.candidates.iter().take(RANKED).map(|candidate| pod_at(candidate.address));
-                    (id, Verdict::Route { pods: pods.collect(), pin: rank, tag, prefiller })
-                }
-                Effect::Refuse { id, refusal } => {
-                    self.undecided.remove(&id);
-                    (id, Verdict::Refuse { status: refusal.reason.status() })
-                }
-                _ => continue,
-            };
-            agenda.plan(Duration::ZERO, Happening::Verdict { flight: id.serial as usize, verdict });
+        let Request { model, streamed, prompt, body_bytes, priority, tenant, .. } = request;
+        let incoming = Incoming {
+            head: Head { method: "POST".into(), path: "/v1/completions".into(), ..Head::default() },
+            body: serde_json::json!({"model": model.as_deref(), "stream": streamed}).to_string().into(),
+            ..Incoming::default()
+        };
+        let mut arrival = self.rules.read(incoming, None, Occasion::default(), now, |_| Ok(Writer::NotOnRecord));
+        arrival.tracked.request = Request { prompt, body_bytes, priority, tenant, ..arrival.tracked.request };
+        let id = RequestId { origin: replica as u64, serial: flight as u64 };
+        let decision = self.replicas[replica].state.arrive(id, arrival, now);
+        self.carry_out(replica, agenda);
+        if !decision.is_to_wait() {
+            deliver(id, decision, agenda);
         }
+    }
 
-        let Replica { picker, alarm, .. } = &mut self.replicas[replica];
-        if let Some(after) = picker.next_deadline().map(|deadline| deadline.saturating_duration_since(now).max(TIMER))
+    /// Sends a report with the filter's next call.
+    pub fn report(&mut self, replica: usize, report: Report, agenda: &mut Agenda<Happening>) {
+        let leave = &mut self.replicas[replica].reports_leave;
+        if *leave < agenda.now() {
+            *leave = agenda.now() + REPORT_DELAY.mul_f64(self.rng.f64());
+        }
+        agenda.plan(*leave - agenda.now(), Happening::Gateway { replica, message: Message::Report(report.into()) });
+    }
+
+    /// Tells a scheduler at once of something that is not a request.
+    pub fn tell(&mut self, replica: usize, event: Event, agenda: &mut Agenda<Happening>) {
+        self.receive(replica, Message::Event(event.into()), agenda);
+    }
+
+    pub fn receive(&mut self, replica: usize, message: Message, agenda: &mut Agenda<Happening>) {
+        let now = self.epoch + agenda.now();
+        let Replica { state, alarm, .. } = &mut self.replicas[replica];
+        match message {
+            Message::Event(event) => state.tell(*event, now),
+            Message::Report(report) => {
+                state.report(RequestId { origin: replica as u64, serial: report.id }, &report, now)
+            }
+            Message::Batch(batch) => _ = state.receive(Arc::unwrap_or_clone(batch), Age::Fresh, now),
+            Message::Alarm if alarm.take_if(|alarm| *alarm <= agenda.now()).is_none() => return,
+            Message::Alarm => {
+                state.tick(now);
+                self.carry_out(replica, agenda);
+                return self.set_alarm(replica, agenda);
+            }
+        }
+        self.carry_out(replica, agenda);
+    }
+
+    fn carry_out(&mut self, replica: usize, agenda: &mut Agenda<Happening>) {
+        for action in self.replicas[replica].state.actions().collect::<Vec<_>>() {
+            match action {
+                Action::Deliver(id, decision) => deliver(id, decision, agenda),
+                Action::ResetAlarm => self.set_alarm(replica, agenda),
+                Action::SendBatch => {
+                    let batch = Arc::new(self.replicas[replica].state.take_batch(self.epoch + agenda.now()));
+                    for other in (0..self.replicas.len()).filter(|&other| other != replica) {
+                        agenda.plan(
+                            STORE_DELAY,
+                            Happening::Gateway { replica: other, message: Message::Batch(batch.clone()) },
+                        );
+                    }
+                    self.set_alarm(replica, agenda);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn set_alarm(&mut self, replica: usize, agenda: &mut Agenda<Happening>) {
+        let now = self.epoch + agenda.now();
+        let Replica { state, alarm, .. } = &mut self.replicas[replica];
+        if let Some(after) = state.set_alarm().map(|deadline| deadline.saturating_duration_since(now).max(TIMER))
             && alarm.is_none_or(|alarm| agenda.now() + after < alarm)
         {
             *alarm = Some(agenda.now() + after);
-            agenda.plan(after, Happening::Gateway(Message::Alarm { replica }));
+            agenda.plan(after, Happening::Gateway { replica, message: Message::Alarm });
         }
     }
+}
 
-    fn share(&self, from: usize, delay: Duration, input: Event, agenda: &mut Agenda<Happening>) {
-        for replica in (0..self.replicas.len()).filter(|&replica| replica != from && self.has_store) {
-            agenda.plan(delay + STORE, Happening::Gateway(Message::Input { replica, input: input.clone() }));
-        }
-    }
+fn deliver(id: RequestId, decision: Decision, agenda: &mut Agenda<Happening>) {
+    agenda.plan(Duration::ZERO, Happening::Verdict { flight: id.serial as usize, verdict: decision.into_verdict() });
 }

@@ -1,6 +1,10 @@
 //! What can be on a run's agenda.
 
-use usher_picker::{Event, cache::Tag};
+use std::sync::Arc;
+
+use usher_picker::Event;
+use usher_scheduler::replicas::Batch;
+use usher_wire::{Report, Verdict};
 
 use super::setup::Change;
 
@@ -16,30 +20,13 @@ pub enum Happening {
     StepEnd { pod: usize, rank: usize, boots: u32 },
     Scrape { replica: usize, pod: usize },
     Change(Change),
-    Gateway(Message),
+    Gateway { replica: usize, message: Message },
 }
 
-pub enum Verdict {
-    /// Best first. With none, Envoy chooses.
-    Route {
-        pods: Vec<usize>,
-        pin: Option<u16>,
-        tag: Option<Tag>,
-        prefiller: Option<Prefiller>,
-    },
-    Refuse {
-        status: u16,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub struct Prefiller {
-    pub pod: usize,
-    pub pin: Option<u16>,
-}
-
-/// Something on its way to a replica's picker.
+/// Something on its way to a replica's scheduler.
 pub enum Message {
-    Input { replica: usize, input: Event },
-    Alarm { replica: usize },
+    Event(Box<Event>),
+    Report(Box<Report>),
+    Batch(Arc<Batch>),
+    Alarm,
 }

@@ -48,7 +48,7 @@ pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
             Happening::StepEnd { pod, rank, boots } => run.end_step(pod, rank, boots),
             Happening::Scrape { replica, pod } => run.scrape(replica, pod),
             Happening::Change(change) => run.change(change),
-            Happening::Gateway(message) => run.gateways.receive(message, &mut run.agenda),
+            Happening::Gateway { replica, message } => run.gateways.receive(replica, message, &mut run.agenda),
         }
     }
     Replay {

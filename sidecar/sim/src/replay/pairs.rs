@@ -2,38 +2,42 @@
 
 use std::time::Duration;
 
-use usher_picker::{Ending, Event, Outcome, Usage};
-
-use super::{
-    gateway::id_of,
-    happening::{Happening, Prefiller},
-    run::Run,
+use usher_api::{
+    RANK_HEADER,
+    pairing::Prefill,
+    response::{End, Usage},
 };
+
+use super::{gateway::pod_at, happening::Happening, run::Run};
 use crate::{Server, engine::Part};
 
 impl Run<'_> {
-    pub(super) fn call_prefiller(&mut self, flight: usize, Prefiller { pod, pin }: Prefiller) {
+    pub(super) fn call_prefiller(&mut self, flight: usize, prefill: &Prefill) {
         let job = self.job_of(flight);
-        match self.pods[pod].submit(job, pin, Some(Part::Prefill)) {
-            Some(rank) => {
+        let pin = prefill.headers.iter().find(|(name, _)| name == RANK_HEADER).and_then(|(_, rank)| rank.parse().ok());
+        let pod = pod_at(&prefill.endpoint);
+        match pod.and_then(|pod| Some((pod, self.pods[pod].submit(job, pin, Some(Part::Prefill))?))) {
+            Some((pod, rank)) => {
                 self.flights[flight].prefiller = Some((pod, rank));
                 self.begin_step(pod, rank);
             }
-            None => self.prefilled(flight, Ending::Rejected, 400),
+            None => self.prefilled(flight, 400),
         }
     }
 
-    pub(super) fn prefilled(&mut self, index: usize, ending: Ending, status: u16) {
-        let (flight, call) = (&self.flights[index], self.call_of(index));
-        let prompt_tokens = Some(call.sample.prompt_tokens);
+    pub(super) fn prefilled(&mut self, index: usize, status: u16) {
+        let prompt_tokens = Some(self.call_of(index).sample.prompt_tokens);
+        let flight = &mut self.flights[index];
         let usage = Usage { prompt_tokens, cached_tokens: Some(flight.cached_tokens), output_tokens: Some(1) };
-        let usage = if self.setup.usage && ending == Ending::Served { usage } else { Usage::default() };
-        let duration = Some(self.agenda.now().saturating_sub(flight.left_gateway));
-        let (id, outcome) = (
-            id_of(call.replica, index),
-            Outcome { ending, duration, estimated_output_tokens: 1, usage, ..Default::default() },
-        );
-        self.report(index, Event::Prefilled { id, outcome: Outcome { status: Some(status), ..outcome } });
+        flight.report.prefill = Some(End {
+            status,
+            complete: true,
+            duration: self.agenda.now().saturating_sub(flight.left_gateway),
+            usage: if self.setup.usage && status == 200 { usage } else { Usage::default() },
+            estimated_output_tokens: 1,
+            ..End::default()
+        });
+        self.report(index);
         self.try_next_pod(index);
     }
 
@@ -44,7 +48,8 @@ impl Run<'_> {
             let [from, to] = [prefiller, decoder].map(|pod| &self.pods[pod]);
             let time: Duration = from.server.time_on_link(tokens).max(to.server.time_on_link(tokens));
             let end = self.agenda.now().max(from.link_is_free).max(to.link_is_free) + time;
-            (self.pods[prefiller].link_is_free, self.pods[decoder].link_is_free) = (end, end);
+            self.pods[prefiller].link_is_free = end;
+            self.pods[decoder].link_is_free = end;
             let after = end - self.agenda.now() + Server::TRANSFER_DELAY;
             self.agenda.plan(after, Happening::Transferred { flight: flight as usize });
         }

@@ -3,7 +3,8 @@
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
 use fastrand::Rng;
-use usher_picker::{Event, cache::Tag};
+use usher_picker::cache::Tag;
+use usher_wire::Report;
 
 use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup};
 use crate::{Sample, Workload, engine::Job};
@@ -39,7 +40,8 @@ pub struct Flight {
     /// The pod and the rank that compute its prompt, if another does.
     pub prefiller: Option<(usize, usize)>,
     pub left_gateway: Duration,
-    pub has_begun: bool,
+    /// All that the filter knows of it.
+    pub report: Report,
     pub first_token: Duration,
     pub cached_tokens: u32,
 }
@@ -63,19 +65,30 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(workload: &'a Workload, setup: &'a Setup) -> Self {
-        let (mut agenda, mut rng, mut gateways) = (Agenda::new(), Rng::with_seed(setup.seed), Gateways::new(setup));
+        let mut agenda = Agenda::new();
+        let mut rng = Rng::with_seed(setup.seed);
         let pods: Vec<_> = setup.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
         let members: Vec<_> = (0..pods.len()).filter(|&pod| setup.is_member_at_first(pod)).collect();
-        gateways.set_pool(&members, &mut agenda);
         for replica in (0..setup.replicas).filter(|_| !setup.plain) {
             for pod in 0..pods.len() {
                 agenda.plan(setup.scrape_period().mul_f64(rng.f64()), Happening::Scrape { replica, pod });
             }
         }
         setup.changes.iter().for_each(|&change| agenda.plan(change.at, Happening::Change(change)));
-        let (calls, flights, sends) = Default::default();
-        let mut run = Self { workload, setup, agenda, gateways, pods, members, calls, flights, ended: 0, sends, rng };
-        (0..run.pods.len()).for_each(|pod| run.discover(pod));
+        let mut run = Self {
+            workload,
+            setup,
+            agenda,
+            gateways: Gateways::new(setup),
+            pods,
+            members,
+            calls: Vec::new(),
+            flights: Vec::new(),
+            ended: 0,
+            sends: BinaryHeap::new(),
+            rng,
+        };
+        run.discover(0..run.pods.len());
         run
     }
 
@@ -90,9 +103,10 @@ impl<'a> Run<'a> {
     }
 
     /// Has the filter report on a flight, if there is a filter.
-    pub fn report(&mut self, flight: usize, input: Event) {
+    pub fn report(&mut self, flight: usize) {
         if !self.setup.plain {
-            self.gateways.report(self.call_of(flight).replica, input, &mut self.agenda);
+            let report = Report { id: flight as u64, ..self.flights[flight].report.clone() };
+            self.gateways.report(self.call_of(flight).replica, report, &mut self.agenda);
         }
     }
 }

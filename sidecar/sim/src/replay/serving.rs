@@ -1,9 +1,9 @@
 //! Model servers: they take requests, step their engines, are scraped, and break.
 
-use std::{cmp::Reverse, time::Duration};
+use std::{cmp::Reverse, ops::Range, time::Duration};
 
 use usher_picker::{
-    Ending, Event,
+    Endpoint, Event, Model,
     cache::{CacheEvent, News, Session, Tagging},
 };
 
@@ -78,7 +78,7 @@ impl Run<'_> {
                 Progress::FirstToken { cached_tokens, .. } if flight.pod.is_none() => {
                     flight.cached_tokens = cached_tokens
                 }
-                Progress::Finished { .. } if flight.pod.is_none() => self.prefilled(index, Ending::Served, 200),
+                Progress::Finished { .. } if flight.pod.is_none() => self.prefilled(index, 200),
                 Progress::FirstToken { cached_tokens, .. } => {
                     flight.first_token = self.agenda.now();
                     if flight.prefiller.is_none() {
@@ -122,16 +122,28 @@ impl Run<'_> {
         }
         let Pod { boots, followed, .. } = &self.pods[pod];
         for replica in (0..followed.len()).filter(|&replica| !events.is_empty() && followed[replica] == Some(*boots)) {
-            let input =
+            let event =
                 Event::Cache { address: address_of(pod), rank: rank as u16, news: News::Events(events.clone()) };
-            self.agenda.plan(EVENT_DELAY, Happening::Gateway(Message::Input { replica, input }));
+            self.agenda.plan(EVENT_DELAY, Happening::Gateway { replica, message: Message::Event(event.into()) });
         }
     }
 
-    /// A sidecar reads the page of a pod as soon as it has found the pod.
-    pub(super) fn discover(&mut self, pod: usize) {
-        if !self.setup.plain {
-            (0..self.setup.replicas).for_each(|replica| self.read_page(replica, pod));
+    /// Tells each sidecar of the pool's members. It reads the models and the page of a pod as soon as it has found it.
+    pub(super) fn discover(&mut self, found: Range<usize>) {
+        for replica in (0..self.setup.replicas).filter(|_| !self.setup.plain) {
+            let endpoint = |&pod: &usize| Endpoint {
+                name: format!("pod-{pod}").into(),
+                address: address_of(pod),
+                incarnation: 0,
+                role: self.pods[pod].server.role,
+            };
+            let members = self.members.iter().map(endpoint).collect();
+            self.gateways.tell(replica, Event::Endpoints(members), &mut self.agenda);
+            for pod in found.clone() {
+                let models = Some(vec![Model { name: self.pods[pod].server.model.to_string().into(), parent: None }]);
+                self.gateways.tell(replica, Event::Models { address: address_of(pod), models }, &mut self.agenda);
+                self.read_page(replica, pod);
+            }
         }
     }
 
@@ -166,8 +178,7 @@ impl Run<'_> {
                 self.members.retain(|&member| member != pod);
                 self.members.extend((kind == ChangeKind::Join).then_some(pod));
                 self.members.sort_unstable();
-                self.gateways.set_pool(&self.members, &mut self.agenda);
-                self.discover(pod);
+                self.discover(pod..pod + 1);
             }
             ChangeKind::Break(fault) => self.set_fault(pod, Some(fault)),
             ChangeKind::Mend => self.set_fault(pod, None),

@@ -59,3 +59,24 @@ fn without_a_store_a_replica_knows_only_its_own_picks() {
     let run = |shared_store| chats(&Setup { replicas: 3, shared_store, ..Setup::new(Policy::Lmetric, 4, 1) });
     assert!(run(false).hit_ratio < 0.9 * run(true).hit_ratio);
 }
+
+#[test]
+fn a_model_is_served_alike_whether_or_not_another_is_overloaded() {
+    let mut setup = Setup::new(Policy::Usher, 5, 1);
+    setup.servers[4].model = 1;
+    let mut workload = Workload::new(&Trace::MultiTurn, 40.0, 4, 1);
+    let own = workload.clients.len();
+    let mean_end = |workload: &Workload| {
+        let Replay { mut samples, turns, .. } = replay(workload, &setup);
+        let mut clients = turns.iter();
+        samples.retain(|_| clients.next().is_some_and(|&(client, _)| client < own));
+        Summary::of(&samples, &Default::default()).e2e_mean_ms
+    };
+    let alone = mean_end(&workload);
+    let flood = |number| {
+        let turn = Turn { prompt: Content::new(30_000, 512, [], number), ..turn(0) };
+        crate::Client { turns: vec![turn], model: 1, priority: -1, tenant: 0 }
+    };
+    workload.clients.extend((0..100).map(flood));
+    assert!((mean_end(&workload) / alone - 1.0).abs() < 0.02);
+}

@@ -17,11 +17,7 @@ use std::{
 };
 
 use self::record::Flaw;
-pub use self::{
-    mooncake::{BLOCK_TOKENS as MOONCAKE_BLOCK_TOKENS, Record as MooncakeRecord},
-    reading::Reading,
-    time::TimeUnit,
-};
+pub use self::{reading::Reading, time::TimeUnit};
 use crate::Turn;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

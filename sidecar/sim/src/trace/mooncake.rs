@@ -1,6 +1,6 @@
 //! Mooncake's format: a JSON object on each line.
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
@@ -12,25 +12,12 @@ use super::{
 use crate::Content;
 
 /// The tokens that a hash id stands for. Other publishers use the format with smaller blocks.
-pub const BLOCK_TOKENS: u32 = 512;
+const BLOCK_TOKENS: u32 = 512;
 const BLOCK_SIZES: [u32; 7] = [BLOCK_TOKENS, 256, 128, 64, 32, 16, 1024];
 /// If the best block size fits all but one line, or all but this share, those lines are wrong and the size is not.
 const MAX_MISFITS: f64 = 0.05;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record<Time = f64> {
-    /// In milliseconds.
-    pub timestamp: Time,
-    #[serde(deserialize_with = "deserialize_token_count")]
-    pub input_length: u32,
-    #[serde(deserialize_with = "deserialize_token_count")]
-    pub output_length: u32,
-    /// Names each block of the prompt. Empty if the prompt shares nothing.
-    #[serde(deserialize_with = "deserialize_ids")]
-    pub hash_ids: Vec<u64>,
-}
-
-/// A [`Record`] as any publisher writes it, with the fields that usher's own recordings add.
+/// A request as any publisher writes it, with the fields that usher's own recordings add.
 #[derive(Deserialize)]
 struct Line {
     #[serde(deserialize_with = "deserialize_timestamp")]

@@ -18,6 +18,7 @@ use envoy_types::pb::google::protobuf::Struct;
 use tokio::sync::oneshot;
 use tonic::Status;
 use usher_api::{Head, Refusal, request::Remainder};
+use usher_scheduler::{Arrival, Decision, Incoming};
 use usher_wire::{Route, Verdict};
 
 use super::{
@@ -29,10 +30,7 @@ use super::{
     outgoing::{self, Unread},
     upload::Upload,
 };
-use crate::{
-    base::offload,
-    scheduler::{Arrival, Decision, Incoming},
-};
+use crate::base::offload;
 
 /// Envoy asks for pieces of at most 64 KiB, with what surrounds them.
 const PIECE_BYTES: usize = 62 << 10;

@@ -9,10 +9,11 @@ use usher_api::{
     stored::ResponseKey,
 };
 use usher_picker::RequestId;
+use usher_scheduler::{Arrival, Decision};
 use usher_wire::{Phase, Report, Route};
 
 use super::args::BodyMode;
-use crate::scheduler::{Arrival, Decision, Scheduler};
+use crate::scheduler::Scheduler;
 
 #[derive(Debug)]
 pub struct RequestGuard {

@@ -9,13 +9,14 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use usher_scheduler::{Decision, Incoming};
 use usher_wire::{Answer, Ask, Call, CallKind, EncodedSettings, POLL_PERIOD};
 
 use super::sessions::Sessions;
 use crate::{
     base::{fault::Fault, offload},
     envoy::{Dir, filter_config},
-    scheduler::{Decision, Incoming, Scheduler},
+    scheduler::Scheduler,
 };
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);

@@ -11,9 +11,10 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use usher_picker::RequestId;
+use usher_scheduler::{Arrival, Decision};
 use usher_wire::{Call, CallKind, Heartbeat, Phase, Report, Verdict};
 
-use crate::scheduler::{Arrival, Decision, Scheduler};
+use crate::scheduler::Scheduler;
 
 #[derive(Debug)]
 pub struct Session {

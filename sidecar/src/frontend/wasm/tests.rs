@@ -10,10 +10,11 @@ use futures::FutureExt as _;
 use parking_lot::Mutex;
 use usher_api::{Account, Work, response::End};
 use usher_picker::{Config, Endpoint, Event, RequestId};
+use usher_scheduler::{Charge, Finish, RequestState};
 use usher_wire::{Ask, Call, CallKind, Fallback, Heartbeat, Phase, Report, Verdict};
 
 use super::Frontend;
-use crate::scheduler::{Charge, Finish, Observer, RequestState, Scheduler};
+use crate::scheduler::{Observer, Scheduler};
 
 const PODS: [&str; 2] = ["127.0.0.1:1", "127.0.0.1:2"];
 const SECOND: Duration = Duration::from_secs(1);
@@ -39,7 +40,7 @@ impl Observer for Charges {
 impl Rig {
     fn new() -> Self {
         let charges = Arc::new(Charges::default());
-        let scheduler = Scheduler::new(Config::default(), vec![charges.clone()]).unwrap();
+        let scheduler = Scheduler::new(Config::default(), false, vec![charges.clone()]).unwrap();
         let endpoint = |pod: &str| Endpoint {
             name: pod.into(),
             address: pod.parse().unwrap(),

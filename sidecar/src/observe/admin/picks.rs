@@ -6,16 +6,14 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 use usher_api::Head;
 use usher_picker::{Candidate, Explanation, Policy, RequestId};
+use usher_scheduler::{Incoming, why_first};
 use usher_wire::INSPECT_LIMIT_BYTES;
 
 use super::{
     State,
     call::{Answer, Call, Problem, json},
 };
-use crate::{
-    observe::telemetry::{Found, Record, Search, clip, milliseconds},
-    scheduler::{Incoming, why_first},
-};
+use crate::observe::telemetry::{Found, Record, Search, clip, milliseconds};
 
 const USUAL_PICKS: usize = 100;
 const MOST_PICKS: usize = 1000;

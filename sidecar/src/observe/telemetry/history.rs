@@ -4,9 +4,9 @@ use std::{cmp::Reverse, collections::VecDeque, sync::Arc};
 
 use foldhash::HashSet;
 use usher_picker::RequestId;
+use usher_scheduler::{Finish, RequestState};
 
 use super::record::{Record, clip};
-use crate::scheduler::{Finish, RequestState};
 
 const RECENT: usize = 512;
 const KEPT_LONGER: usize = 256;

@@ -36,6 +36,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::watch;
 use usher_picker::{RequestId, intake::Outline};
+use usher_scheduler::{Charge, Finish, RequestState};
 
 use self::{
     compat::{Compat, Names},
@@ -58,7 +59,7 @@ pub use self::{
     totals::{Recent, Totals},
 };
 use crate::{
-    scheduler::{Charge, Finish, Observer, RequestState, Scheduler},
+    scheduler::{Observer, Scheduler},
     sources::replicas::Sharing,
 };
 

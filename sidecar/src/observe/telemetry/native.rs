@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use usher_picker::RefusalReason;
+use usher_scheduler::{Charge, RequestState};
 use usher_wire::Fallback;
 
 use super::{
@@ -17,10 +18,7 @@ use super::{
     tenants::Tenants,
     totals::Totals,
 };
-use crate::{
-    scheduler::{Charge, RequestState},
-    sources::replicas::Sharing,
-};
+use crate::sources::replicas::Sharing;
 
 const NAMES: Names = Names {
     duration: "usher_request_duration_seconds",

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use usher_picker::WaitReason;
+use usher_scheduler::why_first;
 use usher_wire::Fallback;
 
 use super::record::Record;
-use crate::scheduler::why_first;
 
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
@@ -57,11 +57,10 @@ fn excuse(fallback: Fallback) -> &'static str {
 
 #[cfg(test)]
 mod tests {
+    use usher_scheduler::RequestState;
+
     use super::*;
-    use crate::{
-        observe::telemetry::record::tests::{ID, candidate, tracked},
-        scheduler::RequestState,
-    };
+    use crate::observe::telemetry::record::tests::{ID, candidate, tracked};
 
     fn why(tracked: &RequestState) -> String {
         Record::new(ID, tracked, None).why()

@@ -7,9 +7,8 @@ use std::{
 };
 
 use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage, WaitReason};
+use usher_scheduler::{Finish, Prefill, RequestState};
 use usher_wire::Fallback;
-
-use crate::scheduler::{Finish, Prefill, RequestState};
 
 const LONGEST_TEXT: usize = 256;
 const SLOW_START: Duration = Duration::from_secs(2);

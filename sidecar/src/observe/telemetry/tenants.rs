@@ -9,13 +9,14 @@ use std::{
 use foldhash::HashMap;
 use serde::Serialize;
 use usher_api::Counts;
+use usher_scheduler::Charge;
 
 use super::{
     cardinality::OTHER,
     exposition::Exposition,
     record::{Outcome, Record, is_unplaced},
 };
-use crate::scheduler::{Charge, Scheduler};
+use crate::scheduler::Scheduler;
 
 /// So many pairs of a tenant and a model have series. Any more are counted as the tenant `other`.
 pub const MAX_ACCOUNTS: usize = 2000;
@@ -136,12 +137,10 @@ impl OpenRequests {
 #[cfg(test)]
 mod tests {
     use usher_picker::Ending;
+    use usher_scheduler::RequestState;
 
     use super::*;
-    use crate::{
-        observe::telemetry::record::tests::{ID, candidate, finish, tracked},
-        scheduler::RequestState,
-    };
+    use crate::observe::telemetry::record::tests::{ID, candidate, finish, tracked};
 
     #[test]
     fn tenants_past_the_cap_are_counted_together_until_idle_ones_make_room() {

@@ -3,39 +3,23 @@
 //! No request waits for any of this. Without the store, a replica routes on what it sees itself.
 
 mod args;
-mod batch;
-mod outbox;
-mod peers;
 mod store;
 
 use std::{
     convert::Infallible,
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use scopeguard::ScopeGuard;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout_at},
-};
+use tokio::{sync::watch, time::sleep};
+use usher_scheduler::replicas::{Age, Batch};
 
 pub use self::args::Args;
-use self::{
-    batch::{Batch, Change, Extras, Stored},
-    outbox::Outbox,
-    peers::{Age, HEARTBEAT_PERIOD, Incarnations, Peers},
-    store::{Connection, Cursor, Page, Store},
-};
-use crate::{
-    base::fault::Fault,
-    scheduler::{Observer, Scheduler, StoredResponse},
-    sources::discovery::Listing,
-};
+use self::store::{Connection, Cursor, Page, Store};
+use crate::{base::fault::Fault, scheduler::Scheduler, sources::discovery::Listing};
 
-/// The least time between two batches. A change that comes after a pause leaves at once.
-const BATCH_PERIOD: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_secs(1);
 /// The fault of unreadable entries is over once there has been none for this long.
 const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
@@ -43,7 +27,6 @@ const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub struct Replicas {
     store: Store,
-    outbox: Arc<Outbox>,
     sharing: watch::Sender<Sharing>,
 }
 
@@ -61,12 +44,7 @@ impl Replicas {
     /// `None` without `--state-url`. `pool` names the pool alike on all its replicas, and no other pool.
     pub fn new(args: &Args, pool: &str) -> anyhow::Result<Option<Self>> {
         let store = args.client()?.map(|client| Store::new(client, args.key(pool)));
-        Ok(store.map(|store| Self { store, outbox: Arc::default(), sharing: watch::Sender::default() }))
-    }
-
-    /// For the scheduler that is then given to [`Self::share`].
-    pub fn observer(&self) -> Arc<dyn Observer> {
-        self.outbox.clone()
+        Ok(store.map(|store| Self { store, sharing: watch::Sender::default() }))
     }
 
     pub fn sharing(&self) -> watch::Receiver<Sharing> {
@@ -75,19 +53,7 @@ impl Replicas {
 
     pub async fn share(self, scheduler: Arc<Scheduler>, listing: watch::Receiver<Listing>) -> Infallible {
         await_pool(&scheduler).await;
-        let exchange = Exchange {
-            replica: fastrand::u64(..),
-            scheduler,
-            listing,
-            outbox: self.outbox,
-            sharing: self.sharing,
-            peers: Mutex::default(),
-            unreadable: Mutex::new((Fault::new("reading other replicas' entries", &self.store), Instant::now())),
-        };
-        tokio::select! {
-            never = exchange.stay_connected(&self.store) => never,
-            never = exchange.sweep() => never,
-        }
+        Exchange { scheduler, listing, sharing: self.sharing }.stay_connected(&self.store).await
     }
 }
 
@@ -109,37 +75,41 @@ async fn await_pool(scheduler: &Scheduler) {
 }
 
 struct Exchange {
-    replica: u64,
     scheduler: Arc<Scheduler>,
     listing: watch::Receiver<Listing>,
-    outbox: Arc<Outbox>,
     sharing: watch::Sender<Sharing>,
-    peers: Mutex<Peers>,
-    /// The fault of entries that cannot be read, and when the last of them came.
-    unreadable: Mutex<(Fault, Instant)>,
+}
+
+/// What outlasts a connection.
+struct Reading {
+    cursor: Cursor,
+    unreadable: Fault,
+    last_unreadable: Instant,
 }
 
 impl Exchange {
     async fn stay_connected(&self, store: &Store) -> Infallible {
-        let (mut fault, mut cursor) = (Fault::new("sharing state", store), Cursor::default());
+        let mut fault = Fault::new("sharing state", store);
+        let unreadable = Fault::new("reading other replicas' entries", store);
+        let mut reading = Reading { cursor: Cursor::default(), unreadable, last_unreadable: Instant::now() };
         loop {
-            let Err(error) = self.session(store, &mut cursor, &mut fault).await;
+            let Err(error) = self.session(store, &mut reading, &mut fault).await;
             fault.fail(error);
-            self.sharing.send_modify(|it| (it.is_up, it.failures) = (false, it.failures + 1));
+            self.sharing.send_modify(|it| *it = Sharing { is_up: false, failures: it.failures + 1, ..*it });
             sleep(RETRY.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
 
-    async fn session(&self, store: &Store, cursor: &mut Cursor, fault: &mut Fault) -> anyhow::Result<Infallible> {
+    async fn session(&self, store: &Store, reading: &mut Reading, fault: &mut Fault) -> anyhow::Result<Infallible> {
         let (mut reader, mut writer) = tokio::try_join!(store.connect(), store.connect())?;
-        self.catch_up(&mut reader, cursor).await?;
+        self.catch_up(&mut reader, &mut reading.cursor).await?;
         // A store that is full or read-only can still be read, so only a write shows that it works.
-        self.send(&mut writer, self.next_batch(true), self.outbox.take_extras()).await?;
+        self.send(&mut writer).await?;
         fault.clear();
         self.sharing.send_modify(|sharing| sharing.is_up = true);
         tracing::debug!(%store, "caught up with the other replicas");
         tokio::select! {
-            error = self.listen(&mut reader, cursor) => error,
+            error = self.listen(&mut reader, reading) => error,
             error = self.publish(&mut writer) => error,
         }
     }
@@ -148,7 +118,7 @@ impl Exchange {
         reader.align(cursor).await?;
         loop {
             let Page { entries, is_last } = reader.read(cursor, false).await?;
-            let servers = self.incarnations();
+            let servers = incarnations(&self.listing.borrow()).collect();
             for batch in entries.iter().filter_map(|entry| Batch::decode(entry).ok()) {
                 self.receive(batch, Age::Past(&servers));
             }
@@ -158,107 +128,54 @@ impl Exchange {
         }
     }
 
-    async fn listen(&self, reader: &mut Connection<'_>, cursor: &mut Cursor) -> anyhow::Result<Infallible> {
+    async fn listen(&self, reader: &mut Connection<'_>, reading: &mut Reading) -> anyhow::Result<Infallible> {
         loop {
-            let Page { entries, .. } = reader.read(cursor, true).await?;
+            let Page { entries, .. } = reader.read(&mut reading.cursor, true).await?;
             if entries.is_empty() {
                 // The stream may have been flushed, and have begun again below the cursor.
-                reader.align(cursor).await?;
+                reader.align(&mut reading.cursor).await?;
             }
             for entry in entries {
                 match Batch::decode(&entry) {
                     Ok(batch) => self.receive(batch, Age::Fresh),
                     Err(why) => {
-                        let (fault, last) = &mut *self.unreadable.lock();
-                        fault.fail(why);
-                        *last = Instant::now();
+                        reading.unreadable.fail(why);
+                        reading.last_unreadable = Instant::now();
                     }
                 }
+            }
+            if reading.last_unreadable.elapsed() >= UNREADABLE_QUIET {
+                reading.unreadable.clear();
             }
         }
     }
 
-    fn receive(&self, (batch, extras): (Batch, Extras), age: Age<'_>) {
-        if batch.replica != self.replica {
-            let events = self.peers.lock().receive(batch, extras.notes, age, Instant::now());
-            // Together, so that no pick sees a request that both began and ended in this batch.
-            self.scheduler.tell_all(events);
-            let stored = |Stored { key, address, prompt, output_tokens }| StoredResponse {
-                key,
-                address,
-                prompt,
-                output_tokens,
-                model: None,
-            };
-            self.scheduler.remember(extras.stored.into_iter().map(stored).collect());
+    fn receive(&self, batch: Batch, age: Age<'_>) {
+        if self.scheduler.update(|state| state.receive(batch, age, Instant::now())) {
             self.sharing.send_modify(|sharing| sharing.received += 1);
         }
     }
 
-    /// An idle replica writes nothing, so that it does not push older entries out of the stream.
     async fn publish(&self, writer: &mut Connection<'_>) -> anyhow::Result<Infallible> {
-        let mut next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
         loop {
-            let _ = timeout_at(next_heartbeat.into(), self.outbox.filled.notified()).await;
-            let heartbeat_is_due = Instant::now() >= next_heartbeat;
-            if heartbeat_is_due {
-                next_heartbeat = Instant::now() + HEARTBEAT_PERIOD;
-            }
-            let (batch, extras) = (self.next_batch(heartbeat_is_due), self.outbox.take_extras());
-            if !batch.changes.is_empty()
-                || extras != Extras::default()
-                || batch.in_flight.as_ref().is_some_and(|in_flight| !in_flight.is_empty())
-            {
-                let pause = sleep(BATCH_PERIOD);
-                self.send(writer, batch, extras).await?;
-                pause.await;
-            }
+            self.scheduler.batch_is_due.notified().await;
+            self.send(writer).await?;
         }
     }
 
     /// What the store does not take is sent later, also if this is cancelled.
-    async fn send(&self, writer: &mut Connection<'_>, batch: Batch, extras: Extras) -> anyhow::Result<()> {
-        let entry = batch.encode(&extras);
-        let unsent =
-            scopeguard::guard((batch.changes, extras), |(changes, extras)| self.outbox.put_back(changes, extras));
+    async fn send(&self, writer: &mut Connection<'_>) -> anyhow::Result<()> {
+        let mut batch = self.scheduler.update(|state| state.take_batch(Instant::now()));
+        batch.name_servers(|address| Some(incarnations(&self.listing.borrow()).find(|it| it.0 == address)?.1));
+        let entry = batch.encode();
+        let unsent = scopeguard::guard(batch, |batch| self.scheduler.update(|state| state.put_back(batch)));
         writer.append(&entry).await?;
         ScopeGuard::into_inner(unsent);
         self.sharing.send_modify(|sharing| sharing.sent += 1);
         Ok(())
     }
+}
 
-    fn next_batch(&self, with_in_flight: bool) -> Batch {
-        let (mut changes, in_flight) = if with_in_flight {
-            let (changes, in_flight) = self.outbox.take_with_in_flight();
-            (changes, Some(in_flight))
-        } else {
-            (self.outbox.take(), None)
-        };
-        let listing = self.listing.borrow();
-        for change in &mut changes {
-            if let Change::Assigned { load, incarnation, .. } = change {
-                let member = listing.members.iter().flatten().find(|member| member.eligible() == Some(load.address));
-                *incarnation = member.map(|member| member.incarnation);
-            }
-        }
-        Batch { replica: self.replica, changes, in_flight }
-    }
-
-    fn incarnations(&self) -> Incarnations {
-        let listing = self.listing.borrow();
-        listing.members.iter().flatten().filter_map(|member| Some((member.eligible()?, member.incarnation))).collect()
-    }
-
-    /// Goes on while the store is away, when every other replica falls silent.
-    async fn sweep(&self) -> Infallible {
-        loop {
-            sleep(HEARTBEAT_PERIOD / 2).await;
-            let events = self.peers.lock().sweep(Instant::now());
-            self.scheduler.tell_all(events);
-            let (fault, last) = &mut *self.unreadable.lock();
-            if last.elapsed() >= UNREADABLE_QUIET {
-                fault.clear();
-            }
-        }
-    }
+fn incarnations(listing: &Listing) -> impl Iterator<Item = (SocketAddr, u64)> {
+    listing.members.iter().flatten().filter_map(|member| Some((member.eligible()?, member.incarnation)))
 }

@@ -14,6 +14,7 @@ use super::{
 use crate::base::{client::Client, outages::Outages, token::Token};
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is passed on at once")]
 pub enum Observation {
     /// A page of metrics, a list of models, or a change in whether the port refuses connections.
     Event(Event),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use serde::Serialize;
 use usher_picker::RefusalReason;
+use usher_scheduler::{Finish, RequestState};
 
 use self::{
     flow::{Flow, Open},
@@ -21,7 +22,6 @@ use super::{
     queue::Queue,
     record::{Outcome, Record, is_unplaced},
 };
-use crate::scheduler::{Finish, RequestState};
 
 /// A refusal that comes sooner did not wait for a pod.
 const AT_ONCE: Duration = Duration::from_millis(100);

@@ -10,13 +10,14 @@ use usher_api::{Work, response::End, stored::ResponseKey};
 use usher_picker::{Ending, Event, Outcome, Request, RequestId};
 use usher_wire::{Fallback, Phase, Report};
 
-use super::State;
-use crate::scheduler::{
+use super::{Action, State};
+use crate::{
     request::{Finish, RequestState},
     stored::StoredResponse,
 };
 
 impl State {
+    /// Takes all that a front end knows of a request. It may repeat itself, but says nothing after the request's end.
     pub fn report(&mut self, id: RequestId, report: &Report, now: Instant) {
         let address = report.endpoint.as_ref().and_then(|address| address.parse().ok());
         let first_byte = report.first_byte_us.map(Duration::from_micros);
@@ -40,6 +41,7 @@ impl State {
         report.end.into_iter().for_each(|end| self.end(id, end, report, now));
     }
 
+    /// The front end has lost sight of the request.
     pub fn forget(&mut self, id: RequestId, now: Instant) {
         self.finish(id, &Finish::default(), now);
     }
@@ -53,7 +55,7 @@ impl State {
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
         let assigned = tracked.endpoint.take().is_some();
         if self.undecided.remove(&id).is_some() || assigned {
-            self.observe(|observer| observer.unassigned(id));
+            self.outbox.iter_mut().for_each(|outbox| outbox.unassigned(id));
             self.tell(Event::End { id, outcome: Outcome::default() }, now);
         }
     }
@@ -73,7 +75,7 @@ impl State {
                 is_remote: false,
             }
         };
-        self.observers.iter().for_each(|observer| observer.assigned(id, tracked));
+        self.outbox.iter_mut().for_each(|outbox| outbox.assigned(id, tracked));
         self.tell(event, now);
     }
 
@@ -88,13 +90,13 @@ impl State {
             |tracked: &&mut Arc<RequestState>| tracked.prefill.as_ref().is_some_and(|it| it.outcome.is_none());
         let Some(tracked) = self.requests.get_mut(&id).filter(is_open) else { return };
         Arc::make_mut(tracked).prefill.iter_mut().for_each(|prefill| prefill.outcome = Some(outcome));
-        self.observers.iter().for_each(|observer| observer.prefilled(id, tracked));
+        self.outbox.iter_mut().for_each(|outbox| outbox.prefilled(id, tracked));
     }
 
     fn first_byte(&mut self, id: RequestId, after: Duration, now: Instant) {
         let Some(tracked) = self.requests.get_mut(&id).filter(|tracked| tracked.first_byte.is_none()) else { return };
         Arc::make_mut(tracked).first_byte = Some(after);
-        self.observers.iter().for_each(|observer| observer.first_byte(id, tracked));
+        self.outbox.iter_mut().for_each(|outbox| outbox.first_byte(id, tracked));
         if tracked.prefill.as_ref().is_some_and(|prefill| !prefill.is_reported) {
             self.end_prefill(id, Ending::Served.into());
         }
@@ -124,9 +126,7 @@ impl State {
         let Some(tracked) = self.finish(id, &finish, now) else { return };
 
         let was_counted = |key| self.stored.get(key).is_some_and(|stored| stored.output_tokens > 0);
-        if let Some(charge) = self.ledger.close(&tracked, report, was_counted, now) {
-            self.observe(|observer| observer.charged(&charge));
-        }
+        self.actions.extend(self.ledger.close(&tracked, report, was_counted, now).map(Action::Charged));
         let output_tokens = end.usage.output_tokens.unwrap_or(0);
         self.note_made(&tracked, output_tokens);
         let found = tracked.reference.filter(|_| tracked.searches).map(|reference| (reference.key, 0));
@@ -142,7 +142,7 @@ impl State {
     fn finish(&mut self, id: RequestId, finish: &Finish, now: Instant) -> Option<Arc<RequestState>> {
         self.undecided.remove(&id);
         self.end_prefill(id, Outcome::default());
-        let tracked = self.close(id, finish)?;
+        let tracked = self.close(id, *finish)?;
         let mut outcome = finish.evidence();
         // That a response is not stored says nothing against an endpoint.
         outcome.status.take_if(|status| *status == 404 && tracked.reference.is_some());
@@ -168,7 +168,7 @@ impl State {
     }
 
     fn share(&mut self, response: StoredResponse) {
-        self.observe(|observer| observer.stored(&response));
+        self.outbox.iter_mut().for_each(|outbox| outbox.stored(&response));
         self.stored.insert(response);
     }
 }

@@ -6,14 +6,14 @@ use foldhash::HashMap;
 use usher_api::{request::Writer, stored::ResponseKey};
 use usher_picker::{Picker, Prompt};
 
-use super::request::RequestState;
+use crate::request::RequestState;
 
 /// Past this the oldest are forgotten. It is room for 100,000 short conversations, or 8,000 of 32,000 tokens.
 const MAX_WEIGHT: usize = 32 << 20;
 const BYTES_PER_TOKEN: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct StoredResponse {
+pub(crate) struct StoredResponse {
     pub key: ResponseKey,
     pub address: SocketAddr,
     /// The conversation that led to the response, which a request that continues it finds cached.
@@ -31,7 +31,7 @@ impl StoredResponse {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct StoredResponses {
+pub(crate) struct StoredResponses {
     by_key: HashMap<ResponseKey, StoredResponse>,
     oldest_first: VecDeque<ResponseKey>,
     weight: usize,

@@ -29,7 +29,7 @@ impl Listener {
     }
 
     fn hear(&mut self, age: Age<'_>, changes: Vec<Change>, in_flight: Option<Vec<Load>>) {
-        let events = self.peers.receive(Batch { replica: 1, changes, in_flight }, Vec::new(), age, self.now);
+        let events = self.peers.receive(Batch { replica: 1, changes, in_flight, ..Batch::default() }, age, self.now);
         self.tell(events);
     }
 
@@ -115,12 +115,8 @@ fn load_lasts_for_as_long_as_its_replica_speaks() {
 fn a_replica_cannot_fill_the_memory() {
     let (mut peers, prompt) = (Peers::default(), Arc::new(Prompt::chain(0, (0..60_000).map(|piece| (piece, 1)))));
     let changes = (0..1000).map(|id| Change::Assigned { load: load(id, 0), prompt: prompt.clone(), incarnation: None });
-    let events = peers.receive(
-        Batch { replica: 1, changes: changes.collect(), in_flight: None },
-        Vec::new(),
-        Age::Fresh,
-        Instant::now(),
-    );
+    let events =
+        peers.receive(Batch { replica: 1, changes: changes.collect(), ..Batch::default() }, Age::Fresh, Instant::now());
     assert_eq!(events.len(), MAX_WEIGHT / batch::weight(&prompt));
 }
 
@@ -162,8 +158,9 @@ proptest! {
 fn notes_reach_the_picker_with_the_events_of_their_request() {
     let notes =
         [Note::Rank(4), Note::Conversation { name: Some(3), priority: 2 }, Note::CalledTool].map(|note| (7, note));
-    let batch = Batch { replica: 1, changes: vec![assigned(7, 0), ended(7, Ending::Served)], in_flight: None };
-    let events = Peers::default().receive(batch, notes.into(), Age::Fresh, Instant::now());
+    let extras = batch::Extras { notes: notes.into(), stored: Vec::new() };
+    let batch = Batch { replica: 1, changes: vec![assigned(7, 0), ended(7, Ending::Served)], in_flight: None, extras };
+    let events = Peers::default().receive(batch, Age::Fresh, Instant::now());
     let [Event::Adopt { request, .. }, Event::End { outcome, .. }] = &events[..] else { panic!("{events:?}") };
     assert_eq!(
         (request.rank, request.conversation, request.priority, outcome.called_tool),

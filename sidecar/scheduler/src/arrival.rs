@@ -10,7 +10,7 @@ use usher_picker::{
 };
 use usher_wire::{Route, Verdict};
 
-use super::{
+use crate::{
     annotations,
     pairing::{Pairing, Protocol},
     request::{Prefill, RequestState},
@@ -27,14 +27,15 @@ pub struct Arrival {
 pub struct Draft {
     pub plan: Plan,
     /// Kept if a compressed body may have to change.
-    pub(super) inflated: Option<Inflated>,
-    pub(super) reply: Option<String>,
-    pub(super) annotate: bool,
-    pub(super) pairing: Option<Arc<Pairing>>,
+    pub(crate) inflated: Option<Inflated>,
+    /// The body for the client, in place of the endpoint's.
+    pub reply: Option<String>,
+    pub(crate) annotate: bool,
+    pub(crate) pairing: Option<Arc<Pairing>>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Inflated {
+pub struct Inflated {
     pub plain: Bytes,
     pub compressed_bytes: usize,
 }
@@ -53,6 +54,10 @@ impl From<Verdict> for Decision {
 }
 
 impl Decision {
+    pub fn is_to_wait(&self) -> bool {
+        self.verdict == Verdict::Wait
+    }
+
     /// About how many bytes it takes to finish the verdict and to send it.
     pub fn bytes(&self) -> usize {
         let Verdict::Route(route) = &self.verdict else { return 0 };
@@ -70,7 +75,7 @@ impl Decision {
 
 impl Draft {
     /// Notes the pick in `tracked`.
-    pub(super) fn complete(mut self, tracked: &mut RequestState, mut pick: Pick, picker: &Picker) -> Decision {
+    pub(crate) fn complete(mut self, tracked: &mut RequestState, mut pick: Pick, picker: &Picker) -> Decision {
         if self.plan.fallback.is_some() {
             self.plan.model = tracked.request.model.as_deref().map(String::from);
         }

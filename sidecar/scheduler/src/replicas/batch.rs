@@ -1,7 +1,7 @@
 //! What replicas tell each other: one entry of the stream is a version byte and a [`Batch`] in postcard's encoding.
-//! [`Extras`] may follow, which replicas that do not know them ignore.
+//! Its [`Extras`] follow if there are any, and replicas that do not know them ignore them.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use usher_api::stored::ResponseKey;
@@ -10,16 +10,21 @@ use usher_picker::{Ending, Prompt, Usage};
 /// Changes with any change to the encoding, all of which is in this file.
 pub const VERSION: u8 = 1;
 
+/// How often a replica with open requests lists them.
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+
 /// A larger entry is not read. None is written: see the bounds of the outbox.
 pub const MAX_BYTES: usize = 8 << 20;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     /// Made up by each sidecar when it starts.
     pub replica: u64,
-    pub changes: Vec<Change>,
+    pub(crate) changes: Vec<Change>,
     /// Every request that the replica has open after these changes. It makes up for batches that were lost.
-    pub in_flight: Option<Vec<Load>>,
+    pub(crate) in_flight: Option<Vec<Load>>,
+    #[serde(skip)]
+    pub(crate) extras: Extras,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -125,20 +130,35 @@ pub enum Unreadable {
 }
 
 impl Batch {
-    pub fn encode(&self, extras: &Extras) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         // These types always serialise; if one did not, readers would skip the empty entry.
         let entry = postcard::to_extend(self, vec![VERSION]).unwrap_or_default();
-        if *extras == Extras::default() { entry } else { postcard::to_extend(extras, entry).unwrap_or_default() }
+        if self.extras.is_empty() { entry } else { postcard::to_extend(&self.extras, entry).unwrap_or_default() }
     }
 
-    pub fn decode(entry: &[u8]) -> Result<(Self, Extras), Unreadable> {
+    pub fn decode(entry: &[u8]) -> Result<Self, Unreadable> {
         let parts: Option<(Self, _)> = match entry {
             [VERSION, rest @ ..] if entry.len() <= MAX_BYTES => postcard::take_from_bytes(rest).ok(),
             [] | [VERSION, ..] => None,
             [other, ..] => return Err(Unreadable::Version(*other)),
         };
         let (batch, rest) = parts.ok_or(Unreadable::Malformed)?;
-        Ok((batch, postcard::from_bytes(rest).unwrap_or_default()))
+        Ok(Self { extras: postcard::from_bytes(rest).unwrap_or_default(), ..batch })
+    }
+
+    /// Notes which server each request went to, so that a later reader can tell whether its cache is gone.
+    pub fn name_servers(&mut self, incarnation_at: impl Fn(SocketAddr) -> Option<u64>) {
+        for change in &mut self.changes {
+            if let Change::Assigned { load, incarnation, .. } = change {
+                *incarnation = incarnation_at(load.address);
+            }
+        }
+    }
+}
+
+impl Extras {
+    pub fn is_empty(&self) -> bool {
+        self.stored.is_empty() && self.notes.is_empty()
     }
 }
 
@@ -171,7 +191,7 @@ mod tests {
             Change::FirstByte { id: 2 },
             Change::Ended { id: 2, ending: Ending::Served, usage },
         ];
-        Batch { replica: 300, changes, in_flight: Some(vec![Load { answered: true, ..load }]) }
+        Batch { replica: 300, changes, in_flight: Some(vec![Load { answered: true, ..load }]), ..Batch::default() }
     }
 
     /// If this fails, raise [`VERSION`]: replicas of the last release would misread the new bytes.
@@ -185,8 +205,8 @@ mod tests {
             &[1, 1, 2, 0, 10, 0, 0, 7, 80, 3, 1],
         ]
         .concat();
-        assert_eq!(batch(&[100]).encode(&Extras::default()), golden);
-        assert_eq!(Batch::decode(&golden), Ok((batch(&[100]), Extras::default())));
+        assert_eq!(batch(&[100]).encode(), golden);
+        assert_eq!(Batch::decode(&golden), Ok(batch(&[100])));
 
         use Ending::*;
         let endings = [Served, Rejected, ModelNotFound, Failed, Unreachable, Abandoned];
@@ -207,9 +227,10 @@ mod tests {
             }],
             notes: notes.map(|note| (7, note)).into(),
         };
-        let entry = batch(&[100]).encode(&extras);
+        let batch = Batch { extras, ..batch(&[100]) };
+        let entry = batch.encode();
         assert!(entry.ends_with(&[1, 8, 0, 10, 0, 0, 7, 80, 0, 9, 3, 7, 0, 1, 7, 1, 1, 3, 1, 7, 2]), "{entry:?}");
-        assert_eq!(Batch::decode(&entry), Ok((batch(&[100]), extras)));
+        assert_eq!(Batch::decode(&entry), Ok(batch));
     }
 
     #[test]
@@ -219,7 +240,7 @@ mod tests {
             let entry = [&[1, 1, 1, 0, 2, 0, 10, 0, 0, 7, 80, 3, 0, 2, 9][..], &[ends[0], 9, ends[1], 0, 0]].concat();
             assert_eq!(Batch::decode(&entry), Err(Unreadable::Malformed), "{ends:?}");
         }
-        let mut entry = batch(&[1, 2]).encode(&Extras::default());
+        let mut entry = batch(&[1, 2]).encode();
         assert!((0..entry.len()).all(|cut| Batch::decode(&entry[..cut]) == Err(Unreadable::Malformed)));
         entry.resize(MAX_BYTES + 1, 0);
         assert_eq!(Batch::decode(&entry), Err(Unreadable::Malformed));

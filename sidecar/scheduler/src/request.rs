@@ -88,7 +88,7 @@ impl RequestState {
     }
 
     /// Takes the front end's word for whose the request is and what it asks for, since it may have seen more.
-    pub(super) fn adopt(&mut self, account: &Account) {
+    pub(crate) fn adopt(&mut self, account: &Account) {
         for (name, told) in [(&mut self.tenant, &account.tenant), (&mut self.request.model, &account.model)] {
             if name.as_deref() != told.as_deref() {
                 *name = told.as_deref().map(Arc::from);
@@ -98,7 +98,7 @@ impl RequestState {
     }
 
     /// On the endpoint that is to compute the prompt.
-    pub(super) fn predicted_cached_tokens(&self, pick: &Pick) -> u32 {
+    pub(crate) fn predicted_cached_tokens(&self, pick: &Pick) -> u32 {
         let reader = self.prefill.as_ref().map(|prefill| &prefill.on).or(pick.candidates.first());
         reader.map_or(0, |reader| reader.cached_tokens)
     }
@@ -159,7 +159,7 @@ impl From<&Refusal> for Finish {
 
 impl Finish {
     /// What may count for or against the endpoint.
-    pub(super) fn evidence(&self) -> Outcome {
+    pub(crate) fn evidence(&self) -> Outcome {
         match self.cause {
             Some(Cause::TooLong) => Outcome { status: None, ..self.outcome },
             // To the endpoint this is a client that has left.

@@ -13,7 +13,7 @@ use usher_api::{
 };
 use usher_wire::Report;
 
-use super::request::RequestState;
+use crate::request::RequestState;
 
 /// Past so many background responses, the oldest gets its estimate early.
 const MAX_ENTRIES: usize = 100_000;
@@ -26,7 +26,7 @@ pub struct Charge {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     /// The recent background responses, each with its estimate until it has been charged.
     entries: HashMap<ResponseKey, Option<Charge>>,
     oldest_first: VecDeque<(Instant, ResponseKey)>,

@@ -3,7 +3,7 @@
 use usher_picker::{Pick, RANKED};
 use usher_wire::Annotations;
 
-use super::{reason::why_first, request::RequestState};
+use crate::{reason::why_first, request::RequestState};
 
 pub fn of(tracked: &RequestState, pick: &Pick) -> Annotations {
     let facts = [

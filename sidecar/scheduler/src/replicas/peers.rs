@@ -1,9 +1,10 @@
-//! The other replicas' open requests. It turns their batches into the picker's events, and does no IO.
+//! The other replicas' open requests. It turns their batches into the picker's events.
 //!
 //! No clocks are compared. A request that is read from the stream's past is kept from the picker until it has ended,
 //! and then leaves only its prefix, or until a new heartbeat shows that it is still open.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,10 +13,8 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use usher_picker::{Event, Outcome, Prompt, Request, RequestId};
 
-use super::batch::{self, Batch, Change, Load, Note};
+use super::batch::{self, Batch, Change, HEARTBEAT_PERIOD, Load, Note};
 
-/// How often a replica with open requests lists them.
-pub const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 /// A replica that is silent for this long is gone.
 const SILENCE: Duration = HEARTBEAT_PERIOD.saturating_mul(5);
 /// Past this weight, more requests are ignored. It is room for 30,000 prompts of 32,000 tokens.
@@ -34,14 +33,14 @@ pub enum Age<'a> {
 #[derive(Debug, Default)]
 pub struct Peers {
     /// Only the replicas that have open requests.
-    by_replica: HashMap<u64, Peer>,
+    by_replica: BTreeMap<u64, Peer>,
     weight: usize,
 }
 
 #[derive(Debug)]
 struct Peer {
     last_heard: Instant,
-    requests: HashMap<u64, Open>,
+    requests: BTreeMap<u64, Open>,
 }
 
 #[derive(Debug)]
@@ -53,10 +52,10 @@ struct Open {
 }
 
 impl Peers {
-    pub fn receive(&mut self, batch: Batch, notes: Vec<(u64, Note)>, age: Age<'_>, now: Instant) -> Vec<Event> {
+    pub fn receive(&mut self, batch: Batch, age: Age<'_>, now: Instant) -> Vec<Event> {
         let requests = self.by_replica.remove(&batch.replica).map(|peer| peer.requests).unwrap_or_default();
         let mut by_request = HashMap::<_, Vec<_>>::default();
-        notes.into_iter().for_each(|(id, note)| by_request.entry(id).or_default().push(note));
+        batch.extras.notes.into_iter().for_each(|(id, note)| by_request.entry(id).or_default().push(note));
         let mut update = Update {
             replica: batch.replica,
             requests,
@@ -74,19 +73,23 @@ impl Peers {
         events
     }
 
+    pub fn next_sweep(&self) -> Option<Instant> {
+        self.by_replica.values().map(|peer| peer.last_heard + SILENCE).min()
+    }
+
     /// Releases the requests of the replicas that have fallen silent.
     pub fn sweep(&mut self, now: Instant) -> Vec<Event> {
-        let silent = self.by_replica.iter().filter(|(_, peer)| now - peer.last_heard >= SILENCE);
-        let farewell = |(&replica, _)| Batch { replica, changes: Vec::new(), in_flight: Some(Vec::new()) };
+        let silent = self.by_replica.iter().filter(|(_, peer)| now >= peer.last_heard + SILENCE);
+        let farewell = |(&replica, _)| Batch { replica, in_flight: Some(Vec::new()), ..Batch::default() };
         let farewells: Vec<_> = silent.map(farewell).collect();
-        farewells.into_iter().flat_map(|batch| self.receive(batch, Vec::new(), Age::Fresh, now)).collect()
+        farewells.into_iter().flat_map(|batch| self.receive(batch, Age::Fresh, now)).collect()
     }
 }
 
 /// One batch being applied to its replica's requests.
 struct Update<'a> {
     replica: u64,
-    requests: HashMap<u64, Open>,
+    requests: BTreeMap<u64, Open>,
     notes: HashMap<u64, Vec<Note>>,
     weight: &'a mut usize,
     age: Age<'a>,

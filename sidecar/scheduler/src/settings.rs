@@ -5,7 +5,7 @@ use std::sync::Arc;
 use usher_picker::Snapshot;
 use usher_wire::{EncodedSettings, Settings};
 
-use super::reader::Rules;
+use crate::reader::Rules;
 
 /// This takes time in proportion to the pool's endpoints times their models.
 pub fn encode(rules: &Rules, pool: &Snapshot) -> EncodedSettings {

@@ -13,7 +13,7 @@ use usher_picker::{
     intake::{Inspected, Intake},
 };
 
-use super::{
+use crate::{
     arrival::{Arrival, Draft, Inflated},
     pairing::Pairing,
     request::RequestState,
@@ -43,7 +43,7 @@ pub struct Incoming {
 
 impl Incoming {
     /// Puts the plain body in the place of a compressed one.
-    pub(super) fn inflate(&mut self, format: Compression, limit: usize) -> Result<Inflated, NotInflated> {
+    pub fn inflate(&mut self, format: Compression, limit: usize) -> Result<Inflated, NotInflated> {
         let plain = Bytes::from(format.inflate(&self.body, limit)?);
         self.head.forget_encoding();
         Ok(Inflated { compressed_bytes: std::mem::replace(&mut self.body, plain.clone()).len(), plain })
@@ -51,11 +51,12 @@ impl Incoming {
 }
 
 impl Rules {
-    pub(super) fn read(
+    pub fn read(
         &self,
         incoming: Incoming,
         inflated: Option<Inflated>,
-        (occasion, arrived): (Occasion, Instant),
+        occasion: Occasion,
+        arrived: Instant,
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Arrival {
         let Inspected { plan, request, outline } =
@@ -85,12 +86,7 @@ impl Rules {
         Arrival { tracked, draft: Ok(draft) }
     }
 
-    pub(super) fn refuse(
-        &self,
-        Incoming { head, body_bytes, .. }: Incoming,
-        refusal: Refusal,
-        arrived: Instant,
-    ) -> Arrival {
+    pub fn refuse(&self, Incoming { head, body_bytes, .. }: Incoming, refusal: Refusal, arrived: Instant) -> Arrival {
         let tracked = self.track(head, Request { body_bytes, ..Request::default() }, arrived);
         Arrival { tracked, draft: Err(refusal) }
     }

@@ -14,8 +14,9 @@ use usher_picker::{
 };
 use usher_wire::Route;
 
-/// A prefiller gets so many times what it should need, and at least so long.
-const PATIENCE: (u32, u32) = (5, 30_000);
+/// A call to a prefiller times out after so many times what it should need.
+const TIMEOUT_FACTOR: u32 = 5;
+const MIN_TIMEOUT_MS: u32 = 30_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -57,7 +58,7 @@ impl Protocol {
 
 impl Pairing {
     /// None if the prefiller cannot be used yet.
-    pub(super) fn add(&self, prefiller: &Prefiller, api: Api, prompt: &Prompt, route: &mut Route) -> Option<()> {
+    pub(crate) fn add(&self, prefiller: &Prefiller, api: Api, prompt: &Prompt, route: &mut Route) -> Option<()> {
         let (address, directions) = (prefiller.candidate.address, prefiller.directions);
         let mut prefill = match self.protocol {
             Protocol::LlmD => {
@@ -98,7 +99,7 @@ impl Pairing {
             prefill.handover = Handover::Afterwards(format!(r#""kv_transfer_params":{for_decoder}"#));
         }
         let expected_ms = u32::try_from(prefiller.expected.as_millis()).unwrap_or(u32::MAX);
-        prefill.timeout_ms = expected_ms.saturating_mul(PATIENCE.0).clamp(PATIENCE.1, LONGEST_PREFILL_MS);
+        prefill.timeout_ms = expected_ms.saturating_mul(TIMEOUT_FACTOR).clamp(MIN_TIMEOUT_MS, LONGEST_PREFILL_MS);
         prefill.members = format!(r#"{},{},"kv_transfer_params":{parameters}"#, api.one_token()?, api.prefill_only());
         prefill.endpoint = address.to_string();
         Some(prefill)
