@@ -147,7 +147,8 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
     }
 }
 
-#[cfg(all(test, feature = "simulator"))]
+#[cfg(test)]
+#[cfg(feature = "simulator")]
 mod tests {
     use usher_sim::Trace;
 

@@ -70,7 +70,9 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
         } else {
             let mut events = events(line);
             events.iter_mut().for_each(|event| rename(event, &tags));
-            tell(Event::Cache { address, rank: line["rank"].as_u64().unwrap() as u16, news: News::Events(events) });
+            for news in News::of_batch(events) {
+                tell(Event::Cache { address, rank: line["rank"].as_u64().unwrap() as u16, news });
+            }
         }
     }
     outcomes

@@ -4,6 +4,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::tag::Tag;
 
+/// A pick may have to wait while so many blocks are applied.
+const PIECE_BLOCKS: usize = 1024;
+
 /// Where a block is kept, fastest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Tier {
@@ -85,4 +88,39 @@ pub enum News {
     /// Events were lost, so what the earlier ones said may no longer be true.
     Gap,
     Restarted,
+}
+
+impl News {
+    /// An engine's batch, in pieces that are each quick to apply. A store stays whole, since its end is a prompt's.
+    pub fn of_batch(mut events: Vec<CacheEvent>) -> Vec<Self> {
+        // A group with a window names blocks of the main group, which may come after it.
+        events.sort_by_key(|event| matches!(event, CacheEvent::Stored(store) if store.group.window.is_some()));
+        let mut pieces = vec![Vec::new()];
+        let mut blocks = 0;
+        let mut push = |event, size| {
+            match pieces.last_mut().filter(|_| blocks < PIECE_BLOCKS) {
+                Some(piece) => piece.push(event),
+                None => {
+                    pieces.push(vec![event]);
+                    blocks = 0;
+                }
+            }
+            blocks += size;
+        };
+        for event in events {
+            match event {
+                CacheEvent::Removed { hashes, tier, group } => {
+                    for part in hashes.chunks(PIECE_BLOCKS) {
+                        push(CacheEvent::Removed { hashes: part.into(), tier, group }, part.len());
+                    }
+                }
+                CacheEvent::Stored(Store { ref hashes, .. }) => {
+                    let size = hashes.len();
+                    push(event, size);
+                }
+                CacheEvent::Cleared { .. } => push(event, 1),
+            }
+        }
+        pieces.into_iter().map(Self::Events).collect()
+    }
 }

@@ -113,10 +113,7 @@ impl Feed {
 
     pub fn apply(&mut self, events: &[CacheEvent], tokens_per_byte: f64, now: Moment, bindings: &mut Vec<Binding>) {
         self.expire(now);
-        // A group with a window names blocks of the main group, which may come after it.
-        let has_window =
-            |event: &&CacheEvent| matches!(event, CacheEvent::Stored(store) if store.group.window.is_some());
-        for event in events.iter().filter(|event| !has_window(event)).chain(events.iter().filter(has_window)) {
+        for event in events {
             match event {
                 CacheEvent::Stored(store) => bindings.extend(self.store(store, tokens_per_byte, now)),
                 CacheEvent::Removed { hashes, tier, group } => self.mirror.remove(hashes, *tier, *group),

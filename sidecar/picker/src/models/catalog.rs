@@ -1,12 +1,15 @@
 //! Which servers list which models. A change costs as much as one server's list, however many servers there are.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
 use super::served::ServedModels;
+use crate::base::Moment;
 
 const MAX_DEPARTED: usize = 4096;
+/// A model whose last server left this long ago has been retired, unless the config names it.
+const RETIRED_AFTER: Duration = Duration::from_hours(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -38,15 +41,15 @@ struct Entry {
 /// model's 404.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Absent {
-    /// The models whose last server has left, each with its base model.
-    departed: BTreeMap<Arc<str>, Arc<str>>,
+    /// The models whose last server has left, each with its base model and the time.
+    departed: BTreeMap<Arc<str>, (Arc<str>, Moment)>,
     pub named: Vec<Arc<str>>,
 }
 
 impl Absent {
     /// Each name, with its base model. A server may list a named one.
     pub fn models(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<str>)> {
-        self.departed.iter().chain(self.named.iter().map(|name| (name, name)))
+        self.departed.iter().map(|(name, (base, _))| (name, base)).chain(self.named.iter().map(|name| (name, name)))
     }
 }
 
@@ -116,11 +119,17 @@ impl Catalog {
     }
 
     /// A server with these `models` has been taken out. Any server of a base model may be able to load its adapters.
-    pub fn note_departure(&mut self, models: &ServedModels) {
+    pub fn note_departure(&mut self, models: &ServedModels, now: Moment) {
         let departed = &mut Arc::make_mut(&mut self.absent).departed;
         let gone =
             models.with_bases().filter(|&(name, base)| self.entries.get(name).or(self.entries.get(base)).is_none());
-        departed.extend(gone.take(MAX_DEPARTED - departed.len()).map(|(name, base)| (name.clone(), base.clone())));
+        departed
+            .extend(gone.take(MAX_DEPARTED - departed.len()).map(|(name, base)| (name.clone(), (base.clone(), now))));
+    }
+
+    /// Forgets the models that have been retired, and returns whether there were any.
+    pub fn retire(&mut self, now: Moment) -> bool {
+        forget(&mut self.absent, |_, &(_, left)| now >= left + RETIRED_AFTER)
     }
 
     /// Call this after any change. Returns whether the map from models to servers may have changed.
@@ -142,13 +151,8 @@ impl Catalog {
                 self.listings += 1;
             }
         }
-        if !self.absent.departed.is_empty() {
-            // An adapter that its returning server does not list is not waiting for a pod.
-            let is_back = |name| self.entries.contains_key(name);
-            let departed = self.absent.departed.iter().filter(|(name, base)| !is_back(*name) && !is_back(*base));
-            Arc::make_mut(&mut self.absent).departed =
-                departed.map(|(name, base)| (name.clone(), base.clone())).collect();
-        }
+        // An adapter that its returning server does not list is not waiting for a pod.
+        forget(&mut self.absent, |name, (base, _)| self.entries.contains_key(name) || self.entries.contains_key(base));
     }
 
     fn remove(&mut self, address: SocketAddr, models: &ServedModels) {
@@ -166,4 +170,13 @@ impl Catalog {
             }
         }
     }
+}
+
+/// Returns whether any departed model `is_gone`. Only then is the list copied from under its readers.
+fn forget(absent: &mut Arc<Absent>, is_gone: impl Fn(&Arc<str>, &(Arc<str>, Moment)) -> bool) -> bool {
+    let has_any = absent.departed.iter().any(|(name, departure)| is_gone(name, departure));
+    if has_any {
+        Arc::make_mut(absent).departed.retain(|name, departure| !is_gone(name, departure));
+    }
+    has_any
 }

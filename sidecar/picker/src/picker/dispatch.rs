@@ -12,7 +12,7 @@ use crate::{
     base::{Millis, Moment, RankId, Request, RequestId, Role, Work},
     latency::engine,
     policy::SLACK,
-    queue::{Order, Waiter},
+    queue::{FlowId, Order, Waiter},
     server::Kind,
 };
 
@@ -78,10 +78,11 @@ impl Picker {
                 }
             };
         let setback = (work.at(slowness.min(1.0)) * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
-        let order = if pool.impatience.wants_newest_first(now) {
+        let flow = FlowId::of(&request);
+        let order = if pool.impatience.wants_newest_first(flow, now) {
             Order::NewestFirst(Reverse(arrived))
         } else {
-            Order::OldestFirst(arrived + setback.min(pool.impatience.bearable(now)))
+            Order::OldestFirst(arrived + setback.min(pool.impatience.bearable(flow, now)))
         };
         let tokens = estimates.size_of(&request).total_tokens().0 as u64;
         let waiter = Waiter { request, arrived, order, deadline: now, target: RankId::default(), tokens, reason: None };

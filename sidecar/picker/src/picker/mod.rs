@@ -149,7 +149,7 @@ impl Picker {
     fn sweep(&mut self, now: Moment) {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_PERIOD;
-            self.pools.all.iter_mut().for_each(|pool| pool.fleet.sweep(now));
+            self.pools.sweep(now);
             self.end_detached(now);
             self.end_unseen_prefills(now);
         }

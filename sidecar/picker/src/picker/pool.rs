@@ -11,7 +11,7 @@ use crate::{
     capacity::Reservation,
     models::Catalog,
     policy::{self, Context, Ranking, mix},
-    queue::{Impatience, Queue},
+    queue::{FlowId, Impatience, Queue},
     server::{Fleet, Kind},
 };
 
@@ -124,7 +124,7 @@ impl ModelPool {
             now,
             waited: now.ms_since(arrived),
             is_patient: may_linger && now < patient_until(config, pending),
-            may_defer: self.impatience.bearable(now),
+            may_defer: self.impatience.bearable(FlowId::of(request), now),
             turn: self.turn,
             salt: mix(config.seed, self.turn),
         }

@@ -105,12 +105,26 @@ impl Pools {
             self.catalog.update(address, None, Some(&server.models));
             self.all[home].fleet.insert(server);
         }
-        leavers.iter().for_each(|models| self.catalog.note_departure(models));
+        leavers.iter().for_each(|models| self.catalog.note_departure(models, now));
         self.all.iter_mut().for_each(|pool| pool.fleet.settle());
         self.homes =
             self.all.iter().zip(0..).flat_map(|(pool, at)| pool.fleet.addresses().map(move |it| (it, at))).collect();
         self.all.iter_mut().for_each(|pool| pool.fleet.review_all(now));
         self.settle(now);
+    }
+
+    /// A pool whose model no longer exists is emptied, and the next new model takes its place.
+    pub fn sweep(&mut self, now: Moment) {
+        if self.catalog.retire(now) {
+            self.settle(now);
+        }
+        for pool in &mut self.all {
+            pool.fleet.sweep(now);
+            let is_unused = pool.fleet.is_deserted() && pool.queue.is_empty();
+            if is_unused && !pool.names.is_empty() && !pool.names.iter().any(|name| self.catalog.exists(name)) {
+                *pool = ModelPool::default();
+            }
+        }
     }
 
     pub fn avoid(&mut self, addresses: Vec<SocketAddr>) {

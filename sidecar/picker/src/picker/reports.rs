@@ -101,9 +101,11 @@ impl Picker {
 
     pub(super) fn end(&mut self, id: RequestId, outcome: &Outcome, now: Moment) {
         let Some(in_flight) = self.requests.remove(&id) else {
-            if let Some(pool) = self.queue_of(id).map(|at| &mut self.pools.all[at]) {
-                let waited = pool.queue.get(id).map(|waiter| now.ms_since(waiter.arrived)).unwrap_or_default();
-                pool.impatience.note_left(waited, waited, now);
+            if let Some(pool) = self.queue_of(id).map(|at| &mut self.pools.all[at])
+                && let Some(waiter) = pool.queue.get(id)
+            {
+                let waited = now.ms_since(waiter.arrived);
+                pool.impatience.note_left(FlowId::of(&waiter.request), waited, waited, now);
             }
             return drop(self.withdraw(id, now));
         };
@@ -116,13 +118,14 @@ impl Picker {
         self.prefilled_unseen(id, outcome, now);
         if let Source::Picked(kind) = in_flight.source {
             let pool = self.pools.at(address);
+            let flow = FlowId::of(request);
             match outcome.ending {
-                Ending::Served => pool.impatience.note_served(),
-                Ending::Abandoned => pool.impatience.note_left(waited, waited + now.ms_since(sent), now),
+                Ending::Served => pool.impatience.note_served(flow, now),
+                Ending::Abandoned => pool.impatience.note_left(flow, waited, waited + now.ms_since(sent), now),
                 _ => {}
             }
             if let Some(tokens) = in_flight.output_tokens(outcome) {
-                pool.queue.charge(FlowId::of(request), i64::from(tokens) - size.output.0 as i64);
+                pool.queue.charge(flow, i64::from(tokens) - size.output.0 as i64);
             }
             if let Some(model) =
                 request.model.as_ref().filter(|_| kind != Kind::Auxiliary && in_flight.rank(&mut pool.fleet).is_some())

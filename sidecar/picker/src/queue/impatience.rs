@@ -2,9 +2,15 @@
 //!
 //! First come, first served then serves nobody: each request reaches an engine just before its client gives up, and the
 //! work is lost. While that lasts the newest go first, so that as many succeed as the pool can serve.
+//! Each flow has its own clients, and so its own order.
 
+use foldhash::HashMap;
+
+use super::waiters::FlowId;
 use crate::base::{MIN_PATIENCE, Mean, Millis, Moment};
 
+/// Clients may name their own tenants. Past so many flows, those whose clients have not given up are forgotten.
+const MAX_FLOWS: usize = 1024;
 /// The share of recent requests whose clients must have given up after a wait in the queue.
 const THRESHOLD: f64 = 0.1;
 const FEWEST: u32 = 3;
@@ -18,38 +24,51 @@ const REMEMBERED: f64 = 30.0;
 const BEARABLE_SHARE: f64 = 0.25;
 
 #[derive(Debug, Default)]
-pub(crate) struct Impatience {
-    share: Mean<32>,
-    count: u32,
-    until: Moment,
-    /// How long the last client that left had been there, and until when that is remembered.
-    patience: Option<(Millis, Moment)>,
+pub(crate) struct Impatience(HashMap<FlowId, Clients>);
+
+#[derive(Debug, Default)]
+struct Clients {
+    share_left: Mean<32>,
+    left: u32,
+    newest_first_until: Moment,
+    /// How long the last client that left had been there.
+    patience: Millis,
+    remembered_until: Moment,
 }
 
 impl Impatience {
-    pub fn note_served(&mut self) {
-        self.share.add(0.0, 1.0);
+    pub fn note_served(&mut self, flow: FlowId, now: Moment) {
+        self.clients(flow, now).share_left.add(0.0, 1.0);
     }
 
     /// A client has left `after` so long, having `waited` for so much of it in the queue.
-    pub fn note_left(&mut self, waited: Millis, after: Millis, now: Moment) {
+    pub fn note_left(&mut self, flow: FlowId, waited: Millis, after: Millis, now: Moment) {
         if after >= MIN_PATIENCE && waited > after * MIN_QUEUED_SHARE {
-            self.share.add(1.0, 1.0);
-            self.patience = Some((after, now + after * REMEMBERED));
-            self.count = self.count.saturating_add(1);
-            if self.count >= FEWEST && self.share.get() >= THRESHOLD {
-                self.until = now + after * LASTS;
+            let clients = self.clients(flow, now);
+            clients.share_left.add(1.0, 1.0);
+            clients.patience = after;
+            clients.remembered_until = now + after * REMEMBERED;
+            clients.left = clients.left.saturating_add(1);
+            if clients.left >= FEWEST && clients.share_left.get() >= THRESHOLD {
+                clients.newest_first_until = now + after * LASTS;
             }
         }
     }
 
     /// How long a request may be put back for the sake of others. There is a limit only if a client has given up lately.
-    pub fn bearable(&self, now: Moment) -> Millis {
-        let patience = self.patience.filter(|&(_, until)| now < until);
-        patience.map_or(Millis(f64::INFINITY), |(patience, _)| patience * BEARABLE_SHARE)
+    pub fn bearable(&self, flow: FlowId, now: Moment) -> Millis {
+        let clients = self.0.get(&flow).filter(|clients| now < clients.remembered_until);
+        clients.map_or(Millis(f64::INFINITY), |clients| clients.patience * BEARABLE_SHARE)
     }
 
-    pub fn wants_newest_first(&self, now: Moment) -> bool {
-        now < self.until
+    pub fn wants_newest_first(&self, flow: FlowId, now: Moment) -> bool {
+        self.0.get(&flow).is_some_and(|clients| now < clients.newest_first_until)
+    }
+
+    fn clients(&mut self, flow: FlowId, now: Moment) -> &mut Clients {
+        if self.0.len() >= MAX_FLOWS {
+            self.0 = self.0.drain().filter(|(_, clients)| now < clients.remembered_until).take(MAX_FLOWS / 2).collect();
+        }
+        self.0.entry(flow).or_default()
     }
 }

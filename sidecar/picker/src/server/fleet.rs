@@ -61,6 +61,11 @@ impl Fleet {
         self.members_mut().iter_mut().flat_map(|server| &mut server.ranks)
     }
 
+    /// Whether it has no members, and no requests on those that have departed.
+    pub fn is_deserted(&self) -> bool {
+        self.members == 0 && self.servers.iter().all(|server| server.requests() == 0)
+    }
+
     pub fn is_member(&self, id: RankId) -> bool {
         self.by_id.get(&id).is_some_and(|&position| position < self.members)
     }

@@ -290,3 +290,31 @@ fn a_declared_length_counts_for_no_more_than_envoy_would_hold() {
     rig.send(Request { body_bytes: (1 << 30) - 1, priority: 1, ..Request::default() });
     assert!(rig.is_waiting(honest));
 }
+
+#[test]
+fn impatient_clients_turn_the_order_of_their_own_tenant_alone() {
+    let mut rig = Rig::new(1);
+    rig.send_unrelated(3, 400);
+    rig.limit(0, 2);
+    rig.wait(2 * SECOND);
+    let send = |rig: &mut Rig, tenant| {
+        rig.wait(ms(100));
+        let request = Request { tenant, ..rig.unrelated(400) };
+        rig.send(request)
+    };
+    let leavers = [(); 4].map(|()| send(&mut rig, 1));
+    rig.wait(20 * SECOND);
+    leavers.into_iter().for_each(|id| rig.end(id, Ending::Abandoned));
+
+    let ids = [1, 1, 2, 2].map(|tenant| send(&mut rig, tenant));
+    while let Some(&open) = ids
+        .iter()
+        .any(|&id| rig.is_waiting(id))
+        .then(|| rig.order.get(rig.order.len() - rig.picker.in_flight()))
+        .flatten()
+    {
+        rig.end(open, Ending::Served);
+    }
+    let place = ids.map(|id| rig.order.iter().position(|&other| other == id).unwrap());
+    assert_eq!([place[0] > place[1], place[2] > place[3]], [true, false], "{place:?}");
+}

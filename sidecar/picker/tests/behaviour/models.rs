@@ -259,3 +259,43 @@ fn a_background_response_is_load_until_the_page_no_longer_shows_it() {
     rig.wait(SECOND);
     assert_eq!(rig.in_flight(), [0]);
 }
+
+#[test]
+fn one_models_queue_leaves_anothers_costs_alone() {
+    let mut rig = two_models(QueueLimits::default());
+    (0..4).for_each(|_| _ = rig.send(ask("small")));
+    rig.answer_all();
+    (0..3).for_each(|_| _ = rig.send(ask("big")));
+    rig.limit(0, 2);
+    rig.wait(2 * SECOND);
+    let probe = Request { model: Some("small".into()), ..chat(&[(9, 40_000)]) };
+    let before = rig.picker.explain(&probe, rig.now).candidates;
+    let waiter = rig.send(Request { priority: -1, ..ask("big") });
+    assert!(rig.is_waiting(waiter));
+    assert_eq!(rig.picker.explain(&probe, rig.now).candidates, before);
+}
+
+#[test]
+fn a_model_whose_pods_have_left_is_forgotten_after_an_hour_with_all_that_was_learnt_of_it() {
+    let mut rig = two_models(QueueLimits::default());
+    let tokens = |rig: &Rig| {
+        rig.picker.explain(&Request { model: Some("small".into()), ..chat(&[(7, 4000)]) }, rig.now).prompt_tokens
+    };
+    let assumed = tokens(&rig);
+    let id = rig.send(Request { model: Some("small".into()), ..chat(&[(8, 4000)]) });
+    let usage = Usage { prompt_tokens: Some(2000), ..Usage::default() };
+    rig.tell(Event::End { id, outcome: Outcome { usage, ..Ending::Served.into() } });
+    assert!(tokens(&rig) > assumed);
+
+    rig.set_pool([0]);
+    let exists = |rig: &mut Rig, minutes: u32| {
+        rig.wait(minutes * 60 * SECOND);
+        rig.tell(Event::Tick);
+        rig.picker.snapshot(rig.now).base_models().contains_key("small")
+    };
+    assert_eq!([exists(&mut rig, 59), exists(&mut rig, 2)], [true, false]);
+    assert!(!rig.picker.routes_by_model());
+    rig.set_pool([0, 2]);
+    list(&mut rig, 2, &["small"]);
+    assert_eq!(tokens(&rig), assumed);
+}

@@ -112,6 +112,34 @@ impl Subscriber {
             _ => {}
         }
         self.last = Some((number, xxh3_64(payload)));
-        tell(decode(payload, engine == Engine::Sglang).map_or(News::Gap, News::Events));
+        match decode(payload, engine == Engine::Sglang) {
+            Ok(events) => News::of_batch(events).into_iter().for_each(tell),
+            Err(_) => tell(News::Gap),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use usher_picker::cache::CacheEvent;
+
+    use super::*;
+
+    #[test]
+    fn a_large_batch_is_told_in_pieces_so_that_picks_can_come_between() {
+        // In MessagePack: `[0, [["BlockRemoved", [1, 1, ...]]]]`.
+        let payload = [&b"\x92\x00\x91\x92\xacBlockRemoved\xdc\xea\x60"[..], &[1; 60_000]].concat();
+        let sizes = RefCell::new(Vec::new());
+        Subscriber::default().take(0, &payload, Engine::Vllm, &|news| {
+            let News::Events(events) = news else { panic!("{news:?}") };
+            let size =
+                |event: &CacheEvent| if let CacheEvent::Removed { hashes, .. } = event { hashes.len() } else { 0 };
+            sizes.borrow_mut().push(events.iter().map(size).sum::<usize>());
+        });
+        let sizes = sizes.into_inner();
+        assert_eq!(sizes.iter().sum::<usize>(), 60_000);
+        assert!(sizes.iter().all(|&size| size <= 2048), "{sizes:?}");
     }
 }
