@@ -285,7 +285,8 @@ impl Host for Envoy {
     }
 
     fn refuse(&mut self, context: ContextId, refusal: &Refusal) {
-        let (headers, body) = (refusal.headers(), refusal.body());
+        let headers = refusal.headers();
+        let body = refusal.body();
         let headers = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
         self.on(context, || envoy::send_http_response(refusal.status.into(), headers, Some(body.as_bytes())));
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use usher_api::request::Compression;
-use usher_wire::{Answer, Call, CallKind, Fallback, FrameError, POLL_PERIOD, Report, Settings, Verdict};
+use usher_wire::{Answer, Call, CallKind, FrameError, POLL_PERIOD, Report, Settings, Unpicked, Verdict};
 
 use crate::{Config, ContextId, Host, Level, finals::Finals, stream::Stream};
 
@@ -123,7 +123,7 @@ impl Link {
 
     /// Closes a call, and says what it was for and what it brought. A failed call brings nothing or an error page of
     /// Envoy's, and both count as malformed.
-    pub fn close(&mut self, token: Token, answer: Incoming<'_>) -> Option<(Purpose, Result<Verdicts, Fallback>)> {
+    pub fn close(&mut self, token: Token, answer: Incoming<'_>) -> Option<(Purpose, Result<Verdicts, Unpicked>)> {
         let (purpose, _) = self.calls.remove(&token)?;
         self.is_failing = answer.is_err();
         let verdicts = match answer {
@@ -142,7 +142,7 @@ impl Link {
                 if let Some(outage) = &mut self.outage {
                     outage.mending_since_us = None;
                 }
-                Err(if error == FrameError::Malformed { Fallback::SidecarFailed } else { Fallback::VersionMismatch })
+                Err(if error == FrameError::Malformed { Unpicked::SidecarFailed } else { Unpicked::VersionMismatch })
             }
         };
         Some((purpose, verdicts))
@@ -155,10 +155,10 @@ impl Link {
     }
 
     /// Counts a request that got no verdict. The first of an outage is logged.
-    pub fn missed(&mut self, host: &mut impl Host, config: &Config, why: Fallback) {
+    pub fn missed(&mut self, host: &mut impl Host, config: &Config, why: Unpicked) {
         let outage = self.outage.get_or_insert_with(|| {
             let cause = match why {
-                Fallback::VersionMismatch => "is of another version than this module (run `usher init` again)",
+                Unpicked::VersionMismatch => "is of another version than this module (run `usher init` again)",
                 _ => "does not answer",
             };
             let effect = if config.fail_closed { "get 503" } else { "go on without a pick" };
@@ -179,7 +179,8 @@ impl Link {
         let now = host.now_us();
         let mending = *outage.mending_since_us.get_or_insert(now);
         if now.abs_diff(mending) >= MENDED_US {
-            let (seconds, requests) = (mending.saturating_sub(outage.since_us) as f64 / 1e6, outage.requests);
+            let seconds = mending.saturating_sub(outage.since_us) as f64 / 1e6;
+            let requests = outage.requests;
             let message = format!("usher: the sidecar is back after {seconds:.1} s; {requests} requests had no pick");
             host.log(Level::Info, &message);
             self.outage = None;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use crate::routes;
+use crate::apis;
 
 /// Longer values are cut, so that a client cannot make usher keep much.
 pub const HEADER_BYTES: usize = 256;
@@ -105,7 +105,7 @@ impl Head {
 
     /// The path, without the id of any stored response.
     pub fn loggable_path(&self) -> Cow<'_, str> {
-        routes::redacted(&self.path)
+        apis::redacted(&self.path)
     }
 
     fn set_target(&mut self, target: &str) {

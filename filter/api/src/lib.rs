@@ -5,18 +5,18 @@
 //! the sidecar is up. It does no IO. It runs inside Envoy, where nothing may panic.
 
 mod account;
+pub mod apis;
 mod head;
 mod json;
 pub mod pairing;
 mod refusal;
 pub mod request;
 pub mod response;
-mod routes;
 pub mod stored;
 
 pub use self::{
     account::{Account, Count, Counts, Pace, Work},
+    apis::{Api, default_paths},
     head::*,
     refusal::Refusal,
-    routes::{Api, default_paths},
 };

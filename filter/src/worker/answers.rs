@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_wire::{Answer, Fallback, FrameError, Phase, Verdict};
+use usher_wire::{Answer, FrameError, Phase, Unpicked, Verdict};
 
 use super::Worker;
 use crate::{
@@ -63,7 +63,7 @@ impl Worker {
             (Purpose::Ask(context), why)
                 if self.requests.get(&context).is_some_and(|request| request.asks_by(token)) =>
             {
-                let why = why.unwrap_or(Fallback::SidecarFailed);
+                let why = why.unwrap_or(Unpicked::SidecarFailed);
                 self.release(host, context, |worker, host| worker.fall_back(host, context, why));
             }
             // One hiccup of the sidecar must not drop its whole queue on a pool that is saturated.
@@ -118,7 +118,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn release_waiters(&mut self, host: &mut impl Host, why: Fallback) {
+    pub(super) fn release_waiters(&mut self, host: &mut impl Host, why: Unpicked) {
         let undecided = self.undecided.values().copied();
         let waiters: Vec<_> = undecided.filter(|&context| self.phase(context) == Some(Phase::Waiting)).collect();
         for context in waiters {

@@ -35,7 +35,8 @@ impl Worker {
         if end_of_stream || host.status(context) == SWITCHING_PROTOCOLS {
             request.deadline.relay = Relay::Exempt;
         } else if !is_event_stream(host, context) {
-            (request.deadline.relay, request.deadline.stream_sent_us) = (Relay::Passing, None);
+            request.deadline.relay = Relay::Passing;
+            request.deadline.stream_sent_us = None;
         } else {
             // If the body was not read, only now is it known that the request is for a stream.
             request.deadline.stream_sent_us.get_or_insert(host.now_us());

@@ -6,7 +6,7 @@ use usher_api::{
     Refusal,
     request::{Occasion, Remainder},
 };
-use usher_wire::{Fallback, Phase, Route, SMALL_BODY_BYTES};
+use usher_wire::{Phase, Route, SMALL_BODY_BYTES, Unpicked};
 
 use super::Worker;
 use crate::{
@@ -33,7 +33,7 @@ impl Worker {
         let prefill = route.prefill.take();
         request.follow(host, route);
         self.closers.ask_to_close(host, context, request.report.endpoint.as_deref());
-        let is_unread = matches!(phase, Phase::Unrouted(Fallback::TooLarge | Fallback::BufferFull));
+        let is_unread = matches!(phase, Phase::Unrouted(Unpicked::TooLarge | Unpicked::BufferFull));
         let is_large = request.report.body_bytes.max(request.buffered as u64) > SMALL_BODY_BYTES as u64;
         // Envoy would also copy all that is still to come of a large body.
         let is_unbounded = is_unread || (is_large && request.upload == Upload::Open);
@@ -48,8 +48,8 @@ impl Worker {
     }
 
     /// Lets a request go on without a verdict, or refuses it if the operator prefers that to a missing sidecar.
-    pub(super) fn fall_back(&mut self, host: &mut impl Host, context: ContextId, why: Fallback) {
-        if matches!(why, Fallback::TooLarge | Fallback::BufferFull) {
+    pub(super) fn fall_back(&mut self, host: &mut impl Host, context: ContextId, why: Unpicked) {
+        if matches!(why, Unpicked::TooLarge | Unpicked::BufferFull) {
             host.count(Counter::Uninspected);
             if !self.memory.passes_large_bodies() {
                 return self.refuse(host, context, &Refusal::overloaded());
@@ -68,7 +68,7 @@ impl Worker {
                 self.changed(host, context);
             }
             // With more memory, the body would have been read.
-            Some(Err(refusal)) if why == Fallback::BufferFull && refusal == Refusal::too_large() => {
+            Some(Err(refusal)) if why == Unpicked::BufferFull && refusal == Refusal::too_large() => {
                 self.refuse(host, context, &Refusal::overloaded());
             }
             Some(Err(refusal)) => self.refuse(host, context, &refusal),

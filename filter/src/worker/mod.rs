@@ -10,7 +10,7 @@ mod ticks;
 use std::collections::BTreeMap;
 
 use usher_api::Refusal;
-use usher_wire::{Ask, CallKind, Fallback, Phase, Report, SMALL_BODY_BYTES};
+use usher_wire::{Ask, CallKind, Phase, Report, SMALL_BODY_BYTES, Unpicked};
 
 use crate::{
     Config, ContextId, Flow, Host,
@@ -111,9 +111,9 @@ impl Worker {
         let has_room =
             self.inspected_bytes <= self.config.buffer_budget_bytes.get() && self.memory.holds_large_bodies();
         if size as u64 > self.config.inspect_limit_bytes.get().min(self.memory.largest_readable()) {
-            self.fall_back(host, context, Fallback::TooLarge);
+            self.fall_back(host, context, Unpicked::TooLarge);
         } else if size > SMALL_BODY_BYTES && !has_room {
-            self.fall_back(host, context, Fallback::BufferFull);
+            self.fall_back(host, context, Unpicked::BufferFull);
         } else if end_of_stream && receiving {
             self.ask(host, context);
         }
@@ -198,7 +198,7 @@ impl Worker {
 
     fn ask(&mut self, host: &mut impl Host, context: ContextId) {
         if self.link.is_bypassed() {
-            return self.fall_back(host, context, Fallback::SidecarBypassed);
+            return self.fall_back(host, context, Unpicked::SidecarBypassed);
         }
         self.set_phase(host, context, Phase::Asking);
         let reports = self.take_reports();
@@ -209,7 +209,7 @@ impl Worker {
         request.call.into_iter().for_each(|token| self.link.abandon(token));
         request.call = self.link.call(host, &self.config, Purpose::Ask(context), message);
         if request.call.is_none() {
-            self.fall_back(host, context, Fallback::SidecarFailed);
+            self.fall_back(host, context, Unpicked::SidecarFailed);
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::{mem, time::Duration};
 
-use usher_wire::{CallKind, Fallback, HEARTBEAT_PERIOD, Heartbeat, Phase};
+use usher_wire::{CallKind, HEARTBEAT_PERIOD, Heartbeat, Phase, Unpicked};
 
 use super::{Worker, clock::REPORT_TICK};
 use crate::{Host, Sum, link::Purpose, request::Lingering};
@@ -59,7 +59,7 @@ impl Worker {
             let kind = CallKind::Poll { received: mem::take(&mut self.outbox.verdicts_received) };
             let message = (kind, self.take_reports(), Vec::new());
             if self.link.call(host, &self.config, Purpose::Poll, message).is_none() {
-                self.release_waiters(host, Fallback::SidecarFailed);
+                self.release_waiters(host, Unpicked::SidecarFailed);
             }
         }
         self.clock.polling = self.waiting > 0;
@@ -100,7 +100,7 @@ impl Worker {
                 .filter_map(|(&context, request)| request.is_stalled(now).then_some(context))
                 .collect();
             for context in stalled {
-                self.release(host, context, |worker, host| worker.fall_back(host, context, Fallback::BufferFull));
+                self.release(host, context, |worker, host| worker.fall_back(host, context, Unpicked::BufferFull));
             }
         }
     }

@@ -83,14 +83,14 @@ pub enum Phase {
     /// The request went where the sidecar said.
     Routed,
     /// The request went on without a verdict.
-    Unrouted(Fallback),
+    Unrouted(Unpicked),
     /// The request was answered without reaching an endpoint.
     Refused,
 }
 
 /// Why a request went on without a verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fallback {
+pub enum Unpicked {
     /// The body is over the inspection limit.
     TooLarge,
     /// Envoy already holds as many bytes of bodies as it may.
@@ -102,7 +102,7 @@ pub enum Fallback {
     VersionMismatch,
 }
 
-impl Fallback {
+impl Unpicked {
     /// A stable name, for logs and labels.
     pub fn code(self) -> &'static str {
         match self {

@@ -57,7 +57,7 @@ mod frame;
 mod limits;
 
 pub use answer::{Annotations, Answer, Route, Settings, Verdict};
-pub use call::{Ask, Call, CallKind, Fallback, Heartbeat, Phase, Report};
+pub use call::{Ask, Call, CallKind, Heartbeat, Phase, Report, Unpicked};
 pub use frame::{EncodedSettings, FrameError, VERSION};
 pub use limits::*;
 

@@ -30,7 +30,7 @@ fn calls_keep_their_bytes() {
     let ended =
         Report { id: 7, endpoint: Some("a:1".into()), account: Some(account()), end: Some(end), ..Report::default() };
     let fallbacks = {
-        use Fallback::*;
+        use Unpicked::*;
         [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch].map(Phase::Unrouted)
     };
     let phases =

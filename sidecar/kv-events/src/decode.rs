@@ -28,7 +28,8 @@ const EVENT_BYTES: usize = 256;
 const STORED_BLOCK_BYTES: usize = 32;
 const NAMED_BLOCK_BYTES: usize = 20;
 /// A batch may take so many times its size, and this much in any case. Real hashes are too long to come near that.
-const BUDGET: (usize, usize) = (3, 2 << 20);
+const BUDGET_FACTOR: usize = 3;
+const MIN_BUDGET: usize = 2 << 20;
 
 /// Events of unknown types, and those about other hosts' memory, are left out. Removals in a row become one, and so do
 /// stores that continue each other. `clears_all_tiers` says what the engine means by a clear.
@@ -37,7 +38,7 @@ pub fn decode(payload: &[u8], clears_all_tiers: bool) -> Result<Vec<CacheEvent>,
 }
 
 fn batch(reader: &mut Reader<'_>, clears_all_tiers: bool) -> Option<Vec<CacheEvent>> {
-    let mut budget = (reader.0.len() * BUDGET.0).max(BUDGET.1);
+    let mut budget = (reader.0.len() * BUDGET_FACTOR).max(MIN_BUDGET);
     let (Head::Array(2..), _, Head::Array(count)) = (reader.head()?, reader.value()?, reader.head()?) else {
         return None;
     };

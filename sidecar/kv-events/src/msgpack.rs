@@ -75,7 +75,9 @@ impl<'a> Reader<'a> {
                 sizes[marker] = 1;
                 marker += 1;
             }
-            (sizes[0xcc], sizes[0xcd], sizes[0xce]) = (2, 3, 5);
+            sizes[0xcc] = 2;
+            sizes[0xcd] = 3;
+            sizes[0xce] = 5;
             sizes
         };
         let size = self.0.first().map_or(0, |&marker| SIZES[usize::from(marker)]);

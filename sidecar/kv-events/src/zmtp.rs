@@ -60,7 +60,8 @@ pub struct Message<'a> {
 
 /// `None` until the whole of the first message is there.
 pub fn parse(bytes: &[u8]) -> Result<Option<Message<'_>>, Error> {
-    let (mut frames, mut rest) = (Vec::new(), bytes);
+    let mut frames = Vec::new();
+    let mut rest = bytes;
     loop {
         let Some(&flags) = rest.split_off_first() else { return Ok(None) };
         let Some(length) = rest.split_off(..if flags & LONG == 0 { 1 } else { 8 }) else { return Ok(None) };

@@ -59,7 +59,8 @@ impl Protocol {
 impl Pairing {
     /// None if the prefiller cannot be used yet.
     pub(crate) fn add(&self, prefiller: &Prefiller, api: Api, prompt: &Prompt, route: &mut Route) -> Option<()> {
-        let (address, directions) = (prefiller.candidate.address, prefiller.directions);
+        let address = prefiller.candidate.address;
+        let directions = prefiller.directions;
         let mut prefill = match self.protocol {
             Protocol::LlmD => {
                 route.set_header(PREFILLER_HEADER, address);
@@ -84,7 +85,8 @@ impl Pairing {
     }
 
     fn in_turn(&self, prefiller: &Prefiller, api: Api) -> Option<Prefill> {
-        let (address, mut prefill) = (prefiller.candidate.address, Prefill::default());
+        let address = prefiller.candidate.address;
+        let mut prefill = Prefill::default();
         let mut parameters = json!({"do_remote_decode": true, "do_remote_prefill": false});
         if self.connector == Connector::Mooncake {
             let transfer_id = format!("xfer-{:032x}", fastrand::u128(..));

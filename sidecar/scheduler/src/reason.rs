@@ -22,7 +22,8 @@ pub fn why_first(candidates: &[Candidate], prompt_tokens: u32) -> String {
     }
     let warmest = candidates[1..].iter().rev().max_by_key(|rival| rival.cached_tokens).unwrap_or(second);
     if share(warmest) - share(best) >= NOTABLE_SHARE {
-        let (name, percent) = (&warmest.name, 100.0 * share(warmest));
+        let name = &warmest.name;
+        let percent = 100.0 * share(warmest);
         if warmest.cost < best.cost {
             return format!("{name} has {percent:.0}% of the prompt cached, but is ejected or full");
         }

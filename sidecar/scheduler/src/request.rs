@@ -12,7 +12,7 @@ use usher_api::{
     stored::{Reference, ResponseKey},
 };
 use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, WaitReason, intake::Outline};
-use usher_wire::Fallback;
+use usher_wire::Unpicked;
 
 #[derive(Clone, Debug)]
 pub struct RequestState {
@@ -41,7 +41,7 @@ pub struct RequestState {
     pub was_deferred: bool,
     pub pick: Option<Pick>,
     /// Why the request went on without a verdict.
-    pub fallback: Option<Fallback>,
+    pub unpicked: Option<Unpicked>,
     /// The endpoint that the request is assigned to, which in the end is the one that served it.
     pub endpoint: Option<SocketAddr>,
     /// The data-parallel rank that it is pinned to.
@@ -79,7 +79,7 @@ impl RequestState {
             wait_reason: None,
             was_deferred: false,
             pick: None,
-            fallback: None,
+            unpicked: None,
             endpoint: None,
             rank: None,
             first_byte: None,

@@ -26,7 +26,8 @@ pub struct Content {
 impl Content {
     /// A prompt whose blocks are named by `ids`. Blocks past the last id are named after `unique`.
     pub fn new(tokens: u32, block_tokens: u32, ids: impl IntoIterator<Item = u64>, unique: u64) -> Self {
-        let (tokens, block_tokens) = (tokens.max(1), block_tokens.max(1));
+        let tokens = tokens.max(1);
+        let block_tokens = block_tokens.max(1);
         let ids = ids.into_iter().chain(std::iter::repeat(mix(u64::MAX, unique)));
         let hashes = (0..tokens).step_by(block_tokens as usize).zip(ids).scan(0, |chain, (start, id)| {
             // A short block is not the full block of the same name.
@@ -75,7 +76,10 @@ impl Content {
     /// What the picker would make of the text. It sees bytes, and the bytes in a token vary between conversations.
     pub fn fingerprint(&self, seed: u64) -> Prompt {
         let mut pieces = Vec::with_capacity(self.tokens as usize / 100 + 1);
-        let (mut tokens, mut bytes, mut density, mut last) = (0, 0, 0.0, 0);
+        let mut tokens = 0;
+        let mut bytes = 0;
+        let mut density = 0.0;
+        let mut last = 0;
         for (hash, size) in self.blocks() {
             if tokens <= OPENING_TOKENS {
                 let share = mix(seed, hash) as f64 / u64::MAX as f64;

@@ -33,7 +33,8 @@ pub fn conversation(rng: &mut Rng) -> Vec<Turn> {
     const BLOCK_TOKENS: u32 = 64;
     const SYSTEM_TOKENS: u32 = 512;
 
-    let (system, name) = (rng.u64(..SYSTEM_PROMPTS), rng.u64(..));
+    let system = rng.u64(..SYSTEM_PROMPTS);
+    let name = rng.u64(..);
     // From 1,000 to 32,000 tokens, with as many below 5,700 as above.
     let mut tokens = SYSTEM_TOKENS + (1000.0 * 32f64.powf(rng.f64())) as u32;
     let turns = rng.u32(2..=12);

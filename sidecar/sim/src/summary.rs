@@ -88,7 +88,8 @@ impl Summary {
             let sizes = min_tokens..=max_tokens.unwrap_or(u32::MAX);
             let members = served().filter(|(tokens, _)| sizes.contains(tokens));
             let mut ttft: Vec<_> = members.map(|(_, response)| ms(response.first_token)).collect();
-            let (ttft_p99_ms, ttft_mean_ms) = (p99(&mut ttft), mean(ttft.iter().copied()));
+            let ttft_p99_ms = p99(&mut ttft);
+            let ttft_mean_ms = mean(ttft.iter().copied());
             SizeClass { min_tokens, max_tokens, requests: ttft.len(), ttft_mean_ms, ttft_p99_ms }
         };
         let limits = SIZE_CLASSES.iter().skip(1).map(|next| Some(next - 1)).chain([None]);

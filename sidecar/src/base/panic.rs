@@ -19,7 +19,8 @@ pub fn exit_on_panic() {
 fn report(panic: &PanicHookInfo) {
     // A message that was put together at run time may quote a prompt, as the message for a bad string index does.
     let cause = panic.payload().downcast_ref::<&'static str>();
-    let (location, thread) = (panic.location().map(ToString::to_string), std::thread::current());
+    let location = panic.location().map(ToString::to_string);
+    let thread = std::thread::current();
     tracing::error!(location, thread = thread.name(), cause, "usher has hit a bug and must stop");
 }
 

@@ -37,7 +37,8 @@ impl Socket {
     pub async fn open(mut stream: TcpStream, socket_type: &str) -> anyhow::Result<Self> {
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-        let (opening, mut greeting) = (zmtp::opening(socket_type), [0; zmtp::GREETING_BYTES]);
+        let opening = zmtp::opening(socket_type);
+        let mut greeting = [0; zmtp::GREETING_BYTES];
         let handshake = async {
             stream.write_all(&opening[..greeting.len()]).await?;
             stream.read_exact(&mut greeting).await?;

@@ -50,7 +50,8 @@ impl DebugUrl {
         route: &str,
         flag: &str,
     ) -> anyhow::Result<(T, Value)> {
-        let (scheme, url) = (self.0.scheme_str().unwrap_or_default(), &self.0);
+        let scheme = self.0.scheme_str().unwrap_or_default();
+        let url = &self.0;
         // Without any user and password, which the client would not send.
         let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
         let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/'));

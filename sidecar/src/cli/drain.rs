@@ -45,7 +45,9 @@ pub async fn envoy(admin: SocketAddr, grace: Duration, deadline: Duration) -> an
     order("drain_listeners?graceful").await?;
 
     let stats = format!("http://{admin}/stats?usedonly&filter=listener_stopped%7Cusher.downstream_");
-    let (mut last, mut changed, mut heard) = (Traffic::default(), Instant::now(), Instant::now());
+    let mut last = Traffic::default();
+    let mut changed = Instant::now();
+    let mut heard = Instant::now();
     loop {
         match client.get(&stats).await {
             Ok(page) => {

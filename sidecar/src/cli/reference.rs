@@ -49,7 +49,8 @@ fn page(program: &Command) -> String {
     commands.sort_by_key(|command| WHOLES.iter().position(|(name, _)| *name == command.get_name()));
     let mut listed = HashSet::new();
     for command in commands {
-        let (name, mut own) = (command.get_name(), entries(command));
+        let name = command.get_name();
+        let mut own = entries(command);
         write!(text, "\n## usher {name}\n\n{}.\n\n", command.get_about().unwrap()).unwrap();
         if let Some((_, parts)) = WHOLES.iter().find(|(whole, _)| *whole == name) {
             own.retain(|entry| !listed.contains(entry));
@@ -63,7 +64,8 @@ fn page(program: &Command) -> String {
 
 #[test]
 fn the_manual_lists_the_flags_as_they_are() {
-    let (path, expected) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(PAGE), page(&super::definition()));
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(PAGE);
+    let expected = page(&super::definition());
     if std::env::var_os("USHER_UPDATE_DOCS").is_some() {
         fs::write(&path, &expected).unwrap();
     }

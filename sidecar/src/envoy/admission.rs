@@ -22,7 +22,8 @@ pub enum Admission {
 }
 
 pub async fn watch(dir: Dir, admission: watch::Sender<Admission>) -> Infallible {
-    let (client, mut fault) = (Client::plain(), Fault::new("accepting requests", "Envoy"));
+    let client = Client::plain();
+    let mut fault = Fault::new("accepting requests", "Envoy");
     loop {
         tokio::time::sleep(PERIOD).await;
         let Ok(admin) = fs::read_to_string(&dir.admin) else { continue };

@@ -20,7 +20,8 @@ pub struct Extensions {
 
 impl Extensions {
     pub fn read(filter_files: &[PathBuf], cluster_files: &[PathBuf]) -> anyhow::Result<Self> {
-        let (filters, clusters) = (lists(filter_files, "--http-filters")?, lists(cluster_files, "--envoy-clusters")?);
+        let filters = lists(filter_files, "--http-filters")?;
+        let clusters = lists(cluster_files, "--envoy-clusters")?;
         let mut known = vec![OWN_CLUSTERS[0], OWN_CLUSTERS[1], OWN_CLUSTERS[3]];
         for name in clusters.iter().map(name) {
             ensure!(

@@ -76,7 +76,8 @@ impl Recorder {
 
         let (entries, queue) = mpsc::sync_channel(MAX_QUEUED_REQUESTS);
         let backlog = Arc::new(Backlog::default());
-        let (shared, fault) = (backlog.clone(), Fault::new("recording the trace", path.display()));
+        let shared = backlog.clone();
+        let fault = Fault::new("recording the trace", path.display());
         let thread =
             thread::Builder::new().name("recorder".into()).spawn(move || write(queue, &shared, file, length, fault))?;
         Ok(Self { start: Instant::now(), resumed_at, backlog, writer: Some((entries, thread)) })

@@ -40,7 +40,8 @@ impl Namer {
         if self.recent.len() >= BOUNDARIES_KEPT {
             self.older = std::mem::take(&mut self.recent);
         }
-        let (blocks, whole) = (prompt.blocks(), tokens / BLOCK_TOKENS);
+        let blocks = prompt.blocks();
+        let whole = tokens / BLOCK_TOKENS;
         let known = |hash| self.recent.get(hash).or(self.older.get(hash)).copied();
         let mut counts: Vec<_> = blocks.iter().map(|block| known(&block.hash)).collect();
 

@@ -265,7 +265,9 @@ impl Scheduler {
     pub async fn keep_settings(self: Arc<Self>) -> Infallible {
         loop {
             offload::paced(|| {
-                let (rules, pool, listed) = (self.rules(), self.pool(), self.listed.read().clone());
+                let rules = self.rules();
+                let pool = self.pool();
+                let listed = self.listed.read().clone();
                 let settings = Some(Arc::new(settings::encode(&rules, &pool)));
                 self.settings.send_if_modified(|old| std::mem::replace(old, settings) != *old);
                 replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, &pool));

@@ -20,7 +20,8 @@ pub async fn enforce(
 ) -> Infallible {
     loop {
         let avoided = {
-            let (listing, usage) = (listing.borrow_and_update(), usage.borrow_and_update());
+            let listing = listing.borrow_and_update();
+            let usage = usage.borrow_and_update();
             let over = listing.members.iter().flatten().filter(|member| usage.over_ceiling.contains(&member.name));
             over.filter_map(Member::eligible).collect()
         };

@@ -52,7 +52,8 @@ impl Pool {
         let inherited = dir.as_ref().and_then(endpoints::read).unwrap_or_default();
         let fault = Fault::new("telling Envoy the endpoints", "pool");
         let unlisted = Some(readiness.block("waiting for the first list of endpoints"));
-        let (in_envoy, has_written) = (addresses(&inherited), watch::Sender::new(false));
+        let in_envoy = addresses(&inherited);
+        let has_written = watch::Sender::new(false);
         let mut pool = Self {
             scheduler,
             scrapers,

@@ -55,7 +55,8 @@ impl Reloader {
         self.pools.await_objects().await;
         loop {
             self.publish();
-            let (listing, objects) = (&mut self.pools.discovery.listing, &mut self.pools.objects);
+            let listing = &mut self.pools.discovery.listing;
+            let objects = &mut self.pools.objects;
             let listings = self.outgoing.iter_mut().map(|old| &mut old.listing).chain([listing]);
             let others = listings.map(|listing| change(listing).boxed()).chain([change(&mut self.usage).boxed()]);
             let changes = future::select_all(objects.iter_mut().map(|rules| change(rules).boxed()).chain(others));
@@ -97,7 +98,8 @@ impl Reloader {
     /// Changes nothing unless all of the file is good.
     async fn reload(&mut self, path: &Path) -> anyhow::Result<()> {
         let loaded = Loaded::read(path, Some(&self.loaded))?;
-        let (config, old) = (&loaded.config, &self.loaded.config);
+        let config = &loaded.config;
+        let old = &self.loaded.config;
         let pools = if config.pools == old.pools { None } else { Some(Pools::start(&self.flags, config).await?) };
         if json!(config.usage_sources()) != json!(old.usage_sources()) {
             self.usage = usage(config, &self.applied).await?;

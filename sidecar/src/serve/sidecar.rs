@@ -124,13 +124,16 @@ impl Sidecar {
         scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
         let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
 
-        let (mut tasks, frontends) = (JoinSet::new(), frontend_thread()?);
+        let mut tasks = JoinSet::new();
+        let frontends = frontend_thread()?;
         options.pairs.start(&scheduler, &mut tasks);
         let readiness = Readiness::default();
         let starting = Some(readiness.block("waiting for Envoy to start"));
         let (applied, listing) = watch::channel(Listing::default());
         let out = Outputs { config: watch::Sender::new(json!(config)), ..Outputs::default() };
-        let (found, usage, shown_config) = (out.listing.subscribe(), out.usage.subscribe(), out.config.subscribe());
+        let found = out.listing.subscribe();
+        let usage = out.usage.subscribe();
+        let shown_config = out.config.subscribe();
         pools.discovery.announce(found.clone());
         let node_usage = reload::usage(config, &listing).await?;
         file.keep(&loaded);
@@ -151,7 +154,8 @@ impl Sidecar {
         reloader.apply_rules();
         tasks.spawn(reloader.run());
         let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
-        let (has_list, mut filter_has_called) = (pool.has_written(), watch::channel(false).1);
+        let has_list = pool.has_written();
+        let mut filter_has_called = watch::channel(false).1;
         tasks.spawn(pool.follow(found, applied));
         tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
         tasks.spawn(scheduler.clone().keep_settings());
@@ -167,7 +171,8 @@ impl Sidecar {
         let admission = watch::Sender::default();
         let mut checks = vec![checks::admission(readiness.clone(), admission.subscribe())];
         if let Some(dir) = &dir {
-            let (frontend, socket) = (Frontend::new(scheduler.clone()), wasm::bind(dir)?);
+            let frontend = Frontend::new(scheduler.clone());
+            let socket = wasm::bind(dir)?;
             let socket = frontends.spawn(async { UnixListener::from_std(socket) }).await??;
             tasks.spawn_on(wasm::serve(frontend.clone(), socket), &frontends);
             filter_has_called = frontend.has_called();
@@ -266,7 +271,8 @@ fn scrapers(
     pools: &Pools,
     config: &Config,
 ) -> anyhow::Result<Arc<Scrapers>> {
-    let (to_scheduler, telemetry) = (scheduler.clone(), telemetry.clone());
+    let to_scheduler = scheduler.clone();
+    let telemetry = telemetry.clone();
     let sink = move |observation| match observation {
         Observation::Event(event) => to_scheduler.tell(event),
         Observation::Failed => telemetry.scrape_failed(),

@@ -27,13 +27,16 @@ pub fn is_supervised() -> bool {
 }
 
 pub async fn run() -> anyhow::Result<()> {
-    let (mut signals, mut hangups) = (Signals::catch()?, signals::hangups()?);
+    let mut signals = Signals::catch()?;
+    let mut hangups = signals::hangups()?;
     let mut fault = Fault::new("sidecar", "usher serve");
-    let (mut pause, mut first) = (FIRST_PAUSE, true);
+    let mut pause = FIRST_PAUSE;
+    let mut first = true;
     loop {
         let mut command = child::command(std::env::current_exe()?.as_os_str())?;
         command.args(std::env::args_os().skip(1)).env(SUPERVISED, "1");
-        let (mut sidecar, started) = (command.spawn().context("cannot start the sidecar")?, Instant::now());
+        let mut sidecar = command.spawn().context("cannot start the sidecar")?;
+        let started = Instant::now();
         let mut stopping = false;
         let status = loop {
             tokio::select! {

@@ -14,9 +14,8 @@ use super::{
     rewrite::{self, Rewrite},
 };
 use crate::{
-    Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, Work,
+    Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, Work, apis,
     response::{Hidden, Reading},
-    routes,
     stored::{Reference, ResponseId, ResponseKey},
 };
 
@@ -176,7 +175,7 @@ impl Plan {
         has_owners: bool,
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Result<Writer, Refusal> {
-        let in_path = routes::response_in(&head.path);
+        let in_path = apis::response_in(&head.path);
         let is_continued = in_path.is_none();
         let Some(text) = in_path.or_else(|| self.fields.name("previous_response_id")).filter(|id| !id.is_empty())
         else {

@@ -5,103 +5,17 @@
 use std::ops::Range;
 
 use super::usage::{Usage, sum};
-use crate::json::{self, Member, Scanner};
+use crate::{
+    apis::{CountKind, ResponseField, TOOL_CALLS},
+    json::{Member, Scanner},
+};
 
 /// A longer word is taken to be several tokens.
 const TOKEN_BYTES: usize = 8;
-const TOOL_CALLS: [&[u8]; 3] = [br#""tool_calls""#, br#""tool_use""#, br#""function_call""#];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Field {
-    /// A whole response inside an event.
-    Envelope,
-    Usage,
-    /// Another object with counts.
-    Counts,
-    /// An object inside one of those two.
-    Details,
-    Count(Kind),
-    Id,
-    Model,
-    Choices,
-    Index,
-    Delta,
-    ToolCalls,
-    Function,
-    /// The items of a response in OpenAI's responses API.
-    Items,
-    ItemType,
-    Text,
-    StopReason,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Prompt,
-    /// Anthropic's API leaves out of this what was read from the cache or written to it.
-    Input,
-    CacheRead,
-    CacheWritten,
-    Cached,
-    /// llama.cpp's second word for the same.
-    CachedInTimings,
-    Output,
-    Total,
-}
-
-impl json::Field for Field {
-    fn named(parent: Option<Self>, name: &[u8]) -> Option<Self> {
-        use Field::*;
-        Some(match (parent, name) {
-            (None, b"choices") => Choices,
-            (None | Some(Choices), b"index") => Index,
-            (None | Some(Choices), b"delta") | (Some(Choices), b"message") => Delta,
-            (None | Some(Choices | Delta), b"finish_reason" | b"stop_reason") => StopReason,
-            (None | Some(Choices), b"text" | b"content" | b"generated_text" | b"text_output") => Text,
-            (Some(Delta), b"tool_calls") => ToolCalls,
-            (Some(Delta), b"role" | b"type" | b"signature" | b"stop_sequence") => return None,
-            (Some(Delta), _) | (Some(Function), b"arguments") => Text,
-            (Some(ToolCalls), b"function") => Function,
-            (None, b"response" | b"message") => Envelope,
-            (None | Some(Envelope), b"id") => Id,
-            (None | Some(Envelope), b"model") => Model,
-            (None | Some(Envelope), b"output") => Items,
-            (Some(Items), b"type") => ItemType,
-            (None, b"usage") => Usage,
-            (None, b"meta_info" | b"timings" | b"details" | b"meta") | (Some(Envelope), b"usage") => Counts,
-            (Some(Usage | Counts), b"prompt_tokens_details" | b"input_tokens_details" | b"billed_units") => Details,
-            (None | Some(Usage | Counts | Details), _) => Count(Kind::named(name)?),
-            _ => return None,
-        })
-    }
-
-    fn is_container(self) -> bool {
-        use Field::*;
-        matches!(self, Envelope | Usage | Counts | Details | Choices | Delta | ToolCalls | Function | Items)
-    }
-}
-
-impl Kind {
-    fn named(name: &[u8]) -> Option<Self> {
-        Some(match name {
-            b"prompt_tokens" | b"tokens_evaluated" | b"prompt_eval_count" | b"input_length" => Self::Prompt,
-            b"input_tokens" => Self::Input,
-            b"cache_read_input_tokens" => Self::CacheRead,
-            b"cache_creation_input_tokens" => Self::CacheWritten,
-            b"cached_tokens" => Self::Cached,
-            b"cache_n" => Self::CachedInTimings,
-            b"completion_tokens" | b"output_tokens" | b"tokens_predicted" | b"eval_count" | b"generated_tokens" => {
-                Self::Output
-            }
-            b"total_tokens" => Self::Total,
-            _ => return None,
-        })
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Document {
-    scanner: Scanner<Field>,
+    scanner: Scanner<ResponseField>,
     /// Whether to keep the id and the model.
     pub reads_names: bool,
     pub facts: Facts,
@@ -109,7 +23,7 @@ pub(super) struct Document {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Facts {
-    /// By [`Kind`]. A list of responses has their sums.
+    /// By [`CountKind`]. A list of responses has their sums.
     counts: [Option<u32>; 8],
     /// Where the outermost `usage` stands, with its name.
     pub usage_member: Option<Range<usize>>,
@@ -146,25 +60,25 @@ impl Document {
 }
 
 impl Facts {
-    fn add(&mut self, member: &Member<'_, Field>, reads_names: bool) {
+    fn add(&mut self, member: &Member<'_, ResponseField>, reads_names: bool) {
         let is_filled = member.text != b"null" && member.value.len() > "[]".len();
         match member.field {
-            Field::Count(kind) => self.counts[kind as usize] = sum(self.counts[kind as usize], member.number()),
-            Field::Usage => self.usage_member = Some(member.start..member.value.end),
-            Field::Id if reads_names => self.id = member.string(),
-            Field::Model if reads_names => self.model = member.string(),
-            Field::Index => self.choice = member.number(),
-            Field::Choices => {
+            ResponseField::Count(kind) => self.counts[kind as usize] = sum(self.counts[kind as usize], member.number()),
+            ResponseField::Usage => self.usage_member = Some(member.start..member.value.end),
+            ResponseField::Id if reads_names => self.id = member.string(),
+            ResponseField::Model if reads_names => self.model = member.string(),
+            ResponseField::Index => self.choice = member.number(),
+            ResponseField::Choices => {
                 self.has_choices = true;
                 self.choice = self.choice.or(is_filled.then_some(0));
             }
-            Field::Text | Field::Delta if is_filled && !member.text.is_empty() => {
+            ResponseField::Text | ResponseField::Delta if is_filled && !member.text.is_empty() => {
                 self.has_output = true;
                 self.tokens = self.tokens.saturating_add(estimate(member));
             }
-            Field::ToolCalls => self.has_output |= is_filled,
-            Field::StopReason | Field::ItemType => {
-                self.is_finished |= is_filled && member.field == Field::StopReason;
+            ResponseField::ToolCalls => self.has_output |= is_filled,
+            ResponseField::StopReason | ResponseField::ItemType => {
+                self.is_finished |= is_filled && member.field == ResponseField::StopReason;
                 self.calls_tool |= TOOL_CALLS.contains(&member.text);
             }
             _ => {}
@@ -172,21 +86,23 @@ impl Facts {
     }
 
     pub fn usage(&self) -> Usage {
-        let count = |kind: Kind| self.counts[kind as usize];
-        let apart = sum(count(Kind::CacheRead), count(Kind::CacheWritten));
-        let input = count(Kind::Input).and(sum(count(Kind::Input), apart));
-        let output_tokens = count(Kind::Output);
-        let rest_of_total = count(Kind::Total).map(|total| total.saturating_sub(output_tokens.unwrap_or(0)));
+        let count = |kind: CountKind| self.counts[kind as usize];
+        let apart = sum(count(CountKind::CacheRead), count(CountKind::CacheWritten));
+        let input = count(CountKind::Input).and(sum(count(CountKind::Input), apart));
+        let output_tokens = count(CountKind::Output);
+        let rest_of_total = count(CountKind::Total).map(|total| total.saturating_sub(output_tokens.unwrap_or(0)));
         Usage {
-            prompt_tokens: count(Kind::Prompt).or(input).or(rest_of_total),
-            cached_tokens: count(Kind::Cached).or(count(Kind::CacheRead)).or(count(Kind::CachedInTimings)),
+            prompt_tokens: count(CountKind::Prompt).or(input).or(rest_of_total),
+            cached_tokens: count(CountKind::Cached)
+                .or(count(CountKind::CacheRead))
+                .or(count(CountKind::CachedInTimings)),
             output_tokens,
         }
     }
 }
 
 /// About how many tokens a string has: one for each word, or more for a long one. Most deltas are one token.
-fn estimate(string: &Member<'_, Field>) -> u32 {
+fn estimate(string: &Member<'_, ResponseField>) -> u32 {
     let Some(text) = string.text.strip_prefix(b"\"") else { return 0 };
     let words = text.strip_suffix(b"\"").unwrap_or(text).split(|&byte| byte == b' ');
     let tokens: usize = words.map(|word| word.len().div_ceil(TOKEN_BYTES)).sum();

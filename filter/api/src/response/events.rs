@@ -6,6 +6,7 @@ use super::{
     hiding::{DATA, Hidden, Hider},
     usage::Tally,
 };
+use crate::apis::EventKind;
 
 /// So much of a line is kept. An error with a longer message gets the status 500.
 const LINE_BYTES: usize = 4096;
@@ -18,7 +19,7 @@ pub(super) struct Events {
     /// The JSON of the line that is being read.
     document: Document,
     /// What the `event:` line of the event that is being read says it is.
-    named: Option<Kind>,
+    named: Option<EventKind>,
     dialect: Dialect,
     hider: Option<Hider>,
     /// Whether the last choice that was seen is still being written.
@@ -44,18 +45,6 @@ enum Dialect {
     Typed,
 }
 
-/// What an event's type means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Start,
-    KeepAlive,
-    Output,
-    ToolCall,
-    Other,
-    Last,
-    Error,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ending {
     Whole,
@@ -64,21 +53,6 @@ pub(super) enum Ending {
         status: u16,
         is_too_long: bool,
     },
-}
-
-impl Kind {
-    fn of(name: &[u8]) -> Self {
-        match name {
-            b"error" | b"response.failed" => Self::Error,
-            b"response.completed" | b"response.incomplete" | b"message_stop" => Self::Last,
-            b"response.created" | b"message_start" => Self::Start,
-            b"response.function_call_arguments.done" | b"response.custom_tool_call_input.done" => Self::ToolCall,
-            b"ping" | b"keepalive" => Self::KeepAlive,
-            b"content_block_start" | b"content_block_stop" => Self::Other,
-            _ if name.starts_with(b"response.") && !name.ends_with(b".delta") => Self::Other,
-            _ => Self::Output,
-        }
-    }
 }
 
 impl Ending {
@@ -156,7 +130,7 @@ impl Events {
         } else if line.trim_ascii().is_empty() {
             self.named = None;
         } else if let Some(name) = line.strip_prefix(b"event:").map(<[u8]>::trim_ascii) {
-            self.named = (name != b"message").then(|| Kind::of(name));
+            self.named = (name != b"message").then(|| EventKind::of(name));
         } else if let Some(error) = line.strip_prefix(b"error:") {
             // Older versions of llama.cpp.
             self.ending = Some(Ending::of_error(error));
@@ -168,30 +142,30 @@ impl Events {
     }
 
     fn read_data(&mut self, data: &[u8], facts: Facts) {
-        let typed = || errors::first_member(data, b"type").and_then(errors::text).map(Kind::of);
+        let typed = || errors::first_member(data, b"type").and_then(errors::text).map(EventKind::of);
         let kind = match self.named.or_else(typed) {
-            _ if data == b"[DONE]" => Kind::Last,
-            _ if errors::is_error(data) => Kind::Error,
+            _ if data == b"[DONE]" => EventKind::Last,
+            _ if errors::is_error(data) => EventKind::Error,
             Some(kind) => kind,
-            None if data.is_empty() => Kind::KeepAlive,
+            None if data.is_empty() => EventKind::KeepAlive,
             None if facts.has_choices => {
                 self.dialect = Dialect::Choices;
                 self.has_open_choice = facts.choice.is_some() && !facts.is_finished;
                 // The first chunk of a chat has only the role, and some servers send that before they read the prompt.
-                if facts.has_output || facts.is_finished { Kind::Output } else { Kind::Other }
+                if facts.has_output || facts.is_finished { EventKind::Output } else { EventKind::Other }
             }
-            None => Kind::Output,
+            None => EventKind::Output,
         };
         match kind {
-            Kind::Start => self.dialect = Dialect::Typed,
-            Kind::Output => self.has_output = true,
-            Kind::Last => _ = self.ending.get_or_insert(Ending::Whole),
-            Kind::Error => self.ending = Some(Ending::of_error(data)),
-            Kind::KeepAlive | Kind::ToolCall | Kind::Other => {}
+            EventKind::Start => self.dialect = Dialect::Typed,
+            EventKind::Output => self.has_output = true,
+            EventKind::Last => _ = self.ending.get_or_insert(Ending::Whole),
+            EventKind::Error => self.ending = Some(Ending::of_error(data)),
+            EventKind::KeepAlive | EventKind::ToolCall | EventKind::Other => {}
         }
-        self.count += u64::from(kind != Kind::KeepAlive);
-        self.calls_tool |= kind == Kind::ToolCall || facts.calls_tool;
-        let is_token = kind == Kind::Output && (facts.has_output || !facts.is_finished);
+        self.count += u64::from(kind != EventKind::KeepAlive);
+        self.calls_tool |= kind == EventKind::ToolCall || facts.calls_tool;
+        let is_token = kind == EventKind::Output && (facts.has_output || !facts.is_finished);
         let choice = facts.choice.filter(|_| self.dialect != Dialect::Typed);
         self.tally.add(choice, facts.usage(), if is_token { facts.tokens.max(1) } else { 0 });
         if facts.id.is_some() {

@@ -3,7 +3,6 @@
 use super::{
     feed::Feed,
     index::{Hit, Index},
-    residents::Residents,
 };
 use crate::base::{Bytes, Mean, Moment, Prompt, Ratio, Tokens};
 
@@ -49,7 +48,8 @@ impl Reuse {
 pub(crate) struct Cache {
     pub index: Index,
     pub feed: Feed,
-    pub residents: Residents,
+    /// When the engine last lost its whole cache.
+    pub lost_at: Moment,
     pub known_capacity: Option<Tokens>,
     /// The gap between the predicted and the reported cached tokens, as a share of the prompts.
     pub error: Ratio<64>,
@@ -110,7 +110,7 @@ impl Cache {
     /// The engine has lost its whole cache. The prompts of open requests go as those fail.
     pub fn forget(&mut self, now: Moment) {
         self.index.forget_until(now);
-        self.residents.clear();
+        self.lost_at = now;
         self.eviction_edge = None;
     }
 

@@ -3,14 +3,11 @@
 //! A conversation is filed under its anchor: the hash of a block about three quarters of the way into its last prompt.
 //! A prompt that has that block continues it. Anchors lie on a fixed grid of offsets, so a search tries few blocks.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{
-    habits::{Habits, PauseKind},
-    residents::Resident,
-};
+use super::habits::{Habits, PauseKind};
 use crate::base::{Bytes, Moment, Prompt, RankId, Request};
 
 /// The grid begins here, and each offset is an eighth further than the last.
@@ -20,6 +17,8 @@ const ANCHOR_SHARE: f64 = 0.8;
 /// An idle conversation is forgotten after so many later turns, or so long.
 const MAX_TURNS: usize = 8192;
 const MAX_PAUSE: Duration = Duration::from_secs(600);
+/// More than fit in a cache, since small prompts are not tracked.
+const MAX_RESIDENTS: usize = 512;
 const SETTLE_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -29,8 +28,8 @@ pub(crate) struct Conversations {
     by_name: HashMap<u64, u64>,
     /// Oldest first.
     ended: VecDeque<(Turn, Moment)>,
-    /// The rank and the anchor of those that have been forgotten, and that their rank may still list.
-    pub forgotten: Vec<(RankId, u64)>,
+    /// The idle ones whose cache each rank should keep.
+    residents: HashMap<RankId, Vec<Resident>>,
     serial: u64,
     next_settling: Moment,
 }
@@ -49,6 +48,16 @@ struct Conversation {
     kind: PauseKind,
     /// None while its request runs.
     idle_since: Option<Moment>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Resident {
+    anchor: u64,
+    /// What it does not share with others.
+    bytes: Bytes,
+    priority: i32,
+    idle_since: Moment,
+    live_until: Moment,
 }
 
 /// A request's place in its conversation. It lapses when a later turn begins.
@@ -91,26 +100,40 @@ impl Conversations {
         Some(Turn { anchor, serial, called_tool: false })
     }
 
-    /// A turn has ended. If its prompt was `computed`, gives its rank and what that should keep.
-    pub fn end(&mut self, turn: Turn, computed: bool, now: Moment) -> Option<(RankId, Resident)> {
-        let conversation = self.of(turn)?;
+    /// A turn has left its rank, with its prompt `computed` or not.
+    pub fn end(&mut self, turn: Turn, computed: bool, now: Moment) {
+        let Some(conversation) = self.of(turn) else { return };
         conversation.idle_since = Some(now);
         conversation.kind.called_tool = turn.called_tool;
         let Conversation { rank, priority, size, shared, kind, .. } = *conversation;
         if !computed {
             self.forget(turn.anchor);
-            return None;
+            return;
         }
         self.ended.push_back((turn, now));
         if self.ended.len() > MAX_TURNS {
             self.forget_oldest(now);
         }
         let live_until = now + self.habits.live_for(kind);
-        Some((rank, Resident { anchor: turn.anchor, bytes: size.saturating_sub(shared), priority, live_until }))
+        let residents = self.residents.entry(rank).or_default();
+        residents.retain(|resident| now < resident.live_until);
+        if residents.len() < MAX_RESIDENTS {
+            let bytes = size.saturating_sub(shared);
+            residents.push(Resident { anchor: turn.anchor, bytes, priority, idle_since: now, live_until });
+        }
+    }
+
+    /// The size of the idle conversations on a rank that a request must respect: those that are live in the `time`
+    /// since the rank last lost its cache, have at least its `priority`, and are not its `own`.
+    pub fn live_bytes(&self, rank: RankId, time: Range<Moment>, priority: i32, own: Option<u64>) -> Bytes {
+        let residents = self.residents.get(&rank).into_iter().flatten();
+        let live = residents.filter(|it| time.start <= it.idle_since && time.end < it.live_until);
+        live.filter(|it| it.priority >= priority && Some(it.anchor) != own).map(|it| it.bytes).sum()
     }
 
     /// Forgets the conversations whose turn runs on a rank that is not here, since nothing will end it.
     pub fn retain_running_on(&mut self, is_here: impl Fn(RankId) -> bool) {
+        self.residents.retain(|&rank, _| is_here(rank));
         let is_lost = |it: &Conversation| it.idle_since.is_none() && !is_here(it.rank);
         let lost: Vec<_> = self.by_anchor.iter().filter(|(_, it)| is_lost(it)).map(|(&anchor, _)| anchor).collect();
         lost.into_iter().for_each(|anchor| _ = self.forget(anchor));
@@ -149,7 +172,7 @@ impl Conversations {
         if let Some(name) = conversation.name.filter(|name| self.by_name.get(name) == Some(&anchor)) {
             self.by_name.remove(&name);
         }
-        self.forgotten.push((conversation.rank, anchor));
+        self.residents.entry(conversation.rank).and_modify(|all| all.retain(|it| it.anchor != anchor));
         Some(conversation)
     }
 }

@@ -114,7 +114,8 @@ impl Cache {
 impl Match {
     #[inline]
     fn of(anchor: &Anchor, bytes: u32, reach: Reach, reuse: &Reuse) -> Self {
-        let (bytes, all) = (bytes.min(anchor.bytes), anchor.tokens_at(bytes));
+        let bytes = bytes.min(anchor.bytes);
+        let all = anchor.tokens_at(bytes);
         let [gpu, cpu, disk] =
             reach.map(|tokens| if tokens >= all { bytes } else { anchor.bytes_at(tokens).min(bytes) });
         let restored = [cpu.saturating_sub(gpu), disk.saturating_sub(cpu)];

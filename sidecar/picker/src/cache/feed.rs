@@ -76,12 +76,14 @@ impl Feed {
     }
 
     pub fn follow(&mut self, tagging: Tagging) {
-        (self.tagging, self.paused) = (Some(tagging), None);
+        self.tagging = Some(tagging);
+        self.paused = None;
     }
 
     pub fn pause(&mut self, reason: String) {
         // The engine may come back with settings that give a tag a meaning.
-        (self.tagging, self.paused) = (None, Some(reason));
+        self.tagging = None;
+        self.paused = Some(reason);
     }
 
     pub fn forget(&mut self) {
@@ -105,7 +107,8 @@ impl Feed {
     /// That request has ended, after the engine `computed` so much of it. Returns whether its prompt has been bound.
     pub fn release(&mut self, key: u64, computed: Tokens, now: Moment) -> bool {
         let Some(expected) = self.sessions.get_mut(&key) else { return false };
-        (expected.open, expected.until) = (expected.open.saturating_sub(1), now + GRACE);
+        expected.open = expected.open.saturating_sub(1);
+        expected.until = now + GRACE;
         let was_stored = computed > SURELY_STORED.max((2 * self.mirror.block_tokens()).into());
         self.unechoed = self.unechoed.saturating_add((was_stored && expected.bound.is_none()).into());
         expected.bound.is_some() && expected.prompt.is_some()
@@ -144,7 +147,8 @@ impl Feed {
             }
         }
         expected.bound = store.hashes.last().map(|&hash| (hash, anchor.tokens));
-        (self.has_echoed, self.unechoed) = (true, 0);
+        self.has_echoed = true;
+        self.unechoed = 0;
         match &expected.prompt {
             Some(prompt) => Some(Binding::Prompt(prompt.clone(), anchor)),
             None if BYTES_PER_TOKEN.contains(&(f64::from(anchor.bytes) / f64::from(anchor.tokens))) => {

@@ -12,7 +12,6 @@ mod index;
 mod marks;
 mod mirror;
 mod pauses;
-mod residents;
 mod segment;
 mod tag;
 

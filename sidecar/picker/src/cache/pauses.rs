@@ -45,7 +45,8 @@ impl Pauses {
     /// For how long a conversation stays likely to return within the `horizon`. Uses up the counts of the idle.
     pub fn settle(&mut self, horizon: Millis) -> Millis {
         let idle = std::mem::replace(&mut self.idle, [0; BUCKETS]);
-        let (mut stays, mut at_risk) = ([1.0; BUCKETS], DOUBT);
+        let mut stays = [1.0; BUCKETS];
+        let mut at_risk = DOUBT;
         for bucket in (0..BUCKETS).rev() {
             at_risk += self.returned[bucket] + self.forgotten[bucket] + f64::from(idle[bucket]);
             stays[bucket] -= self.returned[bucket] / at_risk;

@@ -19,7 +19,8 @@ impl Tag {
         let last = blocks.len().checked_sub(1).filter(|_| prompt.unindexed == 0)?;
         let ends_message =
             |&at: &usize| blocks[at].end - at.checked_sub(1).map_or(0, |before| blocks[before].end) < BLOCK_BYTES;
-        let (first, previous) = ((0..last).find(ends_message), (0..last).rev().find(ends_message));
+        let first = (0..last).find(ends_message);
+        let previous = (0..last).rev().find(ends_message);
         let mut marks = vec![first.unwrap_or(last / 4), previous.unwrap_or(last / 2), last.saturating_sub(1), last];
         marks.sort_unstable();
         marks.dedup();

@@ -54,7 +54,8 @@ impl Gauges {
 
     pub fn update(&mut self, mut scrape: Metrics, tracked: Tracked, now: Moment, staleness: Duration) {
         scrape.kv_usage = scrape.kv_usage.filter(|usage| usage.is_finite()).map(|usage| usage.clamp(0.0, 1.0));
-        let (waiting, running) = (scrape.waiting.unwrap_or(0), scrape.running.unwrap_or(0));
+        let waiting = scrape.waiting.unwrap_or(0);
+        let running = scrape.running.unwrap_or(0);
         let requests = waiting.saturating_add(running);
         let kv_error = scrape.kv_usage.map_or(Tokens::ZERO, |usage| tracked.kv_capacity * usage - tracked.kv_tokens);
 
@@ -83,7 +84,8 @@ impl Gauges {
             Sighting { running, waiting, prefilling, tracked: tracked.requests, engines: scrape.engines, is_news },
             now,
         );
-        (self.last_requests, self.peak_requests) = (tracked.requests, tracked.requests);
+        self.last_requests = tracked.requests;
+        self.peak_requests = tracked.requests;
         self.fresh_until = now + staleness;
         self.scraped_at = Some(now);
         self.last = scrape;

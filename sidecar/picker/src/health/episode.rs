@@ -98,7 +98,8 @@ impl Episode {
     pub fn add(&mut self, outcome: Outcomes, pool: Outcomes) {
         self.own += outcome;
         if self.own.total() > MEMORY {
-            (self.own, self.pool_before) = (self.own * 0.5, pool - (pool - self.pool_before) * 0.5);
+            self.own = self.own * 0.5;
+            self.pool_before = pool - (pool - self.pool_before) * 0.5;
             self.doubtful *= 0.5;
         }
         let peers = self.peers(pool);
@@ -133,8 +134,10 @@ impl Episode {
     }
 
     fn judge(&self, own: Outcomes, pool: Outcomes) -> Judgement {
-        let (Outcomes { served, failed }, peers) = (own, self.peers(pool));
-        let (rate, usual) = (failed / own.total().max(1.0), (peers.failed + 0.5) / (peers.total() + 1.0));
+        let Outcomes { served, failed } = own;
+        let peers = self.peers(pool);
+        let rate = failed / own.total().max(1.0);
+        let usual = (peers.failed + 0.5) / (peers.total() + 1.0);
         let with_past = (peers.failed + self.usual_before * PAST_WEIGHT) / (peers.total() + PAST_WEIGHT);
         let usual = usual.max(self.usual_then).max(with_past);
         if rate <= usual {

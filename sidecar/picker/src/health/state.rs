@@ -172,7 +172,8 @@ impl Health {
         peers.rounds += (peers.ranks.max(1) as f64).recip();
         self.last_round = peers.rounds;
         if let Some(ejection) = &mut self.ejection {
-            (ejection.last_probe, ejection.pause) = (now, (ejection.pause * 2).min(LONGEST_PAUSE));
+            ejection.last_probe = now;
+            ejection.pause = (ejection.pause * 2).min(LONGEST_PAUSE);
         }
     }
 
@@ -205,7 +206,8 @@ impl Health {
     /// So many failures were not the server's after all.
     pub fn forgive(&mut self, failures: usize, peers: &mut Peers) {
         let outcomes = Outcomes::FAILED * failures as f64;
-        (peers.outcomes, self.outcomes) = (peers.outcomes - outcomes, self.outcomes - outcomes);
+        peers.outcomes = peers.outcomes - outcomes;
+        self.outcomes = self.outcomes - outcomes;
         self.episode.iter_mut().for_each(|episode| episode.take_back(outcomes));
         self.episode.take_if(|episode| episode.is_over(peers.outcomes));
         self.streak = self.streak.map(|(count, since)| (count.saturating_sub(failures as u32), since));
@@ -223,12 +225,16 @@ impl Health {
         self.outcomes += Outcomes::SERVED;
         self.episode.iter_mut().for_each(|episode| episode.add(Outcomes::SERVED, peers.outcomes));
         self.episode.take_if(|episode| episode.is_over(peers.outcomes));
-        (self.streak, self.unreached, self.is_refusing) = (None, 0, false);
+        self.streak = None;
+        self.unreached = 0;
+        self.is_refusing = false;
     }
 
     /// Another process, or an engine that has slept, is not held to account for the past.
     pub fn start_afresh(&mut self) {
-        (self.episode, self.streak, self.unreached) = (None, None, 0);
+        self.episode = None;
+        self.streak = None;
+        self.unreached = 0;
     }
 
     /// Returns what has changed.

@@ -1,26 +1,10 @@
 //! Turns the values of a prompt into blocks.
 
+use usher_api::apis::{MEDIA_KEYS, MEDIA_PARTS, TEXT_PARTS};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::json::{Kind, Piece, Value};
 use crate::base::{BLOCK_BYTES, MEDIA_BYTES, chain_hash};
-
-const TEXT_PARTS: [&str; 3] = ["text", "input_text", "output_text"];
-/// The types of the parts that hold media.
-const MEDIA_PARTS: [&str; 9] =
-    ["image", "input_image", "audio", "video", "input_video", "file", "input_file", "base64", "computer_screenshot"];
-/// These too, and vLLM also takes each as the key of a part that has no type.
-const MEDIA_KEYS: [&str; 9] = [
-    "image_url",
-    "audio_url",
-    "video_url",
-    "input_audio",
-    "image_embeds",
-    "audio_embeds",
-    "video_embeds",
-    "prompt_embeds",
-    "multimodal_data",
-];
 
 /// A number in a prompt is a token id.
 pub const LITERAL_BYTES: u32 = 4;

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use usher_api::apis::{MAX_TOKENS_FIELDS, MEDIA_FIELDS, PROMPT_FIELDS, SEED_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -13,16 +14,6 @@ use super::{
     outline::Outline,
 };
 use crate::base::{Prompt, chain_hash};
-
-/// What makes up a prompt, in the order that chat templates render it. These cover OpenAI's chat, completions,
-/// responses and embeddings, Anthropic's messages, and the own routes of vLLM, SGLang, TGI, Triton and llama.cpp.
-const TOOL_FIELDS: [&str; 3] = ["tools", "functions", "documents"];
-const SYSTEM_FIELDS: [&str; 2] = ["system", "instructions"];
-const PROMPT_FIELDS: [&str; 8] =
-    ["messages", "input", "prompt", "inputs", "input_ids", "token_ids", "text_input", "text"];
-const MEDIA_FIELDS: [&str; 4] = ["image_data", "audio_data", "video_data", "prompt_embeds"];
-/// Servers share no cache between requests that differ in one of these.
-const SEED_FIELDS: [&str; 4] = ["cache_salt", "extra_key", "lora_path", "chat_template"];
 
 /// No model has a longer name, and the picker keeps names.
 const MAX_MODEL_BYTES: usize = 1024;
@@ -49,8 +40,10 @@ impl<'a> Body<'a> {
     }
 
     pub fn max_output_tokens(&self) -> Option<u32> {
-        let names = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
-        str::from_utf8(names.into_iter().find_map(|name| self.0.root().get(name))?.source()).ok()?.parse().ok()
+        str::from_utf8(MAX_TOKENS_FIELDS.into_iter().find_map(|name| self.0.root().get(name))?.source())
+            .ok()?
+            .parse()
+            .ok()
     }
 
     /// The prompt, if `model` serves the request. Unless the engine `keeps_billing_line`, that is left out as vLLM leaves it out.

@@ -157,7 +157,9 @@ impl Reader<'_> {
             b'"' => Kind::String,
             _ => Kind::Literal,
         };
-        let (index, start, piece) = (self.document.nodes.len(), self.at as u32, self.document.pieces.len() as u32);
+        let index = self.document.nodes.len();
+        let start = self.at as u32;
+        let piece = self.document.pieces.len() as u32;
         if depth > MAX_DEPTH || index >= MAX_VALUES {
             return None;
         }
@@ -170,9 +172,12 @@ impl Reader<'_> {
             Kind::String => self.string(),
             Kind::Literal => self.literal(),
         }?;
-        let (next, pieces) = (self.document.nodes.len() as u32, self.document.pieces.len() as u32);
+        let next = self.document.nodes.len() as u32;
+        let pieces = self.document.pieces.len() as u32;
         let node = &mut self.document.nodes[index];
-        (node.source.end, node.pieces.end, node.next) = (self.at as u32, pieces, next);
+        node.source.end = self.at as u32;
+        node.pieces.end = pieces;
+        node.next = next;
         Some(kind)
     }
 
@@ -197,8 +202,12 @@ impl Reader<'_> {
     }
 
     fn string(&mut self) -> Option<()> {
-        let (source, text, pieces) = (self.document.source, &mut self.text, &mut self.document.pieces);
-        let (mut at, mut length, first_piece) = (self.at + 1, 0, pieces.len());
+        let source = self.document.source;
+        let text = &mut self.text;
+        let pieces = &mut self.document.pieces;
+        let mut at = self.at + 1;
+        let mut length = 0;
+        let first_piece = pieces.len();
         loop {
             // Copy a whole window, then keep as much of it as is plain text.
             let rest = source.get(at..)?;
@@ -209,15 +218,18 @@ impl Reader<'_> {
             let plain = special.to_bitmask().trailing_zeros() as usize;
             let mut ended = false;
             if plain < WINDOW {
-                (at, length) = (at + plain, length + plain);
+                at = at + plain;
+                length = length + plain;
                 ended = *source.get(at)? == b'"';
                 // Escapes come in runs when a client writes a non-Latin script as ASCII.
                 while source.get(at) == Some(&b'\\') && length < BLOCK + WINDOW {
                     let (read, written) = unescape(&source[at..], &mut text[length..])?;
-                    (at, length) = (at + read, length + written);
+                    at = at + read;
+                    length = length + written;
                 }
             } else {
-                (at, length) = (at + WINDOW, length + WINDOW);
+                at = at + WINDOW;
+                length = length + WINDOW;
             }
             if length >= BLOCK {
                 pieces.push((xxh3_64(&text[..BLOCK]), BLOCK_BYTES));
@@ -248,7 +260,8 @@ fn pad(rest: &[u8]) -> [u8; WINDOW] {
 fn unescape(source: &[u8], text: &mut [u8]) -> Option<(usize, usize)> {
     /// A table, because a branch for each letter cannot be predicted.
     const ESCAPED: [u8; 256] = {
-        let (mut table, mut byte) = ([0; 256], 0);
+        let mut table = [0; 256];
+        let mut byte = 0;
         while byte < table.len() {
             table[byte] = match byte as u8 {
                 b'n' => b'\n',
@@ -284,7 +297,8 @@ fn code_unit(source: &[u8]) -> Option<u32> {
     const NOT_HEX: u32 = 1 << 16;
     /// A table, because a branch on digit or letter cannot be predicted.
     const HEX: [u32; 256] = {
-        let (mut table, mut byte) = ([NOT_HEX; 256], 0);
+        let mut table = [NOT_HEX; 256];
+        let mut byte = 0;
         while byte < table.len() {
             if let Some(digit) = (byte as u8 as char).to_digit(16) {
                 table[byte] = digit;

@@ -151,7 +151,9 @@ impl Backlog {
 
     /// The rank has no request left.
     pub fn clear(&mut self) {
-        (self.clear_at, self.unconfirmed_time, self.shield) = Default::default();
+        self.clear_at = Moment::default();
+        self.unconfirmed_time = Millis::ZERO;
+        self.shield = None;
         self.overdue_at.clear();
     }
 

@@ -40,7 +40,8 @@ impl OwnSpeed {
         if (self.prefill_differs || self.decode_differs) && round - self.last_used <= STALE_ROUNDS {
             let own = own(&self.fit);
             if self.prefill_differs || pool.prefill.is_none() {
-                (speed.prefill, speed.delay) = (own.prefill, own.delay);
+                speed.prefill = own.prefill;
+                speed.delay = own.delay;
             }
             if self.decode_differs || pool.decode.is_none() {
                 speed.decode = own.decode;
@@ -70,7 +71,9 @@ impl OwnSpeed {
 }
 
 fn are_off(ratios: impl Iterator<Item = f64>, same: f64) -> bool {
-    let (mut slower, mut faster, mut all) = (0.0_f64, 0.0, 0.0);
+    let mut slower = 0.0_f64;
+    let mut faster = 0.0;
+    let mut all = 0.0;
     for ratio in ratios {
         slower += f64::from(ratio > same);
         faster += f64::from(ratio * same < 1.0);

@@ -16,7 +16,6 @@ const PAIR_SPREAD: f64 = 2.0;
 const MIN_DELAY: Millis = Millis(30.0);
 const MIN_DELAY_SHARE: f64 = 0.5;
 const MAX_PREFILL_TO_DECODE: f64 = 4.0;
-const SLOWNESS_RANGE: (f64, f64) = (1e-3, 1e4);
 
 /// How an engine differs from the reference.
 #[derive(Clone, Copy, Debug)]
@@ -141,5 +140,5 @@ impl<const SAMPLES: usize> SpeedFit<SAMPLES> {
 }
 
 fn plausible(slowness: f64) -> f64 {
-    slowness.clamp(SLOWNESS_RANGE.0, SLOWNESS_RANGE.1)
+    slowness.clamp(1e-3, 1e4)
 }

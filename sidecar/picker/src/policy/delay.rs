@@ -138,10 +138,14 @@ impl Delay {
 
     #[inline]
     pub fn assess(&self, context: &Context, prospect: &Prospect) -> Assessment {
-        let (rank, estimates, now) = (prospect.rank, context.estimates, context.now);
-        let (tokens, cached) = (context.size.tokens, context.tokens(prospect.overlap.cached));
+        let rank = prospect.rank;
+        let estimates = context.estimates;
+        let now = context.now;
+        let tokens = context.size.tokens;
+        let cached = context.tokens(prospect.overlap.cached);
         let speed = rank.speed(estimates);
-        let (slowness, pool_slowness) = (speed.prefill, estimates.speed.speed().prefill);
+        let slowness = speed.prefill;
+        let pool_slowness = estimates.speed.speed().prefill;
         let external = rank.external_load(estimates, now).unwrap_or(self.survey.typical);
         let requests = f64::from(rank.load.requests) + external.requests;
         // Only requests slow decoding, so a KV gauge counts no further than they could account for.
@@ -168,8 +172,8 @@ impl Delay {
             1.0 / (1.0 + staleness * staleness)
         });
         let evicted = engine::short_prefill(tokens - cached) * (self.eviction_factor * liveness);
-        let (duration, is_held) =
-            (Millis(estimates.duration.get()), f64::from(room.obstacle == Some(WaitReason::Capacity)));
+        let duration = Millis(estimates.duration.get());
+        let is_held = f64::from(room.obstacle == Some(WaitReason::Capacity));
         let wait_for_room = engine::short_prefill(room.overflow).at(slowness) * OVERFLOW_FACTOR
             + duration * (room.slot_wait * SLOT_WAIT_FACTOR + is_held * HELD_SHARE);
         let adapter = if context.is_adapter { ADAPTER_LOAD * adapter_loads(context, rank) } else { Work::ZERO };

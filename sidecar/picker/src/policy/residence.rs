@@ -47,7 +47,8 @@ impl Residence {
     /// None until the traffic has shown that conversations return, and the engines that a miss costs time.
     pub fn new(context: &Context, prospects: &[Prospect]) -> Option<Self> {
         let habits = &context.fleet.conversations.habits;
-        let (returning, usual_size) = (habits.returning_share(), context.tokens(habits.usual_size()));
+        let returning = habits.returning_share();
+        let usual_size = context.tokens(habits.usual_size());
         let holds_few = |prospect: &Prospect| {
             let capacity = prospect.rank.cache.capacity_of_all_tiers();
             capacity.is_some_and(|capacity| capacity < usual_size * FEW_CONVERSATIONS)
@@ -74,7 +75,8 @@ impl Residence {
     #[inline]
     pub fn displacement(&self, context: &Context, prospect: &Prospect) -> Displacement {
         let Some(overflow) = self.overflow(context, prospect) else { return Displacement::default() };
-        let (displaced, is_idle) = (overflow / self.usual_size, prospect.rank.load.requests == 0);
+        let displaced = overflow / self.usual_size;
+        let is_idle = prospect.rank.load.requests == 0;
         let patience = self.patience * if is_idle { IDLE_TAKES_AFTER } else { 1.0 };
         let defers = displaced > 0.0 && context.is_patient && context.waited < patience;
         let tightness = (1.0 + displaced).clamp(0.0, 1.0);
@@ -86,10 +88,18 @@ impl Residence {
     /// the request takes up no new room to speak of.
     #[inline]
     fn overflow(&self, context: &Context, prospect: &Prospect) -> Option<Tokens> {
-        let (rank, estimates, tokens) = (prospect.rank, context.estimates, context.size.tokens);
-        let (cache, is_at_home) = (&rank.cache, context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE);
+        let rank = prospect.rank;
+        let estimates = context.estimates;
+        let tokens = context.size.tokens;
+        let cache = &rank.cache;
+        let is_at_home = context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE;
         let capacity = cache.capacity_of_all_tiers().filter(|&all| !is_at_home && tokens >= all * NEGLIGIBLE_SHARE)?;
-        let idle = cache.residents.live_bytes(context.request.priority, self.own, context.now);
+        let idle = context.fleet.conversations.live_bytes(
+            rank.id,
+            cache.lost_at..context.now,
+            context.request.priority,
+            self.own,
+        );
         let live = rank.in_flight_kv_tokens(estimates) + cache.tokens(idle, &estimates.reuse);
         Some(live + tokens - context.tokens(prospect.overlap.pinned) - capacity)
     }

@@ -47,10 +47,12 @@ pub(crate) struct Room {
 impl Room {
     #[inline]
     pub fn new(context: &Context, prospect: &Prospect, external: ExternalLoad, peers: PeerLimits) -> Self {
-        let (rank, now) = (prospect.rank, context.now);
+        let rank = prospect.rank;
+        let now = context.now;
         let share = if context.is_outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
         let queue = rank.prefill_wait(&rank.reserved, now);
-        let (own, capacity) = (rank.in_flight_kv_tokens(context.estimates), rank.cache.capacity());
+        let own = rank.in_flight_kv_tokens(context.estimates);
+        let capacity = rank.cache.capacity();
         let used = (own + external.kv_tokens).min(own.max(capacity)) + rank.reserved.kv_tokens;
         let overflow = (used + kv_needed(context, prospect) - capacity * share).max(Tokens::ZERO);
         let mut room = Self { obstacle: None, queue, overflow, slot_wait: 0.0 };
@@ -64,7 +66,8 @@ impl Room {
             room.obstacle = Some(WaitReason::Prefills);
         }
         let requests = f64::from(rank.load.requests + rank.reserved.requests) + external.requests;
-        let (is_live, slots) = (rank.gauges.are_live(now), &rank.gauges.slots);
+        let is_live = rank.gauges.are_live(now);
+        let slots = &rank.gauges.slots;
         if is_live {
             let at_limit = slots.fixed().is_some_and(|slots| requests >= share * f64::from(slots));
             let nearly_full = if context.is_contended { NEARLY_FULL_IF_CONTENDED } else { NEARLY_FULL };
@@ -120,7 +123,8 @@ fn borrowed(peers_limit: f64, context: &Context, prospect @ Prospect { rank, .. 
 
 /// What a request that waits for a rank will put on it.
 pub(crate) fn reservation(context: &Context, prospect: &Prospect) -> Reservation {
-    let (rank, work) = (prospect.rank, engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached)));
+    let rank = prospect.rank;
+    let work = engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached));
     let work = if context.part == Part::Decode { Work::ZERO } else { work };
     let prefill = rank.occupancy(work, rank.speed(context.estimates));
     Reservation { requests: 1, prefill, kv_tokens: kv_needed(context, prospect) }

@@ -38,9 +38,14 @@ pub(super) struct Survey {
 
 impl Survey {
     pub fn new(context: &Context, prospects: &[Prospect]) -> Self {
-        let (estimates, now) = (context.estimates, context.now);
-        let (mut sum, mut shares, mut count) = (ExternalLoad::default(), 0.0, 0.0_f64);
-        let (mut limits, mut proven, mut best_turn) = (Some(0.0), 0.0, Millis(f64::INFINITY));
+        let estimates = context.estimates;
+        let now = context.now;
+        let mut sum = ExternalLoad::default();
+        let mut shares = 0.0;
+        let mut count = 0.0_f64;
+        let mut limits = Some(0.0);
+        let mut proven = 0.0;
+        let mut best_turn = Millis(f64::INFINITY);
         let mut slots = None;
         let mut requests = 0.0;
         let mut engines = 0.0;
@@ -113,8 +118,10 @@ pub(super) fn congestion(context: &Context, rank: &Rank, speed: Speed, requests:
 /// What the tracked requests cost another one: as they are now, and on average.
 #[inline]
 fn load_costs(context: &Context, rank: &Rank, speed: Speed) -> [Millis; 2] {
-    let (estimates, load) = (context.estimates, &rank.load);
-    let (average, crowding) = (rank.average_load(estimates, context.now), rank.crowding(estimates));
+    let estimates = context.estimates;
+    let load = &rank.load;
+    let average = rank.average_load(estimates, context.now);
+    let crowding = rank.crowding(estimates);
     [(f64::from(load.requests), load.context.0 as f64), (average.requests, average.context_bytes)].map(
         |(requests, bytes)| {
             let tokens = Tokens(bytes * estimates.reuse.tokens_per_byte.get());

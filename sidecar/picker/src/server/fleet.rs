@@ -70,6 +70,10 @@ impl Fleet {
         self.by_id.get(&id).is_some_and(|&position| position < self.members)
     }
 
+    pub fn has_prefillers(&self) -> bool {
+        self.estimates(Role::Prefill).peers.ranks > 0
+    }
+
     pub fn estimates(&self, role: Role) -> &Estimates {
         &self.by_role[usize::from(!role.decodes())]
     }
@@ -182,7 +186,7 @@ impl Fleet {
     pub fn sweep(&mut self, now: Moment) {
         let rank = |id: RankId| Some(&self.servers[*self.by_id.get(&id)?].ranks[usize::from(id.index)]);
         self.marks.prune(|id, anchor| rank(id).is_some_and(|rank| rank.cache.feed.mirror.holds(anchor)), now);
-        self.settle_habits(now);
+        self.conversations.settle(now);
         self.count_lost_requests(now);
         self.retries.expire(now);
     }

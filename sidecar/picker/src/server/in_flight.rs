@@ -21,6 +21,8 @@ use crate::{
 const MAX_OUTPUT_TOKENS: u32 = 1 << 15;
 /// A response without a limit is estimated at no more than so many usual ones.
 const LIKELY_LENGTHS: f64 = 4.0;
+/// A prompt that takes less than this share of a cache is not followed as a conversation.
+const MIN_CACHE_SHARE: f64 = 1.0 / 256.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -129,17 +131,17 @@ impl InFlight {
         let server = &fleet.servers[fleet.by_id[&id]];
         let found = fleet.search(&self.request.prompt)(server, &server.ranks[usize::from(id.index)]);
         self.rank_id = Some(id);
-        self.placement = fleet
-            .rank(id)
-            .map(|(rank, estimates)| rank.admit((&self.request, self.size), stage, found, estimates, now));
-        if self.part == Part::Whole {
-            self.turn = fleet.begin_turn(id, &self.request, found.overlap.cached, now);
+        let Some((rank, estimates)) = fleet.rank(id) else { return };
+        self.placement = Some(rank.admit((&self.request, self.size), stage, found, estimates, now));
+        let tokens = estimates.tokens(self.request.prompt.bytes());
+        if self.part == Part::Whole && rank.cache.known_capacity.is_some_and(|all| tokens >= all * MIN_CACHE_SHARE) {
+            self.turn = fleet.conversations.begin(id, &self.request, found.overlap.cached, now);
         }
     }
 
     /// Takes the request off its rank. Its prompt stays in the index only if it was `computed`.
     pub fn release(&mut self, fleet: &mut Fleet, computed: bool, now: Moment) {
-        self.turn.take().into_iter().for_each(|turn| fleet.end_turn(turn, computed, now));
+        self.turn.take().into_iter().for_each(|turn| fleet.conversations.end(turn, computed, now));
         if let Some(((rank, estimates), placement)) = self.rank(fleet).zip(self.placement.take()) {
             rank.release(&self.request.prompt, placement, computed, estimates, now);
         }

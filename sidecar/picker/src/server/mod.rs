@@ -6,7 +6,6 @@ mod learning;
 mod placement;
 mod rank;
 mod state;
-mod turns;
 mod view;
 
 pub use self::view::{CacheView, EndpointView, EngineView};

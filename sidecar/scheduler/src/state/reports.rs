@@ -8,7 +8,7 @@ use std::{
 
 use usher_api::{Work, response::End, stored::ResponseKey};
 use usher_picker::{Ending, Event, Outcome, Request, RequestId};
-use usher_wire::{Fallback, Phase, Report};
+use usher_wire::{Phase, Report, Unpicked};
 
 use super::{Action, State};
 use crate::{
@@ -21,7 +21,7 @@ impl State {
     pub fn report(&mut self, id: RequestId, report: &Report, now: Instant) {
         let address = report.endpoint.as_ref().and_then(|address| address.parse().ok());
         let first_byte = report.first_byte_us.map(Duration::from_micros);
-        let known = self.requests.get(&id).map(|tracked| tracked.fallback);
+        let known = self.requests.get(&id).map(|tracked| tracked.unpicked);
         match (report.phase, known) {
             (Phase::Unrouted(why), None | Some(None)) => self.follow(id, report, Some(why), now),
             (Phase::Routed, None) => self.follow(id, report, None, now),
@@ -47,10 +47,10 @@ impl State {
     }
 
     /// The request has left without this sidecar's verdict: it fell back, or an earlier sidecar routed it.
-    fn follow(&mut self, id: RequestId, report: &Report, fallback: Option<Fallback>, now: Instant) {
+    fn follow(&mut self, id: RequestId, report: &Report, unpicked: Option<Unpicked>, now: Instant) {
         let unseen = || RequestState::new(Request { body_bytes: report.body_bytes, ..Request::default() }, now).into();
         let tracked = Arc::make_mut(self.requests.entry(id).or_insert_with(unseen));
-        tracked.fallback = fallback;
+        tracked.unpicked = unpicked;
         report.account.iter().for_each(|account| tracked.adopt(account));
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
         let assigned = tracked.endpoint.take().is_some();
@@ -65,7 +65,7 @@ impl State {
             return;
         };
         Arc::make_mut(tracked).endpoint = Some(address);
-        let event = if tracked.pick.is_some() && tracked.fallback.is_none() && !tracked.searches {
+        let event = if tracked.pick.is_some() && tracked.unpicked.is_none() && !tracked.searches {
             Event::Served { id, address, may_have_failed: tracked.retries_failures }
         } else {
             Event::Adopt {

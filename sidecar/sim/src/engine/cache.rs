@@ -119,7 +119,8 @@ impl Cache {
         let newest = std::mem::replace(&mut self.slots[RING].older, index);
         self.slots[newest as usize].newer = index;
         let slot = &mut self.slots[index as usize];
-        (slot.older, slot.newer) = (newest, RING as u32);
+        slot.older = newest;
+        slot.newer = RING as u32;
         self.idle += u64::from(slot.tokens);
     }
 

@@ -314,7 +314,8 @@ impl Engine {
         }
         let restored_tokens = offloaded.unwrap_or(0).saturating_sub(lease.found_tokens);
         self.restoring += restored_tokens;
-        let (prompt_tokens, output_tokens) = (job.prompt.tokens(), job.output_tokens);
+        let prompt_tokens = job.prompt.tokens();
+        let output_tokens = job.output_tokens;
         let mut sequence = Sequence {
             id: job.id,
             lease,

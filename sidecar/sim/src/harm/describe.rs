@@ -26,7 +26,8 @@ impl Display for Scenario {
 
 impl Display for Trial {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let (Self { requests, failed, mean_ms, .. }, ratio) = (self, self.ratio());
+        let Self { requests, failed, mean_ms, .. } = self;
+        let ratio = self.ratio();
         write!(out, "ratio {ratio:.3} ({:.0} ms against {:.0}), ", mean_ms[0], mean_ms[1])?;
         write!(out, "failed {} against {} of {requests}", failed[0], failed[1])
     }
@@ -37,7 +38,8 @@ fn list<const N: usize>(phrases: [(bool, String); N]) -> String {
 }
 
 fn server(server: &Server) -> String {
-    let (Server { hardware, limits, .. }, usual) = (server, Server::default());
+    let Server { hardware, limits, .. } = server;
+    let usual = Server::default();
     list([
         (true, format!("prefill speed {:.2}, decode speed {:.2}", hardware.prefill_speed, hardware.decode_speed)),
         (hardware.kv_tokens != usual.hardware.kv_tokens, format!("a cache of {} tokens", hardware.kv_tokens)),

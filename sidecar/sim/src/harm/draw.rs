@@ -170,7 +170,8 @@ impl Dice {
     fn changes(&mut self, pods: usize, span: Duration) -> Vec<Change> {
         let mut changes = Vec::new();
         for _ in 0..self.one_of([0, 0, 1, 1, 2, 3]) {
-            let (pod, at) = (self.0.usize(..pods), span.mul_f64(self.0.f64()));
+            let pod = self.0.usize(..pods);
+            let at = span.mul_f64(self.0.f64());
             let (kind, undoing) = match self.0.u32(..10) {
                 // The first pod stays, so that there is always a pool.
                 0 if pod > 0 => (ChangeKind::Join, None),

@@ -45,7 +45,8 @@ pub enum Arrivals {
 
 impl Traffic {
     pub fn workload(&self, seed: u64) -> Workload {
-        let (mut rng, mut start) = (Rng::with_seed(seed), 0.0);
+        let mut rng = Rng::with_seed(seed);
+        let mut start = 0.0;
         let conversations = self.requests.div_ceil(self.turns);
         let client = |index: u32| {
             let gaps = match self.arrivals {
@@ -68,7 +69,8 @@ impl Traffic {
     fn conversation(&self, start: Duration, rng: &mut Rng) -> Vec<Turn> {
         let vary =
             |median: u32, rng: &mut Rng| (f64::from(median) * self.spread.powf(2.0 * rng.f64() - 1.0)).ceil() as u32;
-        let (system, name) = (rng.u64(..self.system_prompts), rng.u64(..));
+        let system = rng.u64(..self.system_prompts);
+        let name = rng.u64(..);
         let mut tokens = self.system_tokens + vary(self.prompt_tokens, rng);
         let turn = |turn| {
             let system = std::iter::repeat_n(system, (self.system_tokens / BLOCK_TOKENS) as usize);

@@ -36,17 +36,17 @@ struct Rank {
 
 impl Pod {
     pub fn new(server: Server, replicas: usize) -> Self {
-        let (accepted, link_is_free, ranks) = Default::default();
-        let (histories, followed) = (server.engines().map(|_| History::default()).collect(), vec![None; replicas]);
+        let histories = server.engines().map(|_| History::default()).collect();
+        let followed = vec![None; replicas];
         let seen_refusing = vec![false; replicas];
         let mut pod = Self {
             server,
             fault: None,
             boots: 0,
             active: 0,
-            accepted,
-            link_is_free,
-            ranks,
+            accepted: BTreeSet::new(),
+            link_is_free: Duration::ZERO,
+            ranks: Vec::new(),
             histories,
             followed,
             seen_refusing,

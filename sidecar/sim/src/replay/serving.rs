@@ -46,7 +46,8 @@ impl Run<'_> {
 
     pub(super) fn reach_engine(&mut self, flight: usize) {
         let Some(pod) = self.flights[flight].pod else { return };
-        let (job, streamed) = (self.job_of(flight), self.call_of(flight).streamed);
+        let job = self.job_of(flight);
+        let streamed = self.call_of(flight).streamed;
         let part = self.flights[flight].prefiller.map(|_| Part::Decode);
         let Some(rank) = self.pods[pod].submit(job, self.flights[flight].pin, part) else {
             return self.answer_error(flight, 400);
@@ -72,7 +73,8 @@ impl Run<'_> {
         }
         for progress in self.pods[pod].end_step(rank) {
             let (Progress::FirstToken { id, .. } | Progress::Finished { id }) = progress;
-            let (index, flight) = (id as usize, &mut self.flights[id as usize]);
+            let index = id as usize;
+            let flight = &mut self.flights[id as usize];
             match progress {
                 _ if flight.is_over => self.free_prefiller(index),
                 Progress::FirstToken { cached_tokens, .. } if flight.pod.is_none() => {

@@ -49,7 +49,8 @@ pub(super) fn parse(text: &str) -> Result<Arrivals, Flaw> {
     let lines: Vec<(usize, Line)> =
         numbered.map(|(line, text)| Ok((line, from_json(text, line)?))).collect::<Result<_, _>>()?;
 
-    let (block_tokens, usual_unit) = (block_tokens(&lines)?, usual_unit(&lines));
+    let block_tokens = block_tokens(&lines)?;
+    let usual_unit = usual_unit(&lines);
     let mut sizer = Sizer::new(lines.iter().map(|(_, line)| u64::from(line.input_length)).sum());
     let arrival = |(line, Line { timestamp, input_length, output_length, hash_ids, model, text_blocks, .. })| {
         let unique = line as u64;

@@ -36,9 +36,12 @@ impl Sizer {
         let mut ends: Vec<_> = hashes.iter().map_while(|hash| self.ends.get(hash).copied()).collect();
 
         // The tokens past the last known piece are spread over the rest, by weight.
-        let (known, start) = (ends.len(), ends.last().copied().unwrap_or(0));
+        let known = ends.len();
+        let start = ends.last().copied().unwrap_or(0);
         let weights = || pieces[known..].iter().map(|&(_, weight)| f64::from(weight.max(1)));
-        let (rest, total, mut so_far) = (f64::from(tokens.saturating_sub(start)), weights().sum::<f64>(), 0.0);
+        let rest = f64::from(tokens.saturating_sub(start));
+        let total = weights().sum::<f64>();
+        let mut so_far = 0.0;
         for (&hash, weight) in hashes[known..].iter().zip(weights()) {
             so_far += weight;
             let end = start + (rest * so_far / total).round() as u32;

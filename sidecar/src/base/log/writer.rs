@@ -55,7 +55,8 @@ impl Writer {
         let mut queue = self.queue.lock();
         loop {
             self.changed.wait_while(&mut queue, |queue| queue.lines.is_empty());
-            let (lines, dropped) = (std::mem::take(&mut queue.lines), std::mem::take(&mut queue.dropped));
+            let lines = std::mem::take(&mut queue.lines);
+            let dropped = std::mem::take(&mut queue.dropped);
             queue.is_writing = true;
             MutexGuard::unlocked(&mut queue, || {
                 // A write for each line keeps it whole on a pipe that Envoy shares. A closed output is not an error.

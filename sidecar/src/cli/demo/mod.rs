@@ -38,7 +38,8 @@ pub struct Args {
 
 pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
-    let (mut servers, mut addresses) = (JoinSet::new(), Vec::new());
+    let mut servers = JoinSet::new();
+    let mut addresses = Vec::new();
     for _ in 0..args.pods {
         let socket = listener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), "--pods")?;
         addresses.push(socket.local_addr()?);
@@ -50,7 +51,8 @@ pub async fn run(args: Args, format: log::Format) -> anyhow::Result<()> {
         _ = signals.next() => return Ok(()),
     };
 
-    let (scheduler, mut listing) = (gateway.sidecar.scheduler.clone(), gateway.sidecar.listing.clone());
+    let scheduler = gateway.sidecar.scheduler.clone();
+    let mut listing = gateway.sidecar.listing.clone();
     let telemetry = gateway.sidecar.telemetry.clone();
     let show = async {
         listing.wait_for(|listing| listing.members.is_some()).await?;

@@ -68,7 +68,8 @@ type Held = BTreeMap<&'static str, String>;
 
 impl Line<'_> {
     fn read(&mut self, words: impl Iterator<Item = OsString>) -> anyhow::Result<Held> {
-        let (mut words, mut held) = (words.peekable(), Held::new());
+        let mut words = words.peekable();
+        let mut held = Held::new();
         while let Some(word) = words.next() {
             let Some((name, attached)) = word.to_str().and_then(flags::split) else {
                 // Templates leave empty words behind, which Go ignores. After one of usher's own flags it is that flag's value.

@@ -82,7 +82,9 @@ pub fn read(yaml: &str) -> anyhow::Result<Mapping> {
 
 impl Mapping {
     fn plugin(&mut self, plugin: Plugin, queues: bool) -> anyhow::Result<()> {
-        let (role, kind, mut parameters) = (plugin.role(), plugin.kind, plugin.parameters.unwrap_or_default());
+        let role = plugin.role();
+        let kind = plugin.kind;
+        let mut parameters = plugin.parameters.unwrap_or_default();
         match role {
             Role::Fairness if queues => self.flags.push(("trust-headers", "tenant".into())),
             Role::Picker => {
@@ -154,8 +156,9 @@ impl Mapping {
 /// An attribute of the reporter as `--grpc-attribute` takes it. Zero is not reported.
 fn reported(attribute: &Value) -> Option<String> {
     let text = |path| attribute.pointer(path)?.as_str().map(str::trim).filter(|text| !text.is_empty());
-    let (namespace, name, expression) =
-        (text("/key/namespace").unwrap_or("envoy.lb"), text("/key/name")?, text("/expression")?);
+    let namespace = text("/key/namespace").unwrap_or("envoy.lb");
+    let name = text("/key/name")?;
+    let expression = text("/expression")?;
     Some(match text("/condition") {
         Some(condition) => format!("{namespace}:{name}=({condition}) ? ({expression}) : 0"),
         None => format!("{namespace}:{name}={expression}"),
@@ -178,7 +181,8 @@ impl fmt::Display for Mapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let flags = Vec::from_iter(self.flags.iter().map(|(flag, value)| format!("--{flag}={value}")));
         let list = |items: &[String]| if items.is_empty() { "nothing".into() } else { items.join(", ") };
-        let (mapped, replaced) = (list(&flags), list(&self.replaced));
+        let mapped = list(&flags);
+        let replaced = list(&self.replaced);
         write!(f, "EndpointPickerConfig read. Mapped: {mapped}. Replaced by usher's own policy: {replaced}.")?;
         if !self.unused.is_empty() {
             write!(f, " Not used: {}.", list(&self.unused))?;

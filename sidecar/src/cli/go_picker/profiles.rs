@@ -102,8 +102,8 @@ fn alternatives(filter: &Plugin) -> anyhow::Result<Vec<String>> {
             let labels = filter.parameter("matchLabels").as_object().into_iter().flatten();
             let mut terms = Vec::from_iter(labels.map(|(key, value)| format!("{key}={}", text(value))));
             for expression in filter.parameter("matchExpressions").as_array().into_iter().flatten() {
-                let (key, values) =
-                    (expression["key"].as_str().context("an expression has no key")?, set(&expression["values"]));
+                let key = expression["key"].as_str().context("an expression has no key")?;
+                let values = set(&expression["values"]);
                 terms.push(match expression["operator"].as_str() {
                     Some("In") => format!("{key} in ({values})"),
                     Some("NotIn") => format!("{key} notin ({values})"),

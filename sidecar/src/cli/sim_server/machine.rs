@@ -96,7 +96,8 @@ impl Machine {
         receives: bool,
     ) -> Result<watch::Receiver<Output>, Refusal> {
         let mut state = self.state.lock();
-        let (needed, capacity) = (job.kv_tokens(), self.options.context_tokens());
+        let needed = job.kv_tokens();
+        let capacity = self.options.context_tokens();
         if needed > capacity {
             let limit = if capacity < self.options.kv_tokens { "the context" } else { "the KV cache" };
             return Err(Refusal::TooLong { needed, limit, capacity });

@@ -33,7 +33,8 @@ pub struct History(VecDeque<(Instant, Vec<Readings>)>);
 impl History {
     /// What the page shows, if the truth is `now`.
     pub fn shown(&mut self, now: Vec<Readings>, options: &Options) -> Vec<Readings> {
-        let (mode, time) = (options.quirks.page, Instant::now());
+        let mode = options.quirks.page;
+        let time = Instant::now();
         if options.faults.current() != Some(Fault::Hang) || self.0.is_empty() {
             self.0.push_back((time, now));
         }
@@ -67,7 +68,9 @@ pub fn render(ranks: &[Readings], options: &Options, has_adapters: bool) -> prom
     let page = Page(Registry::new());
     let blocks = (ranks.len() as u64 * (options.kv_tokens / u64::from(BLOCK_TOKENS))).to_string();
     for (rank, now) in ranks.iter().enumerate() {
-        let (rank, size, totals) = (rank.to_string(), BLOCK_TOKENS.to_string(), now.totals);
+        let rank = rank.to_string();
+        let size = BLOCK_TOKENS.to_string();
+        let totals = now.totals;
         let labels = [("engine", &*rank), ("model_name", &options.model)];
         page.add("num_requests_running", "Requests in the batch.", &labels, now.running.into())?;
         page.add("num_requests_waiting", "Requests that wait to join the batch.", &labels, now.waiting.into())?;
@@ -96,7 +99,8 @@ pub fn render(ranks: &[Readings], options: &Options, has_adapters: bool) -> prom
 
     if has_adapters {
         let in_use: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.adapters).map(String::as_str).collect();
-        let (slots, names) = (options.adapter_slots.to_string(), Vec::from_iter(in_use).join(","));
+        let slots = options.adapter_slots.to_string();
+        let names = Vec::from_iter(in_use).join(",");
         let labels = [("max_lora", &*slots), ("running_lora_adapters", &names), ("waiting_lora_adapters", &names)];
         let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         page.add("lora_requests_info", "The adapters in use, at the time that is the value.", &labels, time)?;

@@ -33,8 +33,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 pub async fn serve(listener: TcpListener, options: Options) -> Infallible {
-    let (ip, mut ranks) =
-        (listener.local_addr().ok().filter(|_| options.quirks.kv_events).map(|address| address.ip()), Vec::new());
+    let ip = listener.local_addr().ok().filter(|_| options.quirks.kv_events).map(|address| address.ip());
+    let mut ranks = Vec::new();
     for rank in 0..options.quirks.ranks.unwrap_or(1) {
         let publisher = futures::future::OptionFuture::from(ip.map(Publisher::bind)).await.transpose();
         let publisher = publisher.inspect_err(|error| tracing::warn!(%error, "cannot publish KV events"));

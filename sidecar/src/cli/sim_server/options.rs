@@ -108,7 +108,8 @@ impl Options {
         limits.slots = quirks.slots.unwrap_or(limits.slots);
         limits.batch_tokens = quirks.batch_tokens.unwrap_or(limits.batch_tokens);
         limits.prefix_caching = !quirks.no_prefix_caching;
-        (limits.offload_tokens, limits.publishes_events) = (quirks.offload_tokens, quirks.kv_events);
+        limits.offload_tokens = quirks.offload_tokens;
+        limits.publishes_events = quirks.kv_events;
         Engine::new(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
     }
 
@@ -127,8 +128,18 @@ impl Options {
 impl Default for Options {
     fn default() -> Self {
         let Hardware { prefill_speed, decode_speed, kv_tokens } = Hardware::default();
-        let (model, adapter_slots) = (MODEL.into(), ADAPTER_SLOTS);
-        let (api_key, adapters, quirks, faults) = Default::default();
-        Self { model, prefill_speed, decode_speed, kv_tokens, api_key, adapters, adapter_slots, quirks, faults }
+        let model = MODEL.into();
+        let adapter_slots = ADAPTER_SLOTS;
+        Self {
+            model,
+            prefill_speed,
+            decode_speed,
+            kv_tokens,
+            api_key: None,
+            adapters: Vec::new(),
+            adapter_slots,
+            quirks: Default::default(),
+            faults: Default::default(),
+        }
     }
 }

@@ -70,7 +70,8 @@ impl Publisher {
 impl Log {
     /// A subscriber that falls behind loses batches.
     async fn feed(self: Arc<Self>, stream: TcpStream) -> anyhow::Result<()> {
-        let (mut fresh, mut socket) = (self.fresh.subscribe(), Socket::open(stream, "PUB").await?);
+        let mut fresh = self.fresh.subscribe();
+        let mut socket = Socket::open(stream, "PUB").await?;
         loop {
             match fresh.recv().await {
                 Ok((number, payload)) => socket.send(&zmtp::message(&[&[], &number.to_be_bytes(), &payload])).await?,

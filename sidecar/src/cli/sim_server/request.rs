@@ -74,7 +74,10 @@ impl Request {
     /// Only whole blocks can be shared, and only under the same `model` and salt. `serial` must be the request's own.
     pub fn content(&self, api: Api, model: &str, serial: u64) -> Result<Content, &'static str> {
         let text = self.render(api)?;
-        let (mut tokens, mut block_start, mut end, mut ids) = (0, 0, 0, vec![]);
+        let mut tokens = 0;
+        let mut block_start = 0;
+        let mut end = 0;
+        let mut ids = vec![];
         while end < text.len() {
             end += token_length(&text.as_bytes()[end..]);
             tokens += 1;

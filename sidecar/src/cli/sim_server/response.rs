@@ -70,14 +70,16 @@ impl Completion {
     }
 
     fn token_event(&self, index: u32, counts: Counts) -> String {
-        let (mut chunk, last) = (self.envelope(true), index + 1 == self.output_tokens);
+        let mut chunk = self.envelope(true);
+        let last = index + 1 == self.output_tokens;
         chunk["choices"] = match self.api {
             Api::Chat if index == 0 => choices("delta", json!({"role": "assistant", "content": word(0)}), last),
             Api::Chat => choices("delta", json!({"content": word(index)}), last),
             Api::Completions => choices("text", word(index).into(), last),
         };
         if counts == Counts::Running {
-            let (input, output) = (self.prompt_tokens, index + 1);
+            let input = self.prompt_tokens;
+            let output = index + 1;
             chunk["usage"] =
                 json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
         }

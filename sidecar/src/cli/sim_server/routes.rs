@@ -133,7 +133,8 @@ impl Server {
             prompt_tokens: prompt.tokens(),
             output_tokens: request.output_tokens(),
         };
-        let (streamed, counts) = (request.streamed(), request.counts());
+        let streamed = request.streamed();
+        let counts = request.counts();
         drop(request);
 
         let job = Job { id: serial, prompt, output_tokens: response.output_tokens };
@@ -194,7 +195,8 @@ impl Server {
 }
 
 async fn read<T: DeserializeOwned>(body: impl Stream<Item = Result<impl Buf, warp::Error>>) -> Result<T, Failure> {
-    let (mut body, mut bytes) = (pin!(body), Vec::new());
+    let mut body = pin!(body);
+    let mut bytes = Vec::new();
     while let Some(piece) = body.next().await {
         bytes.put(piece.map_err(Failure::bad_request)?);
         if bytes.len() > MAX_BODY_MIB << 20 {

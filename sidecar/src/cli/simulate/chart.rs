@@ -70,7 +70,8 @@ pub fn render(rows: &[Row], title: &str, load_unit: &str) -> String {
 
 impl Panel {
     fn draw(&self, rows: &[Row], series: &[Series], load_unit: &str) -> Vec<String> {
-        let (left, middle) = (self.left, self.left + PLOT_WIDTH / 2.0);
+        let left = self.left;
+        let middle = self.left + PLOT_WIDTH / 2.0;
         let loads = extent(rows.iter().map(|row| row.load));
         // An overloaded policy is a hundred times slower than the rest, which a linear scale would draw as one line.
         let ticks = log_ticks(extent(rows.iter().map(|row| (self.milliseconds)(&row.summary))));

@@ -57,7 +57,8 @@ fn server(pod: &Endpoint) -> anyhow::Result<Server> {
         decode_speed: speed(engine.decode_speed, "the decode speed")?,
         kv_tokens: kv_tokens.with_context(|| unknown("the cache size", "its metrics do not give it"))?,
     });
-    (server.ranks, server.delay) = (pod.ranks.len().max(1) as u32, Duration::from_millis(engine.delay_ms.into()));
+    server.ranks = pod.ranks.len().max(1) as u32;
+    server.delay = Duration::from_millis(engine.delay_ms.into());
     server.limits.slots = engine.slots.filter(|&slots| slots > 0).unwrap_or(server.limits.slots);
     Ok(server)
 }

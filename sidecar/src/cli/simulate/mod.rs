@@ -99,7 +99,8 @@ impl Args {
     }
 
     fn simulate(&self) -> anyhow::Result<()> {
-        let (runs, trace) = (self.runs()?, self.traffic.open()?);
+        let runs = self.runs()?;
+        let trace = self.traffic.open()?;
         let runner = Runner { trace: &trace, pool: &self.pool, slo: self.slo.slo(), seed: self.seed };
         let rows = runs::in_parallel(&runs, |run| match self.find {
             Some(goal) => goal.find(&runner, run, self.slo.share),
@@ -131,8 +132,8 @@ impl Args {
         let loads = if self.loads.is_empty() { &[1.0][..] } else { &self.loads };
         let mut runs = Vec::new();
         for &pods in &self.pods {
-            let (splits, most) =
-                (self.pool.splits(pods), if self.find == Some(Goal::MinPods) { MAX_PODS } else { pods });
+            let splits = self.pool.splits(pods);
+            let most = if self.find == Some(Goal::MinPods) { MAX_PODS } else { pods };
             ensure!(splits.iter().all(|&split| split < Some(most)), "--prefill-pods must leave a pod to decode");
             for (&load, &policy) in loads.iter().flat_map(|load| policies.iter().map(move |policy| (load, policy))) {
                 runs.extend(splits.iter().map(|&prefill_pods| Run { policy, pods, prefill_pods, load }));

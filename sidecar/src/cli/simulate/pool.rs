@@ -81,7 +81,8 @@ impl Args {
             let mut server = if self.learnt.is_empty() { self.described(pod) } else { nth(&self.learnt, pod) };
             server.role = if Some(pod) < prefill_pods { Role::Prefill } else { Role::Decode };
             server.link_speed = self.link_speed;
-            (server.limits.offload_tokens, server.limits.publishes_events) = (self.offload_tokens, self.kv_events);
+            server.limits.offload_tokens = self.offload_tokens;
+            server.limits.publishes_events = self.kv_events;
             server
         };
         (0..pods).map(server).collect()

@@ -41,7 +41,8 @@ impl Runner<'_> {
 /// Gives a row for each run, in their order.
 pub fn in_parallel(runs: &[Run], carry_out: impl Fn(Run) -> Row + Sync) -> anyhow::Result<Vec<Row>> {
     let style = ProgressStyle::with_template("{wide_bar} {pos} of {len}, {eta} left")?;
-    let (bar, next) = (ProgressBar::new(runs.len() as u64).with_style(style), AtomicUsize::new(0));
+    let bar = ProgressBar::new(runs.len() as u64).with_style(style);
+    let next = AtomicUsize::new(0);
     bar.tick();
     let work = || -> Vec<_> {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

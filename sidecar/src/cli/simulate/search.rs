@@ -64,7 +64,8 @@ impl Goal {
 }
 
 fn is_relief(harder: &Row, easier: &Row) -> bool {
-    let (harder, easier) = (&harder.summary, &easier.summary);
+    let harder = &harder.summary;
+    let easier = &easier.summary;
     harder.refused > 0
         || easier.e2e_mean_ms < harder.e2e_mean_ms * (1.0 - LEAST_RELIEF)
         || easier.slo_ratio > harder.slo_ratio + LEAST_GAIN

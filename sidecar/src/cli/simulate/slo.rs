@@ -28,7 +28,9 @@ pub struct Args {
 impl Args {
     pub fn slo(&self) -> Slo {
         let mut slo = Slo::default();
-        (slo.ttft, slo.ttft_per_1k, slo.tpot) = (self.slo_ttft, self.slo_ttft_per_1k, self.slo_tpot);
+        slo.ttft = self.slo_ttft;
+        slo.ttft_per_1k = self.slo_ttft_per_1k;
+        slo.tpot = self.slo_tpot;
         slo
     }
 }

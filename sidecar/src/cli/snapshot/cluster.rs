@@ -145,7 +145,9 @@ async fn direct(grabber: &Grabber, kind: Kind, url: &Uri, trust: &Trust) -> anyh
     let mut config =
         kube::Config::infer().await.map_err(|error| anyhow!("found no Kubernetes credentials ({error})"))?;
     config.cluster_url = format!("https://{}", url.authority().context("the URL has no host")?).parse()?;
-    (config.tls_server_name, config.proxy_url, config.default_retry) = (None, None, false);
+    config.tls_server_name = None;
+    config.proxy_url = None;
+    config.default_retry = false;
     config.accept_invalid_certs = trust.skip_verify;
     if let Some(path) = &trust.ca_file {
         let pem = text::read(path)?;

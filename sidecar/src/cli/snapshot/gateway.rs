@@ -75,12 +75,15 @@ async fn servers(
     endpoints: &[Endpoint],
     token: Option<HeaderValue>,
 ) -> anyhow::Result<Vec<Component>> {
-    let (client, mut grabs) = (location.client()?, Vec::new());
+    let client = location.client()?;
+    let mut grabs = Vec::new();
     for (name, address) in endpoints.iter().filter_map(|endpoint| Some((&endpoint.name, endpoint.address?))) {
         // A pod may serve on several ports, and a host name have several addresses.
         let is_shared = endpoints.iter().filter(|other| other.name == *name).count() > 1;
         let name = if is_shared { format!("model-server/{name}@{address}") } else { format!("model-server/{name}") };
-        let (client, url, token) = (&client, location.metrics_url(address)?, token.clone());
+        let client = &client;
+        let url = location.metrics_url(address)?;
+        let token = token.clone();
         grabs.push(async move {
             let page =
                 async { grabber.fetch(client, &url, token).await.map_err(|error| anyhow!(scrape::explain(error))) };
@@ -92,7 +95,8 @@ async fn servers(
 
 /// The gateway's "every interface" is the debug listener's host, and its loopback is not ours unless we are beside it.
 fn reach(listener: SocketAddr, debug: &Uri, path: &str) -> anyhow::Result<Uri> {
-    let (ip, host) = (listener.ip(), debug.host().unwrap_or_default());
+    let ip = listener.ip();
+    let host = debug.host().unwrap_or_default();
     let is_beside =
         host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let url = if ip.is_unspecified() || (ip.is_loopback() && !is_beside) {

@@ -34,7 +34,8 @@ impl Keep {
         let samples: Vec<_> =
             usher_promtext::lines(page).filter_map(|line| Some((Sample::parse(line)?.name, line))).collect();
         let families = families(page, samples.iter().map(|(name, _)| *name).collect());
-        let (mut wanted, mut matched) = (HashSet::new(), BTreeMap::new());
+        let mut wanted = HashSet::new();
+        let mut matched = BTreeMap::new();
         for pattern in &self.0 {
             let hits = families.iter().filter(|(name, family)| matches(pattern, name) || matches(pattern, family));
             let hits: Vec<_> = hits.map(|(_, family)| *family).collect();

@@ -94,7 +94,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     for (component, cause) in report.errors() {
         tracing::warn!(component, cause, "a component failed");
     }
-    let (failed, all) = (report.errors().count(), report.components());
+    let failed = report.errors().count();
+    let all = report.components();
     ensure!(failed == 0, "{failed} of {all} components failed; the snapshot has the rest");
     Ok(())
 }
@@ -104,7 +105,8 @@ async fn grab(args: &Args) -> anyhow::Result<Vec<grab::Component>> {
         ensure!(args.target[..place].iter().all(|(other, _)| other != name), "two targets are named {name:?}");
     }
     let token = |path: &Option<PathBuf>| anyhow::Ok(path.as_deref().map(Token::open).transpose()?.map(|t| t.header()));
-    let (target_token, server_token) = (token(&args.target_token_file)?, token(&args.model_server_metrics_token_file)?);
+    let target_token = token(&args.target_token_file)?;
+    let server_token = token(&args.model_server_metrics_token_file)?;
     let trust = Trust { ca_file: args.ca_file.clone(), server_name: None, skip_verify: args.insecure_skip_verify };
     let client = Client::secure(&trust)?;
     let nothing_else = args.target.is_empty() && args.cluster.is_empty();

@@ -38,7 +38,8 @@ impl FromStr for Attribute {
 impl Attribute {
     /// None for zero, and if the expression fails.
     pub fn of(&self, usage: Usage) -> Option<f64> {
-        let (prompt, output) = (f64::from(usage.prompt_tokens?), f64::from(usage.output_tokens.unwrap_or(0)));
+        let prompt = f64::from(usage.prompt_tokens?);
+        let output = f64::from(usage.output_tokens.unwrap_or(0));
         let counts = [("prompt_tokens", prompt), ("completion_tokens", output), ("total_tokens", prompt + output)];
         let details = usage.cached_tokens.map(f64::from);
         // CEL does not mix whole numbers with others, and an expression may be written for either.

@@ -152,8 +152,8 @@ impl Exchange {
     fn agree(&mut self, config: Option<ProtocolConfiguration>) -> Result<(), Stop> {
         if let Some(config) = config {
             let mode = |mode| messages::body_mode(mode).ok_or_else(|| misconfigured("this body mode is not supported"));
-            (self.request_mode, self.response_mode) =
-                (mode(config.request_body_mode)?, mode(config.response_body_mode)?);
+            self.request_mode = mode(config.request_body_mode)?;
+            self.response_mode = mode(config.response_body_mode)?;
         }
         self.frontend.garbled.lock().clear();
         if matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) || self.response_mode == BodyMode::None {

@@ -71,7 +71,8 @@ impl<B: Body<Data = Bytes> + Unpin> Inbox<B> {
     pub async fn next(&mut self) -> Result<ProcessingRequest, Stop> {
         self.fill(PREFIX_BYTES).await?;
         let mut prefix = self.partial.as_slice();
-        let (compressed, length) = (prefix.get_u8() != 0, prefix.get_u32() as usize);
+        let compressed = prefix.get_u8() != 0;
+        let length = prefix.get_u32() as usize;
         if compressed {
             return Err(Stop::Garbled(Status::unimplemented("messages must not be compressed")));
         }

@@ -36,7 +36,8 @@ impl RequestGuard {
         arrival: Arrival,
         response_mode: BodyMode,
     ) -> (Self, oneshot::Receiver<Decision>) {
-        let (now, (sender, verdict)) = (Instant::now(), oneshot::channel());
+        let now = Instant::now();
+        let (sender, verdict) = oneshot::channel();
         // The scheduler takes the sender only if the request has to wait.
         let mut sender = Some(sender);
         let deliver = |to: Option<oneshot::Sender<_>>, verdict| to.is_some_and(|to| to.send(verdict).is_ok());

@@ -46,7 +46,9 @@ impl health_server::Health for Health {
     }
 
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let (health, service, mut last) = (self.clone(), request.into_inner().service, None);
+        let health = self.clone();
+        let service = request.into_inner().service;
+        let mut last = None;
         let news = WatchStream::new(self.0.changes()).filter_map(move |_| {
             let status = health.of(&service);
             std::future::ready((last.replace(status) != Some(status)).then_some(Ok(status)))

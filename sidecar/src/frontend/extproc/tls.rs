@@ -61,7 +61,8 @@ impl Tls {
         let mut fault = Fault::new("reloading the certificate", folder.display());
         loop {
             tokio::time::sleep(RENEWAL_PERIOD).await;
-            let (tls, folder) = (self.clone(), folder.clone());
+            let tls = self.clone();
+            let folder = folder.clone();
             if let Ok(result) = tokio::task::spawn_blocking(move || tls.reload(&folder)).await {
                 fault.observe(result);
             }

@@ -77,7 +77,8 @@ impl Frontend {
         }
         let Some((call, body)) = decoded else { return Outgoing::default() };
         let (mut decisions, mailbox) = {
-            let (mut sessions, now) = (self.sessions.lock(), clock());
+            let mut sessions = self.sessions.lock();
+            let now = clock();
             let session = sessions.of(call.vm, now);
             (session.receive(&call, &self.scheduler, now), session.mailbox.clone())
         };
@@ -96,7 +97,8 @@ impl Frontend {
                 let incoming =
                     Incoming { head, body: frame.slice_ref(body), body_bytes, annotate, hides_response: false };
                 if let Some(arrival) = self.scheduler.read(incoming).await {
-                    let (mut sessions, now) = (self.sessions.lock(), clock());
+                    let mut sessions = self.sessions.lock();
+                    let now = clock();
                     decisions.push((id, sessions.of(call.vm, now).ask(call.seq, id, arrival, &self.scheduler, now)));
                 }
             }

@@ -54,7 +54,8 @@ pub async fn serve(frontend: Arc<Frontend>, socket: UnixListener) -> Infallible 
     let memory = Arc::new(Semaphore::new(MAX_CALL_BYTES));
     loop {
         let (stream, _) = listener::accept(&mut fault, || socket.accept()).await;
-        let (frontend, memory) = (frontend.clone(), memory.clone());
+        let frontend = frontend.clone();
+        let memory = memory.clone();
         tokio::spawn(async move {
             let service = service_fn(|request| route(&frontend, &memory, request));
             let mut http = http1::Builder::new();

@@ -71,8 +71,15 @@ impl Mailbox {
 
 impl Session {
     pub fn new(vm: u64, now: Instant) -> Self {
-        let (requests, mailbox) = Default::default();
-        Self { vm, last_heard: now, heartbeat: None, is_silent: false, heartbeat_seqs: [0; 2], requests, mailbox }
+        Self {
+            vm,
+            last_heard: now,
+            heartbeat: None,
+            is_silent: false,
+            heartbeat_seqs: [0; 2],
+            requests: HashMap::default(),
+            mailbox: Arc::default(),
+        }
     }
 
     /// Applies all of a call but its ask, and answers for any waiting request that this session does not know.

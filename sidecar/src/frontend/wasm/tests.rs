@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use usher_api::{Account, Work, response::End};
 use usher_picker::{Config, Endpoint, Event, RequestId};
 use usher_scheduler::{Charge, Finish, RequestState};
-use usher_wire::{Ask, Call, CallKind, Fallback, Heartbeat, Phase, Report, Verdict};
+use usher_wire::{Ask, Call, CallKind, Heartbeat, Phase, Report, Unpicked, Verdict};
 
 use super::Frontend;
 use crate::scheduler::{Observer, Scheduler};
@@ -117,7 +117,7 @@ fn a_sidecar_that_was_frozen_does_not_take_everyone_for_dead() {
 
 #[test]
 fn counts_are_exact_in_any_order_of_calls() {
-    let fell_back = Phase::Unrouted(Fallback::SidecarFailed);
+    let fell_back = Phase::Unrouted(Unpicked::SidecarFailed);
     let live = || vec![on(PODS[1], 2, fell_back), on(PODS[1], 3, Phase::Routed)];
     // Request 1 is served, 2 fails open although its ask arrives, 3 is still open, and the client of 4 leaves.
     let calls = [

@@ -48,7 +48,8 @@ pub async fn answer(state: &State, call: Call) -> Answer {
 }
 
 fn endpoints(state: &State) -> Endpoints {
-    let (pool, (totals, recent)) = (state.pool(), state.telemetry.totals());
+    let pool = state.pool();
+    let (totals, recent) = state.telemetry.totals();
     Endpoints {
         gateway: rustix::system::uname().nodename().to_string_lossy().into(),
         findings: state.findings.list(&pool, &state.telemetry),

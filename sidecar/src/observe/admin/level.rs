@@ -28,7 +28,8 @@ pub async fn set(mut call: Call) -> Answer {
     let (Wish::Name(name) | Wish::Object { level: name }) =
         serde_json::from_str(text).unwrap_or_else(|_| Wish::Name(text.into()));
     let hint = |error| Problem::invalid(format!(r#"{error}; send it as text, or as {{"level": "debug"}}"#));
-    let (from, to) = (log::level(), log::parse_level(&name).map_err(hint)?);
+    let from = log::level();
+    let to = log::parse_level(&name).map_err(hint)?;
     if from != to {
         // The change is logged at the more verbose of the two levels, so that the log shows both why it went quiet and
         // why it spoke up.

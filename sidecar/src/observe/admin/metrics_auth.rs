@@ -58,7 +58,8 @@ impl MetricsAuth {
     }
 
     async fn review(&self, token: &str) -> Result<Result<(), Denial>, Problem> {
-        let (_turn, params) = (self.turns.acquire().await, PostParams::default());
+        let _turn = self.turns.acquire().await;
+        let params = PostParams::default();
         let spec = TokenReviewSpec { token: Some(token.into()), audiences: None };
         let status = self.tokens.create(&params, &TokenReview { spec, ..TokenReview::default() }).await?.status;
         let Some(user) = status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user)

@@ -36,7 +36,8 @@ pub async fn serve(state: Arc<State>, metrics: TcpListener, debug: TcpListener, 
 
 /// Refreshes every `period`, and also when the list of pods changes, so that a pod's series come and go with the pod.
 async fn refresh_gauges(state: &State, period: Duration) -> Infallible {
-    let (mut listing, pause) = (state.listing.clone(), period.min(CHURN_PAUSE));
+    let mut listing = state.listing.clone();
+    let pause = period.min(CHURN_PAUSE);
     loop {
         listing.mark_unchanged();
         let pool = state.pool();

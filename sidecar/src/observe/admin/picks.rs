@@ -80,7 +80,8 @@ pub async fn explain(state: &State, mut call: Call) -> Answer {
     };
 
     let Explanation { candidates, would_wait, refusal, prompt_tokens } = state.scheduler.explain(&mut arrival);
-    let (request, asked_model) = (arrival.tracked.request, arrival.tracked.asked_model);
+    let request = arrival.tracked.request;
+    let asked_model = arrival.tracked.asked_model;
     let refusal = arrival.draft.err().or(refusal.map(Into::into));
     let best = candidates.first().filter(|_| refusal.is_none());
     let (verdict, why) = match (&refusal, best) {
@@ -126,7 +127,7 @@ fn pick(record: &Record) -> Value {
         "why": record.why(),
         "note": record.note,
         "refusal": record.refusal.map(|reason| reason.code()),
-        "unpicked": record.fallback.map(|reason| reason.code()),
+        "unpicked": record.unpicked.map(|reason| reason.code()),
         "pod": record.server().map(|server| &server.name),
         "endpoint": record.endpoint,
         "rank": record.rank,

@@ -48,7 +48,8 @@ impl Balance {
     fn lopsided(&self, pool: &Pool) -> Option<Finding> {
         let mut pods = overloaded(pool);
         pods.retain(|(pod, _)| self.has_lasted(pod.address.and_then(|it| self.overloaded.get(&it).copied())));
-        let (names, (first, usual)) = (names(pods.iter().map(|&(pod, _)| pod))?, pods[0]);
+        let names = names(pods.iter().map(|&(pod, _)| pod))?;
+        let (first, usual) = pods[0];
         let problem =
             format!("The pool is lopsided: {:.0} requests on {names}, against {usual:.0} on a usual pod.", load(first));
         let fix = "Look for clients that call a pod directly or name one in a header, for an adapter that only some pods \

@@ -52,7 +52,8 @@ fn models(pool: &Pool) -> Option<Finding> {
 }
 
 fn queue(pool: &Pool) -> Option<Finding> {
-    let (requests, wait_ms) = (pool.queue.requests, pool.queue.longest_wait_ms);
+    let requests = pool.queue.requests;
+    let wait_ms = pool.queue.longest_wait_ms;
     (wait_ms >= LONG_WAIT_MS && pool.ready > Some(0)).then(|| {
         let model =
             pool.models.iter().max_by_key(|model| model.queue.longest_wait_ms).filter(|_| pool.models.len() > 1);

@@ -58,7 +58,8 @@ impl Search {
     }
 
     fn finds(&self, record: &Record) -> bool {
-        let (pod, tenant) = (record.server().map(|server| &*server.name), record.tenant.as_deref());
+        let pod = record.server().map(|server| &*server.name);
+        let tenant = record.tenant.as_deref();
         let mut texts = [&*record.request_id, &record.model].into_iter().chain(pod).chain(tenant);
         self.names(record.id, &record.request_id)
             && self.text.as_deref().is_none_or(|wanted| texts.any(|text| text.to_lowercase().contains(clip(wanted))))

@@ -21,7 +21,8 @@ pub fn add(endpoints: &mut Vec<Endpoint>, scheduler: &Scheduler) {
         let Some(address) = tracked.endpoint.filter(|address| !counted.contains(address)) else { continue };
         let (count, name) = leaving.entry(address).or_default();
         let picked = tracked.pick.iter().flat_map(|pick| &pick.candidates).find(|it| it.address == address);
-        (*count, *name) = (*count + 1, picked.map(|candidate| candidate.name.clone()).or(name.take()));
+        *count = *count + 1;
+        *name = picked.map(|candidate| candidate.name.clone()).or(name.take());
     }
     for (address, (count, name)) in leaving {
         if let Some(listed) = endpoints.iter_mut().find(|endpoint| endpoint.address == Some(address)) {

@@ -141,7 +141,8 @@ impl Telemetry {
 
     /// Sets the pool's gauges, and which models are known to be real.
     pub fn refresh(&self, pool: Pool) {
-        let (listed, now) = (Arc::new(pool.model_names()), Instant::now());
+        let listed = Arc::new(pool.model_names());
+        let now = Instant::now();
         *self.pool.lock() = Arc::new(pool);
         // The old list may be long, so it is freed here and not under the lock of the stats.
         let _old = std::mem::replace(&mut *self.listed.lock(), listed.clone());
@@ -170,7 +171,9 @@ impl Telemetry {
             let stats = self.stats.lock();
             (stats.native.clone(), stats.compat.clone())
         };
-        let (mut out, pool, queue) = (Exposition::default(), self.pool.lock().clone(), Queue::read(scheduler));
+        let mut out = Exposition::default();
+        let pool = self.pool.lock().clone();
+        let queue = Queue::read(scheduler);
         native.write(&mut out);
         native::write_process(&mut out, self.scrape_failures.load(Ordering::Relaxed));
         native::write_config(&mut out, self.config_error().is_none());

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use usher_picker::RefusalReason;
 use usher_scheduler::{Charge, RequestState};
-use usher_wire::Fallback;
+use usher_wire::Unpicked;
 
 use super::{
     cardinality::{CardinalityLimiter, Key},
@@ -64,7 +64,7 @@ impl Hits {
 
 impl Default for Native {
     fn default() -> Self {
-        use {Fallback::*, RefusalReason::*};
+        use {RefusalReason::*, Unpicked::*};
         // Each counter starts at zero, since `rate` cannot see the step from no series to 1.
         let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed].map(|reason| (reason.code(), 0));
         let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
@@ -103,7 +103,7 @@ impl Native {
         if let Some(reason) = record.refusal {
             *self.refused.entry(reason.code()).or_default() += 1;
         }
-        match record.fallback {
+        match record.unpicked {
             Some(reason) => *self.unpicked.entry(reason.code()).or_default() += 1,
             None => self.wait.observe(record.waited.as_secs_f64()),
         }

@@ -36,7 +36,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
-        let (snapshot, queue) = (scheduler.pool(), Queue::read(scheduler));
+        let snapshot = scheduler.pool();
+        let queue = Queue::read(scheduler);
         let bases = snapshot.base_models();
         let mut views: HashMap<_, _> = snapshot.endpoints.into_iter().map(|view| (view.address, view)).collect();
         let endpoint = |member: &Member| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use usher_picker::WaitReason;
 use usher_scheduler::why_first;
-use usher_wire::Fallback;
+use usher_wire::Unpicked;
 
 use super::record::Record;
 
@@ -13,9 +13,9 @@ const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 impl Record {
     /// One line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
     pub fn why(&self) -> String {
-        let reason = match (self.refusal, self.fallback, self.candidates.first(), self.endpoint) {
+        let reason = match (self.refusal, self.unpicked, self.candidates.first(), self.endpoint) {
             (Some(refusal), ..) => format!("refused: {}", refusal.code().replace('_', " ")),
-            (_, Some(fallback), ..) => return format!("not picked: {}", excuse(fallback)),
+            (_, Some(unpicked), ..) => return format!("not picked: {}", excuse(unpicked)),
             (.., None, Some(_)) => return "it was picked before this sidecar started".into(),
             (.., None, None) if self.outcome.is_none() => return format!("waiting for {}", self.awaited()),
             (.., None, None) => "it ended before a pod was picked".into(),
@@ -45,13 +45,13 @@ impl Record {
     }
 }
 
-fn excuse(fallback: Fallback) -> &'static str {
-    match fallback {
-        Fallback::TooLarge => "the body is over the inspection limit",
-        Fallback::BufferFull => "Envoy held too many bodies",
-        Fallback::SidecarFailed => "the sidecar did not answer in time",
-        Fallback::SidecarBypassed => "the sidecar had been failing",
-        Fallback::VersionMismatch => "the filter and the sidecar differ in version",
+fn excuse(unpicked: Unpicked) -> &'static str {
+    match unpicked {
+        Unpicked::TooLarge => "the body is over the inspection limit",
+        Unpicked::BufferFull => "Envoy held too many bodies",
+        Unpicked::SidecarFailed => "the sidecar did not answer in time",
+        Unpicked::SidecarBypassed => "the sidecar had been failing",
+        Unpicked::VersionMismatch => "the filter and the sidecar differ in version",
     }
 }
 
@@ -116,7 +116,7 @@ mod tests {
         let mut tracked = pick(&[(920, 0.0, 8.0), (0, 0.0, 100.0)], 0);
         tracked.endpoint = Some(candidate(2, 0, &[]).address);
         assert_eq!(why(&tracked), "the first choice, pod-1, could not be reached");
-        tracked.fallback = Some(Fallback::SidecarFailed);
+        tracked.unpicked = Some(Unpicked::SidecarFailed);
         assert_eq!(why(&tracked), "not picked: the sidecar did not answer in time");
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage, WaitReason};
 use usher_scheduler::{Finish, Prefill, RequestState};
-use usher_wire::Fallback;
+use usher_wire::Unpicked;
 
 const LONGEST_TEXT: usize = 256;
 const SLOW_START: Duration = Duration::from_secs(2);
@@ -79,7 +79,7 @@ pub struct Record {
     pub candidates: Vec<Candidate>,
     /// The picker's estimate.
     pub prompt_tokens: Option<u32>,
-    pub fallback: Option<Fallback>,
+    pub unpicked: Option<Unpicked>,
     pub refusal: Option<RefusalReason>,
     pub endpoint: Option<SocketAddr>,
     pub rank: Option<u16>,
@@ -114,7 +114,8 @@ impl Record {
 
     fn reusing(storage: Storage, id: RequestId, tracked: &RequestState, finish: Option<&Finish>) -> Self {
         let Finish { outcome, status, refusal, .. } = finish.copied().unwrap_or_default();
-        let (request, pick) = (&tracked.request, tracked.pick.as_ref().filter(|_| tracked.fallback.is_none()));
+        let request = &tracked.request;
+        let pick = tracked.pick.as_ref().filter(|_| tracked.unpicked.is_none());
         let waited = if is_unplaced(tracked) { tracked.arrived.elapsed() } else { tracked.waited() };
         let first_byte = tracked.first_byte.filter(|_| request.streamed && status < Some(400));
         Self {
@@ -131,7 +132,7 @@ impl Record {
             body_bytes: request.body_bytes,
             candidates: copy_candidates(storage.candidates, pick.map_or(&[], |pick| &pick.candidates)),
             prompt_tokens: pick.map(|pick| pick.prompt_tokens),
-            fallback: tracked.fallback,
+            unpicked: tracked.unpicked,
             refusal,
             endpoint: tracked.endpoint,
             rank: tracked.rank,
@@ -172,7 +173,7 @@ impl Record {
 
     /// The outcome's code, or for an open request `waiting` or `running`.
     pub fn state(&self) -> &'static str {
-        let open = if self.endpoint.is_none() && self.fallback.is_none() { "waiting" } else { "running" };
+        let open = if self.endpoint.is_none() && self.unpicked.is_none() { "waiting" } else { "running" };
         self.outcome.map_or(open, Outcome::code)
     }
 
@@ -182,7 +183,7 @@ impl Record {
 
     /// Whether the request ended in an error, or went without a pick.
     pub fn is_failed(&self) -> bool {
-        self.outcome.is_some_and(Outcome::is_error) || self.fallback.is_some()
+        self.outcome.is_some_and(Outcome::is_error) || self.unpicked.is_some()
     }
 
     pub fn is_slow(&self) -> bool {
@@ -208,7 +209,7 @@ struct Storage {
 
 /// Whether the request has spent all its time in the picker.
 pub(super) fn is_unplaced(tracked: &RequestState) -> bool {
-    tracked.pick.is_none() && tracked.fallback.is_none() && tracked.endpoint.is_none()
+    tracked.pick.is_none() && tracked.unpicked.is_none() && tracked.endpoint.is_none()
 }
 
 /// As much of a client's text as is kept.
@@ -234,7 +235,9 @@ fn copy_candidates(mut storage: Vec<Candidate>, candidates: &[Candidate]) -> Vec
         if copy.name != candidate.name {
             copy.name = candidate.name.clone();
         }
-        (copy.address, copy.cached_tokens, copy.cost) = (candidate.address, candidate.cached_tokens, candidate.cost);
+        copy.address = candidate.address;
+        copy.cached_tokens = candidate.cached_tokens;
+        copy.cost = candidate.cost;
     }
     storage.extend_from_slice(&candidates[storage.len()..]);
     storage
@@ -249,7 +252,8 @@ pub(super) mod tests {
     pub const ID: RequestId = RequestId { origin: 1, serial: 1 };
 
     pub fn candidate(port: u16, cached_tokens: u32, terms: &[(usher_picker::Term, f64)]) -> Candidate {
-        let (name, address) = (format!("pod-{port}").into(), SocketAddr::from(([10, 0, 0, 1], port)));
+        let name = format!("pod-{port}").into();
+        let address = SocketAddr::from(([10, 0, 0, 1], port));
         Candidate { name, address, cached_tokens, cost: terms.iter().map(|term| term.1).sum(), terms: terms.into() }
     }
 
@@ -276,7 +280,8 @@ pub(super) mod tests {
 
     #[test]
     fn times_include_the_wait_and_an_error_has_no_first_token() {
-        let (tracked, mut end) = (tracked(vec![candidate(1, 0, &[])], 250), finish(Ending::Served, 200));
+        let tracked = tracked(vec![candidate(1, 0, &[])], 250);
+        let mut end = finish(Ending::Served, 200);
         let record = Record::new(ID, &tracked, Some(&end));
         let times = [record.first_token, Some(record.duration), record.time_per_token()];
         assert_eq!(times, [350, 850, 50].map(|ms| Some(Duration::from_millis(ms))));

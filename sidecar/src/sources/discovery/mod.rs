@@ -39,7 +39,9 @@ impl Discovery {
     /// Starts following the sources. Only a mistake in the settings is an error: whatever may mend by itself, such as an
     /// API server that is down, is a [`Listing::problem`].
     pub async fn start(sources: &[Args]) -> anyhow::Result<Self> {
-        let (mut listings, mut clusters, mut tasks) = (Vec::new(), Vec::new(), JoinSet::new());
+        let mut listings = Vec::new();
+        let mut clusters = Vec::new();
+        let mut tasks = JoinSet::new();
         for args in sources {
             let (publisher, listing) = Publisher::new(args.to_string());
             let publisher = publisher.with_roles(args.roles.clone());

@@ -116,7 +116,8 @@ impl TryFrom<WrittenSource> for Source {
         };
         ensure!(!metrics.is_empty(), "metrics: give at least one rule");
         metrics.iter().try_for_each(Rule::check)?;
-        let (path, interval) = (written.path.as_deref(), written.interval.as_deref());
+        let path = written.path.as_deref();
+        let interval = written.interval.as_deref();
         let path = scrape::path(path.unwrap_or("/metrics")).or_else(|error| bail!("path: {error}"))?;
         let interval = flags::period(interval.unwrap_or("5s")).or_else(|error| bail!("interval: {error}"))?;
         Ok(Self { namespace, endpoint_selector, port_name, path, interval, metrics })

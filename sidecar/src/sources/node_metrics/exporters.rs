@@ -59,7 +59,8 @@ impl Exporters {
     /// `changed` is notified when an exporter's readings change.
     pub fn watch(source: Source, kube: kube::Client, changed: Arc<Notify>) -> Self {
         let subject = format!("EndpointSlices with {} in namespace {}", source.endpoint_selector, source.namespace);
-        let (api, projected) = (kube::Api::<EndpointSlice>::namespaced(kube, &source.namespace), source.clone());
+        let api = kube::Api::<EndpointSlice>::namespaced(kube, &source.namespace);
+        let projected = source.clone();
         let watch = Watch::new(api, &subject).labels(&source.endpoint_selector);
         let shared = Shared {
             source,

@@ -61,7 +61,8 @@ fn is_real(Sample { name, value, .. }: Sample<'_>) -> bool {
 /// A pod with no samples has no value, which is not a value of 0.
 pub fn aggregate(rule: &Rule, values: impl Iterator<Item = f64>) -> Option<f64> {
     let values: Vec<_> = values.collect();
-    let (max, sum) = (values.iter().copied().reduce(f64::max)?, values.iter().sum::<f64>());
+    let max = values.iter().copied().reduce(f64::max)?;
+    let sum = values.iter().sum::<f64>();
     let value = match rule.aggregate_type {
         Aggregate::Sum => sum,
         Aggregate::Mean => sum / values.len() as f64,

@@ -32,7 +32,8 @@ pub fn start(source: &discovery::Args, cluster: Option<Cluster>) -> Option<watch
 }
 
 async fn follow(mut sources: Sources, sender: &watch::Sender<Option<RuleSet>>) -> Infallible {
-    let (mut skipped, mut next_survey) = (BTreeSet::new(), Instant::now());
+    let mut skipped = BTreeSet::new();
+    let mut next_survey = Instant::now();
     loop {
         if Instant::now() >= next_survey {
             let pause = if sources.survey().await { SURVEY_PERIOD } else { SURVEY_RETRY };

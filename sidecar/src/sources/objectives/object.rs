@@ -81,7 +81,8 @@ impl Object {
     /// `None` if the object is another pool's, or is being deleted.
     pub fn read(kind: Kind, object: &DynamicObject, pool: &Pool) -> Option<Self> {
         let spec = object.data.get("spec").filter(|_| object.metadata.deletion_timestamp.is_none())?;
-        let (name, created) = (object.name_any(), object.creation_timestamp());
+        let name = object.name_any();
+        let created = object.creation_timestamp();
         let (selector, content) = match parse::<References>(spec) {
             Ok(references) if references.name(pool) => (None, content(kind, &name, spec)),
             Ok(references) => match Selector::try_from(references.pool_selector?) {

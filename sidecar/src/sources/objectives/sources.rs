@@ -68,7 +68,8 @@ impl Sources {
     }
 
     async fn served(&self, group: &str, version: &str) -> Option<Vec<Kind>> {
-        let (mut kinds, api_version) = (vec![Kind::Objective, Kind::Rewrite], format!("{group}/{version}"));
+        let mut kinds = vec![Kind::Objective, Kind::Rewrite];
+        let api_version = format!("{group}/{version}");
         let answer = tokio::time::timeout(TIMEOUT, self.cluster.client.list_api_group_resources(&api_version));
         match answer.await.ok()?.map_err(Problem::from) {
             Ok(list) => kinds.retain(|kind| list.resources.iter().any(|resource| resource.kind == kind.name())),
@@ -81,7 +82,8 @@ impl Sources {
     }
 
     fn watch(&mut self, place: usize, kind: Kind) {
-        let (cluster, pool) = (&self.cluster, self.pool.clone());
+        let cluster = &self.cluster;
+        let pool = self.pool.clone();
         if place == WITH_SELECTORS && self.pool_labels.is_none() {
             let version = if pool.group == "inference.networking.k8s.io" { "v1" } else { "v1alpha2" };
             let watch = optional(cluster, (pool.group, version), "InferencePool").named(&pool.name);

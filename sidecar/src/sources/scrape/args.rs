@@ -98,8 +98,8 @@ impl Args {
         match (&serving_tls, location.metrics_scheme) {
             (Some(trust), Scheme::Http) if is_on_serving_port => {
                 location.metrics_scheme = Scheme::Https;
-                (location.metrics_ca_file, location.metrics_server_name) =
-                    (trust.ca_file.clone(), trust.server_name.clone());
+                location.metrics_ca_file = trust.ca_file.clone();
+                location.metrics_server_name = trust.server_name.clone();
             }
             (None, Scheme::Https) if is_on_serving_port => tracing::warn!(
                 fix = "give `usher init` --model-server-tls-name, unless Envoy has a configuration of your own",
@@ -128,7 +128,8 @@ pub struct Overrides {
 
 impl Overrides {
     pub fn over(&self, args: &Args) -> anyhow::Result<Args> {
-        let (own, args) = (self.clone(), args.clone());
+        let own = self.clone();
+        let args = args.clone();
         // A plain pool has no use for the flags' authority.
         let inherits_tls = own.scheme != Some(Scheme::Http);
         let location = Location {

@@ -85,7 +85,8 @@ impl Scrapers {
     /// once.
     pub fn set(&self, endpoints: &[Endpoint], source_of: impl Fn(SocketAddr) -> usize) {
         let wanted: BTreeMap<_, _> = endpoints.iter().map(|endpoint| (endpoint.address, endpoint)).collect();
-        let (mut tasks, accesses) = (self.tasks.lock(), self.accesses.lock());
+        let mut tasks = self.tasks.lock();
+        let accesses = self.accesses.lock();
         let access_of = |address| accesses.get(source_of(address)).unwrap_or(&accesses[0]);
         // A new name alone must not start afresh, since the picker keeps what it was told of that server.
         tasks.retain(|address, task| {

@@ -87,7 +87,8 @@ impl Server {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let (location, address) = (&self.access.location, self.endpoint.address);
+        let location = &self.access.location;
+        let address = self.endpoint.address;
         match (location.metrics_url(address), self.serving_url("/v1/models")) {
             (Ok(metrics), Ok(models)) => {
                 tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models), self.follow_events());
@@ -107,7 +108,9 @@ impl Server {
     }
 
     async fn follow_metrics(&self, url: &Uri) -> Infallible {
-        let (shared, access, address) = (&*self.shared, &*self.access, self.endpoint.address);
+        let shared = &*self.shared;
+        let access = &*self.access;
+        let address = self.endpoint.address;
         let client = access.client.clone().with_limit_mib(PAGE_MIB);
         let mut token = access.token.as_ref();
         loop {
@@ -143,7 +146,8 @@ impl Server {
     }
 
     async fn follow_models(&self, url: &Uri) -> Infallible {
-        let (shared, access) = (&*self.shared, &*self.access);
+        let shared = &*self.shared;
+        let access = &*self.access;
         let client = access.serving_client.as_ref().unwrap_or(&access.client).clone().with_limit_mib(MODELS_MIB);
         let mut asked = shared.refresh.clone();
         loop {

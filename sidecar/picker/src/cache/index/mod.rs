@@ -66,7 +66,8 @@ impl Run {
         if rest.get(self.blocks.len() - 1).is_some_and(|block| block.hash == self.last_hash) {
             return self.blocks.len();
         }
-        let (mut same, mut different) = (1, self.blocks.len().min(rest.len() + 1));
+        let mut same = 1;
+        let mut different = self.blocks.len().min(rest.len() + 1);
         while same + 1 < different {
             let middle = same.midpoint(different);
             if self.blocks[middle - 1].hash == rest[middle - 1].hash { same = middle } else { different = middle }
@@ -116,7 +117,8 @@ impl Index {
     /// The same, and shows `anchored` each anchor on the way, with the bytes that the prompt shares up to there.
     #[inline]
     pub fn walk<'a>(&'a self, prompt: &Prompt, mut anchored: impl FnMut(&'a Anchor, u32)) -> Overlap {
-        let (mut rest, mut overlap) = (prompt.blocks(), Overlap::default());
+        let mut rest = prompt.blocks();
+        let mut overlap = Overlap::default();
         while let Some(run) = rest.first().and_then(|block| self.runs.get(&block.hash)) {
             let shared = run.shared(rest);
             overlap.cached = rest[shared - 1].end.into();
@@ -147,7 +149,9 @@ impl Index {
 
     /// Adds the prompt, and keeps it until the matching [`Self::unpin`].
     pub fn pin(&mut self, prompt: &Prompt) -> Hit {
-        let (mut rest, mut matched, mut idle_since) = (prompt.blocks(), 0, None);
+        let mut rest = prompt.blocks();
+        let mut matched = 0;
+        let mut idle_since = None;
         while let Some(key) = rest.first().map(|block| block.hash) {
             let Some(run) = self.runs.get_mut(&key) else {
                 let run = Run { ends: 1, ..Run::new(rest.to_vec(), matched, 1, None) };
@@ -160,11 +164,13 @@ impl Index {
             let tail = (shared < run.blocks.len()).then(|| {
                 let tail = run.blocks.split_off(shared);
                 run.blocks.shrink_to_fit();
-                let (head, ends) = (std::mem::take(&mut run.blocks), run.ends);
+                let head = std::mem::take(&mut run.blocks);
+                let ends = run.ends;
                 *run = run.part(head, run.start);
                 Run { ends, ..run.part(tail, run.end) }
             });
-            (matched, idle_since) = (rest[shared - 1].end, run.used.filter(|_| run.pins == 0));
+            matched = rest[shared - 1].end;
+            idle_since = run.used.filter(|_| run.pins == 0);
             if let Some(turn) = run.turn(key) {
                 self.idle.remove(&turn);
                 self.pinned_bytes += run.bytes();

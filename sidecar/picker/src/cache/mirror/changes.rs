@@ -26,7 +26,8 @@ impl Mirror {
         if store.tier != Tier::Gpu {
             self.set_lower(&store.hashes, store.tier, store.group.index, true);
         } else if let Some(window) = store.group.window {
-            (self.window_groups, self.window) = (self.window_groups | bit(store.group.index), self.window.max(window));
+            self.window_groups = self.window_groups | bit(store.group.index);
+            self.window = self.window.max(window);
             self.edit_each(&store.hashes, |slot| slot.windows |= bit(store.group.index));
         } else if (1..=MAX_BLOCK_TOKENS).contains(&store.block_tokens)
             && *self.main_group.get_or_insert(store.group.index) == store.group.index
@@ -108,7 +109,8 @@ impl Mirror {
     }
 
     fn append(&mut self, hash: u64, parent: Position) -> Position {
-        let (segment, next) = (&self.segments[parent.segment()], parent.offset() + 1);
+        let segment = &self.segments[parent.segment()];
+        let next = parent.offset() + 1;
         let number = if next == segment.slots.len() && next < MAX_BLOCKS && !segment.is_closed {
             parent.segment()
         } else {

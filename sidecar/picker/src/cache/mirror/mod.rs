@@ -103,7 +103,9 @@ impl Mirror {
     /// How much is stored of the first `tokens` of the anchor's chain.
     #[inline]
     pub fn reach(&self, anchor: &Anchor, tokens: u32) -> Reach {
-        let (mut reach, mut wanted, mut next) = ([tokens; 3], tokens, Some(anchor.segment));
+        let mut reach = [tokens; 3];
+        let mut wanted = tokens;
+        let mut next = Some(anchor.segment);
         for _ in 0..MAX_BRANCHES {
             let Some(id) = next else { break };
             let Some(segment) = self.get_even_vacant(id) else { return [0; 3] };
@@ -114,7 +116,8 @@ impl Mirror {
                     if is_gone { 0 } else { (segment.depth + segment.head(tier)).saturating_mul(self.block_tokens) };
                 *reach = if stored < wanted { stored } else { *reach };
             }
-            (wanted, next) = (wanted.min(segment.depth * self.block_tokens), segment.parent);
+            wanted = wanted.min(segment.depth * self.block_tokens);
+            next = segment.parent;
         }
         if self.window_groups != 0 {
             let usable = self.last_whole_window(anchor, reach[0]);
@@ -125,7 +128,8 @@ impl Mirror {
 
     /// A hit in a hybrid model must end where the groups with a window have all of that window.
     fn last_whole_window(&self, anchor: &Anchor, tokens: u32) -> u32 {
-        let (needed, mut end) = (self.window.div_ceil(self.block_tokens), tokens.div_ceil(self.block_tokens));
+        let needed = self.window.div_ceil(self.block_tokens);
+        let mut end = tokens.div_ceil(self.block_tokens);
         let mut below = end;
         for segment in self.lineage(anchor.segment).map(|id| &self.segments[id.number as usize]) {
             for (slot, depth) in segment.slots.iter().zip(segment.depth..below).rev() {

@@ -75,9 +75,11 @@ impl Scheme {
     pub fn write_flow(&self, out: &mut Exposition, pool_name: &str, key: &Key, flow: &Flow) {
         let priority = key.priority.to_string();
         let all = labels(key, &priority, pool_name);
-        let (request, labels) = (self.request, self.choose(&all[..2], &all[..4]));
+        let request = self.request;
+        let labels = self.choose(&all[..2], &all[..4]);
 
-        let (name, count) = (format!("{request}_request_total"), flow.scheduled);
+        let name = format!("{request}_request_total");
+        let count = flow.scheduled;
         out.counter(&name, self.choose(&all[..3], &all[..4]), count, "Requests that have ended, and were not refused.");
         for (code, &count) in &flow.errors {
             let labels = [labels, &[("error_code", code)]].concat();
@@ -154,7 +156,8 @@ impl Scheme {
             }
         }
         let labels = [("inference_pool", pool_name), ("stage", "effective")];
-        let (name, help) = (format!("{}_flow_control_pool_saturation", self.picker), "How full the pool is.");
+        let name = format!("{}_flow_control_pool_saturation", self.picker);
+        let help = "How full the pool is.";
         out.gauge(&name, self.choose(&labels[..1], &labels), queue.saturation, help);
     }
 

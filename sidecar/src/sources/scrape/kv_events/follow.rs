@@ -36,9 +36,11 @@ pub trait Server {
 }
 
 pub async fn follow(server: &impl Server) -> Infallible {
-    let (mut subscribers, mut pause) = (Vec::new(), FIRST_PAUSE);
+    let mut subscribers = Vec::new();
+    let mut pause = FIRST_PAUSE;
     loop {
-        let ((engine, ranks), began) = (server.engine().await, Instant::now());
+        let (engine, ranks) = server.engine().await;
+        let began = Instant::now();
         let pause_all = |reason: &str| (0..ranks).for_each(|rank| server.tell(rank, News::Paused(reason.into())));
         match discover(server, engine, ranks).await {
             Ok(sources) if sources.len() == usize::from(ranks) && sources.iter().all(|it| it.tagging.is_some()) => {

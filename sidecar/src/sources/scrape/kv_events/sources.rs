@@ -84,8 +84,8 @@ fn sglang(page: &Value) -> Option<Vec<Source>> {
     let tagging = sglang_tagging(page);
     let source = |rank: u64| {
         let port = |field: &str| events[field].as_u64()?.checked_add(rank)?.try_into().ok();
-        let (port, replay_port) = (port("endpoint_port_base")?, port("replay_endpoint_port_base"));
-        Some(Source { engine: Engine::Sglang, port, replay_port, tagging })
+        let replay_port = port("replay_endpoint_port_base");
+        Some(Source { engine: Engine::Sglang, port: port("endpoint_port_base")?, replay_port, tagging })
     };
     (0..events["dp_size"].as_u64().unwrap_or(1).min(MAX_RANKS)).map(source).collect()
 }

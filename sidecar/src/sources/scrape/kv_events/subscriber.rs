@@ -89,7 +89,8 @@ impl Subscriber {
 
     /// Asks for the last batch again, and all after it. Returns false if that batch is not what it was.
     async fn replay(&mut self, address: SocketAddr, engine: Engine, tell: &impl Fn(News)) -> anyhow::Result<bool> {
-        let (mut socket, mut expected) = (Socket::connect(address, "DEALER").await?, self.last);
+        let mut socket = Socket::connect(address, "DEALER").await?;
+        let mut expected = self.last;
         socket.send(&zmtp::message(&[&[], &expected.map_or(0, |(number, _)| number).to_be_bytes()])).await?;
         loop {
             let message = timeout(REPLAY_SILENCE, socket.receive()).await.context("the replay fell silent")??;

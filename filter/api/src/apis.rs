@@ -1,8 +1,11 @@
-//! The inference routes of the supported engines, and what each asks of an engine.
+//! All that differs between the APIs of model servers: their routes, and their names for the parts of a request, for
+//! the members of a response, and for the events of a stream. The code that reads those is the same for every API.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
+
+use crate::json;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Api {
@@ -112,6 +115,39 @@ const ADMIN_ROUTES: [&str; 10] = [
 /// The routes under `/responses` whose next part is not the id of a response.
 const RESPONSES_ROUTES: [&str; 3] = ["render", "input_tokens", "compact"];
 
+/// What makes up a prompt, in the order that chat templates render it. These cover OpenAI's chat, completions,
+/// responses and embeddings, Anthropic's messages, and the own routes of vLLM, SGLang, TGI, Triton and llama.cpp.
+pub const TOOL_FIELDS: [&str; 3] = ["tools", "functions", "documents"];
+pub const SYSTEM_FIELDS: [&str; 2] = ["system", "instructions"];
+pub const PROMPT_FIELDS: [&str; 8] =
+    ["messages", "input", "prompt", "inputs", "input_ids", "token_ids", "text_input", "text"];
+pub const MEDIA_FIELDS: [&str; 4] = ["image_data", "audio_data", "video_data", "prompt_embeds"];
+/// Servers share no cache between requests that differ in one of these.
+pub const SEED_FIELDS: [&str; 4] = ["cache_salt", "extra_key", "lora_path", "chat_template"];
+
+/// The first that a request has is the limit on its response.
+pub const MAX_TOKENS_FIELDS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
+/// The types of the parts of a message that hold text.
+pub const TEXT_PARTS: [&str; 3] = ["text", "input_text", "output_text"];
+/// The types of the parts that hold media.
+pub const MEDIA_PARTS: [&str; 9] =
+    ["image", "input_image", "audio", "video", "input_video", "file", "input_file", "base64", "computer_screenshot"];
+/// These too, and vLLM also takes each as the key of a part that has no type.
+pub const MEDIA_KEYS: [&str; 9] = [
+    "image_url",
+    "audio_url",
+    "video_url",
+    "input_audio",
+    "image_embeds",
+    "audio_embeds",
+    "video_embeds",
+    "prompt_embeds",
+    "multimodal_data",
+];
+
+/// The reasons to stop, and the types of an item, that show a call of a tool.
+pub(crate) const TOOL_CALLS: [&[u8]; 3] = [br#""tool_calls""#, br#""tool_use""#, br#""function_call""#];
+
 pub fn default_paths() -> impl Iterator<Item = &'static str> {
     ROUTES.iter().map(|&(path, _)| path)
 }
@@ -172,6 +208,122 @@ impl Api {
         // Anthropic's clients read `error`, and those of OpenAI's responses read `code` and `message`.
         let event = serde_json::json!({"type": "error", "error": error, "code": code, "message": message});
         format!("\n\nevent: error\ndata: {event}\n\n")
+    }
+}
+
+/// What an event's type means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EventKind {
+    Start,
+    KeepAlive,
+    Output,
+    ToolCall,
+    Other,
+    Last,
+    Error,
+}
+
+impl EventKind {
+    pub fn of(name: &[u8]) -> Self {
+        match name {
+            b"error" | b"response.failed" => Self::Error,
+            b"response.completed" | b"response.incomplete" | b"message_stop" => Self::Last,
+            b"response.created" | b"message_start" => Self::Start,
+            b"response.function_call_arguments.done" | b"response.custom_tool_call_input.done" => Self::ToolCall,
+            b"ping" | b"keepalive" => Self::KeepAlive,
+            b"content_block_start" | b"content_block_stop" => Self::Other,
+            _ if name.starts_with(b"response.") && !name.ends_with(b".delta") => Self::Other,
+            _ => Self::Output,
+        }
+    }
+}
+
+/// A member of a response, or of one event of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ResponseField {
+    /// A whole response inside an event.
+    Envelope,
+    Usage,
+    /// Another object with counts.
+    Counts,
+    /// An object inside one of those two.
+    Details,
+    Count(CountKind),
+    Id,
+    Model,
+    Choices,
+    Index,
+    Delta,
+    ToolCalls,
+    Function,
+    /// The items of a response in OpenAI's responses API.
+    Items,
+    ItemType,
+    Text,
+    StopReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CountKind {
+    Prompt,
+    /// Anthropic's API leaves out of this what was read from the cache or written to it.
+    Input,
+    CacheRead,
+    CacheWritten,
+    Cached,
+    /// llama.cpp's second word for the same.
+    CachedInTimings,
+    Output,
+    Total,
+}
+
+impl json::Field for ResponseField {
+    fn named(parent: Option<Self>, name: &[u8]) -> Option<Self> {
+        use ResponseField::*;
+        Some(match (parent, name) {
+            (None, b"choices") => Choices,
+            (None | Some(Choices), b"index") => Index,
+            (None | Some(Choices), b"delta") | (Some(Choices), b"message") => Delta,
+            (None | Some(Choices | Delta), b"finish_reason" | b"stop_reason") => StopReason,
+            (None | Some(Choices), b"text" | b"content" | b"generated_text" | b"text_output") => Text,
+            (Some(Delta), b"tool_calls") => ToolCalls,
+            (Some(Delta), b"role" | b"type" | b"signature" | b"stop_sequence") => return None,
+            (Some(Delta), _) | (Some(Function), b"arguments") => Text,
+            (Some(ToolCalls), b"function") => Function,
+            (None, b"response" | b"message") => Envelope,
+            (None | Some(Envelope), b"id") => Id,
+            (None | Some(Envelope), b"model") => Model,
+            (None | Some(Envelope), b"output") => Items,
+            (Some(Items), b"type") => ItemType,
+            (None, b"usage") => Usage,
+            (None, b"meta_info" | b"timings" | b"details" | b"meta") | (Some(Envelope), b"usage") => Counts,
+            (Some(Usage | Counts), b"prompt_tokens_details" | b"input_tokens_details" | b"billed_units") => Details,
+            (None | Some(Usage | Counts | Details), _) => Count(CountKind::named(name)?),
+            _ => return None,
+        })
+    }
+
+    fn is_container(self) -> bool {
+        use ResponseField::*;
+        matches!(self, Envelope | Usage | Counts | Details | Choices | Delta | ToolCalls | Function | Items)
+    }
+}
+
+impl CountKind {
+    fn named(name: &[u8]) -> Option<Self> {
+        Some(match name {
+            b"prompt_tokens" | b"tokens_evaluated" | b"prompt_eval_count" | b"input_length" => Self::Prompt,
+            b"input_tokens" => Self::Input,
+            b"cache_read_input_tokens" => Self::CacheRead,
+            b"cache_creation_input_tokens" => Self::CacheWritten,
+            b"cached_tokens" => Self::Cached,
+            b"cache_n" => Self::CachedInTimings,
+            b"completion_tokens" | b"output_tokens" | b"tokens_predicted" | b"eval_count" | b"generated_tokens" => {
+                Self::Output
+            }
+            b"total_tokens" => Self::Total,
+            _ => return None,
+        })
     }
 }
 
