@@ -19,7 +19,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     // The seeds name their stores so.
     let Session::Other(session) = Session::of("a") else { return };
-    let request = Request { prompt: Arc::new(Prompt::chain(0, [(1, 512), (2, 512)])), session: Some(session), ..Request::default() };
+    let request = Request {
+        prompt: Arc::new(Prompt::chain(0, [(1, 512), (2, 512)])),
+        session: Some(session),
+        ..Request::default()
+    };
     let id = RequestId { origin: 1, serial: 1 };
     tell(Event::Arrive { id, request: request.clone() });
 

@@ -12,8 +12,8 @@ use usher_api::{
 };
 use usher_picker::{
     Prompt,
-    intake::{Inspected, Intake},
     intake::Body,
+    intake::{Inspected, Intake},
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
