@@ -218,18 +218,18 @@ impl Reader<'_> {
             let plain = special.to_bitmask().trailing_zeros() as usize;
             let mut ended = false;
             if plain < WINDOW {
-                at = at + plain;
-                length = length + plain;
+                at += plain;
+                length += plain;
                 ended = *source.get(at)? == b'"';
                 // Escapes come in runs when a client writes a non-Latin script as ASCII.
                 while source.get(at) == Some(&b'\\') && length < BLOCK + WINDOW {
                     let (read, written) = unescape(&source[at..], &mut text[length..])?;
-                    at = at + read;
-                    length = length + written;
+                    at += read;
+                    length += written;
                 }
             } else {
-                at = at + WINDOW;
-                length = length + WINDOW;
+                at += WINDOW;
+                length += WINDOW;
             }
             if length >= BLOCK {
                 pieces.push((xxh3_64(&text[..BLOCK]), BLOCK_BYTES));

@@ -68,8 +68,8 @@ impl Scenario {
         if self.setup.servers.len() > 2 {
             self.setup.servers = self.setup.servers.iter().copied().step_by(2).collect();
             self.setup.changes.iter_mut().for_each(|change| change.pod /= 2);
-            self.traffic.rate = self.traffic.rate / 2.0;
-            self.traffic.requests = self.traffic.requests / 2;
+            self.traffic.rate /= 2.0;
+            self.traffic.requests /= 2;
         }
     }
 }

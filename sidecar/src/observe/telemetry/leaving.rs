@@ -21,7 +21,7 @@ pub fn add(endpoints: &mut Vec<Endpoint>, scheduler: &Scheduler) {
         let Some(address) = tracked.endpoint.filter(|address| !counted.contains(address)) else { continue };
         let (count, name) = leaving.entry(address).or_default();
         let picked = tracked.pick.iter().flat_map(|pick| &pick.candidates).find(|it| it.address == address);
-        *count = *count + 1;
+        *count += 1;
         *name = picked.map(|candidate| candidate.name.clone()).or(name.take());
     }
     for (address, (count, name)) in leaving {

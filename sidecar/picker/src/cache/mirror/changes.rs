@@ -26,7 +26,7 @@ impl Mirror {
         if store.tier != Tier::Gpu {
             self.set_lower(&store.hashes, store.tier, store.group.index, true);
         } else if let Some(window) = store.group.window {
-            self.window_groups = self.window_groups | bit(store.group.index);
+            self.window_groups |= bit(store.group.index);
             self.window = self.window.max(window);
             self.edit_each(&store.hashes, |slot| slot.windows |= bit(store.group.index));
         } else if (1..=MAX_BLOCK_TOKENS).contains(&store.block_tokens)
