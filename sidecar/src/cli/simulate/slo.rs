@@ -27,10 +27,6 @@ pub struct Args {
 
 impl Args {
     pub fn slo(&self) -> Slo {
-        let mut slo = Slo::default();
-        slo.ttft = self.slo_ttft;
-        slo.ttft_per_1k = self.slo_ttft_per_1k;
-        slo.tpot = self.slo_tpot;
-        slo
+        Slo { ttft: self.slo_ttft, ttft_per_1k: self.slo_ttft_per_1k, tpot: self.slo_tpot }
     }
 }

@@ -30,10 +30,7 @@ pub struct Args {
 
 impl Args {
     pub fn open(&self) -> anyhow::Result<Trace> {
-        let mut reading = Reading::default();
-        reading.time_unit = self.time_unit;
-        reading.max_pause = self.max_pause;
-        reading.model = self.model.clone();
+        let reading = Reading { time_unit: self.time_unit, max_pause: self.max_pause, model: self.model.clone() };
         let (trace, notes) = Trace::open(&self.trace, &reading, |path| fs::read(path).and_then(text::decode))?;
         notes.iter().for_each(|note| say(format_args!("{}: {note}", self.name())));
         Ok(trace)
