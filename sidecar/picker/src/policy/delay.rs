@@ -136,7 +136,7 @@ impl Delay {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn assess(&self, context: &Context, prospect: &Prospect) -> Assessment {
         let rank = prospect.rank;
         let estimates = context.estimates;

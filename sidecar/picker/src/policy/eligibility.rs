@@ -7,7 +7,9 @@ use crate::{base::Part, cache::Match};
 pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
     let Context { request, fleet, part, .. } = *context;
     let mut all = Vec::with_capacity(context.estimates.peers.ranks);
+    let mut are_all_usable = context.failed.is_empty();
     for server in context.servers().filter(|server| part == Part::Prefill || request.allows(server.endpoint.address)) {
+        are_all_usable &= !server.health.is_ejected() && !server.is_avoided;
         all.extend(server.ranks.iter().map(|rank| Prospect { server, rank, overlap: Default::default(), known: None }));
     }
     if let Some(model) = &request.model {
@@ -16,7 +18,7 @@ pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
     if let Some(index) = request.rank.filter(|_| part != Part::Prefill) {
         prefer(&mut all, |it| it.rank.id.index == index);
     }
-    if !all.iter().all(|it| !it.server.health.is_ejected() && !it.server.is_avoided) || !context.failed.is_empty() {
+    if !are_all_usable {
         prefer(&mut all, |it| !it.server.health.is_asleep);
         if !prefer(&mut all, |it| !it.server.health.is_ejected() || context.is_probe(it)) {
             prefer(&mut all, |it| !it.server.health.is_down());

@@ -133,20 +133,20 @@ impl Fleet {
     /// Counts as failed the requests that an engine has been silent on for too long. An answer takes that back.
     pub(super) fn count_lost_requests(&mut self, now: Moment) {
         for position in 0..self.members {
-            for index in 0..self.servers[position].ranks.len() {
-                let id = self.servers[position].id();
-                let Some((Server { ranks, health, .. }, estimates)) = self.server(id) else { continue };
-                let rank = &mut ranks[index];
+            let Server { endpoint, ranks, health, .. } = &mut self.servers[position];
+            let estimates = &mut self.by_role[usize::from(!endpoint.role.decodes())];
+            for rank in ranks.iter_mut() {
                 rank.speed.compare(&estimates.speed);
                 while rank.backlog.lose_one(rank.alive_at, now) {
                     health.fail(Failure::Silence, false, &mut estimates.peers, now);
                 }
-                // Only the page says that an engine sleeps, so that is not believed once the page is stale.
-                let sleep_is_stale = health.is_asleep && now >= rank.gauges.fresh_until;
-                health.is_asleep &= !sleep_is_stale;
-                if sleep_is_stale || (health.is_in_doubt() && !health.is_ejected()) {
-                    self.review(id, now);
-                }
+            }
+            // Only the page says that an engine sleeps, so that is not believed once the page is stale.
+            let sleep_is_stale = health.is_asleep && now >= ranks[0].gauges.fresh_until;
+            health.is_asleep &= !sleep_is_stale;
+            if sleep_is_stale || (health.is_in_doubt() && !health.is_ejected()) {
+                let id = ranks[0].id;
+                self.review(id, now);
             }
         }
     }
