@@ -44,6 +44,6 @@ pub use self::{
     health::ServerChange,
     models::{MODEL_REFRESH_GAP, MODEL_WAIT, ServedModels},
     picker::*,
-    policy::{Candidate, Directions, Policy, Term, UnknownPolicy},
+    policy::{Candidate, Directions, Mechanism, Policy, Term, UnknownPolicy},
     server::{CacheView, EndpointView, EngineView},
 };

@@ -22,6 +22,6 @@ pub use self::{
     pairing::{Connector, Pairing, Protocol},
     reader::{Incoming, Rules},
     reason::why_first,
-    request::{Finish, Prefill, RequestState},
+    request::{Finish, PredictionError, Prefill, RequestState},
     state::{Action, State},
 };

@@ -10,15 +10,17 @@ pub mod harm;
 mod replay;
 mod server;
 mod slo;
+mod stats;
 mod summary;
 pub mod trace;
 mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Delays, Replay, Setup, replay};
+pub use replay::{Balancer, Delays, Replay, Setup, replay};
 pub use server::{Fault, Page, Server};
 pub use slo::Slo;
+pub use stats::{geometric_mean, quantile};
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};
 pub use trace::Trace;
 pub use turn::Turn;

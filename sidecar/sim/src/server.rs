@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use usher_picker::Role;
 
-use crate::engine::{Engine, Hardware, Limits};
+use crate::{
+    content::mix,
+    engine::{Engine, Hardware, Limits},
+};
 
 /// Of Llama 3.1 8B, at 16 bits.
 const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
@@ -55,8 +58,8 @@ impl Server {
     /// What a transfer takes beside its time on the link.
     pub const TRANSFER_DELAY: Duration = Duration::from_millis(25);
 
-    pub fn engines(&self) -> impl Iterator<Item = Engine> {
-        (0..self.ranks.max(1)).map(|_| Engine::new(self.hardware, self.limits))
+    pub fn engines(&self, seed: u64) -> impl Iterator<Item = Engine> {
+        (0..self.ranks.max(1)).map(move |rank| Engine::new(self.hardware, self.limits, mix(seed, rank.into())))
     }
 
     /// How long the cache of so many tokens takes on its link.

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Slo;
+use crate::{
+    Slo,
+    stats::{mean, quantile},
+};
 
 /// The least prompt size of each class that time to first token is reported for.
 const SIZE_CLASSES: [u32; 4] = [0, 2_000, 8_000, 32_000];
@@ -88,7 +91,7 @@ impl Summary {
             let sizes = min_tokens..=max_tokens.unwrap_or(u32::MAX);
             let members = served().filter(|(tokens, _)| sizes.contains(tokens));
             let mut ttft: Vec<_> = members.map(|(_, response)| ms(response.first_token)).collect();
-            let ttft_p99_ms = p99(&mut ttft);
+            let ttft_p99_ms = quantile(&mut ttft, 0.99);
             let ttft_mean_ms = mean(ttft.iter().copied());
             SizeClass { min_tokens, max_tokens, requests: ttft.len(), ttft_mean_ms, ttft_p99_ms }
         };
@@ -112,46 +115,4 @@ impl Summary {
 
 pub(crate) fn ms(duration: Duration) -> f64 {
     duration.as_nanos() as f64 / 1e6
-}
-
-/// Leaves the values sorted.
-pub(crate) fn p99(values: &mut [f64]) -> f64 {
-    values.sort_unstable_by(f64::total_cmp);
-    values.get((values.len() * 99).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
-}
-
-pub(crate) fn mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
-    sum / count
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn sample(prompt_tokens: u32, fate: Fate) -> Sample {
-        Sample { arrived: Duration::ZERO, prompt_tokens, output_tokens: 10, priority: 0, tenant: 0, fate }
-    }
-
-    fn served(first_token_ms: u64, end_ms: u64, cached_tokens: u32) -> Fate {
-        let [first_token, end] = [first_token_ms, end_ms].map(Duration::from_millis);
-        Fate::Served(Response { first_token, end, cached_tokens })
-    }
-
-    #[test]
-    fn a_refusal_misses_the_slo_and_has_no_latency() {
-        let summary = Summary::of(
-            &[
-                sample(1000, served(1100, 1200, 0)),
-                sample(8000, served(1500, 2500, 5000)),
-                sample(1000, served(100, 1400, 0)),
-                sample(1000, Fate::Refused),
-            ],
-            &Slo::default(),
-        );
-        assert_eq!((summary.requests, summary.refused, summary.slo_ratio, summary.hit_ratio), (4, 1, 0.25, 0.5));
-        assert_eq!((summary.ttft_mean_ms, summary.ttft_p99_ms, summary.e2e_mean_ms), (900.0, 1500.0, 1700.0));
-        let classes = summary.ttft_by_prompt_size.iter().map(|c| (c.min_tokens, c.max_tokens, c.ttft_mean_ms));
-        assert_eq!(classes.collect::<Vec<_>>(), [(0, Some(1999), 600.0), (8000, Some(31_999), 1500.0)]);
-    }
 }

@@ -1,25 +1,19 @@
-//! A few hundred generated scenarios, each under usher and under Envoy's least request. `examples/harm.rs` runs more.
+//! A short search for harm. `examples/harm.rs` runs a full one, with tighter ceilings than so few scenarios can show.
 
-use usher_sim::harm::{Scenario, USUAL_RATIO};
+use usher_sim::harm::{Contest, Harm, Search};
 
-/// `ceiling` is how many scenarios may break a limit. Lower it when fewer do.
-fn check(seeds: std::ops::RangeInclusive<u64>, ceiling: usize) {
-    let trials: Vec<_> = seeds.map(|seed| (seed, Scenario::draw(seed).run())).collect();
-    let harmed: Vec<_> = trials.iter().filter(|(_, trial)| trial.harm() > 1.0).map(|(seed, _)| *seed).collect();
+#[test]
+fn few_scenarios_are_harmed() {
+    let search = Search::run(1..201, Contest::USUAL);
+    let harmed: Vec<_> = search.harmed.iter().map(|(seed, _)| seed).collect();
     assert!(
-        harmed.len() <= ceiling,
-        "see one of {harmed:?} with: cargo run --release -p usher-sim --example harm -- SEED"
+        search.share(Harm::Some) <= 0.04 && search.share(Harm::Severe) <= 0.02 && search.mean_ratio <= 0.82,
+        "{search}; see one of {harmed:?} with: cargo run --release -p usher-sim --example harm -- SEED"
     );
-    let behind = trials.iter().filter(|(_, trial)| trial.ratio() > USUAL_RATIO).count();
-    assert!(behind <= trials.len() / 8, "usher is behind in {behind} of {} scenarios", trials.len());
 }
 
 #[test]
-fn the_first_scenarios_do_no_new_harm() {
-    check(1..=150, 9);
-}
-
-#[test]
-fn the_next_scenarios_do_no_new_harm() {
-    check(151..=300, 8);
+fn chance_alone_is_not_taken_for_harm() {
+    let search = Search::run(1..101, Contest::CONTROL);
+    assert!(search.suspects > 0 && search.harmed.len() <= 1, "{search}");
 }

@@ -9,9 +9,9 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, StatusCode, Uri, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt as _, Full};
-use hyper::body::Body;
+use hyper::body::{Body, Incoming};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -132,9 +132,14 @@ impl Client {
         self.send(request).await
     }
 
+    /// Leaves the response's body, and any deadline, to the caller.
+    pub async fn open(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Error> {
+        self.pool.request(request).await.map_err(Error::transport)
+    }
+
     async fn send(&self, request: Request<Full<Bytes>>) -> Result<Bytes, Error> {
         let exchange = async {
-            let (head, body) = self.pool.request(request).await.map_err(Error::transport)?.into_parts();
+            let (head, body) = self.open(request).await?.into_parts();
             // An error's body is read too, or the connection could not be used again.
             let body = read(body, self.limit).await;
             if head.status.is_success() { body } else { Err(Error::Status(head.status)) }

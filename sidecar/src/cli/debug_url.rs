@@ -3,12 +3,12 @@
 use std::str::FromStr;
 
 use anyhow::Context as _;
-use http::Uri;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
+use super::base_url::BaseUrl;
 use crate::{
-    base::client::{self, Client, Trust},
+    base::client::Client,
     observe::{
         findings::Finding,
         telemetry::{Pool, Recent},
@@ -26,21 +26,19 @@ pub struct Overview {
 }
 
 #[derive(Clone, Debug)]
-pub struct DebugUrl(Uri);
+pub struct DebugUrl(BaseUrl);
 
-/// `HOST:PORT` will do, as `--debug-listen` has it.
 impl FromStr for DebugUrl {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        if text.contains("://") { client::parse_url(text) } else { client::parse_url(&format!("http://{text}")) }
-            .map(Self)
+        text.parse().map(Self)
     }
 }
 
 impl DebugUrl {
     pub fn client(&self) -> anyhow::Result<Client> {
-        Ok(if self.0.scheme_str() == Some("https") { Client::secure(&Trust::default())? } else { Client::plain() })
+        self.0.client()
     }
 
     /// Reads a route, and also gives its JSON as it came. An error names the `flag` that gave the URL.
@@ -50,11 +48,7 @@ impl DebugUrl {
         route: &str,
         flag: &str,
     ) -> anyhow::Result<(T, Value)> {
-        let scheme = self.0.scheme_str().unwrap_or_default();
-        let url = &self.0;
-        // Without any user and password, which the client would not send.
-        let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
-        let base = format!("{scheme}://{host}{}", url.path().trim_end_matches('/'));
+        let base = self.0.base();
         let failure = || format!("found no gateway's debug listener at {base} ({flag})");
 
         let response = client.fetch(&format!("{base}{route}").parse()?, None).await.with_context(failure)?;

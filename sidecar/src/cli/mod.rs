@@ -1,5 +1,6 @@
 //! The command line, and a module for each command but `serve` and `init`.
 
+mod base_url;
 mod debug_url;
 #[cfg(feature = "simulator")]
 mod demo;
@@ -7,6 +8,8 @@ mod doctor;
 mod drain;
 mod gateway;
 mod go_picker;
+#[cfg(feature = "simulator")]
+mod profile;
 #[cfg(test)]
 mod reference;
 #[cfg(feature = "simulator")]
@@ -57,6 +60,9 @@ enum Command {
     /// Replay a trace against a modelled pool
     #[cfg(feature = "simulator")]
     Simulate(Box<simulate::Args>),
+    /// Time a model server, and write a profile of it for the simulator
+    #[cfg(feature = "simulator")]
+    Profile(Box<profile::Args>),
     /// Run one simulated OpenAI-compatible model server
     #[cfg(feature = "simulator")]
     SimServer(Box<sim_server::Args>),
@@ -102,6 +108,8 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<ExitCode> {
             Command::Simulate(args) => simulate::run(*args).await,
             #[cfg(feature = "simulator")]
             Command::SimServer(args) => sim_server::run(*args).await,
+            #[cfg(feature = "simulator")]
+            Command::Profile(args) => profile::run(*args).await,
             Command::Tethered(args) => child::run(&args),
         }
         .map(|()| ExitCode::SUCCESS)

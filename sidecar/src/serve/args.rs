@@ -103,10 +103,10 @@ pub struct Routing {
     /// How large their bodies may be, together; at most a quarter of --envoy-memory-limit
     #[arg(long, value_name = "BYTES", default_value = "1Gi", value_parser = flags::bytes)]
     pub queue_max_bytes: u64,
-    /// How long a request may wait for a saturated pool
-    #[arg(long, value_name = "DURATION", default_value = "300s", value_parser = flags::duration)]
-    #[serde(serialize_with = "flags::show")]
-    pub queue_max_wait: Duration,
+    /// Refuse a request that has waited this long for a saturated pool [default: 300s, but send it on if no other priority or tenant competes]
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    #[serde(serialize_with = "show_max_wait")]
+    pub queue_max_wait: Option<Duration>,
     /// How long a request may wait for an empty pool to get a pod
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = flags::duration)]
     #[serde(serialize_with = "flags::show")]
@@ -116,11 +116,16 @@ pub struct Routing {
     pub trust_headers: Vec<Trusted>,
 }
 
+fn show_max_wait<S: serde::Serializer>(wait: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    flags::show(&wait.unwrap_or(usher_picker::LONGEST_WAIT), serializer)
+}
+
 impl Routing {
     pub fn picker(&self) -> usher_picker::Config {
         usher_picker::Config {
             disaggregation: None,
             seed: 0,
+            without: None,
             policy: self.policy,
             metrics_staleness: self.metrics_staleness_threshold,
             late_binding: self.late_binding,

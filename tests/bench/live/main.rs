@@ -1,4 +1,4 @@
-//! Routers in turn in front of three official vLLM servers, whose forward pass sleeps by the simulator's formula.
+//! Routers in turn in front of three official vLLM servers, whose forward pass sleeps by a formula.
 //!
 //! Arguments: `traces=DIR` and `results=FILE`, both absolute; and to run a part, `seeds=1,2`, `workloads=A,B` and
 //! `routers=A,B`. The Go picker takes part if `$GO_PICKER_BIN` names it. `simulated` runs the same workloads in the
@@ -64,6 +64,7 @@ async fn main() {
             empty_caches(&servers).await;
             let router = Router::start(router_name, &pods, scale).await;
             let (samples, strain) = machine::watch(play::play(&workload, scale, router.address)).await;
+            router.print_prediction_errors(name).await;
             let (summary, rounded) =
                 (Summary::of(&samples, &Default::default()), |value: f64| (value * 1e3).round() / 1e3);
             results.add(Run {

@@ -4,9 +4,8 @@ use std::{any::Any, net::SocketAddr};
 
 use serde_json::json;
 use usher_harness::{Gateway, extproc::Host, go_picker::GoPicker, peers::Peer};
-use usher_sim::engine::{PREFILL_MS_PER_TOKEN, PREFILL_MS_PER_TOKEN_PAIR};
 
-use crate::scale::Scale;
+use crate::scale::{PREFILL_MS_PER_TOKEN, PREFILL_MS_PER_TOKEN_PAIR, Scale};
 
 pub const USHER: &str = "usher";
 pub const GO_PICKER: &str = "go-picker";
@@ -57,6 +56,20 @@ impl Router {
     }
 
     /// Requests that usher let go without a pick, as it does when the machine is too busy.
+    /// The shares of usher's predictions that were within 15% and within 40%.
+    pub async fn print_prediction_errors(&self, workload: &str) {
+        let Some(gateway) = &self.gateway else { return };
+        for time in ["ttft", "tpot"] {
+            let name = format!("usher_{time}_prediction_error_ratio_bucket");
+            let within = async |bound: &str| gateway.metric_of(&name, &[&format!("le=\"{bound}\"")]).await;
+            let all = within("+Inf").await;
+            let [close, near] = [within("0.15").await, within("0.4").await].map(|count| 100.0 * count / all);
+            println!(
+                "{workload}: of {all} predictions of {time}, {close:.0}% were within 15% and {near:.0}% within 40%"
+            );
+        }
+    }
+
     pub async fn failed_open(&self) -> u64 {
         match &self.gateway {
             Some(gateway) => gateway.failed_open().await,

@@ -3,10 +3,14 @@
 use std::time::Duration;
 
 use usher_harness::vllm::{BLOCK_TOKENS, Vllm};
-use usher_sim::engine::{
-    DECODE_MS_PER_CONTEXT_TOKEN, DECODE_MS_PER_SEQUENCE, Hardware, Limits, PREFILL_MS_PER_TOKEN,
-    PREFILL_MS_PER_TOKEN_PAIR, STEP_MS,
-};
+use usher_sim::engine::{Hardware, Limits};
+
+// The stubbed forward pass, in milliseconds: about that of an 8B model on one H100.
+const STEP_MS: f64 = 7.0;
+pub const PREFILL_MS_PER_TOKEN: f64 = 0.025;
+pub const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
+const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
+const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
 #[derive(Clone, Copy)]
 pub struct Scale {

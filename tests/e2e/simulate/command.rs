@@ -30,12 +30,12 @@ fn saved(name: &str, bytes: impl AsRef<[u8]>) -> (TempDir, std::path::PathBuf) {
 #[test]
 fn json_has_a_result_for_each_policy_in_the_order_given() {
     let (_folder, trace) = saved("trace.jsonl", TRACE);
-    let results = results(trace, "--load 1 --pods 2 --policy round-robin --policy usher");
+    let results = results(trace, "--load 1 --pods 2 --jitter 0 --policy round-robin --policy usher");
     let figures = |row: &Value| serde_json::json!([row["policy"], row["requests"], row["hit_ratio"], row["slo_ratio"]]);
     assert_eq!(figures(&results[0]), serde_json::json!(["round-robin", 2, 0.0, 1.0]));
     assert_eq!(figures(&results[1]), serde_json::json!(["usher", 2, 0.4, 1.0]));
     let times = ["ttft_mean_ms", "ttft_p99_ms", "e2e_mean_ms"].map(|name| results[1][name].as_f64().unwrap().round());
-    assert_eq!(times, [50.0, 62.0, 114.0]);
+    assert_eq!(times, [36.0, 46.0, 92.0]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! `usher simulate`, `usher sim-server` and `--record-trace`, as a user runs them.
+//! `usher simulate`, `usher sim-server`, `usher profile` and `--record-trace`, as a user runs them.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod command;
+mod profiles;
 mod server;
 mod sizing;

@@ -75,8 +75,12 @@ async fn a_completion_streams_its_text_and_has_no_usage_unless_asked() {
 
 #[tokio::test]
 async fn a_request_waits_for_room_which_a_client_that_leaves_gives_back() {
-    let server = Server::start(&["--kv-tokens=300000"]).await;
-    let (mut first, mut second) = (server.endless("mock").await, server.endless("mock").await);
+    let server = Server::start(&["--kv-tokens=30000"]).await;
+    let long = async |word: &str| {
+        let body = with(chat([word.repeat(16_000)]), json!({"stream": true, "max_tokens": 13_000}));
+        client::open(server.address, client::post(&body, &[])).await.unwrap()
+    };
+    let (mut first, mut second) = (long("one ").await, long("two ").await);
     first.chunk().await.unwrap();
     server.reaches(1.0, 1.0).await;
     drop(first);

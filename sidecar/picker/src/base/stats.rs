@@ -42,11 +42,6 @@ impl<const MEMORY: u32> Ratio<MEMORY> {
         *self = Self { part: self.part * keep + part, whole: self.whole * keep + whole };
     }
 
-    /// The ratio, drawn towards `prior` as if that had been seen on a `whole` of this size.
-    pub fn towards(&self, prior: f64, whole: f64) -> f64 {
-        (self.part + prior * whole) / (self.whole + whole)
-    }
-
     pub fn known(&self) -> Option<f64> {
         (self.whole > 0.0).then(|| self.part / self.whole)
     }

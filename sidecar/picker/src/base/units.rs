@@ -44,11 +44,6 @@ estimate! {
 }
 
 estimate! {
-    /// Computation, as the milliseconds that the reference engine takes over it.
-    Work
-}
-
-estimate! {
     /// Real time. Costs are in this unit.
     Millis
 }
@@ -94,13 +89,6 @@ impl From<u32> for Tokens {
     }
 }
 
-impl Work {
-    /// How long this takes on an engine that is `slowness` times slower than the reference.
-    pub fn at(self, slowness: f64) -> Millis {
-        Millis(self.0 * slowness)
-    }
-}
-
 impl Millis {
     /// A negative time is none.
     pub fn nanos(self) -> u64 {
@@ -110,11 +98,6 @@ impl Millis {
     /// How many tokens move in this time.
     pub fn tokens_at(self, per_token: Self) -> Tokens {
         Tokens(self / per_token)
-    }
-
-    /// What an engine that is `slowness` times slower than the reference does in this time.
-    pub fn work_at(self, slowness: f64) -> Work {
-        Work(self.0 / slowness)
     }
 }
 

@@ -58,15 +58,18 @@ pub(crate) struct Cache {
     pub eviction_edge: Option<Moment>,
     /// How much has been pinned since the edge was found.
     churn: Bytes,
-    /// Measured on the prompts that the rank has served lately, which are those in its cache.
-    tokens_per_byte: Mean<16>,
     /// Whether the engine has ever reported a hit. Until then "none cached" may only mean that it does not say.
-    reports_hits: bool,
+    pub reports_hits: bool,
 }
 
 impl Cache {
     pub fn capacity(&self) -> Tokens {
         self.known_capacity.unwrap_or(ASSUMED_CAPACITY)
+    }
+
+    /// Whether the engine's hits are seen, or its contents from before the picker's time have been pushed out.
+    pub fn is_known(&self) -> bool {
+        self.reports_hits || self.feed.is_believed() || self.eviction_edge.is_some()
     }
 
     /// How much it can keep, if that is known. Only events show a lower tier.
@@ -89,9 +92,17 @@ impl Cache {
     }
 
     /// Adds a prompt of which so much is `cached`, beside responses that take `output`. It stays until it is unpinned.
-    pub fn pin(&mut self, prompt: &Prompt, cached: Bytes, output: Tokens, reuse: &mut Reuse, now: Moment) -> Hit {
+    pub fn pin(
+        &mut self,
+        prompt: &Prompt,
+        tokens_per_byte: f64,
+        cached: Bytes,
+        output: Tokens,
+        reuse: &mut Reuse,
+        now: Moment,
+    ) -> Hit {
         let capacity = self.prompt_capacity(output, reuse);
-        let hit = Hit { bytes: cached, ..self.index.pin(prompt) };
+        let hit = Hit { bytes: cached, ..self.index.pin(prompt, tokens_per_byte) };
         let cached = reuse.tokens(cached).0;
         let tokens = reuse.tokens(prompt.bytes().into()).0;
         self.hit_ratio.add(cached, tokens);
@@ -114,9 +125,8 @@ impl Cache {
         self.eviction_edge = None;
     }
 
-    /// Corrects the index from the server's count of cached tokens, for a prompt of `size` that had this `hit`. Returns
-    /// whether the index was about right.
-    pub fn learn_hit(&mut self, hit: Hit, size: Bytes, tokens: u32, cached: u32) -> bool {
+    /// Corrects the index from the server's count of cached tokens, for a prompt of `size` that had this `hit`.
+    pub fn learn_hit(&mut self, hit: Hit, size: Bytes, tokens: u32, cached: u32) {
         self.reports_hits |= cached > 0;
         let missed = hit.bytes.share_of(size) * f64::from(tokens) - f64::from(cached);
         // Bytes are a rough measure of tokens, and engines cache whole blocks only.
@@ -126,15 +136,6 @@ impl Cache {
         {
             self.index.forget_until(since);
         }
-        missed.abs() <= tolerance || !self.reports_hits
-    }
-
-    pub fn learn_tokens_per_byte(&mut self, ratio: f64, weight: f64, reuse: &mut Reuse) {
-        if self.tokens_per_byte.known().is_none() {
-            self.tokens_per_byte = Mean::assuming(reuse.tokens_per_byte.get());
-        }
-        self.tokens_per_byte.add(ratio, weight);
-        reuse.tokens_per_byte.add(ratio, weight);
     }
 
     /// What events vouch for, in all tiers.
@@ -143,6 +144,6 @@ impl Cache {
     }
 
     fn tokens_per_byte(&self, reuse: &Reuse) -> f64 {
-        self.tokens_per_byte.known().unwrap_or(reuse.tokens_per_byte.get())
+        self.index.tokens_per_byte().unwrap_or(reuse.tokens_per_byte.get())
     }
 }

@@ -46,6 +46,7 @@ struct Conversation {
     size: Bytes,
     shared: Bytes,
     kind: PauseKind,
+    tokens_per_byte: Option<f64>,
     /// None while its request runs.
     idle_since: Option<Moment>,
 }
@@ -66,6 +67,8 @@ pub(crate) struct Turn {
     anchor: u64,
     serial: u64,
     pub called_tool: bool,
+    /// Of the last prompt that an engine counted. Conversations differ in this more than one does from turn to turn.
+    pub tokens_per_byte: Option<f64>,
 }
 
 impl Conversations {
@@ -94,10 +97,12 @@ impl Conversations {
         let serial = self.serial;
         let shared = last.map_or(cached, |last| last.shared.min(cached));
         let kind = PauseKind { has_returned: last.is_some(), called_tool: false };
-        self.by_anchor
-            .insert(anchor, Conversation { serial, rank, name, priority, size, shared, kind, idle_since: None });
+        let tokens_per_byte = last.and_then(|last| last.tokens_per_byte);
+        let conversation =
+            Conversation { serial, rank, name, priority, size, shared, kind, tokens_per_byte, idle_since: None };
+        self.by_anchor.insert(anchor, conversation);
         self.by_name.extend(name.map(|name| (name, anchor)));
-        Some(Turn { anchor, serial, called_tool: false })
+        Some(Turn { anchor, serial, called_tool: false, tokens_per_byte })
     }
 
     /// A turn has left its rank, with its prompt `computed` or not.
@@ -105,6 +110,7 @@ impl Conversations {
         let Some(conversation) = self.of(turn) else { return };
         conversation.idle_since = Some(now);
         conversation.kind.called_tool = turn.called_tool;
+        conversation.tokens_per_byte = turn.tokens_per_byte;
         let Conversation { rank, priority, size, shared, kind, .. } = *conversation;
         if !computed {
             self.forget(turn.anchor);

@@ -1,15 +1,11 @@
-//! What is learnt of the conversations with one model: how soon they return, and what their cache is worth.
+//! What is learnt of the conversations with one model: how large they are, and how soon they return.
 
 use super::pauses::{self, Pauses};
-use crate::base::{Bytes, Millis, Ratio, Work};
+use crate::base::{Bytes, Millis, Ratio};
 
 /// A conversation is live while it is likely to return within so many usual pauses, and within this time.
 const HORIZON_PAUSES: f64 = 3.0;
 const MAX_HORIZON: Millis = Millis(30_000.0);
-/// A prompt is warm if all but this share of it was thought cached, and cold if no more than this share was.
-const MARGIN: f64 = 0.25;
-/// A cache is believed to save time once cold prompts take this many times as long as warm ones.
-const PLAIN_SAVING: f64 = 1.5;
 
 /// What is known of a conversation when it falls idle. Each kind has pauses of its own.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,9 +27,6 @@ pub(crate) struct Habits {
     /// The share of the prompts' bytes that continue a live conversation.
     returning: Ratio<256>,
     size: Ratio<256>,
-    /// The time to an answer, for the work of a whole prefill.
-    warm: Ratio<64>,
-    cold: Ratio<32>,
 }
 
 impl Habits {
@@ -57,26 +50,11 @@ impl Habits {
         self.size.add(size.0 as f64, 1.0);
     }
 
-    pub fn note_answer(&mut self, whole_prefill: Work, taken: Millis, cached_share: f64) {
-        if cached_share > 1.0 - MARGIN {
-            self.warm.add(taken.0, whole_prefill.0);
-        } else if cached_share < MARGIN {
-            self.cold.add(taken.0, whole_prefill.0);
-        }
-    }
-
     pub fn returning_share(&self) -> f64 {
         self.returning.known().unwrap_or(0.0)
     }
 
     pub fn usual_size(&self) -> Bytes {
         Bytes(self.size.known().unwrap_or(0.0) as u64)
-    }
-
-    /// How many times the reference engine's prefill a miss has been seen to cost. None unless it plainly costs something,
-    /// which it does not if the engine keeps no prefixes, or restores them from another tier.
-    pub fn miss_slowness(&self) -> Option<f64> {
-        let (cold, warm) = self.cold.known().zip(self.warm.known())?;
-        (cold > warm * PLAIN_SAVING).then_some(cold - warm)
     }
 }

@@ -2,7 +2,7 @@
 
 use derive_more::{AddAssign, SubAssign};
 
-use crate::base::{Bytes, Millis, Moment, Tokens};
+use crate::base::{Bytes, Millis, Tokens};
 
 /// What one tracked request puts on its rank, or the sum over all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, AddAssign, SubAssign)]
@@ -41,28 +41,4 @@ pub(crate) struct ExternalLoad {
     pub requests: f64,
     /// Negative if the picker overestimates its own requests.
     pub kv_tokens: Tokens,
-}
-
-/// The requests on a rank and their context, averaged over time.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct AverageLoad {
-    pub requests: f64,
-    pub context_bytes: f64,
-    /// The context in bytes, summed over each millisecond so far. Two readings give its mean between them.
-    pub context_seen: f64,
-    as_of: Moment,
-}
-
-impl AverageLoad {
-    /// The average now, if the load has been as it is since the last one was taken. It remembers about `span`.
-    pub fn at(&self, load: &Load, span: Millis, now: Moment) -> Self {
-        let passed = now.ms_since(self.as_of);
-        let share = passed / (passed + span.max(Millis(1.0)));
-        Self {
-            requests: self.requests + (f64::from(load.requests) - self.requests) * share,
-            context_bytes: self.context_bytes + (load.context.0 as f64 - self.context_bytes) * share,
-            context_seen: self.context_seen + load.context.0 as f64 * passed.0,
-            as_of: now,
-        }
-    }
 }

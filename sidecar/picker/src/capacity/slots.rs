@@ -56,6 +56,8 @@ pub(crate) struct Slots {
     /// Spare requests that the engine has turned out to need, since it ran dry without them.
     margin: f64,
     most_running: u32,
+    /// The tracked requests that the last scrape did not show, since they were on their way.
+    pub in_transit: u32,
     fixed: Option<(u32, Moment)>,
 }
 
@@ -70,8 +72,10 @@ impl Slots {
         let ends = std::mem::take(&mut self.ends);
         let period = now.ms_since(std::mem::replace(&mut self.last_seen, now)).max(REFILL);
 
-        // A large batch does not stay the same size by chance, so there any queue will do.
-        let level = running == self.last_running && (has_queue || (waiting > 0 && running >= LARGE_BATCH));
+        // A large batch does not stay the same size by chance, so there any queue will do. Below a known limit it may be
+        // the picker that keeps it so.
+        let is_large = running >= self.fixed().unwrap_or(0).max(LARGE_BATCH);
+        let level = running == self.last_running && (has_queue || (waiting > 0 && is_large));
         self.level_scrapes = if level { self.level_scrapes.saturating_add(ends.min(1)) } else { 0 };
         let growth = running.saturating_sub(std::mem::replace(&mut self.last_running, running));
         self.fixed.take_if(|&mut (slots, until)| running > slots || now >= until);
@@ -81,6 +85,7 @@ impl Slots {
 
         let had_queue = std::mem::replace(&mut self.had_queue, has_queue);
         let shown = running.max(tracked.saturating_sub(waiting));
+        self.in_transit = shown - running;
         self.seen = has_queue.then_some(shown);
         self.calm_scrapes = if has_queue { 0 } else { self.calm_scrapes.saturating_add(1) };
         self.most_running = self.most_running.max(running);

@@ -21,16 +21,6 @@ pub(crate) struct Backlog {
     last_serial: u64,
     /// When the latest requests will be overdue.
     overdue_at: VecDeque<Moment>,
-    shield: Option<Shield>,
-}
-
-/// Keeps lower priorities off a rank until a prefill is done. The engine would batch their prompts with the end of
-/// that prefill, whose first token would then wait for the whole batch.
-#[derive(Clone, Copy, Debug)]
-struct Shield {
-    priority: i32,
-    serial: u64,
-    until: Moment,
 }
 
 /// A request's place in the backlog.
@@ -71,17 +61,15 @@ impl Backlog {
         oldest.map_or(Millis::ZERO, |oldest| now.ms_since(oldest.sent + oldest.late_after))
     }
 
-    /// When the latest request that has no answer was sent.
-    pub fn last_unanswered(&self) -> Option<Moment> {
-        self.unconfirmed.back().map(|entry| entry.expected.sent)
+    pub fn last_unanswered(&self) -> Option<&Expectation> {
+        self.unconfirmed.back().map(|entry| &entry.expected)
     }
 
-    pub fn is_shielded_from(&self, priority: i32, now: Moment) -> bool {
-        self.shield.is_some_and(|shield| priority < shield.priority && now < shield.until)
-    }
-
-    pub fn shielded_until(&self) -> Moment {
-        self.shield.map_or(Moment::default(), |shield| shield.until)
+    /// When the rank is sure to be done with its prefills. A stream will tell of that, so it is worth waiting a little
+    /// longer for.
+    pub fn settled_at(&self) -> Moment {
+        let will_tell = self.last_unanswered().is_some_and(|last| last.streamed);
+        self.clear_at + if will_tell { GRACE } else { Millis::ZERO }
     }
 
     pub fn is_lost(&self, ticket: Ticket) -> bool {
@@ -105,12 +93,6 @@ impl Backlog {
         Ticket(self.last_serial)
     }
 
-    /// Shields the latest request. If it is `streamed`, its first token is worth waiting a little longer for.
-    pub fn shield_last(&mut self, priority: i32, streamed: bool) {
-        let until = self.clear_at + if streamed { GRACE } else { Millis::ZERO };
-        self.shield = Some(Shield { priority, serial: self.last_serial, until });
-    }
-
     /// Gives up on the oldest request if the rank, which was last `alive` then, has been silent for too long.
     pub fn lose_one(&mut self, alive: Moment, now: Moment) -> bool {
         let is_lost = |Entry { expected, .. }: &Entry| now.ms_since(expected.sent.max(alive)) > expected.lost_after;
@@ -127,7 +109,6 @@ impl Backlog {
             self.unconfirmed_time -= expected.time;
             self.unconfirmed_streams -= u32::from(expected.streamed);
         }
-        self.shield.take_if(|shield| shield.serial <= ticket.0);
         let clear_at = moment + self.unconfirmed_time;
         self.clear_at = if exact { clear_at } else { clear_at.min(self.clear_at) };
         let found = self.lost.min(position + 1);
@@ -140,7 +121,6 @@ impl Backlog {
         let Some(position) = self.position(ticket) else { return false };
         let Some(Entry { expected, .. }) = self.unconfirmed.remove(position) else { return false };
         let was_lost = position < self.lost;
-        self.shield.take_if(|shield| shield.serial == ticket.0);
         self.lost -= usize::from(was_lost);
         self.unconfirmed_time -= expected.time;
         self.unconfirmed_streams -= u32::from(expected.streamed);
@@ -153,7 +133,6 @@ impl Backlog {
     pub fn clear(&mut self) {
         self.clear_at = Moment::default();
         self.unconfirmed_time = Millis::ZERO;
-        self.shield = None;
         self.overdue_at.clear();
     }
 

@@ -1,14 +1,15 @@
 mod backlog;
-pub(crate) mod engine;
-mod lanes;
-mod own_speed;
-mod speed;
+mod fit;
+mod forecast;
+mod own_timing;
+mod timing;
 mod transfer;
 
 pub(crate) use self::{
     backlog::{Backlog, Expectation, Ticket},
-    lanes::{Forecast, Lanes},
-    own_speed::OwnSpeed,
-    speed::{PoolSpeed, Speed},
+    fit::{Fit, Sample},
+    forecast::{Forecast, Waits},
+    own_timing::OwnTiming,
+    timing::{Start, Timing, Work},
     transfer::TransferCost,
 };

@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
-use crate::{base::Disaggregation, policy::Policy};
+use crate::{
+    base::Disaggregation,
+    policy::{Mechanism, Policy},
+    server::Lessons,
+};
+
+pub const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -16,6 +22,20 @@ pub struct Config {
     pub disaggregation: Option<Disaggregation>,
     /// It only breaks ties.
     pub seed: u64,
+    /// A part of the default policy to leave out. Only measurements set this.
+    pub without: Option<Mechanism>,
+}
+
+impl Config {
+    pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
+        self.without != Some(mechanism)
+    }
+
+    pub(super) fn lessons(&self) -> Lessons {
+        let [usage, timing, own_timing] =
+            [Mechanism::Usage, Mechanism::Timing, Mechanism::OwnTiming].map(|mechanism| self.uses(mechanism));
+        Lessons { usage, timing, own_timing }
+    }
 }
 
 impl Default for Config {
@@ -27,6 +47,7 @@ impl Default for Config {
             queue: QueueLimits::default(),
             disaggregation: None,
             seed: 0,
+            without: None,
         }
     }
 }
@@ -36,19 +57,15 @@ pub struct QueueLimits {
     pub max_requests: usize,
     /// The total size of the waiting requests' bodies.
     pub max_bytes: u64,
-    /// How long a request may wait for a saturated pool. One with a negative priority gets a tenth of this.
-    pub max_wait: Duration,
+    /// After this long a request that waits for a saturated pool is refused. Without it that is [`LONGEST_WAIT`], and
+    /// one that competes with no other priority or tenant is sent on instead. A negative priority gets a tenth.
+    pub max_wait: Option<Duration>,
     /// How long a request may wait for an empty pool to get an endpoint.
     pub empty_pool_wait: Duration,
 }
 
 impl Default for QueueLimits {
     fn default() -> Self {
-        Self {
-            max_requests: 10_000,
-            max_bytes: 1 << 30,
-            max_wait: Duration::from_secs(300),
-            empty_pool_wait: Duration::ZERO,
-        }
+        Self { max_requests: 10_000, max_bytes: 1 << 30, max_wait: None, empty_pool_wait: Duration::ZERO }
     }
 }

@@ -9,9 +9,8 @@ use super::{
     pool::{Assignment, Pending, Verdict},
 };
 use crate::{
-    base::{Millis, Moment, RankId, Request, RequestId, Role, Work},
-    latency::engine,
-    policy::SLACK,
+    base::{Millis, Moment, RankId, Request, RequestId, Role},
+    policy::{Mechanism, SLACK},
     queue::{FlowId, Order, Waiter},
     server::Kind,
 };
@@ -61,8 +60,7 @@ impl Picker {
     pub(super) fn admit(&mut self, at: usize, id: RequestId, request: Request, arrived: Moment, now: Moment) {
         let pool = &self.pools.all[at];
         let estimates = pool.fleet.estimates(Role::Decode);
-        let slowness = estimates.speed.speed().prefill;
-        let work =
+        let prefill =
             match self.decide(at, Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true }, now)
             {
                 Verdict::Refuse(reason) => return self.refuse(at, id, reason, now),
@@ -71,15 +69,17 @@ impl Picker {
                 }
                 Verdict::Route(Assignment { pick, .. }) => {
                     let reader = pick.prefiller.as_ref().map_or(&pick.candidates[0], |prefiller| &prefiller.candidate);
-                    engine::prefill(pick.prompt_tokens.into(), reader.cached_tokens.min(pick.prompt_tokens).into())
+                    estimates
+                        .fit
+                        .timing
+                        .prefill(pick.prompt_tokens.into(), reader.cached_tokens.min(pick.prompt_tokens).into())
                 }
-                Verdict::Wait { reservation, .. } => {
-                    reservation.map_or(Work::ZERO, |(_, it)| it.prefill.work_at(slowness))
-                }
+                Verdict::Wait { reservation, .. } => reservation.map_or(Millis::ZERO, |(_, it)| it.prefill),
             };
-        let setback = (work.at(slowness.min(1.0)) * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
+        let prefill = if self.config.uses(Mechanism::ShortFirst) { prefill } else { Millis::ZERO };
+        let setback = (prefill * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
         let flow = FlowId::of(&request);
-        let order = if pool.impatience.wants_newest_first(flow, now) {
+        let order = if pool.impatience.wants_newest_first(flow, now) && self.config.uses(Mechanism::NewestFirst) {
             Order::NewestFirst(Reverse(arrived))
         } else {
             Order::OldestFirst(arrived + setback.min(pool.impatience.bearable(flow, now)))

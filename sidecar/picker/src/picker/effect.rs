@@ -45,7 +45,7 @@ pub struct Pick {
     pub waited: Duration,
     /// The estimated size of the prompt.
     pub prompt_tokens: u32,
-    /// `None` until the speed of decoding has been learnt.
+    /// How long the response should take. `None` until the pool has been timed.
     pub pace: Option<Pace>,
 }
 

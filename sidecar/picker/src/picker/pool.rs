@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    config::Config,
+    config::{Config, LONGEST_WAIT},
     effect::{CANDIDATES_KEPT, Pick, Prefiller, Refusal, RefusalReason},
 };
 use crate::{
@@ -107,6 +107,8 @@ impl ModelPool {
         let Pending { request, kind, arrived, may_linger } = pending;
         let estimates = self.fleet.estimates(Role::Decode);
         let is_outranked = request.priority < self.top_priority.0 && now < self.top_priority.1;
+        let is_contended = is_outranked || self.queue.has_several_flows();
+        let is_never_refused = config.queue.max_wait.is_none() && request.priority >= 0 && !is_contended;
         Context {
             fleet: &self.fleet,
             estimates,
@@ -118,15 +120,17 @@ impl ModelPool {
             size: estimates.size_of(request),
             failed: self.fleet.retries.failures_of(&request.prompt),
             queued: self.queue.len(),
-            is_contended: is_outranked || self.queue.has_several_flows(),
+            is_contended,
             is_outranked,
             outranks: self.queue.has_lower_than(request.priority),
             now,
             waited: now.ms_since(arrived),
             is_patient: may_linger && now < patient_until(config, pending),
+            is_overdue: is_never_refused && now >= give_up_at(config, pending),
             may_defer: self.impatience.bearable(FlowId::of(request), now),
             turn: self.turn,
             salt: mix(config.seed, self.turn),
+            without: config.without,
         }
     }
 
@@ -205,5 +209,6 @@ fn patient_until(config: &Config, pending: Pending) -> Moment {
 }
 
 fn give_up_at(config: &Config, pending: Pending) -> Moment {
-    pending.arrived + config.queue.max_wait / if pending.request.priority < 0 { SHED_SOONER } else { 1 }
+    pending.arrived
+        + config.queue.max_wait.unwrap_or(LONGEST_WAIT) / if pending.request.priority < 0 { SHED_SOONER } else { 1 }
 }

@@ -17,7 +17,7 @@ impl Picker {
         let pool = self.pools.at(prefill.address);
         pool.mark_dirty(prefill.address, now);
         pool.fleet.judge(&prefill, outcome, now);
-        prefill.close(&mut pool.fleet, outcome, now);
+        prefill.close(&mut pool.fleet, outcome, self.config.lessons(), now);
 
         let Some(request) = self.requests.get_mut(&id) else { return };
         let fleet = self.pools.fleet(request.address);

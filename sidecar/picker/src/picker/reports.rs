@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use super::{Picker, effect::Effect, pool::Assignment};
 use crate::{
-    base::{Ending, Handover, Moment, Outcome, Part, Request, RequestId, Role},
+    base::{Ending, Handover, Moment, Outcome, Request, RequestId, Role},
     health::Failure,
     queue::FlowId,
     server::{InFlight, Kind, Source, Tie},
@@ -39,13 +39,8 @@ impl Picker {
             self.prefills.insert(id, prefill);
         }
         in_flight.place(&mut pool.fleet, now);
-        let Request { priority, streamed, .. } = in_flight.request;
         if kind == Kind::Inference {
             pool.fleet.note_request(rank, now);
-            let needs_shield = pool.queue.has_lower_than(priority) && in_flight.part == Part::Whole;
-            if let Some((rank, _)) = pool.fleet.rank(rank).filter(|_| needs_shield) {
-                rank.backlog.shield_last(priority, streamed);
-            }
         }
         pick.pace = in_flight.pace(&mut pool.fleet);
         pool.queue.charge(FlowId::of(&in_flight.request), size.total_tokens().0 as i64);
@@ -136,7 +131,7 @@ impl Picker {
         if request.is_background && outcome.ending == Ending::Served {
             return self.detach(in_flight, now);
         }
-        in_flight.close(self.pools.fleet(address), outcome, now);
+        in_flight.close(self.pools.fleet(address), outcome, self.config.lessons(), now);
         self.pools.at(address).mark_dirty(address, now);
     }
 }

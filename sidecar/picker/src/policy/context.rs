@@ -1,5 +1,6 @@
 //! What a policy is given to score ranks with.
 
+use super::mechanism::Mechanism;
 use crate::{
     base::{Bytes, Millis, Moment, Part, Request, Role, Tokens},
     cache::Overlap,
@@ -32,11 +33,14 @@ pub(crate) struct Context<'a> {
     pub waited: Millis,
     /// Whether the request may still wait for the best rank, rather than take the best that has room.
     pub is_patient: bool,
+    /// Whether it must go now, whatever stands in its way.
+    pub is_overdue: bool,
     /// The longest that it may be put back for the sake of others.
     pub may_defer: Millis,
     /// How many requests the pool has routed, and a random number that changes with that count.
     pub turn: u64,
     pub salt: u64,
+    pub without: Option<Mechanism>,
 }
 
 /// A rank that may serve the request, before it is scored.
@@ -63,6 +67,10 @@ impl<'a> Context<'a> {
         server.wants_probe(rank, peers, self.now) && self.kind == Kind::Inference && self.failed.is_empty()
     }
 
+    pub fn uses(&self, mechanism: Mechanism) -> bool {
+        self.without != Some(mechanism)
+    }
+
     pub fn has_failed_on(&self, server: &Server) -> bool {
         self.failed.iter().any(|&(id, _)| id == server.id())
     }
@@ -79,6 +87,16 @@ impl<'a> Context<'a> {
 
     pub fn tokens(&self, bytes: Bytes) -> Tokens {
         self.estimates.tokens(bytes)
+    }
+
+    #[inline]
+    pub fn prefill(&self, Prospect { rank, overlap, .. }: &Prospect) -> Millis {
+        rank.timing(self.estimates).prefill(self.size.tokens, self.tokens(overlap.cached))
+    }
+
+    /// Whether the rank has most of the prompt.
+    pub fn is_at_home(&self, prospect: &Prospect) -> bool {
+        prospect.overlap.cached + prospect.overlap.cached > self.size.bytes
     }
 
     /// The part of the prompt that the rank would have to prefill.

@@ -4,6 +4,8 @@ mod baselines;
 mod context;
 mod delay;
 mod eligibility;
+mod eviction;
+mod mechanism;
 mod name;
 mod pairing;
 mod ranking;
@@ -19,6 +21,7 @@ pub(crate) use self::{
     room::{SLACK, reservation},
 };
 pub use self::{
+    mechanism::Mechanism,
     name::{Policy, UnknownPolicy},
     ranking::{Candidate, Directions},
     term::Term,

@@ -3,7 +3,6 @@
 use super::{context::Context, name::Policy, ranking::Ranking, term::Term};
 use crate::{
     base::{Disaggregation, Handover, Millis, Part, RemotePrefill, Tokens},
-    latency::engine,
     server::Kind,
 };
 
@@ -26,7 +25,11 @@ pub(crate) fn choose(
     let decode = Ranking::new(policy, context.for_part(Part::Decode));
     let is_worth = prefill.best.zip(decode.best).is_some_and(|(prefiller, decoder)| {
         let is_probe = context.is_probe(&prefiller);
+        // If only the decoder calls the prefiller, a failure counts against both. Two suspects must be tried apart.
+        let can_be_judged = mode.handover != Handover::Delegated
+            || [prefiller, decoder].iter().any(|it| !it.server.health.is_in_doubt());
         (is_probe || !prefiller.server.health.is_ejected())
+            && can_be_judged
             && !context.has_failed_on(prefiller.server)
             && context.kind == Kind::Inference
             && prefiller.server.id() != decoder.server.id()
@@ -58,14 +61,13 @@ fn delay(ranking @ Ranking { context, best, .. }: &Ranking) -> Option<Millis> {
     let (costs, best) = ranking.best_costs().zip(*best)?;
     let decodes = best.server.endpoint.role.decodes();
     let counts = |term: Term| match term {
-        Term::Prefill | Term::Repeat | Term::Rendezvous => false,
+        Term::Prefill | Term::Rendezvous => false,
         Term::Eviction => decodes,
         _ => true,
     };
     let others: Millis = costs.iter().filter(|(term, _)| counts(*term)).map(|&(_, cost)| cost).sum();
     // Every response on the rank stands still for the whole prefill.
     let stalled = f64::from(decodes) * f64::from(best.rank.load.requests) / best.rank.engines();
-    let work = engine::prefill(context.size.tokens, context.tokens(best.overlap.cached));
-    let own = work.at(best.rank.speed(context.estimates).prefill) * (1.0 + stalled);
+    let own = context.prefill(&best) * (1.0 + stalled);
     Some(if context.part == Part::Decode { others } else { others + own })
 }

@@ -5,13 +5,13 @@ use std::{cmp::Ordering, net::SocketAddr, sync::Arc};
 use super::{
     baselines::Baseline,
     context::{Context, Prospect, mix},
-    delay::Delay,
+    delay::{Costs, Delay},
     eligibility,
     name::Policy,
     term::Term,
 };
 use crate::{
-    base::{Millis, Part, WaitReason},
+    base::{Part, WaitReason},
     cache::{Match, Tagging},
     server::Kind,
 };
@@ -64,7 +64,6 @@ impl Score {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one for each look, on the stack")]
 enum Rule {
     Delay(Delay),
     Baseline(Baseline),
@@ -91,7 +90,7 @@ impl<'a> Ranking<'a> {
         this.scores = (0..this.prospects.len()).map(|at| this.score(at)).collect();
         let Some(best) = this.scores.iter().min_by(|a, b| a.order(b)) else { return this };
         let prospect = this.prospects[best.at];
-        let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary;
+        let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary && !context.is_overdue;
         this.best = (!is_asleep).then_some(prospect);
         this.wait = if is_asleep {
             Some(WaitReason::Waking)
@@ -114,7 +113,7 @@ impl<'a> Ranking<'a> {
             }
             Rule::Baseline(baseline) => (baseline.costs(context, prospect, at).iter().sum(), None, false),
         };
-        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference);
+        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference && !context.is_overdue);
         let tier = if context.is_probe(prospect) && obstacle.is_none() {
             Tier::Probe
         } else if prospect.server.health.is_ejected() || (obstacle == Some(WaitReason::Capacity) && !context.is_patient)
@@ -181,7 +180,7 @@ impl<'a> Ranking<'a> {
     }
 
     /// The default policy's terms for the best rank. Any other policy has none.
-    pub(super) fn best_costs(&self) -> Option<[(Term, Millis); 15]> {
+    pub(super) fn best_costs(&self) -> Option<Costs> {
         let Rule::Delay(delay) = &self.rule else { return None };
         Some(delay.assess(&self.context, &self.best?).costs)
     }

@@ -3,27 +3,26 @@
 //! With one too many, each that returns evicts the next to return, and all of them miss. It costs less to send the
 //! newcomer elsewhere or, if every cache is that full, to make it wait for a conversation to go quiet.
 
-use super::context::{Context, Prospect};
+use super::{
+    context::{Context, Prospect},
+    mechanism::Mechanism,
+};
 use crate::{
     base::{Millis, Tokens},
-    latency::engine,
+    latency::Work,
     server::Kind,
 };
 
 /// The rule holds only for traffic that is mostly the turns of live conversations.
 const MIN_RETURNING: f64 = 0.5;
-/// A cache that holds more conversations than this overflows by degrees, and the `eviction` term does better.
+/// A cache that holds more conversations than this overflows by degrees, and the age of what it evicts says more.
 const FEW_CONVERSATIONS: f64 = 24.0;
 /// Conversations grow, so a cache that they only just fit will overflow with this chance.
 const GROWTH_RISK: f64 = 0.5;
 /// One miss leads to as many more as a conversation has turns. That is believed up to this.
-const MAX_MISSES: f64 = 4.0;
-/// A conversation is at home where this share of its prompt is cached.
-const HOME_SHARE: f64 = 0.5;
+const MAX_MISSES: f64 = 8.0;
 /// A prompt that takes less than this share of a cache goes anywhere.
 const NEGLIGIBLE_SHARE: f64 = 1.0 / 128.0;
-/// A rank that has nothing to do takes a request that has waited for this share of its patience.
-const IDLE_TAKES_AFTER: f64 = 0.6;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Residence {
@@ -44,24 +43,24 @@ pub(crate) struct Displacement {
 }
 
 impl Residence {
-    /// None until the traffic has shown that conversations return, and the engines that a miss costs time.
+    /// None until the traffic has shown that conversations return.
     pub fn new(context: &Context, prospects: &[Prospect]) -> Option<Self> {
         let habits = &context.fleet.conversations.habits;
         let returning = habits.returning_share();
         let usual_size = context.tokens(habits.usual_size());
-        let holds_few = |prospect: &Prospect| {
-            let capacity = prospect.rank.cache.capacity_of_all_tiers();
+        let holds_few = |Prospect { rank, .. }: &Prospect| {
+            let capacity = rank.cache.capacity_of_all_tiers().filter(|_| rank.keeps_prefixes());
             capacity.is_some_and(|capacity| capacity < usual_size * FEW_CONVERSATIONS)
         };
-        if returning < MIN_RETURNING || context.kind != Kind::Inference || !prospects.iter().any(holds_few) {
+        // A conversation that pairs serve has its cache on two ranks, and a miss on one costs little.
+        let applies = context.kind == Kind::Inference && !context.fleet.has_prefillers();
+        let applies = applies && returning >= MIN_RETURNING && context.uses(Mechanism::Conversations);
+        let miss = |tokens| context.estimates.fit.timing.prefill(tokens, Tokens::ZERO);
+        // An engine that keeps no prefixes and does not say so takes as long over a hit, which passes for intake.
+        let misses_cost = || miss(usual_size) > context.estimates.fit.timing.of(Work::intake(usual_size));
+        if !(applies && prospects.iter().any(holds_few) && misses_cost()) {
             return None;
         }
-        // A conversation that pairs serve has its cache on two ranks, and a miss on one costs little.
-        let slowness = habits
-            .miss_slowness()
-            .filter(|_| !context.fleet.has_prefillers())?
-            .min(context.estimates.speed.speed().prefill);
-        let miss = |tokens| engine::prefill(tokens, Tokens::ZERO).at(slowness);
         let spiral = miss(usual_size) * (returning / (1.0 - returning)).min(MAX_MISSES);
         Some(Self {
             own: context.fleet.conversations.find(context.request),
@@ -76,9 +75,7 @@ impl Residence {
     pub fn displacement(&self, context: &Context, prospect: &Prospect) -> Displacement {
         let Some(overflow) = self.overflow(context, prospect) else { return Displacement::default() };
         let displaced = overflow / self.usual_size;
-        let is_idle = prospect.rank.load.requests == 0;
-        let patience = self.patience * if is_idle { IDLE_TAKES_AFTER } else { 1.0 };
-        let defers = displaced > 0.0 && context.is_patient && context.waited < patience;
+        let defers = displaced > 0.0 && context.is_patient && context.waited < self.patience;
         let tightness = (1.0 + displaced).clamp(0.0, 1.0);
         let spirals = GROWTH_RISK * tightness * tightness + displaced.max(0.0) + f64::from(defers);
         Displacement { cost: self.spiral * spirals, defers }
@@ -92,8 +89,8 @@ impl Residence {
         let estimates = context.estimates;
         let tokens = context.size.tokens;
         let cache = &rank.cache;
-        let is_at_home = context.tokens(prospect.overlap.cached) > tokens * HOME_SHARE;
-        let capacity = cache.capacity_of_all_tiers().filter(|&all| !is_at_home && tokens >= all * NEGLIGIBLE_SHARE)?;
+        let takes_room = |&all: &Tokens| !context.is_at_home(prospect) && tokens >= all * NEGLIGIBLE_SHARE;
+        let capacity = cache.capacity_of_all_tiers().filter(takes_room)?;
         let idle = context.fleet.conversations.live_bytes(
             rank.id,
             cache.lost_at..context.now,

@@ -1,27 +1,33 @@
 //! Whether a rank should get a request now. What an engine has queued can be neither reordered nor moved, so the
 //! default policy gives it little more than it needs to keep working.
 
-use super::context::{Context, Prospect};
+use super::{
+    context::{Context, Prospect},
+    mechanism::Mechanism,
+};
 use crate::{
-    base::{Millis, Moment, Part, Tokens, WaitReason, Work},
+    base::{Millis, Moment, Part, Tokens, WaitReason},
     capacity::{ExternalLoad, Reservation},
-    latency::engine,
+    latency::Work,
     server::Rank,
 };
 
-/// The prefill to keep queued on a rank, so that it does not idle while the next request is on its way.
+/// The least prefill to keep queued on a rank, so that it does not idle while the next request is on its way.
 pub(crate) const SLACK: Millis = Millis(50.0);
+/// Prefills that share a step share what it costs whatever its size. So the slack is at least so many times that cost.
+const OVERHEADS: f64 = 4.0;
 /// A request accepts a millisecond more for each that it has waited, up to a couple of an engine's full batches. A
 /// standing queue thus gets all of the engines' time.
 const MAX_EXTRA_SLACK: Millis = Millis(400.0);
+/// A request that has waited this long no longer spares the first token of the one before it.
+const MAX_COURTESY: Millis = Millis(2500.0);
 /// A request with no more uncached tokens than this delays nobody, and is not held for a busy rank.
 const SMALL_PREFILL: Tokens = Tokens(256.0);
 /// The share of a rank that lower priorities may fill while a higher one is about.
 const LOWER_PRIORITY_SHARE: f64 = 0.9;
-/// A request is held for lack of cache only if the gauge shows this share in use. While priorities or tenants compete,
-/// their order must be kept here and not lost in the engine's queue, so less will do.
-const NEARLY_FULL: f64 = 0.95;
-const NEARLY_FULL_IF_CONTENDED: f64 = 0.7;
+/// While priorities or tenants compete, their order must not be lost in an engine's queue. So a request is held for
+/// lack of cache although the gauge, which lags, shows this share more to be free.
+const GAUGE_LAG: f64 = 0.25;
 
 /// The limits that the candidates have shown, which stand in for those of a rank that has shown none.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,71 +44,124 @@ pub(crate) struct Room {
     pub obstacle: Option<WaitReason>,
     /// The prefill that is ahead of the request, on the rank and in the picker.
     pub queue: Millis,
-    /// By how many tokens the request would overfill the KV cache.
-    pub overflow: Tokens,
-    /// How long the request would wait for a slot, here or in the engine, as a share of a request's usual time.
-    pub slot_wait: f64,
+    /// How long the request would wait for a slot and for KV cache, here or in the engine.
+    pub wait: Millis,
 }
 
 impl Room {
     #[inline]
-    pub fn new(context: &Context, prospect: &Prospect, external: ExternalLoad, peers: PeerLimits) -> Self {
+    pub fn new(
+        context: &Context,
+        prospect: &Prospect,
+        prefill: Millis,
+        external: ExternalLoad,
+        peers: PeerLimits,
+    ) -> Self {
         let rank = prospect.rank;
         let now = context.now;
-        let share = if context.is_outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
         let queue = rank.prefill_wait(&rank.reserved, now);
-        let own = rank.in_flight_kv_tokens(context.estimates);
-        let capacity = rank.cache.capacity();
-        let used = (own + external.kv_tokens).min(own.max(capacity)) + rank.reserved.kv_tokens;
-        let overflow = (used + kv_needed(context, prospect) - capacity * share).max(Tokens::ZERO);
-        let mut room = Self { obstacle: None, queue, overflow, slot_wait: 0.0 };
+        // To free a share of the slots or of the cache takes that share of a request's time.
+        let timing = rank.timing(context.estimates);
+        let service = prefill + timing.step(1.0, context.size.tokens) * context.size.output.0;
+        let overflow = overflow(context, prospect, external);
+        let requests = f64::from(rank.load.requests + rank.reserved.requests) + external.requests;
+        // Requests free the cache whole, and the engine starts no other while one waits for it.
+        let must_end = (overflow / rank.cache.capacity() * requests).ceil();
+        let mut room = Self { obstacle: None, queue, wait: service * (2.0 * must_end / requests.max(1.0)) };
         // Whatever its metrics say, a rank that has nothing of ours gets a request. No estimate can stop all traffic.
         if rank.load.requests == 0 {
             return room;
         }
 
-        let busy = is_busy(context, rank, queue);
-        if busy && context.part != Part::Decode && context.uncached(prospect) > SMALL_PREFILL {
+        let is_busy = is_busy(context, rank, prefill, queue) && context.uses(Mechanism::HoldForPrefills);
+        if is_busy && context.part != Part::Decode && context.uncached(prospect) > SMALL_PREFILL {
             room.obstacle = Some(WaitReason::Prefills);
         }
-        let requests = f64::from(rank.load.requests + rank.reserved.requests) + external.requests;
         let is_live = rank.gauges.are_live(now);
-        let slots = &rank.gauges.slots;
-        if is_live {
-            let at_limit = slots.fixed().is_some_and(|slots| requests >= share * f64::from(slots));
-            let nearly_full = if context.is_contended { NEARLY_FULL_IF_CONTENDED } else { NEARLY_FULL };
-            let lacks_cache = overflow > Tokens::ZERO && rank.gauges.sure_kv_usage(now) > Some(nearly_full);
-            if lacks_cache || has_queue(rank, requests) || (context.is_outranked && (busy || at_limit)) {
-                room.obstacle = Some(WaitReason::Capacity);
-            }
+        if is_live
+            && ((is_busy && context.is_outranked)
+                || (lacks_slot(context, rank, requests) && context.uses(Mechanism::HoldForSlot))
+                || (overflow > Tokens::ZERO && lacks_cache(context, prospect) && context.uses(Mechanism::HoldForCache)))
+        {
+            room.obstacle = Some(WaitReason::Capacity);
         }
+
+        let slots = &rank.gauges.slots;
         let likely = slots.likely().filter(|_| is_live).or(peers.slots.map(|usual| slots.assuming(usual)));
-        room.slot_wait = likely.map_or(0.0, |slots| wait_for_slot(requests, slots.into()));
-        if let Some(limit) = peers.requests.filter(|_| is_unproven(prospect, now)) {
-            let limit = borrowed(limit, context, prospect);
-            room.slot_wait = wait_for_slot(requests, limit);
-            if requests >= limit {
-                room.obstacle = Some(WaitReason::Capacity);
-            }
+        let may_borrow = is_unproven(prospect, now) && context.uses(Mechanism::BorrowedLimit);
+        let borrowed = peers.requests.filter(|_| may_borrow).map(|limit| borrowed(limit, context, prospect));
+        if borrowed.is_some_and(|limit| requests >= limit) {
+            room.obstacle = Some(WaitReason::Capacity);
+        }
+        if let Some(limit) = borrowed.or(likely.map(f64::from)) {
+            // A request takes no slot while it is on its way in.
+            let on_the_way = if borrowed.is_some() { Millis::ZERO } else { timing.of(Work::intake(Tokens::ZERO)) };
+            room.wait += service * ((requests * (service / (service + on_the_way)) + 1.0 - limit).max(0.0) / limit);
         }
         room
     }
 }
 
-/// Whether the `queue` of prefill is long, on a rank that has shown that prefills wait for each other.
+/// Whether the rank has enough prefill in its `queue`. A long `prefill` also lets the one before it end, since the two
+/// would share a step and the first one's token be late. It does so only if the first may have a higher priority, or
+/// if that costs little: the engine has responses to write meanwhile, and the request is not pressed.
 #[inline]
-fn is_busy(context: &Context, rank: &Rank, queue: Millis) -> bool {
-    // A lapse in the proof must not let a whole queue of lower priorities in ahead of the next higher one.
-    let (is_proven, extra_slack) = if context.is_outranked {
-        (rank.lanes.were_proven, Millis::ZERO)
-    } else {
-        (rank.lanes.are_proven(), context.waited.min(MAX_EXTRA_SLACK))
-    };
-    is_proven && (queue > SLACK + extra_slack || rank.backlog.is_shielded_from(context.request.priority, context.now))
+fn is_busy(context: &Context, rank: &Rank, prefill: Millis, queue: Millis) -> bool {
+    let Context { now, waited, .. } = *context;
+    let is_unsettled = now < rank.backlog.settled_at();
+    let lacks_proof = !rank.waits.are_proven() && context.uses(Mechanism::ProofOfWaits);
+    if lacks_proof || (!is_unsettled && queue <= SLACK) {
+        return false;
+    }
+    let timing = rank.timing(context.estimates);
+    let overhead = timing.of(Work::intake(Tokens::ZERO) + Work::prefill(Tokens::ZERO, Tokens::ZERO));
+    let slack = SLACK.max(overhead * OVERHEADS);
+    let extra = timing.step(0.0, Tokens::ZERO) * OVERHEADS + waited.min(MAX_EXTRA_SLACK);
+    let can_afford = waited < MAX_COURTESY && !context.outranks && rank.load.requests > rank.backlog.prefills(now);
+    queue > slack + if context.is_outranked { Millis::ZERO } else { extra }
+        || (prefill > slack && is_unsettled && (can_afford || context.is_outranked))
 }
 
-fn wait_for_slot(requests: f64, slots: f64) -> f64 {
-    (requests + 1.0 - slots).max(0.0) / slots
+/// Whether enough requests wait in the engine. They must be ours, or another sender could starve us. A lower priority
+/// also leaves some slots free, if they come to at least one.
+#[inline]
+fn lacks_slot(context: &Context, rank: &Rank, requests: f64) -> bool {
+    let slots = &rank.gauges.slots;
+    let spare = f64::from(slots.spare);
+    let has_queue = |limit| {
+        requests >= f64::from(limit) + spare && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
+    };
+    let takes_reserve = |limit| {
+        let reserve = (f64::from(limit) * (1.0 - LOWER_PRIORITY_SHARE)).round();
+        reserve > 0.0 && requests - f64::from(slots.in_transit) >= f64::from(limit) - reserve
+    };
+    slots.current.is_some_and(has_queue) || (context.is_outranked && slots.fixed().is_some_and(takes_reserve))
+}
+
+/// By how much the request would overfill the rank's KV cache.
+#[inline]
+fn overflow(context: &Context, prospect @ Prospect { rank, .. }: &Prospect, external: ExternalLoad) -> Tokens {
+    let own = rank.in_flight_kv_tokens(context.estimates);
+    let used = (own + external.kv_tokens).min(own.max(rank.cache.capacity()));
+    (used - room_for_others(context, prospect)).max(Tokens::ZERO)
+}
+
+/// Whether the gauge shows that too. A request that has run out of patience goes to an engine that has its prompt
+/// even so, since anywhere else it would take longer.
+fn lacks_cache(context: &Context, prospect @ Prospect { rank, .. }: &Prospect) -> bool {
+    let is_full = |usage| {
+        rank.cache.capacity() * (usage + GAUGE_LAG * f64::from(context.is_contended))
+            > room_for_others(context, prospect)
+    };
+    rank.gauges.sure_kv_usage(context.now).is_some_and(is_full)
+        && (context.is_patient || context.is_outranked || !context.is_at_home(prospect))
+}
+
+/// The KV cache that the request, and those that wait ahead of it, would leave.
+#[inline]
+fn room_for_others(context: &Context, prospect @ Prospect { rank, .. }: &Prospect) -> Tokens {
+    let share = if context.is_outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
+    rank.cache.capacity() * share - rank.reserved.kv_tokens - kv_needed(context, prospect)
 }
 
 /// Whether the rank has no limit only because it could not have shown one.
@@ -124,20 +183,10 @@ fn borrowed(peers_limit: f64, context: &Context, prospect @ Prospect { rank, .. 
 /// What a request that waits for a rank will put on it.
 pub(crate) fn reservation(context: &Context, prospect: &Prospect) -> Reservation {
     let rank = prospect.rank;
-    let work = engine::prefill(context.size.tokens, context.tokens(prospect.overlap.cached));
-    let work = if context.part == Part::Decode { Work::ZERO } else { work };
-    let prefill = rank.occupancy(work, rank.speed(context.estimates));
+    let prefill = if context.part == Part::Decode { Millis::ZERO } else { rank.occupancy(context.prefill(prospect)) };
     Reservation { requests: 1, prefill, kv_tokens: kv_needed(context, prospect) }
 }
 
 fn kv_needed(context: &Context, prospect: &Prospect) -> Tokens {
     context.size.total_tokens() - context.tokens(prospect.overlap.pinned)
-}
-
-/// Whether enough requests wait in the engine. They must be ours, or another sender could starve us.
-fn has_queue(rank: &Rank, requests: f64) -> bool {
-    rank.gauges.slots.current.is_some_and(|slots| {
-        let spare = f64::from(rank.gauges.slots.spare);
-        requests >= f64::from(slots) + spare && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
-    })
 }

@@ -37,34 +37,22 @@ macro_rules! terms {
 terms! {
     /// The wait for the prefills ahead of the request.
     Queue = "queue", "the queue is shorter there than on";
-    /// The request's own prefill, and how that stalls others.
+    /// The request's own prefill, how that stalls others, and what another pod's cache would have saved.
     Prefill = "prefill", "its prefill costs less there than on";
     /// Receiving the cache that another pod computes.
     Transfer = "transfer", "the transfer is quicker there than to";
-    /// Prefill that another pod's cache would have saved.
-    Repeat = "repeat", "a little more of the prompt is cached there than on";
-    /// Live prefixes that the prompt would push out of the cache.
+    /// Live prefixes and conversations that the prompt would push out of the cache.
     Eviction = "eviction", "the prompt evicts less there than on";
-    /// Live conversations that would no longer fit in the cache.
-    Displacement = "displacement", "the conversation has more room there than on";
-    /// How the request and those on the pod slow each other.
-    Decode = "decode", "the load is lighter there than on";
+    /// The response, at the pod's speed and beside its other requests.
+    Decode = "decode", "responses are written faster there than on";
     /// The wait for a slot or for KV cache.
     Saturation = "saturation", "there is more room there than on";
-    /// The response's own decoding and the fixed delay, at the pod's speed.
-    Speed = "speed", "the engine is faster there than on";
-    /// The delay that requests in flight have been seen to cause beyond what the other terms predict.
-    Crowding = "crowding", "the load is lighter there than on";
     /// The pod holds far more requests than its peers.
     Surplus = "surplus", "too many requests are on";
-    /// What staying on a pod that is lastingly busier than another costs a conversation over its further turns.
-    Imbalance = "imbalance", "the load is lastingly lighter there than on";
     /// The pod has lately failed more than its peers.
     Failures = "failures", "fewer requests have failed there than on";
     /// Loading a LoRA adapter.
     Adapter = "adapter", "the adapter is ready sooner there than on";
-    /// The pod has just joined.
-    SlowStart = "slow_start", "that pod has had longer to warm up than";
     /// A hash of the prompt, which breaks ties the same way on every replica.
     Rendezvous = "rendezvous", "a hash of the prompt broke the tie with";
 
@@ -93,7 +81,7 @@ terms! {
 impl Term {
     /// Whether a longer cached prefix lowers this term.
     pub fn favours_cache(self) -> bool {
-        use Term::{FilteredOut, Prefill, Prefix, Repeat, TokensTimesRequests, Transfer, UncachedTokens};
-        matches!(self, Prefill | Transfer | Repeat | Prefix | UncachedTokens | TokensTimesRequests | FilteredOut)
+        use Term::{FilteredOut, Prefill, Prefix, TokensTimesRequests, Transfer, UncachedTokens};
+        matches!(self, Prefill | Transfer | Prefix | UncachedTokens | TokensTimesRequests | FilteredOut)
     }
 }

@@ -1,7 +1,7 @@
 //! Whose fault a failure is, and what follows from that for a server.
 
 use super::{
-    fleet::Fleet,
+    fleet::{Fleet, peer_set},
     in_flight::{InFlight, Source, Tie},
     state::Server,
 };
@@ -103,9 +103,10 @@ impl Fleet {
 
     /// The server that has this rank is being sent a request.
     pub fn note_request(&mut self, id: RankId, now: Moment) {
-        self.server(id)
-            .into_iter()
-            .for_each(|(server, estimates)| server.health.note_request(&mut estimates.peers, now));
+        if let Some((server, estimates)) = self.server(id) {
+            server.timing.note_use(estimates.peers.rounds);
+            server.health.note_request(&mut estimates.peers, now);
+        }
     }
 
     /// Ejects or restores a member if it is time to. Call this when its health may have changed.
@@ -134,9 +135,8 @@ impl Fleet {
     pub(super) fn count_lost_requests(&mut self, now: Moment) {
         for position in 0..self.members {
             let Server { endpoint, ranks, health, .. } = &mut self.servers[position];
-            let estimates = &mut self.by_role[usize::from(!endpoint.role.decodes())];
+            let estimates = &mut self.by_role[peer_set(endpoint.role)];
             for rank in ranks.iter_mut() {
-                rank.speed.compare(&estimates.speed);
                 while rank.backlog.lose_one(rank.alive_at, now) {
                     health.fail(Failure::Silence, false, &mut estimates.peers, now);
                 }

@@ -4,7 +4,7 @@ use crate::{
     base::{Bytes, Mean, Millis, Ratio, Request, Tokens},
     cache::Reuse,
     health::Peers,
-    latency::{PoolSpeed, TransferCost},
+    latency::{Fit, TransferCost},
 };
 
 /// A body that was not understood may be a prompt or an hour of sound, so it counts for no more than this.
@@ -14,10 +14,10 @@ const MAX_OPAQUE: Bytes = Bytes(256 << 10);
 pub(crate) struct Estimates {
     pub peers: Peers,
     pub reuse: Reuse,
-    pub speed: PoolSpeed,
+    pub fit: Fit<256>,
     pub transfer: TransferCost,
-    /// The milliseconds that requests take beyond what is predicted, for each request that they find on their rank.
-    pub crowding: Ratio<128>,
+    /// How many times longer responses take than their steps, since prefills stall them.
+    pub stretch: Ratio<64>,
     /// The milliseconds that a served request takes in all.
     pub duration: Mean<64>,
     /// The milliseconds to the first byte of a response that is not streamed, and of one that is.
@@ -32,15 +32,23 @@ impl Default for Estimates {
         Self {
             peers: Peers::default(),
             reuse: Reuse::default(),
-            speed: PoolSpeed::default(),
+            fit: Fit::default(),
             transfer: TransferCost::default(),
-            crowding: Ratio::default(),
+            stretch: Ratio::default(),
             duration: Mean::assuming(1000.0),
             time_to_answer: Default::default(),
             output_tokens: Mean::assuming(256.0),
             largest_served: Bytes::ZERO,
         }
     }
+}
+
+/// What a served request may teach. Only measurements leave anything out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lessons {
+    pub usage: bool,
+    pub timing: bool,
+    pub own_timing: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +61,10 @@ pub(crate) struct Size {
 }
 
 impl Size {
+    pub fn tokens_per_byte(&self) -> f64 {
+        self.tokens.0 / self.bytes.0.max(1) as f64
+    }
+
     pub fn total_tokens(&self) -> Tokens {
         self.tokens + self.output
     }

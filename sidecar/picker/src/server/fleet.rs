@@ -75,13 +75,13 @@ impl Fleet {
     }
 
     pub fn estimates(&self, role: Role) -> &Estimates {
-        &self.by_role[usize::from(!role.decodes())]
+        &self.by_role[peer_set(role)]
     }
 
     /// The server that has a rank, even if it has departed, unless another has taken its address.
     pub fn server(&mut self, id: RankId) -> Option<(&mut Server, &mut Estimates)> {
         let server = &mut self.servers[*self.by_id.get(&id)?];
-        let estimates = &mut self.by_role[usize::from(!server.endpoint.role.decodes())];
+        let estimates = &mut self.by_role[peer_set(server.endpoint.role)];
         Some((server, estimates))
     }
 
@@ -113,6 +113,9 @@ impl Fleet {
     pub fn search<'a>(&'a self, prompt: &'a Prompt) -> impl Fn(&Server, &Rank) -> Match {
         let marks = self.marks.of(prompt);
         move |server, rank| {
+            if !rank.keeps_prefixes() {
+                return Match::default();
+            }
             let own =
                 marks[marks.partition_point(|&(id, _)| id < rank.id)..].iter().take_while(|(id, _)| *id == rank.id);
             rank.cache.find(prompt, own.map(|(_, anchor)| anchor), &self.estimates(server.endpoint.role).reuse)
@@ -187,7 +190,15 @@ impl Fleet {
         let rank = |id: RankId| Some(&self.servers[*self.by_id.get(&id)?].ranks[usize::from(id.index)]);
         self.marks.prune(|id, anchor| rank(id).is_some_and(|rank| rank.cache.feed.mirror.holds(anchor)), now);
         self.conversations.settle(now);
+        for server in self.servers.iter_mut().filter(|server| server.ranks[0].own_timing.is_some()) {
+            server.retime(&self.by_role[peer_set(server.endpoint.role)]);
+        }
         self.count_lost_requests(now);
         self.retries.expire(now);
     }
+}
+
+/// The place in [`Fleet::by_role`] of the servers with a role.
+pub(super) fn peer_set(role: Role) -> usize {
+    usize::from(!role.decodes())
 }

@@ -5,16 +5,16 @@ use std::{net::SocketAddr, time::Duration};
 use usher_api::Pace;
 
 use super::{
-    estimates::{Estimates, Size},
+    estimates::{Estimates, Lessons, Size},
     fleet::Fleet,
-    learning::Timing,
+    learning::{Times, tokens_per_byte},
     placement::{Placement, Stage},
     rank::Rank,
 };
 use crate::{
     base::{Ending, Millis, Moment, Outcome, Part, RankId, Request, Tokens, Usage},
     cache::Turn,
-    latency::engine,
+    latency::Timing,
 };
 
 /// A longer response counts as this long in the mean.
@@ -132,11 +132,14 @@ impl InFlight {
         let found = fleet.search(&self.request.prompt)(server, &server.ranks[usize::from(id.index)]);
         self.rank_id = Some(id);
         let Some((rank, estimates)) = fleet.rank(id) else { return };
-        self.placement = Some(rank.admit((&self.request, self.size), stage, found, estimates, now));
         let tokens = estimates.tokens(self.request.prompt.bytes());
         if self.part == Part::Whole && rank.cache.known_capacity.is_some_and(|all| tokens >= all * MIN_CACHE_SHARE) {
             self.turn = fleet.conversations.begin(id, &self.request, found.overlap.cached, now);
         }
+        let Some((rank, estimates)) = fleet.rank(id) else { return };
+        let own = self.turn.and_then(|turn| turn.tokens_per_byte);
+        let size = Size { tokens: own.map_or(self.size.tokens, |own| self.size.bytes.to_tokens(own)), ..self.size };
+        self.placement = Some(rank.admit((&self.request, size), stage, found, estimates, now));
     }
 
     /// Takes the request off its rank. Its prompt stays in the index only if it was `computed`.
@@ -214,12 +217,13 @@ impl InFlight {
         self.rank(fleet).zip(ticket).is_some_and(|((rank, _), ticket)| rank.backlog.is_lost(ticket))
     }
 
-    /// `None` until the speed of decoding has been learnt.
+    /// `None` until the pool has been timed.
     pub fn pace(&self, fleet: &mut Fleet) -> Option<Pace> {
-        let (rank, estimates) = self.rank(fleet).filter(|(_, estimates)| estimates.speed.decode.is_some())?;
+        let (rank, estimates) = self.rank(fleet).filter(|(_, estimates)| estimates.fit.is_fitted())?;
         Some(Pace {
             first_token: (self.handed_over + self.time_to_first_token()).into(),
-            per_token: rank.step(rank.load.context, estimates).at(rank.speed(estimates).decode).into(),
+            per_token: (rank.timing(estimates).of(rank.step(estimates)) * estimates.stretch.known().unwrap_or(1.0))
+                .into(),
             max_tokens: self
                 .request
                 .max_output_tokens
@@ -227,17 +231,21 @@ impl InFlight {
         })
     }
 
-    pub fn close(mut self, fleet: &mut Fleet, outcome: &Outcome, now: Moment) {
+    pub fn close(mut self, fleet: &mut Fleet, outcome: &Outcome, lessons: Lessons, now: Moment) {
+        let outcome = &Outcome { usage: if lessons.usage { outcome.usage } else { Usage::default() }, ..*outcome };
         if outcome.ending == Ending::Served {
             self.answer(fleet, None, now);
-            self.learn(fleet, outcome, now);
+            self.learn(fleet, outcome, lessons, now);
         }
-        self.turn.iter_mut().for_each(|turn| turn.called_tool = outcome.called_tool);
+        if let Some(turn) = &mut self.turn {
+            turn.called_tool = outcome.called_tool;
+            turn.tokens_per_byte = outcome.usage.prompt_tokens.map(|tokens| tokens_per_byte(tokens, self.size.bytes));
+        }
         let computed = self.is_answered && matches!(outcome.ending, Ending::Served | Ending::Abandoned);
         self.release(fleet, computed, now);
     }
 
-    fn learn(&self, fleet: &mut Fleet, outcome: &Outcome, now: Moment) {
+    fn learn(&self, fleet: &mut Fleet, outcome: &Outcome, lessons: Lessons, now: Moment) {
         let Some((id, placement)) = self.rank_id.zip(self.placement.as_ref()).filter(|_| self.is_inference()) else {
             return;
         };
@@ -249,7 +257,7 @@ impl InFlight {
         // A decoder reports its prefiller's hit.
         let usage =
             Usage { cached_tokens: outcome.usage.cached_tokens.filter(|_| self.part != Part::Decode), ..outcome.usage };
-        let hit_was_foreseen = rank.learn_usage(&self.request.prompt, placement, usage, &mut estimates.reuse);
+        rank.learn_usage(&self.request.prompt, placement, usage, &mut estimates.reuse);
         let output = self.output_tokens(outcome).map(|tokens| tokens.min(MAX_OUTPUT_TOKENS));
         if let Some(tokens) = output.filter(|_| is_typical) {
             estimates.output_tokens.add(tokens.into(), 1.0);
@@ -258,17 +266,16 @@ impl InFlight {
             return;
         };
         let whole = self.own_time(duration);
-        let timing = Timing::new(self.first_token, whole, output.map_or(placement.load.output, Into::into));
-        let prompt_tokens = estimates.tokens(placement.load.context);
-        rank.learn_timing(placement, timing, hit_was_foreseen, estimates, now);
+        let times = Times::new(self.first_token, whole, output.map_or(placement.load.output, Into::into));
+        for sample in rank.samples(placement, times, usage, estimates, now).into_iter().flatten() {
+            lessons.timing.then(|| estimates.fit.add(sample));
+            (lessons.timing && lessons.own_timing).then(|| server.timing.add(sample));
+        }
+        estimates.fit.refit(&Timing::default());
+        server.retime(estimates);
         if is_typical {
             estimates.duration.add(whole.0, 1.0);
             estimates.time_to_answer[usize::from(self.request.streamed)].add(self.first_token.unwrap_or(whole).0, 1.0);
-        }
-        if placement.received.is_none() {
-            let cached_share = placement.hit.bytes.share_of(placement.load.context);
-            let work = engine::prefill(prompt_tokens, Tokens::ZERO);
-            fleet.conversations.habits.note_answer(work, timing.first_token.unwrap_or(whole), cached_share);
         }
     }
 

@@ -10,7 +10,7 @@ mod view;
 
 pub use self::view::{CacheView, EndpointView, EngineView};
 pub(crate) use self::{
-    estimates::{Estimates, Size},
+    estimates::{Estimates, Lessons, Size},
     fleet::Fleet,
     in_flight::{InFlight, Kind, Source, Tie},
     rank::Rank,

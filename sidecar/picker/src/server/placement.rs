@@ -5,14 +5,12 @@ use super::{
     rank::Rank,
 };
 use crate::{
-    base::{Bytes, Millis, Moment, Prompt, Request, Tokens, Work},
+    base::{Bytes, Millis, Moment, Prompt, Request, Tokens},
     cache::{Hit, Match},
     capacity::{Load, Reservation},
-    latency::{Expectation, Forecast, Ticket, engine},
+    latency::{Expectation, Forecast, Start, Ticket, Work},
 };
 
-/// A wait can be measured if it is this long, and as long as the request's own prefill.
-const MIN_TESTED_WAIT: Millis = Millis(40.0);
 /// Past this share of the cache, a request may have waited for room.
 const CROWDED_CACHE: f64 = 0.9;
 /// An answer is late after so many times what it should take, and at least so long.
@@ -36,18 +34,14 @@ pub(super) struct Placement {
     /// None if the engine is not expected to prefill the request.
     pub ticket: Option<Ticket>,
     pub forecast: Forecast,
-    /// The request's own prefill, with the decoding steps that it shares the engine with.
-    pub work: Work,
-    pub uncached: Tokens,
+    pub start: Start,
     /// The tokens whose cache another server sends, and those that are ahead of them on the link.
     pub received: Option<Tokens>,
-    /// Whether a lane was free, and the engine had a slot and room in its cache.
-    pub was_alone: bool,
+    /// Whether the engine had a slot, and room in its cache.
     pub had_room: bool,
-    pub requests_before: u32,
-    /// When the request came, and the rank's sums of context and of prefill with it.
+    /// When the request came, and the rank's sums of steps and of prefill with it.
     pub sent: Moment,
-    pub context_seen: f64,
+    pub steps_seen: Work,
     pub prefill_given: Work,
     /// The prefill that the rank was given between this request and its first token.
     pub followers: Work,
@@ -74,25 +68,23 @@ impl Rank {
         now: Moment,
     ) -> Placement {
         let prompt = &request.prompt;
-        let hit = self.cache.pin(prompt, found.overlap.cached, self.load.output, &mut estimates.reuse, now);
+        let tokens_per_byte = size.tokens_per_byte();
+        let hit =
+            self.cache.pin(prompt, tokens_per_byte, found.overlap.cached, self.load.output, &mut estimates.reuse, now);
         let session = self.cache.feed.expect(request.session, prompt, now);
-        let tokens = estimates.tokens(prompt.bytes());
-        let cached = estimates.tokens(hit.bytes);
-        let unindexed = estimates.tokens(prompt.unindexed);
-
-        self.speed.note_use(estimates.peers.rounds);
-        let speed = self.speed(estimates);
-        let prefill = engine::prefill(tokens, cached) + engine::short_prefill(unindexed);
-        let prefill = if stage == Stage::Prefill { prefill } else { Work::ZERO };
-        self.prefill_given += prefill;
-        // The request waits for half of the step under way, and its own step carries the decodes too.
-        let work = prefill + self.step(self.load.context, estimates) * 1.5;
-        let received = (stage == Stage::Transfer).then_some(tokens - cached);
+        let timing = *self.timing(estimates);
+        let start = Start {
+            tokens: (Bytes::from(prompt.bytes()) + prompt.unindexed.into()).to_tokens(tokens_per_byte),
+            cached: hit.bytes.to_tokens(tokens_per_byte),
+            computes: stage == Stage::Prefill,
+            step: self.step(estimates),
+            is_mid_step: self.load.requests > 0 && self.backlog.remaining(now) == Millis::ZERO,
+        };
+        self.prefill_given += start.prefill();
+        let received = (stage == Stage::Transfer).then(|| start.uncached());
         let transfer = received.map_or(Millis::ZERO, |tokens| estimates.transfer.of(tokens, now));
         let wait = self.prefill_wait(&Reservation::default(), now);
-        let is_test = received.is_none() && wait >= work.at(speed.prefill).max(MIN_TESTED_WAIT);
-        let lanes = self.lanes.count();
-        let forecast = Forecast { own_time: speed.time_to_first_token(work) + transfer, wait, lanes, is_test };
+        let forecast = Forecast { own_time: timing.of(start.work()) + transfer, wait };
 
         let unanswered_bytes = size.bytes.saturating_sub(hit.bytes);
         let is_doubtful = Bytes::from(prompt.bytes()) > estimates.largest_served;
@@ -117,20 +109,18 @@ impl Rank {
             session,
             ticket: None,
             forecast,
-            work,
-            uncached: tokens - cached + unindexed,
+            start,
             received,
-            was_alone: self.backlog.prefills(now) < lanes,
             had_room: self.has_room(size, estimates, now),
-            requests_before: self.load.requests,
             sent: now,
-            context_seen: self.average_load(estimates, now).context_seen,
+            steps_seen: self.steps_seen(estimates, now),
             prefill_given: self.prefill_given,
-            followers: Work::ZERO,
+            followers: Work::default(),
         };
         if stage == Stage::Prefill {
-            self.lanes.note_request(is_test && (request.streamed || size.output <= Tokens(1.0)));
-            self.expect(request, &mut placement, self.occupancy(prefill, speed), estimates, now);
+            self.waits.note_request(forecast.is_test() && (request.streamed || size.output <= Tokens(1.0)));
+            let work = if wait > Millis::ZERO { start.joining_work() } else { start.engine_work() };
+            self.expect(request, &mut placement, self.occupancy(timing.of(work)), estimates, now);
         }
         self.change_load(|load| *load += placement.load, estimates, now);
         self.gauges.note_requests(self.load.requests);
@@ -157,6 +147,14 @@ impl Rank {
         placement.ticket = Some(self.backlog.push(Expectation { time, streamed, sent: now, late_after, lost_after }));
     }
 
+    /// The mean step since a request came.
+    pub(super) fn mean_step(&self, placement: &Placement, estimates: &Estimates, now: Moment) -> Work {
+        match now.ms_since(placement.sent).0 {
+            0.0 => self.step(estimates),
+            time => (self.steps_seen(estimates, now) - placement.steps_seen) * time.recip(),
+        }
+    }
+
     fn has_room(&self, size: Size, estimates: &Estimates, now: Moment) -> bool {
         let lacks_slot = self.gauges.slots.likely().is_some_and(|slots| self.load.requests >= slots);
         let lacks_cache = self.in_flight_kv_tokens(estimates) + size.output > self.cache.capacity() * CROWDED_CACHE;
@@ -178,14 +176,15 @@ impl Rank {
 
         let Some(ticket) = placement.ticket.take() else { return 0 };
         placement.followers = self.prefill_given - placement.prefill_given;
-        let is_exact = taken.is_some() && self.lanes.count() == 1;
+        let is_exact = taken.is_some() && self.gauges.last.engines <= 1;
         self.alive_at = self.alive_at.max(moment);
-        taken.into_iter().for_each(|taken| self.lanes.test(&placement.forecast, taken));
         // A transfer does not wait in line with prefills, so its end says nothing of them.
-        match placement.received {
-            Some(_) => self.backlog.cancel(ticket, moment).into(),
-            None => self.backlog.confirm(ticket, moment - self.speed(estimates).delay, is_exact),
+        if placement.received.is_some() {
+            return self.backlog.cancel(ticket, moment).into();
         }
+        taken.into_iter().for_each(|taken| self.waits.test(&placement.forecast, taken));
+        let intake = self.timing(estimates).of(Work::intake(placement.start.tokens));
+        self.backlog.confirm(ticket, moment - intake, is_exact)
     }
 
     /// Takes a request off. Its prompt stays in the index only if it was `computed`.
@@ -198,7 +197,7 @@ impl Rank {
         now: Moment,
     ) {
         self.cache.index.unpin(prompt, computed.then_some(now));
-        let new = if computed { placement.uncached } else { Tokens::ZERO };
+        let new = if computed { placement.start.uncached() } else { Tokens::ZERO };
         let is_bound = placement.session.is_some_and(|key| self.cache.feed.release(key, new, now));
         if computed && !is_bound {
             self.cache.drop_stale_anchors(prompt);
@@ -215,7 +214,7 @@ impl Rank {
     }
 
     fn change_load(&mut self, change: impl FnOnce(&mut Load), estimates: &Estimates, now: Moment) {
-        self.average_load = self.average_load(estimates, now);
+        self.steps_seen = (self.steps_seen(estimates, now), now);
         change(&mut self.load);
         self.trim_cache(estimates);
     }

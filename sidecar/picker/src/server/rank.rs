@@ -6,16 +6,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::estimates::Estimates;
 use crate::{
-    base::{Bytes, Metrics, Millis, Moment, RankId, Ratio, Tokens, Work},
+    base::{Metrics, Millis, Moment, RankId, Tokens},
     cache::Cache,
-    capacity::{AverageLoad, ExternalLoad, Gauges, Load, Reservation, Tracked},
-    latency::{Backlog, Lanes, OwnSpeed, Speed, engine},
+    capacity::{ExternalLoad, Gauges, Load, Reservation, Tracked},
+    latency::{Backlog, Timing, Waits, Work},
 };
 
-/// The load is averaged over the time of so many requests.
-const AVERAGE_OVER: f64 = 4.0;
-/// A rank's own crowding counts as much as its pool's once it was measured beside so many requests.
-const CROWDING_PRIOR: f64 = 50.0;
 /// A process's start time is reckoned from the time of boot, which moves a little when the clock is adjusted.
 const START_TOLERANCE_SECONDS: f64 = 2.0;
 
@@ -26,16 +22,15 @@ pub(crate) struct Rank {
     pub key: u64,
     pub cache: Cache,
     pub load: Load,
-    pub(super) average_load: AverageLoad,
     pub gauges: Gauges,
     pub backlog: Backlog,
-    pub lanes: Lanes,
+    pub waits: Waits,
     /// All the prefill that the rank has been given.
     pub(super) prefill_given: Work,
-    /// The work of a token in the prefills that were served lately, which turns the engine's counters into work.
-    pub(super) work_per_token: Ratio<16>,
-    pub(super) speed: OwnSpeed,
-    pub(super) crowding: Ratio<32>,
+    /// The work of a step, summed over each millisecond up to a moment. Two readings give its mean between them.
+    pub(super) steps_seen: (Work, Moment),
+    /// That of its server, if that is not the pool's.
+    pub(super) own_timing: Option<Timing>,
     /// When the engine last showed that it works.
     pub(super) alive_at: Moment,
     /// When the transfers that the rank has been given will be over.
@@ -52,42 +47,43 @@ impl Rank {
         Self { id, key: xxh3_64(name.as_bytes()), ..Self::default() }
     }
 
+    pub fn keeps_prefixes(&self) -> bool {
+        self.gauges.last.prefix_caching != Some(false)
+    }
+
     /// Above 1 where engines share a port and a request cannot choose among them.
     pub fn engines(&self) -> f64 {
         self.gauges.last.engines.max(1).into()
     }
 
     #[inline]
-    pub fn speed(&self, estimates: &Estimates) -> Speed {
-        self.speed.within(&estimates.speed, estimates.peers.rounds)
+    pub fn timing<'a>(&'a self, estimates: &'a Estimates) -> &'a Timing {
+        self.own_timing.as_ref().unwrap_or(&estimates.fit.timing)
     }
 
-    /// How long a prefill keeps the rank from others.
-    pub fn occupancy(&self, work: Work, speed: Speed) -> Millis {
-        work.at(speed.prefill / f64::from(self.lanes.count()))
+    /// How long a prefill that takes this `time` keeps the rank from others.
+    pub fn occupancy(&self, time: Millis) -> Millis {
+        time * self.engines().recip()
     }
 
     /// How long a request would wait for the prefills that the rank has, and for those that are `also` on their way.
     #[inline]
     pub fn prefill_wait(&self, also: &Reservation, now: Moment) -> Millis {
-        let lanes = self.lanes.count();
-        let has_free_lane = lanes > 1 && self.backlog.prefills(now) + also.requests < lanes;
-        if has_free_lane { Millis::ZERO } else { self.backlog.remaining(now) + also.prefill }
+        let engines = self.gauges.last.engines;
+        let has_free_engine = engines > 1 && self.backlog.prefills(now) + also.requests < engines;
+        if has_free_engine { Millis::ZERO } else { self.backlog.remaining(now) + also.prefill }
     }
 
-    /// The work of one decoding step, if the rank's requests have this much `context`.
-    pub(super) fn step(&self, context: Bytes, estimates: &Estimates) -> Work {
-        engine::step(estimates.tokens(context) * self.engines().recip())
+    /// One step for the requests that the rank has. Those of other senders are taken to be like the tracked ones.
+    pub(super) fn step(&self, estimates: &Estimates) -> Work {
+        let tracked = f64::from(self.load.requests);
+        let all = (tracked + f64::from(self.gauges.external_requests)) / self.engines();
+        let running = self.gauges.slots.likely().map_or(all, |slots| all.min(f64::from(slots) / self.engines()));
+        Work::step(running, estimates.tokens(self.load.context) * (running / tracked.max(1.0)))
     }
 
-    /// What each request in flight has been seen to cost a new one, beyond all that the model predicts.
-    pub fn crowding(&self, estimates: &Estimates) -> Millis {
-        Millis(self.crowding.towards(estimates.crowding.known().unwrap_or(0.0), CROWDING_PRIOR).max(0.0))
-    }
-
-    #[inline]
-    pub fn average_load(&self, estimates: &Estimates, now: Moment) -> AverageLoad {
-        self.average_load.at(&self.load, Millis(estimates.duration.get()) * AVERAGE_OVER, now)
+    pub(super) fn steps_seen(&self, estimates: &Estimates, now: Moment) -> Work {
+        self.steps_seen.0 + self.step(estimates) * now.ms_since(self.steps_seen.1).0
     }
 
     /// The KV cache that the tracked requests hold.
@@ -103,11 +99,11 @@ impl Rank {
         })
     }
 
-    /// When time alone may next open the rank to a waiting request: the backlog falls below `slack`, a shield lapses, or
+    /// When time alone may next open the rank to a waiting request: the backlog falls below `slack`, it is settled, or
     /// the metrics go stale.
     pub fn next_change(&self, slack: Millis, after: Moment) -> Option<Moment> {
         let drained = self.backlog.clear_at - (slack - Millis(1.0));
-        [drained, self.backlog.shielded_until(), self.gauges.fresh_until].into_iter().filter(|&at| at > after).min()
+        [drained, self.backlog.settled_at(), self.gauges.fresh_until].into_iter().filter(|&at| at > after).min()
     }
 
     /// How full the rank is, where 1 is saturated.
@@ -131,20 +127,11 @@ impl Rank {
             || rise(page.started, last.started) > START_TOLERANCE_SECONDS
     }
 
-    pub(super) fn scraped(&mut self, page: Metrics, estimates: &mut Estimates, now: Moment, staleness: Duration) {
+    pub(super) fn scraped(&mut self, page: Metrics, estimates: &Estimates, now: Moment, staleness: Duration) {
         let last = &self.gauges.last;
         if rise(page.generated_tokens, last.generated_tokens) > 0.0 {
             self.alive_at = now;
         }
-        if let Some(((tokens, time), (tokens_before, time_before))) = page.prefilled.zip(last.prefilled)
-            && let Some(work_per_token) =
-                self.work_per_token.known().filter(|_| tokens > tokens_before && time > time_before)
-        {
-            let slowness = Millis::from(time - time_before).0 / ((tokens - tokens_before) * work_per_token);
-            self.speed.fit.add_counted(slowness);
-            estimates.speed.add_counted(slowness);
-        }
-        self.lanes.set_engines(page.engines);
         if let Some(tokens @ 1..) = page.kv_tokens {
             self.cache.known_capacity = Some(Tokens(tokens as f64));
         }
@@ -156,7 +143,6 @@ impl Rank {
             prefilling: self.backlog.not_overdue(now),
         };
         self.gauges.update(page, tracked, now, staleness);
-        self.speed.note_scrape(self.gauges.are_live(now) && self.gauges.external_requests > 0);
     }
 }
 

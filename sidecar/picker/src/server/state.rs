@@ -6,6 +6,7 @@ use super::{estimates::Estimates, rank::Rank};
 use crate::{
     base::{Endpoint, Metrics, Moment, RankId},
     health::{Health, Peers},
+    latency::OwnTiming,
     models::ServedModels,
 };
 
@@ -23,6 +24,7 @@ pub(crate) struct Server {
     pub is_avoided: bool,
     /// Never empty.
     pub ranks: Vec<Rank>,
+    pub(super) timing: OwnTiming,
     warm_at: Moment,
 }
 
@@ -35,6 +37,7 @@ impl Server {
             health: Health::default(),
             models: ServedModels::default(),
             is_avoided: false,
+            timing: OwnTiming::default(),
             warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
     }
@@ -56,7 +59,13 @@ impl Server {
     #[inline]
     pub fn wants_probe(&self, rank: &Rank, peers: &Peers, now: Moment) -> bool {
         self.health.wants_probe(peers, now)
-            && rank.backlog.last_unanswered().is_none_or(|sent| now >= sent + PROBE_LIFE)
+            && rank.backlog.last_unanswered().is_none_or(|last| now >= last.sent + PROBE_LIFE)
+    }
+
+    /// Call this from time to time, since the pool's timing moves too.
+    pub(super) fn retime(&mut self, estimates: &Estimates) {
+        let own = self.timing.unlike(&estimates.fit.timing, estimates.peers.rounds);
+        self.ranks.iter_mut().for_each(|rank| rank.own_timing = own);
     }
 
     /// What was found against a server whose role changes was measured by its old peers, and goes.
@@ -71,12 +80,11 @@ impl Server {
         self.ranks.truncate(1);
         self.ranks[0].cache.forget(now);
         self.ranks[0].gauges = Default::default();
-        self.ranks[0].work_per_token = Default::default();
         self.ranks.extend((1..count).map(|index| Rank::new(RankId { serial, index }, self.endpoint.address)));
     }
 
     /// There is a page for each rank.
-    pub(super) fn scraped(&mut self, pages: Vec<Metrics>, estimates: &mut Estimates, now: Moment, staleness: Duration) {
+    pub(super) fn scraped(&mut self, pages: Vec<Metrics>, estimates: &Estimates, now: Moment, staleness: Duration) {
         let was_asleep = std::mem::replace(&mut self.health.is_asleep, pages.iter().any(|page| page.asleep));
         for (rank, page) in self.ranks.iter_mut().zip(pages) {
             if rank.has_restarted(&page) || (was_asleep && !self.health.is_asleep) {

@@ -7,9 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::{estimates::Estimates, rank::Rank, state::Server};
 use crate::{
     base::{Millis, Moment, Role, Tokens, mean},
-    latency::engine,
+    latency::{Timing, Work},
     models::ServedModels,
 };
+
+/// Speeds are given for prompts of this size.
+const TYPICAL_PROMPT: Tokens = Tokens(4096.0);
 
 #[derive(Clone, Debug)]
 pub struct EndpointView {
@@ -94,9 +97,11 @@ impl Server {
     }
 
     fn view_of(&self, rank: &Rank, estimates: &Estimates, now: Moment) -> EndpointView {
-        let per_second = |slowness| Millis(1e3) / engine::short_prefill(Tokens(1.0)).at(slowness);
         let page = rank.gauges.page(now);
-        let speed = rank.speed.fitted_within(&estimates.speed, estimates.peers.rounds);
+        let timing = rank.timing(estimates);
+        let known = |work| estimates.fit.knows(work).then(|| timing.of(work));
+        let speed = |work| known(work).map(|time| Timing::default().of(work) / time);
+        let prefill = Work::prefill(TYPICAL_PROMPT, Tokens::ZERO);
         EndpointView {
             name: self.endpoint.name.clone(),
             address: self.endpoint.address,
@@ -111,7 +116,7 @@ impl Server {
             metrics_age: rank.gauges.scraped_at.map(|then| now.since(then)),
             saturation: rank.saturation(now),
             queued_prefill: rank.backlog.remaining(now).into(),
-            prefill_tokens_per_second: rank.speed.fit.prefill.map(per_second),
+            prefill_tokens_per_second: known(prefill).map(|time| TYPICAL_PROMPT.0 * (Millis(1e3) / time)),
             cache_hit_ratio: rank.cache.hit_ratio.known(),
             indexed_tokens: rank.cache.tokens(rank.cache.index.bytes(), &estimates.reuse).0 as u64,
             cache: CacheView {
@@ -120,9 +125,9 @@ impl Server {
                 prediction_error: rank.cache.error.known(),
             },
             engine: EngineView {
-                prefill_speed: estimates.speed.prefill.map(|_| speed.prefill.recip()),
-                decode_speed: estimates.speed.decode.map(|_| speed.decode.recip()),
-                delay_ms: speed.delay.0 as u32,
+                prefill_speed: speed(prefill),
+                decode_speed: speed(Work::step(4.0, TYPICAL_PROMPT * 4.0)),
+                delay_ms: timing.of(Work::intake(Tokens::ZERO)).0 as u32,
                 kv_tokens: rank.cache.known_capacity.map(|tokens| tokens.0 as u64),
                 slots: rank.gauges.slots.fixed(),
             },

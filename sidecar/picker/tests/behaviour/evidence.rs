@@ -79,20 +79,6 @@ fn a_slow_first_token_from_a_cold_engine_is_outvoted() {
 }
 
 #[test]
-fn the_engines_own_counters_teach_a_speed_without_streams() {
-    let mut rig = Rig::new(1);
-    for count in 0..10 {
-        let request = Request { streamed: false, ..rig.unrelated(8_000) };
-        let id = rig.send(request);
-        rig.wait(SECOND);
-        rig.finish(id, None, SECOND);
-        rig.show_vitals(0, |vitals| vitals.prefilled = Some((2_000.0 * f64::from(count), ms(125) * count)));
-    }
-    let speed = rig.views()[0].prefill_tokens_per_second.unwrap();
-    assert!((14_000.0..22_000.0).contains(&speed), "{speed}");
-}
-
-#[test]
 fn each_rank_behind_a_port_takes_a_prefill() {
     let mut rig = Rig::new(1).proven();
     rig.show_vitals(0, |vitals| vitals.engines = 4);

@@ -146,10 +146,12 @@ fn lower_priorities_leave_slots_free_once_the_engines_limit_has_shown() {
 fn a_lower_priority_is_not_batched_with_the_end_of_a_higher_ones_prefill() {
     for release in ["first token", "client leaves", "overdue"] {
         let mut rig = Rig::new(1).proven();
-        send(&mut rig, 0, 0, 16_000);
+        let first = send(&mut rig, 0, 0, 16_000);
         let [low, high] = [0, 1].map(|priority| send(&mut rig, priority, 0, 16_000));
-        // By the clock both prefills are done, but the engine has not said so.
-        rig.wait(ms(250));
+        rig.wait(ms(100));
+        rig.tell(Event::FirstByte { id: first, after: None });
+        // By the clock the second prefill is done too, but the engine has not said so.
+        rig.wait(ms(150));
         assert!(!rig.is_waiting(high) && rig.is_waiting(low));
         match release {
             "first token" => rig.tell(Event::FirstByte { id: high, after: Some(ms(190)) }),
@@ -205,7 +207,7 @@ fn tenants_get_equal_tokens_however_many_and_large_their_requests_are() {
 
 #[test]
 fn a_negative_priority_is_shed_long_before_others_time_out() {
-    let mut rig = saturated(QueueLimits::default());
+    let mut rig = saturated(QueueLimits { max_wait: Some(300 * SECOND), ..QueueLimits::default() });
     let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
     rig.wait(30 * SECOND);
     assert_eq!(rig.refusals[&sheddable], Refusal { reason: RefusalReason::Shed, retry_after: 15 * SECOND });
@@ -213,6 +215,39 @@ fn a_negative_priority_is_shed_long_before_others_time_out() {
     assert!(rig.is_waiting(usual));
     rig.wait(SECOND);
     assert_eq!(rig.refusals[&usual].reason, RefusalReason::QueueTimeout);
+}
+
+#[test]
+fn without_a_limit_a_request_is_still_refused_rather_than_put_ahead_of_another_tenant() {
+    let mut rig = saturated(QueueLimits::default());
+    let [first, _] = [1, 2].map(|tenant| send(&mut rig, 0, tenant, 100));
+    rig.wait(LONGEST_WAIT);
+    assert_eq!(rig.refusals[&first].reason, RefusalReason::QueueTimeout);
+}
+
+#[test]
+fn without_a_limit_a_request_that_competes_with_none_is_sent_on_in_the_end() {
+    for is_asleep in [false, true] {
+        let mut rig = saturated(QueueLimits::default());
+        is_asleep.then(|| rig.show(0, Metrics { asleep: true, ..page(0, 0, 0.0) }));
+        let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
+        rig.wait(LONGEST_WAIT);
+        assert!(rig.refusals.contains_key(&sheddable));
+        assert_eq!(rig.routes[&usual].waited, LONGEST_WAIT);
+    }
+}
+
+#[test]
+fn a_long_prompt_lets_the_one_before_it_have_its_first_token_while_responses_are_written() {
+    for has_responses in [false, true] {
+        let mut rig = Rig::new(1).proven();
+        rig.send_unrelated(has_responses.into(), 100);
+        rig.answer_all();
+        let [first, second] = [6_000, 32_000].map(|bytes| send(&mut rig, 0, 0, bytes));
+        assert_eq!(rig.is_waiting(second), has_responses);
+        rig.tell(Event::FirstByte { id: first, after: None });
+        assert!(!rig.is_waiting(second));
+    }
 }
 
 #[test]

@@ -45,12 +45,52 @@ fn each_pods_speed_is_learnt_and_the_faster_gets_more() {
     assert!(rig.in_flight()[0] > 2 * rig.in_flight()[1], "{:?}", rig.in_flight());
 }
 
-#[test]
-fn a_cpu_is_learnt_too_and_one_stall_is_not() {
-    let mut rig = Rig::new(1);
-    teach(&mut rig, 0, 80, ms(13_300), true, Ending::Served);
-    assert!((130.0..400.0).contains(&speed(&rig, 0).unwrap()), "{:?}", speed(&rig, 0));
+/// Serves requests of many sizes, one at a time, on an engine whose first and later tokens take so many milliseconds.
+fn serve_varied(rig: &mut Rig, streamed: bool, first: impl Fn(f64) -> f64, later: f64) {
+    for (tokens, output) in [(500, 200), (8_000, 20), (2_000, 50), (4_000, 300)].repeat(10) {
+        let request = Request { streamed, ..rig.unrelated(4 * tokens) };
+        let first = Duration::from_secs_f64(first(tokens.into()) / 1e3);
+        let whole = first + Duration::from_secs_f64(later / 1e3) * (output - 1);
+        let id = rig.send(request);
+        rig.wait(whole);
+        rig.tell(Event::FirstByte { id, after: Some(if streamed { first } else { whole }) });
+        let usage = Usage { output_tokens: Some(output), ..Usage::default() };
+        rig.tell(Event::End { id, outcome: Outcome { duration: Some(whole), usage, ..Ending::Served.into() } });
+    }
+}
 
+#[test]
+fn first_and_later_tokens_are_predicted_on_any_engine_with_or_without_streams() {
+    // A delay, the time for a token of the prompt, and for one of the response.
+    for (delay, prefill, later) in [(0.0, 0.005, 2.0), (25.0, 0.1, 30.0), (2_000.0, 0.02, 7.0), (0.0, 7.0, 100.0)] {
+        for streamed in [true, false] {
+            let mut rig = Rig::new(1);
+            let first = |tokens: f64| delay + prefill * tokens + later;
+            serve_varied(&mut rig, streamed, first, later);
+            let request = rig.unrelated(4 * 3_000);
+            let id = rig.send(request);
+            let pace = rig.routes[&id].pace.unwrap();
+            for (predicted, real) in [(pace.first_token, first(3_000.0)), (pace.per_token, later)] {
+                let ratio = predicted.as_secs_f64() * 1e3 / real;
+                assert!((0.85..1.15).contains(&ratio), "{delay}, {prefill}, {later}, {streamed}: {pace:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn prompts_that_were_cached_before_the_pickers_time_teach_no_speed() {
+    let mut rig = Rig::new(1);
+    for (bytes, first_token) in [(40_000, 60), (6_000, 90)].repeat(20) {
+        let request = rig.unrelated(bytes);
+        rig.stream(request, ms(first_token));
+        assert!(speed(&rig, 0).is_none_or(|speed| speed < 100_000.0), "{:?}", speed(&rig, 0));
+    }
+    assert!(speed(&rig, 0).is_some());
+}
+
+#[test]
+fn one_stall_teaches_no_speed() {
     let mut rig = Rig::new(1);
     teach(&mut rig, 0, 40, ms(100), true, Ending::Served);
     let before = speed(&rig, 0).unwrap();
@@ -113,14 +153,11 @@ fn a_reported_miss_takes_all_that_is_older_out_of_the_index() {
 }
 
 #[test]
-fn the_engines_view_keeps_even_a_short_delay_out_of_its_prefill_speed() {
+fn the_engines_view_keeps_a_delay_out_of_its_prefill_speed() {
     let mut rig = Rig::new(1);
-    // A delay of 25 ms, and then a prefill with a step and a half at a quarter of the reference's speed.
-    for (tokens, prefill) in [(1_000, 144), (2_000, 250), (4_000, 474)].repeat(10) {
-        let request = rig.unrelated(4 * tokens);
-        exchange(&mut rig, request, ms(25 + prefill), Ending::Served, Usage::default());
-    }
-    let engine = rig.picker.snapshot(rig.now).endpoints.into_iter().next().unwrap().engine;
-    assert!((0.24..0.26).contains(&engine.prefill_speed.unwrap()), "{engine:?}");
-    assert!((20..30).contains(&engine.delay_ms), "{engine:?}");
+    serve_varied(&mut rig, true, |tokens| 100.0 + 0.085 * tokens + 14.0, 14.0);
+    let engine = rig.views()[0].engine;
+    assert!((0.23..0.27).contains(&engine.prefill_speed.unwrap()), "{engine:?}");
+    assert!((0.45..0.52).contains(&engine.decode_speed.unwrap()), "{engine:?}");
+    assert!((85..115).contains(&engine.delay_ms), "{engine:?}");
 }

@@ -45,6 +45,7 @@ fn a_conversation_keeps_its_prefiller_and_both_pods_are_booked_at_once() {
     assert_eq!((rig.in_flight()[first.unwrap()], rig.in_flight()[rig.pod_of(id)], rig.pod_of(id) >= 3), (1, 1, true));
     rig.prefilled(id, 200, 300);
     assert_eq!(rig.in_flight()[..3], [0; 3]);
+    rig.wait(SECOND);
     rig.end(id, Ending::Served);
     assert_eq!(rig.generate(chat(&[(1, 40_000), (2, 500)])).1, first);
 }

@@ -32,7 +32,7 @@ pub fn events(options: &Options) {
                     ..Setup::new(policy, PODS, seed)
                 };
                 let summary =
-                    Summary::of(&replay(&Workload::new(&trace, load, PODS, seed), &setup).samples, &Default::default());
+                    Summary::of(&replay(&Workload::new(trace, load, PODS, seed), &setup).samples, &Default::default());
                 [summary.e2e_mean_ms, summary.ttft_mean_ms]
             })
         };

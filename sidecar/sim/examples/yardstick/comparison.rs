@@ -1,7 +1,5 @@
 //! The default policy against the best of the others, and three replicas against one.
 
-use std::fs;
-
 use usher_picker::Policy;
 use usher_sim::{Server, Setup, Summary, Trace, Workload, engine::Hardware, replay};
 
@@ -36,7 +34,6 @@ fn rows() -> Vec<Row> {
     vec![
         main("chat-2.6", CHAT, Load::Fixed(BUSY_CHAT), [0.9, 1.05, 1.1]),
         main("agents-40", "agents", Load::Fixed(40.0), [0.88, 0.9, 2.0]),
-        main("agents-60", "agents with long pauses", Load::Fixed(60.0), [0.92, 1.0, 2.0]),
         main("chat-1.6", CHAT, Load::Fixed(1.6), level),
         main("agents-24", "agents", Load::Fixed(24.0), level),
         main("shared-13", "shared-prefix", Load::Fixed(13.0), level),
@@ -53,8 +50,9 @@ fn rows() -> Vec<Row> {
             setup.servers.iter_mut().for_each(|pod| pod.hardware.prefill_speed = 2.0)
         }),
         robust("mixed-pool", Load::AsBusy, |setup| {
-            setup.servers[..PODS / 2]
-                .fill(Hardware { prefill_speed: 0.5, decode_speed: 0.6, kv_tokens: 300_000 }.into());
+            setup.servers[..PODS / 2].fill(
+                Hardware { prefill_speed: 0.5, decode_speed: 0.6, kv_tokens: 300_000, ..Hardware::default() }.into(),
+            );
         }),
         robust("32-pods", Load::Fixed(4.0 * BUSY_CHAT), |setup| setup.servers = setup.servers.repeat(4)),
         robust("no-usage", Load::Fixed(BUSY_CHAT), |setup| setup.usage = false),
@@ -87,20 +85,6 @@ fn run(trace: &Trace, load: f64, setup: &Setup) -> Summary {
     )
 }
 
-pub fn cached<T>(options: &Options, key: &str, compute: impl FnOnce() -> T) -> T
-where
-    T: serde::Serialize + serde::de::DeserializeOwned,
-{
-    let Some(folder) = &options.cache else { return compute() };
-    let file = folder.join(format!("{key}.json"));
-    fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_else(|| {
-        let value = compute();
-        fs::create_dir_all(folder).unwrap();
-        fs::write(file, serde_json::to_vec(&value).unwrap()).unwrap();
-        value
-    })
-}
-
 fn latencies(summary: &Summary) -> [f64; 3] {
     [summary.e2e_mean_ms, summary.ttft_mean_ms, summary.ttft_p99_ms]
 }
@@ -108,12 +92,12 @@ fn latencies(summary: &Summary) -> [f64; 3] {
 pub fn against_peers(options: &Options) {
     for row in rows().iter().filter(|row| options.wants(row.group, row.name)) {
         let trace = options.trace(row.trace);
-        let load = cached(options, row.name, || row.load(&trace));
+        let load = options.cached(row.name, || row.load(trace));
         let seeds = |policy| -> Vec<Summary> {
             let seed = |seed| {
-                let compute = || run(&trace, load, &row.setup(policy, seed));
+                let compute = || run(trace, load, &row.setup(policy, seed));
                 let key = format!("{}-{policy}-{seed}", row.name);
-                if policy == Policy::Usher { compute() } else { cached(options, &key, compute) }
+                if policy == Policy::Usher { compute() } else { options.cached(&key, compute) }
             };
             (1..=options.seeds).map(seed).collect()
         };
@@ -159,7 +143,7 @@ pub fn replicas(options: &Options) {
         let trace = options.trace(trace);
         let [hit, e2e, lone_hit, lone_e2e] = options.average(|seed| {
             let [one, shared, lone] = [(1, false), (3, true), (3, false)].map(|(replicas, shared_store)| {
-                run(&trace, load, &Setup { replicas, shared_store, ..Setup::new(Policy::Usher, PODS, seed) })
+                run(trace, load, &Setup { replicas, shared_store, ..Setup::new(Policy::Usher, PODS, seed) })
             });
             let [shared, lone] = [shared, lone].map(|s| [s.hit_ratio / one.hit_ratio, s.e2e_mean_ms / one.e2e_mean_ms]);
             [shared[0], shared[1], lone[0], lone[1]]

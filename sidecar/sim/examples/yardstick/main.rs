@@ -2,31 +2,31 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod ablation;
 mod caches;
 mod comparison;
+mod engines;
 mod overload;
 mod pairs;
 
-use std::{
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{fs, path::PathBuf, process::ExitCode, sync::OnceLock, time::Duration};
 
+use serde::{Serialize, de::DeserializeOwned};
 use usher_sim::{Trace, trace::Reading};
 
 const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
-ROW          runs only the rows whose name or group (main, other, robust, flow, replicas, events, pairs) starts with this
+ROW          runs only the rows whose name or group (engines, main, other, robust, flow, replicas, events, pairs)
+               starts with this. The row ablation runs only if it is named
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
 --verbose    shows every policy's figures, and time to first token by prompt size";
 
 const PODS: usize = 8;
 const CHAT: &str = "mooncake_conversation_trace.jsonl";
-/// After a trace's name: its pauses may last 300 s.
-const LONG_PAUSES: &str = " with long pauses";
+const REAL_PAUSES: &str = "agents with their real pauses";
 const AZURE: &str = "azure2023_conv.csv";
 
 struct Options {
@@ -35,12 +35,15 @@ struct Options {
     seeds: u64,
     cache: Option<PathBuf>,
     verbose: bool,
+    opened: [(&'static str, OnceLock<Trace>); 6],
 }
 
 impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Option<Self> {
         let traces = args.next().filter(|first| !first.starts_with('-'))?.into();
-        let mut options = Self { traces, rows: vec![], seeds: 3, cache: None, verbose: false };
+        let opened =
+            [CHAT, AZURE, "agents", REAL_PAUSES, "shared-prefix", "multi-turn"].map(|it| (it, OnceLock::new()));
+        let mut options = Self { traces, rows: vec![], seeds: 3, cache: None, verbose: false, opened };
         while let Some(arg) = args.next() {
             match arg.as_str() {
                 "--seeds" => options.seeds = args.next()?.parse().ok().filter(|&seeds| seeds > 0)?,
@@ -57,12 +60,28 @@ impl Options {
         self.rows.is_empty() || self.rows.iter().any(|row| group == row || name.starts_with(row))
     }
 
-    fn trace(&self, name: &str) -> Trace {
-        let read = |path: &Path| std::fs::read_to_string(path);
-        let mut reading = Reading::default();
-        let name = name.strip_suffix(LONG_PAUSES).inspect(|_| reading.max_pause *= 10).unwrap_or(name);
-        let path = if ["shared-prefix", "multi-turn"].contains(&name) { name.into() } else { self.traces.join(name) };
-        Trace::open(&path, &reading, read).unwrap_or_else(|error| panic!("{error}")).0
+    fn trace(&self, name: &str) -> &Trace {
+        let (_, opened) = self.opened.iter().find(|(own, _)| *own == name).unwrap();
+        opened.get_or_init(|| {
+            let (path, reading) = match name {
+                REAL_PAUSES => (self.traces.join("agents"), Reading { max_pause: Duration::MAX, ..Reading::default() }),
+                "shared-prefix" | "multi-turn" => (name.into(), Reading::default()),
+                _ => (self.traces.join(name), Reading::default()),
+            };
+            Trace::open(&path, &reading, |path| fs::read_to_string(path)).unwrap_or_else(|error| panic!("{error}")).0
+        })
+    }
+
+    /// Only what does not depend on the default policy may be kept.
+    fn cached<T: Serialize + DeserializeOwned>(&self, key: &str, compute: impl FnOnce() -> T) -> T {
+        let Some(folder) = &self.cache else { return compute() };
+        let file = folder.join(format!("{key}.json"));
+        fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_else(|| {
+            let value = compute();
+            fs::create_dir_all(folder).unwrap();
+            fs::write(file, serde_json::to_vec(&value).unwrap()).unwrap();
+            value
+        })
     }
 
     /// The mean of each figure over the seeds.
@@ -82,6 +101,8 @@ fn main() -> ExitCode {
         eprintln!("{USAGE}");
         return ExitCode::FAILURE;
     };
+    ablation::each_part(&options);
+    engines::against_peers(&options);
     comparison::against_peers(&options);
     overload::priority(&options);
     overload::priority_in_prefill(&options);

@@ -40,11 +40,11 @@ fn run(trace: &Trace, load: f64, seed: u64, share: f64, label: fn(&mut Client)) 
     replay(&workload, &Setup::new(Policy::Usher, PODS, seed)).samples
 }
 
-fn traces(options: &Options, scenario: &str) -> impl Iterator<Item = (String, Trace, f64)> {
+fn traces<'a>(options: &'a Options, scenario: &str) -> impl Iterator<Item = (String, &'a Trace, f64)> {
     let rows = [("chat", CHAT), ("azure", AZURE)].map(|(name, file)| (format!("{scenario}-{name}"), file));
     rows.into_iter().filter(|(name, _)| options.wants("flow", name)).map(|(name, file)| {
         let trace = options.trace(file);
-        let capacity = capacity(&trace, &[Server::default(); PODS]);
+        let capacity = capacity(trace, &[Server::default(); PODS]);
         (name, trace, capacity)
     })
 }
@@ -54,7 +54,7 @@ pub fn priority(options: &Options) {
     for (name, trace, capacity) in traces(options, "priority") {
         let [calm, overloaded, refused] = options.average(|seed| {
             let [calm, overloaded] = [0.5, 2.0].map(|load| {
-                let mut samples = run(&trace, load * capacity, seed, 0.1, |client| client.priority = 1);
+                let mut samples = run(trace, load * capacity, seed, 0.1, |client| client.priority = 1);
                 samples.retain(|sample| sample.priority > 0);
                 Summary::of(&samples, &Default::default())
             });
@@ -109,7 +109,7 @@ pub fn flood(options: &Options) {
     for (name, trace, capacity) in traces(options, "flood") {
         let load = 2.0 * capacity;
         let [share] = options.average(|seed| {
-            let samples = run(&trace, load, seed, 0.3, |client| client.tenant = 1);
+            let samples = run(trace, load, seed, 0.3, |client| client.tenant = 1);
             // Only while the flood lasts, and once the queue has formed.
             let last = samples.last().unwrap().arrived;
             let served = samples.iter().filter(|sample| ended(sample).is_some_and(|at| at > last / 5 && at < last));

@@ -3,7 +3,7 @@
 use usher_picker::{Policy, RemotePrefill, Role};
 use usher_sim::{Server, Setup, Summary, Workload, replay};
 
-use crate::{CHAT, Options, PODS, comparison::cached, mark};
+use crate::{CHAT, Options, PODS, mark};
 
 /// A name, a trace, a load, and how many of the pods only prefill.
 const ROWS: [(&str, &str, f64, usize); 4] = [
@@ -26,7 +26,7 @@ pub fn disaggregation(options: &Options) {
                 options.average(|seed| {
                     let compute = || {
                         let (workload, setup) =
-                            (Workload::new(&trace, load, PODS, seed), Setup::new(policy, PODS, seed));
+                            (Workload::new(trace, load, PODS, seed), Setup::new(policy, PODS, seed));
                         let summary = Summary::of(
                             &replay(&workload, &Setup { servers: servers.to_vec(), remote_prefill, ..setup }).samples,
                             &Default::default(),
@@ -34,7 +34,7 @@ pub fn disaggregation(options: &Options) {
                         [summary.e2e_mean_ms, summary.ttft_mean_ms, summary.refused as f64]
                     };
                     let key = format!("{name}-{link_speed}-{policy}-{remote_prefill:?}-{seed}");
-                    if policy == Policy::Usher { compute() } else { cached(options, &key, compute) }
+                    if policy == Policy::Usher { compute() } else { options.cached(&key, compute) }
                 })
             };
             let runs = [

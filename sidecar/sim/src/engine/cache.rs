@@ -16,11 +16,10 @@ struct Slot {
     newer: u32,
 }
 
-/// The room that one request holds.
+/// The room that one prompt holds.
 #[derive(Debug)]
 pub struct Lease {
     slots: Vec<u32>,
-    output_tokens: u32,
     /// How much of the prompt was there already.
     pub found_tokens: u32,
 }
@@ -54,7 +53,7 @@ impl Cache {
         self.held as f64 / self.capacity as f64
     }
 
-    /// Takes room for a prompt and its output, unless running requests leave too little.
+    /// Takes room for a prompt and its output so far, unless running requests leave too little.
     pub fn lease(&mut self, prompt: &Content, output_tokens: u32) -> Option<Lease> {
         let mut slots: Vec<u32> = prompt.blocks().map_while(|(hash, _)| self.by_hash.get(&hash).copied()).collect();
         let found = || slots.iter().map(|&slot| &self.slots[slot as usize]);
@@ -72,20 +71,30 @@ impl Cache {
             }
             self.slots[slot as usize].holders += 1;
         }
-        while self.held + self.idle > self.capacity {
-            let oldest = self.slots[RING].newer;
-            self.unlink(oldest);
-            self.forget(oldest);
-        }
+        self.evict();
         let found_blocks = slots.len();
         slots.extend(prompt.blocks().skip(found_blocks).map(|(hash, tokens)| self.insert(hash, tokens)));
-        Some(Lease { slots, output_tokens, found_tokens })
+        Some(Lease { slots, found_tokens })
     }
 
-    /// Gives room back, tail first, so that a block is never evicted before those that follow it. The last
+    /// Takes room for more output, and says so, unless running requests leave too little.
+    pub fn grow(&mut self, tokens: u64) -> bool {
+        let fits = self.held + tokens <= self.capacity;
+        if fits {
+            self.held += tokens;
+            self.evict();
+        }
+        fits
+    }
+
+    /// Gives back the room of some output.
+    pub fn shrink(&mut self, tokens: u32) {
+        self.held -= u64::from(tokens);
+    }
+
+    /// Gives a prompt's room back, tail first, so that a block is never evicted before those that follow it. The last
     /// `uncomputed` tokens of the prompt were never worked out, so they are not kept.
     pub fn release(&mut self, lease: Lease, mut uncomputed: u32) {
-        self.held -= u64::from(lease.output_tokens);
         for index in lease.slots.into_iter().rev() {
             let slot = &mut self.slots[index as usize];
             let tokens = slot.tokens;
@@ -95,6 +104,14 @@ impl Cache {
                 if uncomputed > 0 { self.forget(index) } else { self.link(index) }
             }
             uncomputed = uncomputed.saturating_sub(tokens);
+        }
+    }
+
+    fn evict(&mut self) {
+        while self.held + self.idle > self.capacity {
+            let oldest = self.slots[RING].newer;
+            self.unlink(oldest);
+            self.forget(oldest);
         }
     }
 
@@ -163,7 +180,9 @@ mod tests {
         let leases = [(); 2].map(|()| cache.lease(&prompt(60, 1), 10).unwrap());
         assert_eq!(cache.usage(), 0.8);
         assert!(cache.lease(&prompt(20, 2), 1).is_none());
+        assert!(cache.grow(20) && !cache.grow(1));
         for lease in leases {
+            cache.shrink(20);
             cache.release(lease, 0);
         }
         assert_eq!(cache.usage(), 0.0);

@@ -1,9 +1,12 @@
-//! One inference engine with continuous batching, chunked prefill and a prefix cache. It has no clock: its owner asks
-//! how long the next step takes, lets that time pass, and collects what the step produced.
+//! One inference engine with continuous batching, chunked prefill, a prefix cache and preemption. It has no clock: its
+//! owner asks how long the next step takes, lets that time pass, and collects what the step produced.
 
 mod cache;
 mod events;
+mod profile;
+mod sequence;
 mod spec;
+mod table;
 #[cfg(test)]
 mod tests;
 mod transfers;
@@ -13,80 +16,40 @@ use std::{
     time::Duration,
 };
 
+use fastrand::Rng;
 use usher_picker::cache::{CacheEvent, Tier};
 
 use self::{
-    cache::{Cache, Lease},
+    cache::Cache,
     events::Events,
+    sequence::{Sequence, Task},
     transfers::Transfers,
 };
 pub use self::{
-    spec::{Hardware, Limits},
+    profile::{DecodeTimes, PrefillTimes, Profile, ProfileFile},
+    sequence::Job,
+    spec::{Batch, Hardware, Limits},
     transfers::Part,
 };
-use crate::Content;
 
-// An 8B model on one H100, in milliseconds.
-pub const STEP_MS: f64 = 7.0;
-pub const PREFILL_MS_PER_TOKEN: f64 = 0.025;
-pub const PREFILL_MS_PER_TOKEN_PAIR: f64 = 1e-6;
 /// 128 KiB at 25 GB a second.
 const RESTORE_MS_PER_TOKEN: f64 = 0.005;
-pub const DECODE_MS_PER_SEQUENCE: f64 = 0.005;
-pub const DECODE_MS_PER_CONTEXT_TOKEN: f64 = 6e-5;
 
 /// What an engine has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     pub generated_tokens: u64,
+    pub preemptions: u64,
     /// Of finished requests, as vLLM counts: the prompt tokens that were computed, and the time from each request's
     /// first step to its first token.
     pub prefilled_tokens: u64,
     pub prefill_time: Duration,
 }
 
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub id: u64,
-    pub prompt: Content,
-    pub output_tokens: u32,
-}
-
-impl Job {
-    /// The room that the job takes in the KV cache if it shares nothing.
-    pub fn kv_tokens(&self) -> u64 {
-        u64::from(self.prompt.tokens()) + u64::from(self.output_tokens)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     FirstToken { id: u64, cached_tokens: u32 },
     Finished { id: u64 },
-}
-
-#[derive(Debug)]
-struct Sequence {
-    id: u64,
-    lease: Lease,
-    /// What the CPU tier had, beyond what the GPU had.
-    restored_tokens: u32,
-    prompt_tokens: u32,
-    output_tokens: u32,
-    /// How much of the prompt is computed once the step under way ends.
-    computed: u32,
-    prefill_time: Duration,
-}
-
-impl Sequence {
-    /// The last token of a prompt is always computed, since that yields the first of the response.
-    fn cached_tokens(&self) -> u32 {
-        (self.lease.found_tokens + self.restored_tokens).min(self.prompt_tokens - 1)
-    }
-
-    fn final_context(&self) -> u64 {
-        u64::from(self.prompt_tokens) + u64::from(self.output_tokens)
-    }
 }
 
 #[derive(Debug)]
@@ -100,7 +63,7 @@ pub struct Engine {
     transfers: Transfers<Sequence>,
     /// The tokens that the next step loads from the CPU.
     restoring: u32,
-    waiting: VecDeque<Job>,
+    waiting: VecDeque<Task>,
     /// The first waiting request did not fit, and no request has left since.
     full: bool,
     /// Those whose cache has come since the last step began.
@@ -110,10 +73,13 @@ pub struct Engine {
     decoding: BTreeMap<(u64, u64), Sequence>,
     decoding_context: u64,
     steps: u64,
+    admitted: u64,
+    rng: Rng,
 }
 
 impl Engine {
-    pub fn new(hardware: Hardware, limits: Limits) -> Self {
+    /// The `seed` is that of its jitter.
+    pub fn new(hardware: Hardware, limits: Limits, seed: u64) -> Self {
         let cache = |tokens| {
             let mut cache = Cache::new(tokens);
             cache.removed = limits.publishes_events.then(Vec::new);
@@ -135,11 +101,17 @@ impl Engine {
             decoding: BTreeMap::new(),
             decoding_context: 0,
             steps: 0,
+            admitted: 0,
+            rng: Rng::with_seed(seed),
         }
     }
 
     pub fn hardware(&self) -> Hardware {
         self.hardware
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
     }
 
     pub fn totals(&self) -> Totals {
@@ -171,9 +143,10 @@ impl Engine {
         self.cache.usage()
     }
 
-    /// The requests that have had their first token and not yet their last.
+    /// The requests that get a token from the step under way, unless that is their first.
     pub fn decoding(&self) -> impl Iterator<Item = u64> {
-        self.decoding.values().map(|sequence| sequence.id)
+        let resumes = |it: &&Sequence| it.task.generated > 0 && it.computed == it.task.context();
+        self.decoding.values().chain(self.prefilling.iter().filter(resumes)).map(|sequence| sequence.task.job.id)
     }
 
     /// Queues a request, and says so, unless it is larger than the context limit or the whole KV cache.
@@ -184,7 +157,7 @@ impl Engine {
         if !self.limits.prefix_caching {
             job.prompt = job.prompt.salted(job.id);
         }
-        self.waiting.extend(fits.then_some(job));
+        self.waiting.extend(fits.then(|| job.into()));
         fits
     }
 
@@ -205,8 +178,7 @@ impl Engine {
     /// Those tokens have come.
     pub fn receive(&mut self, id: u64) {
         if let Some(mut sequence) = self.transfers.incoming.remove(&id) {
-            sequence.restored_tokens = sequence.prompt_tokens - sequence.lease.found_tokens;
-            sequence.computed = sequence.cached_tokens();
+            sequence.skip(u32::MAX);
             self.received.push(sequence);
         }
     }
@@ -222,70 +194,99 @@ impl Engine {
     /// Drops a request whose client has left. Call it between steps.
     pub fn abort(&mut self, id: u64) {
         self.full = false;
-        self.waiting.retain(|job| job.id != id);
+        self.waiting.retain(|task| task.job.id != id);
         self.transfers.parts.remove(&id);
         self.let_go(id);
-        let received = self.received.extract_if(.., |sequence| sequence.id == id);
-        for sequence in self.transfers.incoming.remove(&id).into_iter().chain(received) {
-            self.cache.release(sequence.lease, sequence.prompt_tokens - sequence.computed);
-        }
-        let place = self.prefilling.iter().position(|sequence| sequence.id == id);
-        if let Some(sequence) = place.and_then(|place| self.prefilling.remove(place)) {
-            self.cache.release(sequence.lease, sequence.prompt_tokens - sequence.computed);
-        }
-        for ((last_step, _), sequence) in self.decoding.extract_if(.., |&(_, other), _| other == id) {
-            self.decoding_context -= sequence.final_context() - (last_step - self.steps);
-            self.cache.release(sequence.lease, 0);
-        }
+        let is_it = |sequence: &Sequence| sequence.task.job.id == id;
+        let decoding = self.decoding.keys().find(|key| key.1 == id).copied();
+        let found = [
+            decoding.and_then(|key| self.stop_decoding(key)),
+            self.transfers.incoming.remove(&id),
+            self.received.iter().position(is_it).map(|place| self.received.remove(place)),
+            self.prefilling.iter().position(is_it).and_then(|place| self.prefilling.remove(place)),
+        ];
+        found.into_iter().flatten().for_each(|sequence| drop(sequence.release(&mut self.cache)));
     }
 
     /// Plans a step, decodes first and then prefill in order of arrival, and says how long it takes. `None` if idle.
     pub fn begin_step(&mut self) -> Option<Duration> {
-        let mut budget = self.limits.batch_tokens.saturating_sub(self.decoding.len() as u32);
-        let mut prefill_ms = 0.0;
-        let mut next = 0;
         self.prefilling.extend(self.received.drain(..));
+        while !self.cache.grow(self.decoding.len() as u64) {
+            self.preempt();
+        }
+        let mut budget = self.limits.batch_tokens.saturating_sub(self.decoding.len() as u32);
+        let mut prefill = Batch::default();
+        let mut next = 0;
         while budget > 0 && (next < self.prefilling.len() || self.admit()) {
             let Some(sequence) = self.prefilling.get_mut(next) else { continue };
-            let chunk = budget.min(sequence.prompt_tokens - sequence.computed);
-            let mean_context = f64::from(sequence.computed) + f64::from(chunk) / 2.0;
-            prefill_ms += f64::from(chunk) * (PREFILL_MS_PER_TOKEN + PREFILL_MS_PER_TOKEN_PAIR * mean_context);
+            let chunk = budget.min(sequence.task.context() - sequence.computed);
+            prefill.size += u64::from(chunk);
+            prefill.context += u64::from(chunk) * u64::from(sequence.computed);
             sequence.computed += chunk;
             budget -= chunk;
             next += 1;
         }
-        prefill_ms += f64::from(std::mem::take(&mut self.restoring)) * RESTORE_MS_PER_TOKEN;
-        let decode_ms = STEP_MS
-            + DECODE_MS_PER_SEQUENCE * self.decoding.len() as f64
-            + DECODE_MS_PER_CONTEXT_TOKEN * self.decoding_context as f64;
-        let ms = prefill_ms / self.hardware.prefill_speed + decode_ms / self.hardware.decode_speed;
-        let step = Duration::from_nanos((ms * 1e6) as u64);
-        self.prefilling.iter_mut().for_each(|sequence| sequence.prefill_time += step);
-        (self.running() > 0).then_some(step)
+        if self.running() == 0 {
+            return None;
+        }
+        let decode = Batch { size: self.decoding.len() as u64, context: self.decoding_context };
+        let restoring = f64::from(std::mem::take(&mut self.restoring)) * RESTORE_MS_PER_TOKEN;
+        let ms = self.hardware.step_ms(prefill, decode) + restoring / self.hardware.prefill_speed;
+        let step =
+            Duration::from_nanos((ms * (1.0 + self.hardware.jitter * (2.0 * self.rng.f64() - 1.0)) * 1e6) as u64);
+        self.prefilling.iter_mut().filter(|it| it.task.generated == 0).for_each(|it| it.task.prefill_time += step);
+        Some(step)
     }
 
     /// Ends the step that [`Self::begin_step`] planned.
     pub fn end_step(&mut self, mut report: impl FnMut(Progress)) {
         self.steps += 1;
         self.decoding_context += self.decoding.len() as u64;
-        while let Some(sequence) = self.prefilling.pop_front_if(|first| first.computed == first.prompt_tokens) {
-            report(Progress::FirstToken { id: sequence.id, cached_tokens: sequence.cached_tokens() });
-            self.decoding_context += u64::from(sequence.prompt_tokens) + 1;
-            self.decoding.insert((self.steps + u64::from(sequence.output_tokens) - 1, sequence.id), sequence);
+        while let Some(sequence) = self.prefilling.pop_front_if(|first| first.computed == first.task.context()) {
+            let Task { job: Job { id, output_tokens, .. }, generated, cached_tokens, .. } = sequence.task;
+            if generated == 0 {
+                report(Progress::FirstToken { id, cached_tokens });
+            }
+            self.decoding_context += u64::from(sequence.task.context()) + 1;
+            self.decoding.insert((self.steps + u64::from(output_tokens - generated) - 1, id), sequence);
         }
         self.totals.generated_tokens += self.decoding.len() as u64;
-        while let Some(entry) = self.decoding.first_entry().filter(|entry| entry.key().0 <= self.steps) {
-            let sequence = entry.remove();
-            report(Progress::Finished { id: sequence.id });
-            self.totals.prefilled_tokens += u64::from(sequence.prompt_tokens - sequence.cached_tokens());
-            self.totals.prefill_time += sequence.prefill_time;
-            self.decoding_context -= sequence.final_context();
-            if self.transfers.parts.remove(&sequence.id).is_some() {
-                self.transfers.outgoing.insert(sequence.id, sequence.lease);
+        while let Some(key @ (_, id)) = self.decoding.keys().next().copied().filter(|key| key.0 <= self.steps)
+            && let Some(sequence) = self.stop_decoding(key)
+        {
+            report(Progress::Finished { id });
+            self.totals.prefilled_tokens += u64::from(sequence.task.job.prompt.tokens() - sequence.task.cached_tokens);
+            self.totals.prefill_time += sequence.task.prefill_time;
+            if self.transfers.parts.remove(&id).is_some() {
+                self.cache.shrink(sequence.output_room);
+                self.transfers.outgoing.insert(id, sequence.lease);
             } else {
-                self.cache.release(sequence.lease, 0);
+                sequence.release(&mut self.cache);
                 self.full = false;
             }
+        }
+    }
+
+    /// Takes a sequence out of the batch, with its output brought up to date.
+    fn stop_decoding(&mut self, key @ (last_step, _): (u64, u64)) -> Option<Sequence> {
+        let mut sequence = self.decoding.remove(&key)?;
+        sequence.task.generated = sequence.task.job.output_tokens - (last_step - self.steps) as u32;
+        sequence.output_room = sequence.task.generated;
+        self.decoding_context -= u64::from(sequence.task.context());
+        Some(sequence)
+    }
+
+    /// As vLLM does when the output has filled the cache: the request that started last gives up its room, and is the
+    /// first to start again. It must then compute whatever has left the cache.
+    fn preempt(&mut self) {
+        let latest = self.prefilling.pop_back().or_else(|| {
+            let (&key, _) = self.decoding.iter().max_by_key(|(_, sequence)| sequence.serial)?;
+            self.stop_decoding(key)
+        });
+        if let Some(sequence) = latest {
+            self.waiting.push_front(sequence.release(&mut self.cache));
+            self.totals.preemptions += 1;
+            self.full = true;
         }
     }
 
@@ -293,8 +294,11 @@ impl Engine {
     /// in the cache is computed by the time that it is needed.
     fn admit(&mut self) -> bool {
         let has_room = !self.full && self.running() < self.limits.slots;
-        let Some(job) = self.waiting.front().filter(|_| has_room) else { return false };
-        let Some(lease) = self.cache.lease(&job.prompt, job.output_tokens) else {
+        let Some(task) = self.waiting.pop_front_if(|_| has_room) else { return false };
+        let job = &task.job;
+        let output_room = task.generated + 1;
+        let Some(lease) = self.cache.lease(&job.prompt, output_room) else {
+            self.waiting.push_front(task);
             self.full = true;
             return false;
         };
@@ -314,26 +318,17 @@ impl Engine {
         }
         let restored_tokens = offloaded.unwrap_or(0).saturating_sub(lease.found_tokens);
         self.restoring += restored_tokens;
-        let prompt_tokens = job.prompt.tokens();
-        let output_tokens = job.output_tokens;
-        let mut sequence = Sequence {
-            id: job.id,
-            lease,
-            restored_tokens,
-            prompt_tokens,
-            output_tokens,
-            computed: 0,
-            prefill_time: Duration::ZERO,
-        };
-        sequence.computed = sequence.cached_tokens();
-        if self.transfers.parts.get(&job.id) == Some(&Part::Decode) {
-            self.transfers.parts.remove(&job.id);
-            self.transfers.wanted.push((job.id, prompt_tokens - sequence.computed));
-            self.transfers.incoming.insert(job.id, sequence);
+        self.admitted += 1;
+        let id = job.id;
+        let mut sequence = Sequence { task, lease, computed: 0, output_room, serial: self.admitted };
+        sequence.skip(sequence.lease.found_tokens + restored_tokens);
+        if self.transfers.parts.get(&id) == Some(&Part::Decode) {
+            self.transfers.parts.remove(&id);
+            self.transfers.wanted.push((id, sequence.task.context() - sequence.computed));
+            self.transfers.incoming.insert(id, sequence);
         } else {
             self.prefilling.push_back(sequence);
         }
-        self.waiting.pop_front();
         true
     }
 }

@@ -1,18 +1,52 @@
 //! What an engine runs on, and how it is configured.
 
-/// How an engine differs from the reference one, which is the default.
+use super::{Profile, table::Table};
+
+/// A profile, and how an engine differs from it. The default is the reference profile as it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hardware {
+    pub profile: &'static Profile,
     /// At 2, prompts are read twice as fast.
     pub prefill_speed: f64,
     /// At 2, a step without prefill takes half as long.
     pub decode_speed: f64,
     pub kv_tokens: u64,
+    /// Each step is longer or shorter at random, by up to this share.
+    pub jitter: f64,
+}
+
+/// The members of one step that do the same kind of work.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Batch {
+    /// Prompt tokens, or decoding requests.
+    pub size: u64,
+    /// The sum of the contexts that each of them comes after.
+    pub context: u64,
+}
+
+impl Hardware {
+    /// The milliseconds of a step, before jitter. The weights are read once for both kinds of work, which saves the
+    /// smaller of their floors.
+    pub fn step_ms(&self, prefill: Batch, decode: Batch) -> f64 {
+        let time = |table: &Table, Batch { size, context }, speed: f64| match size as f64 {
+            0.0 => (0.0, 0.0),
+            size => (table.at(size, context as f64 / size) / speed, table.floor() / speed),
+        };
+        let (prefill, prefill_floor) = time(&self.profile.prefill, prefill, self.prefill_speed);
+        let (decode, decode_floor) = time(&self.profile.decode, decode, self.decode_speed);
+        (prefill + decode - prefill_floor.min(decode_floor)).max(prefill).max(decode)
+    }
+}
+
+impl From<&'static Profile> for Hardware {
+    fn from(profile: &'static Profile) -> Self {
+        Self { profile, prefill_speed: 1.0, decode_speed: 1.0, kv_tokens: profile.kv_tokens, jitter: 0.05 }
+    }
 }
 
 impl Default for Hardware {
     fn default() -> Self {
-        Self { prefill_speed: 1.0, decode_speed: 1.0, kv_tokens: 467_280 }
+        Profile::reference().into()
     }
 }
 

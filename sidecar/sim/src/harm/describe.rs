@@ -4,8 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{
     scenario::Scenario,
+    search::Search,
     traffic::{Arrivals, Traffic},
-    trial::Trial,
+    trial::{Harm, Trial},
 };
 use crate::{
     Page, Server,
@@ -18,6 +19,10 @@ impl Display for Scenario {
             writeln!(out, "pods: {} with {}", alike.len(), server(&alike[0]))?;
         }
         writeln!(out, "traffic: {}", traffic(&self.traffic))?;
+        if self.setup.replicas > 1 {
+            let store = if self.setup.shared_store { "with" } else { "without" };
+            writeln!(out, "gateways: {} {store} a store", self.setup.replicas)?;
+        }
         write!(out, "clients: {}", habits(&self.setup.habits))?;
         let change = |Change { at, pod, kind }: &Change| write!(out, "\nat {at:.1?}, pod {pod}: {kind:.2?}");
         self.setup.changes.iter().try_for_each(change)
@@ -26,10 +31,17 @@ impl Display for Scenario {
 
 impl Display for Trial {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let Self { requests, failed, mean_ms, .. } = self;
-        let ratio = self.ratio();
-        write!(out, "ratio {ratio:.3} ({:.0} ms against {:.0}), ", mean_ms[0], mean_ms[1])?;
-        write!(out, "failed {} against {} of {requests}", failed[0], failed[1])
+        let Self { requests, failed, .. } = self;
+        write!(out, "ratio {:.3}, failed {} against {} of {requests}", self.ratio(), failed[0], failed[1])
+    }
+}
+
+impl Display for Search {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let [harmed, severe, intolerable] =
+            [Harm::Some, Harm::Severe, Harm::Intolerable].map(|it| 100.0 * self.share(it));
+        write!(out, "of {} scenarios, {} repeated, {harmed:.2}% harmed, ", self.scenarios, self.suspects)?;
+        write!(out, "{severe:.2}% severely, {intolerable:.2}% intolerably; mean ratio {:.3}", self.mean_ratio)
     }
 }
 
@@ -41,8 +53,11 @@ fn server(server: &Server) -> String {
     let Server { hardware, limits, .. } = server;
     let usual = Server::default();
     list([
+        (true, hardware.profile.name.clone()),
+        (server.model > 0, "a second model".into()),
+        (hardware.jitter != usual.hardware.jitter, format!("jitter {:.2}", hardware.jitter)),
         (true, format!("prefill speed {:.2}, decode speed {:.2}", hardware.prefill_speed, hardware.decode_speed)),
-        (hardware.kv_tokens != usual.hardware.kv_tokens, format!("a cache of {} tokens", hardware.kv_tokens)),
+        (hardware.kv_tokens != hardware.profile.kv_tokens, format!("a cache of {} tokens", hardware.kv_tokens)),
         (!limits.prefix_caching, "no prefix caching".into()),
         (limits.slots != usual.limits.slots, format!("{} slots", limits.slots)),
         (limits.batch_tokens != usual.limits.batch_tokens, format!("batches of {} tokens", limits.batch_tokens)),
@@ -66,6 +81,9 @@ fn traffic(traffic: &Traffic) -> String {
         (traffic.turns > 1, format!("{} turns {:.1?} apart", traffic.turns, traffic.pause)),
         (traffic.oversized > 0.0, format!("{:.1}% too long", 100.0 * traffic.oversized)),
         (traffic.non_streamed > 0.0, format!("{:.0}% not streamed", 100.0 * traffic.non_streamed)),
+        (traffic.urgent > 0.0, format!("{:.0}% with a high priority", 100.0 * traffic.urgent)),
+        (traffic.tenants > 1, format!("{} tenants", traffic.tenants)),
+        (traffic.second_model > 0.0, format!("{:.0}% for the second model", 100.0 * traffic.second_model)),
         (!traffic.usage, "no usage in responses".into()),
     ])
 }

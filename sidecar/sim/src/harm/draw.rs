@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Fault, Page, Server,
     content::mix,
-    engine::Job,
+    engine::{Hardware, Job, Profile},
     replay::{Change, ChangeKind, Habits, Setup},
 };
 
@@ -22,20 +22,39 @@ const LOADS: RangeInclusive<f64> = 0.05..=1.3;
 const AGENTS_EVERY: u64 = 10;
 /// How long OpenAI's clients wait by default.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// A shorter run measures only its start. A scenario lasts at least so long, and so many times a lone request's time.
+const MIN_SPAN: Duration = Duration::from_secs(30);
+const MIN_SPAN_IN_REQUESTS: u32 = 30;
+/// One that would need more requests for that is drawn again.
+const MAX_REQUESTS: u32 = 5000;
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
         let mut dice = Dice(Rng::with_seed(mix(0, seed)));
+        loop {
+            let scenario = Self::of_any_size(&mut dice, seed);
+            if scenario.traffic.requests <= MAX_REQUESTS {
+                return scenario;
+            }
+        }
+    }
+
+    fn of_any_size(dice: &mut Dice, seed: u64) -> Self {
         let mut traffic = if seed.is_multiple_of(AGENTS_EVERY) { dice.agents() } else { dice.traffic() };
         let longest = traffic.system_tokens
             + (f64::from(traffic.prompt_tokens + traffic.turns * (traffic.output_tokens + 100)) * traffic.spread)
                 as u32;
         let servers = dice.pool(longest);
 
-        let measures: Vec<_> = servers.iter().map(|server| measure(server, &traffic, seed)).collect();
+        let measures: Vec<_> = servers.chunk_by(|a, b| a == b).map(|alike| measure(alike, &traffic, seed)).collect();
         let capacity: f64 = measures.iter().map(|measure| measure.requests_per_second).sum();
+        if servers[0].model > 0 {
+            traffic.second_model = (measures[0].requests_per_second / capacity * dice.between(0.5..=2.0)).min(0.95);
+        }
         let alone = measures.iter().map(|measure| measure.alone).min().unwrap_or_default();
         traffic.rate = capacity * (LOADS.start() + dice.0.f64() * (LOADS.end() - LOADS.start()));
+        let needed = MIN_SPAN.max(alone * MIN_SPAN_IN_REQUESTS).as_secs_f64() * traffic.rate;
+        traffic.requests = traffic.requests.max(needed.ceil() as u32);
         traffic.pause = alone.mul_f64(dice.between(0.1..=10.0));
 
         let impatient = dice.chance(0.3).then(|| alone.mul_f64(dice.between(5.0..=100.0)).max(Duration::from_secs(1)));
@@ -46,7 +65,10 @@ impl Scenario {
         };
         let span = traffic.span() + (alone + traffic.pause) * (traffic.turns - 1);
         let changes = dice.changes(servers.len(), span);
-        Self { setup: Setup { servers, changes, habits, ..Setup::new(usher_picker::Policy::Usher, 0, seed) }, traffic }
+        let replicas = if dice.chance(0.2) { dice.one_of([2, 3]) } else { 1 };
+        let shared_store = replicas == 1 || dice.chance(0.7);
+        let usual = Setup::new(usher_picker::Policy::Usher, 0, seed);
+        Self { setup: Setup { servers, changes, habits, replicas, shared_store, ..usual }, traffic }
     }
 }
 
@@ -83,6 +105,9 @@ impl Dice {
             oversized: if self.chance(0.1) { self.between(0.002..=0.05) } else { 0.0 },
             non_streamed: if is_embeddings { 1.0 } else { self.one_of([0.0, 0.0, 0.5, 1.0]) },
             usage: self.chance(0.7),
+            urgent: if self.chance(0.15) { self.between(0.05..=0.5) } else { 0.0 },
+            second_model: 0.0,
+            tenants: if self.chance(0.2) { self.one_of([2, 8]) } else { 1 },
         }
     }
 
@@ -99,19 +124,21 @@ impl Dice {
         }
     }
 
-    /// Most pools have one kind of server, and the rest two.
+    /// Most pools have one kind of server, and the rest two. The second kind may serve a second model.
     fn pool(&mut self, longest: u32) -> Vec<Server> {
         let pods = self.one_of([1, 2, 2, 3, 4, 4, 8, 8, 16]);
         let mut servers = vec![self.server(longest); pods];
-        if self.chance(0.3) {
+        if self.chance(0.4) {
             let others = self.0.usize(..pods);
-            servers[..others].fill(self.server(longest));
+            servers[..others].fill(Server { model: self.chance(0.25).into(), ..self.server(longest) });
         }
         servers
     }
 
     fn server(&mut self, longest: u32) -> Server {
-        let mut server = Server::default();
+        let profiles = Profile::shipped();
+        let mut server = Server::from(Hardware::from(&profiles[self.0.usize(..profiles.len())]));
+        server.hardware.jitter = self.one_of([0.05, 0.05, 0.2, 0.5]);
         if self.chance(0.7) {
             let speed = self.between(SPEEDS);
             server.hardware.prefill_speed = speed;
@@ -198,23 +225,25 @@ struct Measure {
     alone: Duration,
 }
 
-/// Runs some of the traffic through one of the server's engines: a few requests one by one, and then many at once.
-fn measure(server: &Server, traffic: &Traffic, seed: u64) -> Measure {
+/// Runs some of the traffic through one engine of servers that are `alike`: a few requests one by one, and then many at once.
+fn measure(alike: &[Server], traffic: &Traffic, seed: u64) -> Measure {
     const FEW: u32 = 8;
     const MANY: u32 = 256;
+    let server = alike[0];
     let workload = Traffic { requests: MANY, oversized: 0.0, ..*traffic }.workload(seed);
     let turns = || workload.clients.iter().flat_map(|client| &client.turns).zip(0..);
     let time = |count: u32, slots| {
-        let mut server = *server;
+        let mut server = server;
         server.limits.slots = slots;
-        let Some(mut engine) = server.engines().next() else { return Duration::ZERO };
+        let Some(mut engine) = server.engines(seed).next() else { return Duration::ZERO };
         for (turn, id) in turns().take(count as usize) {
             let _ = engine.submit(Job { id, prompt: turn.prompt.clone(), output_tokens: turn.output_tokens });
         }
         std::iter::from_fn(|| engine.begin_step().inspect(|_| engine.end_step(|_| ()))).sum::<Duration>() / count
     };
     Measure {
-        requests_per_second: f64::from(server.ranks) / time(MANY, server.limits.slots).as_secs_f64(),
+        requests_per_second: alike.len() as f64 * f64::from(server.ranks)
+            / time(MANY, server.limits.slots).as_secs_f64(),
         alone: time(FEW, 1) + server.delay,
     }
 }

@@ -1,16 +1,19 @@
 //! A search for scenarios in which usher does worse than a plain load balancer.
 //!
-//! A [`Scenario`] is drawn from a seed: a pool, what happens to it, and its traffic. It is run once under usher and
-//! once under Envoy's least request among two random pods, which gives a [`Trial`].
+//! A [`Scenario`] is drawn from a seed: a pool, what happens to it, and its traffic. A [`Contest`] runs it under two
+//! balancers, which gives a [`Trial`]. One run cannot tell harm from chance, so a [`Search`] judges those that look bad
+//! on new runs.
 
 mod describe;
 mod draw;
 mod scenario;
+mod search;
 mod shrink;
 mod traffic;
 mod trial;
 
 pub use self::{
-    scenario::Scenario,
-    trial::{MAX_EXTRA_FAILURES, MAX_RATIO, Trial, USUAL_RATIO},
+    scenario::{Contest, Scenario},
+    search::Search,
+    trial::{Harm, Trial},
 };

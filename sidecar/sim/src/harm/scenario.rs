@@ -1,9 +1,14 @@
 //! One scenario, and running it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+
+use usher_picker::Mechanism;
 
 use super::{traffic::Traffic, trial::Trial};
-use crate::{Replay, Setup, replay};
+use crate::{Balancer, Replay, Setup, Workload, content::mix, replay};
+
+/// The runs that judge a scenario. They leave out run 0, which chose it for being bad.
+const REPEATS: RangeInclusive<u64> = 1..=4;
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -11,16 +16,46 @@ pub struct Scenario {
     pub(super) traffic: Traffic,
 }
 
+/// A balancer, and the one that it is set against. The two never make the same random choices.
+#[derive(Clone, Copy, Debug)]
+pub struct Contest {
+    pub balancers: [Balancer; 2],
+    pub without: Option<Mechanism>,
+}
+
+impl Contest {
+    pub const USUAL: Self = Self { balancers: [Balancer::Usher, Balancer::LeastRequest], without: None };
+    pub const CAREFUL: Self = Self { balancers: [Balancer::Usher, Balancer::OutlierDetection], without: None };
+    /// Whatever this finds is chance.
+    pub const CONTROL: Self = Self { balancers: [Balancer::LeastRequest; 2], without: None };
+}
+
 impl Scenario {
-    pub fn run(&self) -> Trial {
-        let workload = self.traffic.workload(self.setup.seed);
-        let Traffic { non_streamed, usage, .. } = self.traffic;
-        let [usher, plain] = [false, true].map(|plain| {
-            let Replay { samples, turns, .. } =
-                replay(&workload, &Setup { plain, non_streamed, usage, ..self.setup.clone() });
-            let times = turns.into_iter().zip(samples.iter().map(|sample| sample.response().map(|it| it.end)));
-            times.collect::<BTreeMap<_, _>>().into_values().collect::<Vec<Option<Duration>>>()
-        });
-        Trial::new(&usher, &plain)
+    pub fn screen(&self, contest: Contest) -> Trial {
+        self.run(contest, 0)
     }
+
+    pub fn judge(&self, contest: Contest) -> Trial {
+        REPEATS.map(|repeat| self.run(contest, repeat)).sum()
+    }
+
+    fn run(&self, contest: Contest, repeat: u64) -> Trial {
+        let seed = mix(self.setup.seed, repeat);
+        let workload = self.traffic.workload(seed);
+        let [own, rival] = [0, 1].map(|side| {
+            let Traffic { non_streamed, usage, .. } = self.traffic;
+            let mut setup =
+                Setup { balancer: contest.balancers[side], non_streamed, usage, seed, ..self.setup.clone() };
+            (setup.picker.seed, setup.picker.without) = (side as u64, contest.without);
+            times(&workload, &setup)
+        });
+        Trial::new(&own, &rival)
+    }
+}
+
+/// Of each request, in the order of the workload. One that failed has none.
+fn times(workload: &Workload, setup: &Setup) -> Vec<Option<Duration>> {
+    let Replay { samples, turns, .. } = replay(workload, setup);
+    let times = turns.into_iter().zip(samples.iter().map(|sample| sample.response().map(|it| it.end)));
+    times.collect::<BTreeMap<_, _>>().into_values().collect()
 }

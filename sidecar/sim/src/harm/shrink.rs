@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::{scenario::Scenario, traffic::Arrivals, trial::Trial};
+use super::{
+    scenario::{Contest, Scenario},
+    traffic::Arrivals,
+    trial::Trial,
+};
 use crate::Server;
 
-/// A simpler scenario is kept if it does this share of the original's harm.
-const HARM_KEPT: f64 = 0.8;
-
-const PLAINER_SERVERS: [fn(&mut Server, Server); 11] = [
+const PLAINER_SERVERS: [fn(&mut Server, Server); 12] = [
     |server, usual| server.limits.publishes_events = usual.limits.publishes_events,
     |server, usual| server.limits.offload_tokens = usual.limits.offload_tokens,
     |server, usual| server.page = usual.page,
@@ -18,11 +19,12 @@ const PLAINER_SERVERS: [fn(&mut Server, Server); 11] = [
     |server, usual| server.limits.slots = usual.limits.slots,
     |server, usual| server.limits.batch_tokens = usual.limits.batch_tokens,
     |server, usual| server.limits.prefix_caching = usual.limits.prefix_caching,
-    |server, usual| server.hardware.kv_tokens = usual.hardware.kv_tokens,
+    |server, _| server.hardware.kv_tokens = server.hardware.profile.kv_tokens,
+    |server, usual| server.hardware.jitter = usual.hardware.jitter,
     |server, _| server.hardware.decode_speed = server.hardware.prefill_speed,
 ];
 
-const PLAINER_TRAFFIC: [fn(&mut Scenario); 10] = [
+const PLAINER_TRAFFIC: [fn(&mut Scenario); 14] = [
     |scenario| scenario.setup.habits.poison = 0.0,
     |scenario| scenario.setup.habits.retries = 0,
     |scenario| scenario.setup.habits.timeout = scenario.setup.habits.timeout.max(Some(Duration::from_secs(600))),
@@ -33,15 +35,19 @@ const PLAINER_TRAFFIC: [fn(&mut Scenario); 10] = [
     |scenario| scenario.traffic.spread = 1.0,
     |scenario| scenario.traffic.non_streamed = 0.0,
     |scenario| scenario.traffic.usage = true,
+    |scenario| scenario.traffic.urgent = 0.0,
+    |scenario| scenario.traffic.tenants = 1,
+    |scenario| scenario.setup.shared_store |= scenario.setup.replicas > 1,
+    |scenario| scenario.setup.replicas = 1,
 ];
 
 impl Scenario {
-    /// The simplest scenario found that does about as much harm, and its trial.
-    pub fn shrink(&self) -> (Self, Trial) {
-        let mut best = (self.clone(), self.run());
-        let least = best.1.harm() - best.1.harm().abs() * (1.0 - HARM_KEPT);
+    /// The simplest scenario found whose harm is as grave, and its trial.
+    pub fn shrink(&self, contest: Contest) -> (Self, Trial) {
+        let mut best = (self.clone(), self.judge(contest));
+        let least = best.1.harm();
         let is_harmful =
-            |scenario: Self| Some(scenario.run()).filter(|trial| trial.harm() >= least).map(|trial| (scenario, trial));
+            |it: Self| Some(it.judge(contest)).filter(|trial| trial.harm() >= least).map(|trial| (it, trial));
         while let Some(simpler) = best.0.simpler().into_iter().find_map(is_harmful) {
             best = simpler;
         }

@@ -31,6 +31,10 @@ pub struct Traffic {
     pub oversized: f64,
     pub non_streamed: f64,
     pub usage: bool,
+    /// The share of clients that have a high priority, and that ask for the second model.
+    pub urgent: f64,
+    pub second_model: f64,
+    pub tenants: u64,
 }
 
 /// When conversations begin.
@@ -56,7 +60,13 @@ impl Traffic {
                 Arrivals::Surge => 0.6,
             };
             start -= (1.0 - rng.f64()).ln() * gaps * f64::from(self.turns) / self.rate;
-            Client { turns: self.conversation(Duration::from_secs_f64(start), &mut rng), ..Client::default() }
+            Client {
+                turns: self.conversation(Duration::from_secs_f64(start), &mut rng),
+                model: (rng.f64() < self.second_model).into(),
+                priority: (rng.f64() < self.urgent).into(),
+                // The first tenants send the most.
+                tenant: rng.u64(..self.tenants).min(rng.u64(..self.tenants)),
+            }
         };
         Workload { clients: (0..conversations).map(client).collect() }
     }

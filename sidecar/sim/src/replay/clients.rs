@@ -52,7 +52,7 @@ impl Run<'_> {
         if let Some(timeout) = self.setup.habits.timeout {
             self.agenda.plan(timeout, Happening::Timeout { flight });
         }
-        if self.setup.plain {
+        if !self.setup.has_filter() {
             return self
                 .agenda
                 .plan(Duration::ZERO, Happening::Verdict { flight, verdict: Verdict::Route(Box::default()) });

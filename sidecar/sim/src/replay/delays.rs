@@ -7,7 +7,8 @@ use serde::Serialize;
 use super::run::Call;
 use crate::{
     Workload,
-    summary::{mean, ms, p99},
+    stats::{mean, quantile},
+    summary::ms,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -31,7 +32,7 @@ impl Delays {
             }
         }
         Self {
-            wait_p99_ms: p99(&mut waits),
+            wait_p99_ms: quantile(&mut waits, 0.99),
             wait_max_ms: waits.into_iter().fold(0.0, f64::max),
             conversation_mean_ms: (!spans.is_empty())
                 .then(|| mean(spans.values().map(|&(start, end)| ms(end - start)))),

@@ -13,7 +13,7 @@ use super::{
     happening::Happening,
     run::{Call, Flight, Run},
 };
-use crate::{Fate, Response};
+use crate::{Balancer, Fate, Response};
 
 /// From the picker's verdict, through Envoy, to the engine's queue.
 const ROUND_TRIP: Duration = Duration::from_millis(2);
@@ -51,6 +51,7 @@ impl Run<'_> {
 
     pub(super) fn connect_failed(&mut self, index: usize) {
         if !self.flights[index].is_over {
+            self.note_outcome(index, true);
             self.leave_pod(index);
             self.try_next_pod(index);
         }
@@ -71,7 +72,12 @@ impl Run<'_> {
     /// The less busy of two of the model's pods, drawn at random. A retry draws again if it gets a pod that it has tried.
     fn least_request(&mut self, index: usize) -> Option<usize> {
         let model = self.workload.clients[self.call_of(index).client].model;
-        let pods: Vec<_> = self.members.iter().copied().filter(|&pod| self.pods[pod].server.model == model).collect();
+        let mut pods: Vec<_> =
+            self.members.iter().copied().filter(|&pod| self.pods[pod].server.model == model).collect();
+        let is_in = |&pod: &usize| !self.outliers.is_out(pod, self.agenda.now());
+        if pods.iter().any(is_in) {
+            pods.retain(is_in);
+        }
         pods.first()?;
         let mut choose = || {
             let [first, second] = [(); 2].map(|()| pods[self.rng.usize(..pods.len())]);
@@ -80,6 +86,12 @@ impl Run<'_> {
         let untried =
             (0..HOST_SELECTION_RETRIES).map(|_| choose()).find(|pod| !self.flights[index].tried.contains(pod));
         Some(untried.unwrap_or_else(choose))
+    }
+
+    fn note_outcome(&mut self, index: usize, has_failed: bool) {
+        if let Some(pod) = self.flights[index].pod.filter(|_| self.setup.balancer == Balancer::OutlierDetection) {
+            self.outliers.note(pod, has_failed, self.agenda.now());
+        }
     }
 
     fn leave_pod(&mut self, index: usize) {
@@ -137,6 +149,9 @@ impl Run<'_> {
     }
 
     fn close(&mut self, index: usize, end: End) {
+        if end.status > 0 {
+            self.note_outcome(index, end.status >= 500);
+        }
         let flight = &mut self.flights[index];
         flight.is_over = true;
         flight.report.endpoint = flight.pod.map(|pod| address_of(pod).to_string());

@@ -13,7 +13,9 @@ use usher_api::{
     request::{Occasion, Writer},
 };
 use usher_picker::{Config, Disaggregation, Event, Request, RequestId};
-use usher_scheduler::{Action, Connector, Decision, Incoming, Pairing, Protocol, Rules, State, replicas::Age};
+use usher_scheduler::{
+    Action, Connector, Decision, Incoming, Pairing, PredictionError, Protocol, Rules, State, replicas::Age,
+};
 use usher_wire::Report;
 
 use super::{
@@ -51,6 +53,7 @@ pub struct Gateways {
     rules: Rules,
     epoch: Instant,
     rng: Rng,
+    pub errors: Vec<(Duration, PredictionError)>,
 }
 
 impl Gateways {
@@ -73,7 +76,7 @@ impl Gateways {
         };
         let replicas = (0..setup.replicas as u64).map(replica).collect();
         let rules = Rules { pairing: has_prefillers.then(|| pairing.into()), ..Rules::default() };
-        Self { replicas, rules, epoch, rng }
+        Self { replicas, rules, epoch, rng, errors: Vec::new() }
     }
 
     /// Asks for a verdict, which comes as a [`Happening::Verdict`]. A simulated prompt has no text, so the scheduler
@@ -134,6 +137,9 @@ impl Gateways {
             match action {
                 Action::Deliver(id, decision) => deliver(id, decision, agenda),
                 Action::ResetAlarm => self.set_alarm(replica, agenda),
+                Action::Finished(_, tracked, finish) => {
+                    self.errors.extend(tracked.prediction_error(&finish).map(|it| (tracked.arrived - self.epoch, it)));
+                }
                 Action::SendBatch => {
                     let batch = Arc::new(self.replicas[replica].state.take_batch(self.epoch + agenda.now()));
                     for other in (0..self.replicas.len()).filter(|&other| other != replica) {

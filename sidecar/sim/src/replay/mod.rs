@@ -6,6 +6,7 @@ mod delays;
 mod envoy;
 mod gateway;
 mod happening;
+mod outliers;
 mod page;
 mod pairs;
 mod pod;
@@ -15,8 +16,15 @@ mod setup;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
+use usher_scheduler::PredictionError;
+
 pub(crate) use self::setup::{Change, ChangeKind, Habits};
-pub use self::{delays::Delays, setup::Setup};
+pub use self::{
+    delays::Delays,
+    setup::{Balancer, Setup},
+};
 use self::{happening::Happening, run::Run};
 use crate::{Sample, Workload};
 
@@ -27,6 +35,8 @@ pub struct Replay {
     /// The client and the turn of each sample.
     pub turns: Vec<(usize, usize)>,
     pub delays: Delays,
+    /// Of the streams that were served, each with the time of its arrival.
+    pub errors: Vec<(Duration, PredictionError)>,
 }
 
 pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
@@ -55,5 +65,6 @@ pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
         samples: run.calls.iter().map(|call| call.sample).collect(),
         turns: run.calls.iter().map(|call| (call.client, call.turn)).collect(),
         delays: Delays::of(&run.calls, workload),
+        errors: run.gateways.errors,
     }
 }

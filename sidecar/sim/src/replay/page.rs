@@ -18,6 +18,7 @@ pub fn read(engine: &Engine) -> Metrics {
         kv_usage: Some(engine.kv_usage()),
         kv_tokens: Some(engine.hardware().kv_tokens),
         engines: 1,
+        prefix_caching: Some(engine.limits().prefix_caching),
         generated_tokens: Some(totals.generated_tokens as f64),
         prefilled: Some((totals.prefilled_tokens as f64, totals.prefill_time)),
         ..Metrics::default()

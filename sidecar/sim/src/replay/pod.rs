@@ -25,6 +25,7 @@ pub struct Pod {
     pub followed: Vec<Option<u32>>,
     /// For each replica, whether it last found the port refusing connections.
     seen_refusing: Vec<bool>,
+    seed: u64,
 }
 
 struct Rank {
@@ -35,8 +36,8 @@ struct Rank {
 }
 
 impl Pod {
-    pub fn new(server: Server, replicas: usize) -> Self {
-        let histories = server.engines().map(|_| History::default()).collect();
+    pub fn new(server: Server, replicas: usize, seed: u64) -> Self {
+        let histories = (0..server.ranks.max(1)).map(|_| History::default()).collect();
         let followed = vec![None; replicas];
         let seen_refusing = vec![false; replicas];
         let mut pod = Self {
@@ -50,6 +51,7 @@ impl Pod {
             histories,
             followed,
             seen_refusing,
+            seed,
         };
         pod.boot();
         pod
@@ -57,7 +59,8 @@ impl Pod {
 
     pub fn boot(&mut self) {
         self.boots += 1;
-        self.ranks = self.server.engines().map(|engine| Rank { engine, stepping: false, aborted: vec![] }).collect();
+        self.ranks =
+            self.server.engines(self.seed).map(|engine| Rank { engine, stepping: false, aborted: vec![] }).collect();
     }
 
     pub fn change_speed(&mut self, factor: f64) {

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use usher_picker::cache::Tag;
 use usher_wire::Report;
 
-use super::{agenda::Agenda, gateway::Gateways, happening::Happening, pod::Pod, setup::Setup};
-use crate::{Sample, Workload, engine::Job};
+use super::{agenda::Agenda, gateway::Gateways, happening::Happening, outliers::Outliers, pod::Pod, setup::Setup};
+use crate::{Sample, Workload, content::mix, engine::Job};
 
 /// One turn of one client, over all its attempts.
 pub struct Call {
@@ -60,16 +60,17 @@ pub struct Run<'a> {
     pub ended: usize,
     /// When the turns that are planned will be sent.
     pub sends: BinaryHeap<Reverse<Duration>>,
+    pub outliers: Outliers,
     pub rng: Rng,
 }
 
 impl<'a> Run<'a> {
     pub fn new(workload: &'a Workload, setup: &'a Setup) -> Self {
         let mut agenda = Agenda::new();
-        let mut rng = Rng::with_seed(setup.seed);
-        let pods: Vec<_> = setup.servers.iter().map(|&server| Pod::new(server, setup.replicas)).collect();
+        let mut rng = Rng::with_seed(mix(setup.seed, setup.picker.seed));
+        let pods: Vec<_> = setup.servers.iter().map(|&server| Pod::new(server, setup.replicas, rng.u64(..))).collect();
         let members: Vec<_> = (0..pods.len()).filter(|&pod| setup.is_member_at_first(pod)).collect();
-        for replica in (0..setup.replicas).filter(|_| !setup.plain) {
+        for replica in (0..setup.replicas).filter(|_| setup.has_filter()) {
             for pod in 0..pods.len() {
                 agenda.plan(setup.scrape_period().mul_f64(rng.f64()), Happening::Scrape { replica, pod });
             }
@@ -86,6 +87,7 @@ impl<'a> Run<'a> {
             flights: Vec::new(),
             ended: 0,
             sends: BinaryHeap::new(),
+            outliers: Outliers::new(setup.servers.len()),
             rng,
         };
         run.discover(0..run.pods.len());
@@ -104,7 +106,7 @@ impl<'a> Run<'a> {
 
     /// Has the filter report on a flight, if there is a filter.
     pub fn report(&mut self, flight: usize) {
-        if !self.setup.plain {
+        if self.setup.has_filter() {
             let report = Report { id: flight as u64, ..self.flights[flight].report.clone() };
             self.gateways.report(self.call_of(flight).replica, report, &mut self.agenda);
         }

@@ -132,7 +132,7 @@ impl Run<'_> {
 
     /// Tells each sidecar of the pool's members. It reads the models and the page of a pod as soon as it has found it.
     pub(super) fn discover(&mut self, found: Range<usize>) {
-        for replica in (0..self.setup.replicas).filter(|_| !self.setup.plain) {
+        for replica in (0..self.setup.replicas).filter(|_| self.setup.has_filter()) {
             let endpoint = |&pod: &usize| Endpoint {
                 name: format!("pod-{pod}").into(),
                 address: address_of(pod),

@@ -14,8 +14,7 @@ pub struct Setup {
     /// A pod whose first change is to join is not in the pool until then.
     pub changes: Vec<Change>,
     pub habits: Habits,
-    /// Whether Envoy runs without the filter, and so balances by least request among two random pods.
-    pub plain: bool,
+    pub balancer: Balancer,
     /// It matters if a server prefills for others.
     pub remote_prefill: RemotePrefill,
     /// The share of requests whose response comes whole, so that the picker never sees their first token.
@@ -27,6 +26,16 @@ pub struct Setup {
     /// Whether the gateways tell each other of their requests.
     pub shared_store: bool,
     pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Balancer {
+    /// With the policy that the picker's settings name.
+    Usher,
+    /// Envoy without the filter, which takes the less busy of two random pods.
+    LeastRequest,
+    /// The same, but it ejects pods that keep failing.
+    OutlierDetection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,7 +76,7 @@ impl Setup {
             servers: vec![Server::default(); pods],
             changes: Vec::new(),
             habits: Habits::default(),
-            plain: false,
+            balancer: Balancer::Usher,
             remote_prefill: RemotePrefill::default(),
             non_streamed: 0.0,
             usage: true,
@@ -75,6 +84,10 @@ impl Setup {
             shared_store: true,
             seed,
         }
+    }
+
+    pub(super) fn has_filter(&self) -> bool {
+        self.balancer == Balancer::Usher
     }
 
     pub(crate) fn is_member_at_first(&self, pod: usize) -> bool {

@@ -3,7 +3,11 @@ use std::time::Duration;
 use usher_picker::Policy;
 
 use super::*;
-use crate::{Content, Summary, Trace, Turn, engine::Hardware};
+use crate::{
+    Content, Summary, Trace, Turn,
+    engine::{Hardware, Profile},
+    quantile,
+};
 
 fn chats(setup: &Setup) -> Summary {
     let workload = Workload::new(&Trace::MultiTurn, 40.0, setup.servers.len(), setup.seed);
@@ -16,9 +20,11 @@ fn turn(prompt_tokens: u32) -> Turn {
 
 #[test]
 fn latency_is_the_engines_plus_the_round_trip() {
-    let samples = replay(&Workload::arrivals([turn(10_000)]), &Setup::new(Policy::Usher, 2, 1)).samples;
+    let mut setup = Setup::new(Policy::Usher, 1, 1);
+    setup.servers[0].hardware.jitter = 0.0;
+    let samples = replay(&Workload::arrivals([turn(8192)]), &setup).samples;
     let response = samples[0].response().unwrap();
-    assert_eq!([response.first_token, response.end].map(|time| time.as_millis()), [316, 331]);
+    assert_eq!([response.first_token, response.end].map(|time| time.as_millis()), [201, 214]);
 }
 
 #[test]
@@ -79,4 +85,26 @@ fn a_model_is_served_alike_whether_or_not_another_is_overloaded() {
     };
     workload.clients.extend((0..100).map(flood));
     assert!((mean_end(&workload) / alone - 1.0).abs() < 0.02);
+}
+
+#[test]
+fn first_tokens_are_predicted_on_every_profile_after_a_minute() {
+    for profile in Profile::shipped() {
+        let setup = Setup { servers: vec![Hardware::from(profile).into(); 4], ..Setup::new(Policy::Usher, 0, 1) };
+        let errors = replay(&Workload::new(&Trace::MultiTurn, 40.0, 4, 1), &setup).errors;
+        let warm = errors.iter().filter(|(at, _)| at.as_secs() >= 60);
+        let mut errors: Vec<_> = warm.map(|(_, error)| error.first_token.abs()).collect();
+        let [median, p90] = [0.5, 0.9].map(|share| quantile(&mut errors, share));
+        assert!(median <= 0.15 && p90 <= 0.4, "{}: {median} and {p90}", profile.name);
+    }
+}
+
+#[test]
+fn outlier_detection_spares_the_requests_of_a_pod_that_fails_them_all() {
+    let kind = ChangeKind::Break(crate::Fault::Status { status: 500, share: 1.0 });
+    let changes = vec![Change { at: Duration::ZERO, pod: 0, kind }];
+    let [plain, careful] = [Balancer::LeastRequest, Balancer::OutlierDetection].map(|balancer| {
+        chats(&Setup { balancer, changes: changes.clone(), ..Setup::new(Policy::Usher, 4, 1) }).refused
+    });
+    assert!(plain > 300 && (5..50).contains(&careful), "{plain} and {careful}");
 }

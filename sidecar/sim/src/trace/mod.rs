@@ -17,6 +17,7 @@ use std::{
 };
 
 use self::record::Flaw;
+pub(crate) use self::record::from_json;
 pub use self::{reading::Reading, time::TimeUnit};
 use crate::Turn;
 

@@ -99,7 +99,7 @@ impl Machine {
         let needed = job.kv_tokens();
         let capacity = self.options.context_tokens();
         if needed > capacity {
-            let limit = if capacity < self.options.kv_tokens { "the context" } else { "the KV cache" };
+            let limit = if capacity < self.options.kv_tokens() { "the context" } else { "the KV cache" };
             return Err(Refusal::TooLong { needed, limit, capacity });
         }
         if state.orders.len() >= MAX_REQUESTS {

@@ -66,7 +66,7 @@ impl Page {
 
 pub fn render(ranks: &[Readings], options: &Options, has_adapters: bool) -> prometheus::Result<String> {
     let page = Page(Registry::new());
-    let blocks = (ranks.len() as u64 * (options.kv_tokens / u64::from(BLOCK_TOKENS))).to_string();
+    let blocks = (ranks.len() as u64 * (options.kv_tokens() / u64::from(BLOCK_TOKENS))).to_string();
     for (rank, now) in ranks.iter().enumerate() {
         let rank = rank.to_string();
         let size = BLOCK_TOKENS.to_string();
@@ -84,6 +84,7 @@ pub fn render(ranks: &[Readings], options: &Options, has_adapters: bool) -> prom
             ("prompt_tokens_total", "Tokens read.", now.prompt_tokens as f64),
             ("generation_tokens_total", "Tokens written.", now.output_tokens as f64),
             ("request_success_total", "Requests that were served to their end.", now.finished as f64),
+            ("num_preemptions_total", "Times that a request had to give up its room.", totals.preemptions as f64),
             ("request_prefill_kv_computed_tokens_sum", "Prompt tokens computed.", totals.prefilled_tokens as f64),
             ("request_prefill_time_seconds_sum", "The time that those took.", totals.prefill_time.as_secs_f64()),
         ] {

@@ -5,13 +5,16 @@ use std::time::Duration;
 use clap::value_parser;
 use usher_sim::{
     Server,
-    engine::{Engine, Hardware, Limits},
+    engine::{Engine, Hardware, Limits, Profile},
 };
 
 use super::faults::Faults;
 use crate::{
     base::flags,
-    cli::simulate::numbers::{KV_TOKENS, parse_speed},
+    cli::simulate::{
+        engine::parse_profile,
+        numbers::{KV_TOKENS, parse_share, parse_speed},
+    },
 };
 
 const MODEL: &str = "sim";
@@ -22,16 +25,21 @@ pub struct Options {
     /// The name of the model. A request for another gets 404
     #[arg(long, value_name = "NAME", default_value = MODEL)]
     pub model: String,
-    /// How fast prompts are read, where 1 is an 8B model on an H100
+    /// Its step times: a shipped profile, or a file from `usher profile`
+    #[arg(long, value_name = "NAME|FILE", default_value = &*Profile::reference().name, value_parser = parse_profile)]
+    engine: &'static Profile,
+    /// How fast prompts are read, as a multiple of the profile's speed
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     pub prefill_speed: f64,
-    /// How fast responses are written, where 1 is an 8B model on an H100
+    /// How fast responses are written, likewise
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     pub decode_speed: f64,
-    /// The size of the KV cache
-    #[arg(long, value_name = "N", default_value_t = Hardware::default().kv_tokens)]
-    #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
-    pub kv_tokens: u64,
+    /// The size of the KV cache [default: the profile's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(KV_TOKENS))]
+    kv_tokens: Option<u64>,
+    /// The share by which each step is longer or shorter at random
+    #[arg(long, value_name = "SHARE", default_value_t = Hardware::default().jitter, value_parser = parse_share)]
+    jitter: f64,
     /// The bearer token that requests under /v1 must carry
     #[arg(long, value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
@@ -103,14 +111,19 @@ pub enum PageMode {
 
 impl Options {
     pub fn engine(&self) -> Engine {
-        let Self { prefill_speed, decode_speed, kv_tokens, quirks, .. } = *self;
+        let Self { engine: profile, prefill_speed, decode_speed, jitter, quirks, .. } = *self;
         let mut limits = Limits::default();
         limits.slots = quirks.slots.unwrap_or(limits.slots);
         limits.batch_tokens = quirks.batch_tokens.unwrap_or(limits.batch_tokens);
         limits.prefix_caching = !quirks.no_prefix_caching;
         limits.offload_tokens = quirks.offload_tokens;
         limits.publishes_events = quirks.kv_events;
-        Engine::new(Hardware { prefill_speed, decode_speed, kv_tokens }, limits)
+        let hardware = Hardware { profile, prefill_speed, decode_speed, kv_tokens: self.kv_tokens(), jitter };
+        Engine::new(hardware, limits, fastrand::u64(..))
+    }
+
+    pub fn kv_tokens(&self) -> u64 {
+        self.kv_tokens.unwrap_or(self.engine.kv_tokens)
     }
 
     pub fn time_on_link(&self, tokens: u32) -> Duration {
@@ -121,20 +134,22 @@ impl Options {
 
     /// The most tokens that a prompt and its response may have.
     pub fn context_tokens(&self) -> u64 {
-        self.quirks.context_tokens.map_or(self.kv_tokens, |limit| self.kv_tokens.min(limit.into()))
+        self.kv_tokens().min(self.quirks.context_tokens.map_or(u64::MAX, u64::from))
     }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let Hardware { prefill_speed, decode_speed, kv_tokens } = Hardware::default();
+        let Hardware { profile, prefill_speed, decode_speed, jitter, .. } = Hardware::default();
         let model = MODEL.into();
         let adapter_slots = ADAPTER_SLOTS;
         Self {
             model,
             prefill_speed,
             decode_speed,
-            kv_tokens,
+            engine: profile,
+            kv_tokens: None,
+            jitter,
             api_key: None,
             adapters: Vec::new(),
             adapter_slots,

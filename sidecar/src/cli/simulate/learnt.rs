@@ -56,6 +56,7 @@ fn server(pod: &Endpoint) -> anyhow::Result<Server> {
         prefill_speed: speed(engine.prefill_speed, "the prefill speed")?,
         decode_speed: speed(engine.decode_speed, "the decode speed")?,
         kv_tokens: kv_tokens.with_context(|| unknown("the cache size", "its metrics do not give it"))?,
+        ..Hardware::default()
     });
     server.ranks = pod.ranks.len().max(1) as u32;
     server.delay = Duration::from_millis(engine.delay_ms.into());

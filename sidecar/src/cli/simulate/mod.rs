@@ -1,8 +1,9 @@
 //! `usher simulate`: replays a trace against a modelled pool, once for each policy, load and size of pool.
 
 mod chart;
+pub(super) mod engine;
 mod learnt;
-mod notes;
+pub(super) mod notes;
 pub(super) mod numbers;
 mod pool;
 mod row;

@@ -2,9 +2,15 @@
 
 use clap::value_parser;
 use usher_picker::{Policy, RemotePrefill, Role};
-use usher_sim::{Server, Setup, engine::Hardware};
+use usher_sim::{
+    Server, Setup,
+    engine::{Hardware, Profile},
+};
 
-use super::numbers::{KV_TOKENS, parse_share, parse_speed};
+use super::{
+    engine::parse_profile,
+    numbers::{KV_TOKENS, parse_share, parse_speed},
+};
 use crate::cli::debug_url::DebugUrl;
 
 #[derive(Debug, clap::Args)]
@@ -12,18 +18,25 @@ use crate::cli::debug_url::DebugUrl;
 #[command(next_help_heading = "The pool")]
 pub struct Args {
     /// Copy the speeds and cache sizes that a running gateway has learnt. Give the URL of its debug listener
-    #[arg(long, value_name = "URL", conflicts_with_all = ["prefill_speed", "decode_speed", "kv_tokens", "ranks"])]
+    #[arg(long, value_name = "URL", conflicts_with_all = ["engine", "prefill_speed", "decode_speed", "kv_tokens", "ranks"])]
     pub engine_from: Option<DebugUrl>,
-    /// How fast pods read prompts, where 1 is an 8B model on an H100. Pods take turns at a list's values
+    /// The pods' step times: a shipped profile, or a file from `usher profile`. Pods take turns at a list's values
+    #[arg(long, value_name = "NAME|FILE,...", default_value = &*Profile::reference().name, value_delimiter = ',')]
+    #[arg(value_parser = parse_profile)]
+    engine: Vec<&'static Profile>,
+    /// How fast pods read prompts, as a multiple of their profile's speed, likewise
     #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
     prefill_speed: Vec<f64>,
     /// How fast pods write responses, likewise
     #[arg(long, value_name = "X,...", default_value = "1", value_delimiter = ',', value_parser = parse_speed)]
     decode_speed: Vec<f64>,
-    /// The size of the pods' KV caches, likewise
-    #[arg(long, value_name = "N,...", default_values_t = [Hardware::default().kv_tokens], value_delimiter = ',')]
+    /// The size of the pods' KV caches, likewise [default: their profile's]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
     kv_tokens: Vec<u64>,
+    /// The share by which each step is longer or shorter at random
+    #[arg(long, value_name = "SHARE", default_value_t = Hardware::default().jitter, value_parser = parse_share)]
+    jitter: f64,
     /// How many data-parallel engines each pod has, each with those speeds and that cache
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
     ranks: u32,
@@ -80,6 +93,7 @@ impl Args {
         let server = |pod: u16| {
             let mut server = if self.learnt.is_empty() { self.described(pod) } else { nth(&self.learnt, pod) };
             server.role = if Some(pod) < prefill_pods { Role::Prefill } else { Role::Decode };
+            server.hardware.jitter = self.jitter;
             server.link_speed = self.link_speed;
             server.limits.offload_tokens = self.offload_tokens;
             server.limits.publishes_events = self.kv_events;
@@ -101,10 +115,12 @@ impl Args {
     }
 
     fn described(&self, pod: u16) -> Server {
+        let profile = nth(&self.engine, pod);
         let mut server = Server::from(Hardware {
             prefill_speed: nth(&self.prefill_speed, pod),
             decode_speed: nth(&self.decode_speed, pod),
-            kv_tokens: nth(&self.kv_tokens, pod),
+            kv_tokens: if self.kv_tokens.is_empty() { profile.kv_tokens } else { nth(&self.kv_tokens, pod) },
+            ..profile.into()
         });
         server.ranks = self.ranks;
         server

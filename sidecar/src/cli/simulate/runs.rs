@@ -1,12 +1,7 @@
 //! Carries out runs on every core, and shows their progress.
 
-use std::{
-    num::NonZero,
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
-};
-
 use indicatif::{ProgressBar, ProgressStyle};
+use rayon::prelude::*;
 use usher_picker::Policy;
 use usher_sim::{Slo, Summary, Trace, Workload, replay};
 
@@ -42,28 +37,14 @@ impl Runner<'_> {
 pub fn in_parallel(runs: &[Run], carry_out: impl Fn(Run) -> Row + Sync) -> anyhow::Result<Vec<Row>> {
     let style = ProgressStyle::with_template("{wide_bar} {pos} of {len}, {eta} left")?;
     let bar = ProgressBar::new(runs.len() as u64).with_style(style);
-    let next = AtomicUsize::new(0);
     bar.tick();
-    let work = || -> Vec<_> {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let rows = indices.map_while(|index| Some((index, carry_out(*runs.get(index)?))));
-        let report = |(_, Row { policy, load, pods, .. }): &(usize, Row)| {
-            bar.inc(1);
-            if bar.is_hidden() {
-                say(format_args!("{} of {}: {policy} at load {load} on {pods} pods", bar.position(), runs.len()));
-            }
-        };
-        rows.inspect(report).collect()
+    let report = |Row { policy, load, pods, .. }: &Row| {
+        bar.inc(1);
+        if bar.is_hidden() {
+            say(format_args!("{} of {}: {policy} at load {load} on {pods} pods", bar.position(), runs.len()));
+        }
     };
-    let mut rows: Vec<_> = thread::scope(|scope| {
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let threads: Vec<_> = (0..cores.min(runs.len())).map(|_| scope.spawn(work)).collect();
-        threads
-            .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    });
+    let rows = runs.par_iter().with_max_len(1).map(|&run| carry_out(run)).inspect(report).collect();
     bar.finish_and_clear();
-    rows.sort_by_key(|(index, _)| *index);
-    Ok(rows.into_iter().map(|(_, row)| row).collect())
+    Ok(rows)
 }

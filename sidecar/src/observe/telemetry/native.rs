@@ -11,7 +11,7 @@ use super::{
     endpoint::{Endpoint, State},
     exposition::Exposition,
     figures::{Figures, Names},
-    histogram::{Histogram, LATENCY, PICK_TIME, SHARE},
+    histogram::{ERROR, Histogram, LATENCY, PICK_TIME, SHARE},
     pool::Pool,
     queue::Queue,
     record::{Outcome, Record, milliseconds},
@@ -43,6 +43,8 @@ pub struct Native {
     predicted: Hits,
     reported: Hits,
     prediction_error: Histogram,
+    first_token_error: Histogram,
+    per_token_error: Histogram,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -81,6 +83,8 @@ impl Default for Native {
             predicted: Hits::default(),
             reported: Hits::default(),
             prediction_error: Histogram::new(SHARE),
+            first_token_error: Histogram::new(ERROR),
+            per_token_error: Histogram::new(ERROR),
         }
     }
 }
@@ -115,6 +119,10 @@ impl Native {
             let predicted = self.predicted.add(record.prompt_tokens, record.predicted_cached_tokens());
             let reported = self.reported.add(record.usage.prompt_tokens, record.usage.cached_tokens);
             self.prediction_error.observe(predicted.zip(reported).map(|(guess, truth)| (guess - truth).abs()));
+        }
+        if let Some(error) = record.prediction_error {
+            self.first_token_error.observe(error.first_token.abs());
+            self.per_token_error.observe(error.per_token.map(f64::abs));
         }
         self.totals = Totals {
             requests: self.totals.requests + 1,
@@ -159,6 +167,10 @@ impl Native {
         }
         let help = "The gap between the predicted and the reported share of a prompt that was cached.";
         out.histogram("usher_cache_prediction_error_ratio", &[], &self.prediction_error, help);
+        let help = "The gap between a stream's predicted and real time to its first token, as a share of the real one.";
+        out.histogram("usher_ttft_prediction_error_ratio", &[], &self.first_token_error, help);
+        let help = "The same as usher_ttft_prediction_error_ratio, for the mean time of a stream's later tokens.";
+        out.histogram("usher_tpot_prediction_error_ratio", &[], &self.per_token_error, help);
         out.histogram("usher_queue_wait_seconds", &[], &self.wait, "Time that a request waited in the picker.");
         out.histogram("usher_pick_duration_seconds", &[], &self.pick_time, "Time taken to decide on a new request.");
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage, WaitReason};
-use usher_scheduler::{Finish, Prefill, RequestState};
+use usher_scheduler::{Finish, PredictionError, Prefill, RequestState};
 use usher_wire::Unpicked;
 
 const LONGEST_TEXT: usize = 256;
@@ -97,6 +97,7 @@ pub struct Record {
     pub status: Option<u16>,
     pub chunks: u32,
     pub usage: Usage,
+    pub prediction_error: Option<PredictionError>,
     /// What the request's client could mend.
     pub note: Option<&'static str>,
 }
@@ -146,6 +147,7 @@ impl Record {
             status,
             chunks: outcome.estimated_output_tokens,
             usage: outcome.usage,
+            prediction_error: finish.and_then(|finish| tracked.prediction_error(finish)),
             note: None,
         }
     }
@@ -300,7 +302,7 @@ pub(super) mod tests {
         few.request_id = "é".repeat(1000);
         let many = tracked(
             vec![
-                candidate(2, 0, &[(usher_picker::Term::Decode, 2.0), (usher_picker::Term::Speed, 3.0)]),
+                candidate(2, 0, &[(usher_picker::Term::Decode, 2.0), (usher_picker::Term::Surplus, 3.0)]),
                 candidate(3, 0, &[]),
             ],
             0,

@@ -13,6 +13,7 @@ mod spec;
 pub use self::{
     args::{Args, Location, Overrides, path},
     kv_events::NO_EVENTS,
+    models::ModelList,
     scrapers::{Scrapers, Status},
     server::{explain, jittered},
     shared::{Access, Observation},

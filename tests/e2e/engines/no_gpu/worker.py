@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from .device import MEMORY_BYTES
 
-# The terms of the simulator's formula, in milliseconds: for a step; for a prompt token, and for each token before it; for
+# What a forward pass costs, in milliseconds: for a step; for a prompt token, and for each token before it; for
 # a decoding sequence, and for each token of its context.
 STEP, PER_TOKEN, PER_PAIR, PER_SEQUENCE, PER_CONTEXT = map(
     float, os.environ.get("NO_GPU_COSTS", "10,0.1,0,0.1,0").split(",")

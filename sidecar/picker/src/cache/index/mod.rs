@@ -15,7 +15,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::mirror::Anchor;
-use crate::base::{Block, Bytes, Moment, Prompt};
+use crate::base::{Block, Bytes, Moment, Prompt, Tokens};
 
 /// Keeps the memory of a rank's index under a megabyte or so, however small the prompts are.
 const MAX_RUNS: usize = 4096;
@@ -33,9 +33,9 @@ struct Run {
     /// The size of the prefix before and after this run, in bytes.
     start: u32,
     end: u32,
+    /// As it was believed of the last prompt that had this run.
+    tokens_per_byte: f64,
     pins: u32,
-    /// How many of those are of prompts that end with this run.
-    ends: u32,
     /// When the last request that computed this run ended. Until one has, the run lasts only while it is pinned.
     used: Option<Moment>,
     /// Where it lies among the engine's own blocks, if events have shown that.
@@ -45,16 +45,24 @@ struct Run {
 impl Run {
     fn new(blocks: Vec<Block>, start: u32, pins: u32, used: Option<Moment>) -> Self {
         let (last_hash, end) = blocks.last().map_or((0, start), |block| (block.hash, block.end.max(start)));
-        Self { blocks, last_hash, start, end, pins, ends: 0, used, anchor: None }
+        Self { blocks, last_hash, start, end, tokens_per_byte: 0.0, pins, used, anchor: None }
     }
 
     /// A part of this run.
     fn part(&self, blocks: Vec<Block>, start: u32) -> Self {
-        Self { anchor: self.anchor, ..Self::new(blocks, start, self.pins, self.used) }
+        Self {
+            anchor: self.anchor,
+            tokens_per_byte: self.tokens_per_byte,
+            ..Self::new(blocks, start, self.pins, self.used)
+        }
     }
 
     fn bytes(&self) -> Bytes {
         (self.end - self.start).into()
+    }
+
+    fn tokens(&self) -> Tokens {
+        self.bytes().to_tokens(self.tokens_per_byte)
     }
 
     fn turn(&self, key: u64) -> Option<EvictionOrder> {
@@ -89,6 +97,7 @@ pub(crate) struct Index {
     runs: HashMap<u64, Run>,
     idle: BTreeSet<EvictionOrder>,
     bytes: Bytes,
+    tokens: Tokens,
     pinned_bytes: Bytes,
 }
 
@@ -97,13 +106,18 @@ pub(crate) struct Index {
 pub(crate) struct Overlap {
     pub cached: Bytes,
     pub pinned: Bytes,
-    /// Whether the prompt goes on from where those requests end, as the next turn of a conversation does.
-    pub continues: bool,
+    /// How many requests hold all of that.
+    pub pins: u32,
 }
 
 impl Index {
     pub fn bytes(&self) -> Bytes {
         self.bytes
+    }
+
+    /// Over all that it holds, if it holds anything.
+    pub fn tokens_per_byte(&self) -> Option<f64> {
+        (self.bytes > Bytes::ZERO).then(|| self.tokens.0 / self.bytes.0 as f64)
     }
 
     pub fn pinned_bytes(&self) -> Bytes {
@@ -125,7 +139,7 @@ impl Index {
             run.anchor.iter().for_each(|anchor| anchored(anchor, rest[shared - 1].end));
             if run.pins > 0 {
                 overlap.pinned = overlap.cached;
-                overlap.continues = run.ends == run.pins && shared == run.blocks.len() && shared < rest.len();
+                overlap.pins = run.pins;
             }
             if shared < run.blocks.len() {
                 break;
@@ -148,14 +162,15 @@ impl Index {
     }
 
     /// Adds the prompt, and keeps it until the matching [`Self::unpin`].
-    pub fn pin(&mut self, prompt: &Prompt) -> Hit {
+    pub fn pin(&mut self, prompt: &Prompt, tokens_per_byte: f64) -> Hit {
         let mut rest = prompt.blocks();
         let mut matched = 0;
         let mut idle_since = None;
         while let Some(key) = rest.first().map(|block| block.hash) {
             let Some(run) = self.runs.get_mut(&key) else {
-                let run = Run { ends: 1, ..Run::new(rest.to_vec(), matched, 1, None) };
+                let run = Run { tokens_per_byte, ..Run::new(rest.to_vec(), matched, 1, None) };
                 self.bytes += run.bytes();
+                self.tokens += run.tokens();
                 self.pinned_bytes += run.bytes();
                 self.runs.insert(key, run);
                 break;
@@ -165,9 +180,8 @@ impl Index {
                 let tail = run.blocks.split_off(shared);
                 run.blocks.shrink_to_fit();
                 let head = std::mem::take(&mut run.blocks);
-                let ends = run.ends;
                 *run = run.part(head, run.start);
-                Run { ends, ..run.part(tail, run.end) }
+                run.part(tail, run.end)
             });
             matched = rest[shared - 1].end;
             idle_since = run.used.filter(|_| run.pins == 0);
@@ -175,8 +189,10 @@ impl Index {
                 self.idle.remove(&turn);
                 self.pinned_bytes += run.bytes();
             }
+            self.tokens -= run.tokens();
+            run.tokens_per_byte = tokens_per_byte;
+            self.tokens += run.tokens();
             run.pins += 1;
-            run.ends += u32::from(shared == rest.len());
             if let Some(tail) = tail {
                 self.insert_tail(tail);
             }
@@ -192,6 +208,7 @@ impl Index {
             entry.insert(tail);
         } else {
             self.bytes -= tail.bytes();
+            self.tokens -= tail.tokens();
             self.pinned_bytes -= if tail.pins > 0 { tail.bytes() } else { Bytes::ZERO };
         }
     }
@@ -211,7 +228,6 @@ impl Index {
             let Some(run) = self.runs.get_mut(&key).filter(|run| run.pins > 0) else { break };
             rest = rest.get(run.blocks.len()..).unwrap_or_default();
             run.pins -= 1;
-            run.ends = run.ends.saturating_sub(rest.is_empty().into());
             run.used = run.used.max(computed);
             if run.pins > 0 {
                 continue;
@@ -221,6 +237,7 @@ impl Index {
                 self.idle.insert(turn);
             } else {
                 self.bytes -= run.bytes();
+                self.tokens -= run.tokens();
                 self.runs.remove(&key);
             }
         }
@@ -259,6 +276,7 @@ impl Index {
             return true;
         };
         self.bytes -= run.bytes();
+        self.tokens -= run.tokens();
         let keep = Bytes::from(run.end).saturating_sub(bytes);
         let kept = run.blocks.partition_point(|block| Bytes::from(block.end) <= keep);
         run.blocks.truncate(kept.min(run.blocks.len() - 1));
@@ -271,6 +289,7 @@ impl Index {
             let kept = std::mem::take(&mut run.blocks);
             let run = run.part(kept, run.start);
             self.bytes += run.bytes();
+            self.tokens += run.tokens();
             self.runs.insert(key, run);
         }
         true

@@ -52,7 +52,7 @@ impl Model {
             let cells = prompt.blocks().iter().map_while(|block| self.0.get(&block.hash));
             cells.take_while(|cell| cell.pins >= min_pins).last().map_or(0, |cell| cell.end).into()
         };
-        Overlap { cached: reach(0), pinned: reach(1), continues: false }
+        Overlap { cached: reach(0), pinned: reach(1), pins: 0 }
     }
 }
 
@@ -93,12 +93,13 @@ proptest! {
     fn colliding_hashes_leave_nothing_behind(steps in prop::collection::vec((forged_prompt(), 0..4usize, 0..40u64), 1..30)) {
         let (mut index, mut pinned) = (Index::default(), Vec::new());
         for (prompt, keep, capacity) in steps {
-            prop_assert!(index.overlap(&prompt).cached.max(index.pin(&prompt).bytes) <= prompt.bytes().into());
+            prop_assert!(index.overlap(&prompt).cached.max(index.pin(&prompt, 0.25).bytes) <= prompt.bytes().into());
             pinned.insert(0, prompt);
             for prompt in pinned.split_off(keep.min(pinned.len())) {
                 index.unpin(&prompt, (capacity % 4 > 0).then_some(Moment::default()));
             }
             index.trim(Bytes(capacity));
+            prop_assert!(index.tokens_per_byte().is_none_or(|ratio| ratio == 0.25));
             prop_assert_eq!(index.bytes(), index.runs.values().map(Run::bytes).sum());
         }
         pinned.iter().for_each(|prompt| index.unpin(prompt, None));
@@ -115,7 +116,7 @@ proptest! {
             now = now + Duration::from_millis(1);
             match step {
                 Step::Pin(prompt) => {
-                    prop_assert_eq!(index.pin(&prompt).bytes, model.overlap(&prompt).cached);
+                    prop_assert_eq!(index.pin(&prompt, 0.25).bytes, model.overlap(&prompt).cached);
                     model.pin(&prompt);
                     seen.push(prompt.clone());
                     pinned.push(prompt);
@@ -133,7 +134,7 @@ proptest! {
             }
             prop_assert_eq!((index.bytes(), index.pinned_bytes()), (Bytes(model.bytes(0)), Bytes(model.bytes(1))));
             for prompt in &seen {
-                prop_assert_eq!(Overlap { continues: false, ..index.overlap(prompt) }, model.overlap(prompt));
+                prop_assert_eq!(Overlap { pins: 0, ..index.overlap(prompt) }, model.overlap(prompt));
             }
         }
     }
@@ -144,9 +145,21 @@ fn tiny_prompts_cannot_fill_memory() {
     let mut index = Index::default();
     for text in 0..20_000 {
         let prompt = Prompt::chain(0, [(text, 1)]);
-        index.pin(&prompt);
+        index.pin(&prompt, 0.25);
         index.unpin(&prompt, Some(Moment::default()));
         index.trim(Bytes(u64::MAX));
     }
     assert_eq!(index.runs.len(), MAX_RUNS);
+}
+
+#[test]
+fn its_tokens_are_those_of_the_prompts_that_it_still_holds() {
+    let mut index = Index::default();
+    for (text, tokens_per_byte, mix) in [(1, 0.5, 0.5), (2, 0.25, 0.375), (3, 0.125, 0.1875), (3, 0.25, 0.25)] {
+        let prompt = Prompt::chain(0, [(text, 1000)]);
+        index.pin(&prompt, tokens_per_byte);
+        index.unpin(&prompt, Some(Moment::default() + Duration::from_secs(text)));
+        index.trim(Bytes(2000));
+        assert_eq!(index.tokens_per_byte(), Some(mix));
+    }
 }
