@@ -131,3 +131,20 @@ impl Slots {
         self.fixed.map(|(slots, _)| slots)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_that_the_picker_keeps_level_does_not_lower_the_known_limit() {
+        let (mut slots, mut now) = (Slots::default(), Moment::default());
+        for running in [[256; 4], [230; 4]].concat() {
+            now = now + Duration::from_millis(500);
+            slots.note_end();
+            let tracked = running + 1;
+            slots.observe(Sighting { running, waiting: 1, prefilling: 1, tracked, engines: 1, is_news: true }, now);
+        }
+        assert_eq!(slots.fixed(), Some(256));
+    }
+}
