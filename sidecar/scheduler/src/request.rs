@@ -111,13 +111,12 @@ impl RequestState {
     /// Only a stream that its first choice has served shows how good its prediction was.
     pub fn prediction_error(&self, Finish { outcome, .. }: &Finish) -> Option<PredictionError> {
         let is_shown = self.request.streamed && self.unpicked.is_none() && outcome.ending == Ending::Served;
-        let was_followed = |pick: &&Pick| pick.candidates.first().map(|best| best.address) == self.endpoint;
+        let was_followed = |pick: &&Pick| is_shown && pick.candidates.first().map(|best| best.address) == self.endpoint;
         let (pace, first_token) = self.pick.as_ref().filter(was_followed)?.pace.zip(self.first_byte)?;
         let tokens = outcome.usage.output_tokens.unwrap_or(outcome.estimated_output_tokens);
         let per_token = outcome.duration?.saturating_sub(first_token).checked_div(tokens.saturating_sub(1));
-        let error = |predicted: Duration, taken: Duration| {
-            (is_shown && !taken.is_zero()).then(|| predicted.div_duration_f64(taken) - 1.0)
-        };
+        let error =
+            |predicted: Duration, taken: Duration| (!taken.is_zero()).then(|| predicted.div_duration_f64(taken) - 1.0);
         Some(PredictionError {
             first_token: error(pace.first_token, first_token)?,
             per_token: per_token.and_then(|taken| error(pace.per_token, taken)),

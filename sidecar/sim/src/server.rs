@@ -49,12 +49,13 @@ impl From<Hardware> for Server {
             opens_early: false,
             page: Page::default(),
             role: Role::default(),
-            link_speed: 12.0,
+            link_speed: Self::USUAL_LINK_SPEED,
         }
     }
 }
 
 impl Server {
+    pub const USUAL_LINK_SPEED: f64 = 12.0;
     /// What a transfer takes beside its time on the link.
     pub const TRANSFER_DELAY: Duration = Duration::from_millis(25);
 

@@ -48,9 +48,12 @@ impl Token {
 fn read(path: &Path) -> anyhow::Result<HeaderValue> {
     let text = text::read(path)?;
     ensure!(!text.trim().is_empty(), "{} is empty: it should hold a token", path.display());
-    let mut header = HeaderValue::try_from(format!("Bearer {}", text.trim()))
-        .ok()
-        .with_context(|| format!("{} should hold a token alone, on one line", path.display()))?;
+    bearer(&text).with_context(|| format!("{} should hold a token alone, on one line", path.display()))
+}
+
+/// None if the token cannot be sent in a header.
+pub fn bearer(token: &str) -> Option<HeaderValue> {
+    let mut header = HeaderValue::try_from(format!("Bearer {}", token.trim())).ok()?;
     header.set_sensitive(true);
-    Ok(header)
+    Some(header)
 }

@@ -1,7 +1,5 @@
 //! The debug listener of a running gateway, as the commands that look at one reach it.
 
-use std::str::FromStr;
-
 use anyhow::Context as _;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -25,30 +23,15 @@ pub struct Overview {
     pub recent: Recent,
 }
 
-#[derive(Clone, Debug)]
-pub struct DebugUrl(BaseUrl);
-
-impl FromStr for DebugUrl {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        text.parse().map(Self)
-    }
-}
-
-impl DebugUrl {
-    pub fn client(&self) -> anyhow::Result<Client> {
-        self.0.client()
-    }
-
-    /// Reads a route, and also gives its JSON as it came. An error names the `flag` that gave the URL.
+impl BaseUrl {
+    /// Reads a route of a debug listener, and also gives its JSON as it came. An error names the `flag` that gave the URL.
     pub async fn get<T: DeserializeOwned>(
         &self,
         client: &Client,
         route: &str,
         flag: &str,
     ) -> anyhow::Result<(T, Value)> {
-        let base = self.0.base();
+        let base = self.base();
         let failure = || format!("found no gateway's debug listener at {base} ({flag})");
 
         let response = client.fetch(&format!("{base}{route}").parse()?, None).await.with_context(failure)?;

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use anyhow::Context as _;
 
 use super::{
-    debug_url::{DebugUrl, Overview},
+    base_url::BaseUrl,
+    debug_url::Overview,
     terminal::{harmless, harmless_json, show},
 };
 use crate::observe::findings::{Finding, Severity};
@@ -19,7 +20,7 @@ const FOUND_SOMETHING: u8 = 3;
 pub struct Args {
     /// The gateway's debug listener
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:9091")]
-    debug_url: DebugUrl,
+    debug_url: BaseUrl,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,

@@ -55,7 +55,6 @@ impl Router {
         Self { address, gateway, _processes: processes }
     }
 
-    /// Requests that usher let go without a pick, as it does when the machine is too busy.
     /// The shares of usher's predictions that were within 15% and within 40%.
     pub async fn print_prediction_errors(&self, workload: &str) {
         let Some(gateway) = &self.gateway else { return };
@@ -70,6 +69,7 @@ impl Router {
         }
     }
 
+    /// Requests that usher let go without a pick, as it does when the machine is too busy.
     pub async fn failed_open(&self) -> u64 {
         match &self.gateway {
             Some(gateway) => gateway.failed_open().await,

@@ -40,8 +40,7 @@ pub fn events(options: &Options) {
         let [e2e, ttft] = [0, 1].map(|figure| known[figure] / inferred[figure]);
         print!("{name:<18} load {load:5.2}  against no events: e2e {e2e:.3} ttft {ttft:.3} ({:.0} ms)", known[1]);
         if options.verbose {
-            let peers =
-                Policy::ALL.into_iter().filter(|&policy| policy != Policy::Usher).map(|policy| run(policy, true));
+            let peers = crate::peers().map(|policy| run(policy, true));
             let best = peers.fold([f64::MAX; 2], |best, peer| [best[0].min(peer[0]), best[1].min(peer[1])]);
             print!("  against the best peer with events: e2e {:.3} ttft {:.3}", known[0] / best[0], known[1] / best[1]);
         }

@@ -102,7 +102,7 @@ pub fn against_peers(options: &Options) {
             (1..=options.seeds).map(seed).collect()
         };
         let ours = seeds(Policy::Usher);
-        let peers: Vec<_> = Policy::ALL.into_iter().filter(|&p| p != Policy::Usher).map(|p| (p, seeds(p))).collect();
+        let peers: Vec<_> = crate::peers().map(|p| (p, seeds(p))).collect();
 
         // Each seed is set against the baseline that did best on that figure with that seed.
         let ratios = options.average(|seed| {

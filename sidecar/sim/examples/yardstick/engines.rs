@@ -10,7 +10,7 @@ use usher_sim::{
     geometric_mean, quantile, replay,
 };
 
-use crate::{CHAT, Options, PODS, REAL_PAUSES, mark};
+use crate::{CHAT, Options, PODS, REAL_PAUSES, mark, peers};
 
 /// Predictions are judged from this time on.
 const WARM_UP: Duration = Duration::from_secs(60);
@@ -83,10 +83,6 @@ fn e2e(replay: &Replay) -> f64 {
     Summary::of(&replay.samples, &Slo::default()).e2e_mean_ms
 }
 
-fn peers() -> impl Iterator<Item = Policy> {
-    Policy::ALL.into_iter().filter(|&policy| policy != Policy::Usher)
-}
-
 fn run(
     trace: &Trace,
     load: f64,
@@ -112,7 +108,7 @@ fn capacity(trace: &Trace, profile: &'static Profile) -> f64 {
     let Slo { ttft, ttft_per_1k, tpot } = Slo::default();
     let slo =
         Slo { ttft: ttft.mul_f64(prefill), ttft_per_1k: ttft_per_1k.mul_f64(prefill), tpot: tpot.mul_f64(decode) };
-    // The rules that ignore caches carry less than these on every profile.
+    // To save time only these are tried, which follow caches the most closely.
     let is_carried = |load| {
         [Policy::Lmetric, Policy::Sglang, Policy::LlmD, Policy::Epp]
             .into_iter()

@@ -12,6 +12,7 @@ mod pairs;
 use std::{fs, path::PathBuf, process::ExitCode, sync::OnceLock, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
+use usher_picker::Policy;
 use usher_sim::{Trace, trace::Reading};
 
 const USAGE: &str = "\
@@ -89,6 +90,10 @@ impl Options {
         let runs: Vec<_> = (1..=self.seeds).map(run).collect();
         std::array::from_fn(|figure| runs.iter().map(|run| run[figure]).sum::<f64>() / runs.len() as f64)
     }
+}
+
+fn peers() -> impl Iterator<Item = Policy> {
+    Policy::ALL.into_iter().filter(|&policy| policy != Policy::Usher)
 }
 
 /// Marks a figure that misses its target.

@@ -61,6 +61,9 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// That of [`Self::reference`].
+    pub const REFERENCE_NAME: &str = FILES[0].0;
+
     pub fn shipped() -> &'static [Self] {
         &*SHIPPED
     }

@@ -25,6 +25,8 @@ pub struct Batch {
 }
 
 impl Hardware {
+    pub const USUAL_JITTER: f64 = 0.05;
+
     /// The milliseconds of a step, before jitter. The weights are read once for both kinds of work, which saves the
     /// smaller of their floors.
     pub fn step_ms(&self, prefill: Batch, decode: Batch) -> f64 {
@@ -40,7 +42,13 @@ impl Hardware {
 
 impl From<&'static Profile> for Hardware {
     fn from(profile: &'static Profile) -> Self {
-        Self { profile, prefill_speed: 1.0, decode_speed: 1.0, kv_tokens: profile.kv_tokens, jitter: 0.05 }
+        Self {
+            profile,
+            prefill_speed: 1.0,
+            decode_speed: 1.0,
+            kv_tokens: profile.kv_tokens,
+            jitter: Self::USUAL_JITTER,
+        }
     }
 }
 

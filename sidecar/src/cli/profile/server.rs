@@ -10,7 +10,10 @@ use usher_api::RANK_HEADER;
 use usher_picker::Metrics;
 
 use crate::{
-    base::client::{self, Client},
+    base::{
+        client::{self, Client},
+        token,
+    },
     cli::base_url::BaseUrl,
     observe::telemetry::clip,
     sources::scrape::{ModelList, parser::Parser},
@@ -36,7 +39,7 @@ impl Server {
     pub async fn open(url: &BaseUrl, key: Option<&str>, model: Option<String>) -> anyhow::Result<Self> {
         let mut headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         if let Some(key) = key {
-            let value = format!("Bearer {}", key.trim()).try_into().context("--api-key cannot be sent in a header")?;
+            let value = token::bearer(key).context("--api-key cannot be sent in a header")?;
             headers.insert(header::AUTHORIZATION, value);
         }
         let base = url.base().trim_end_matches("/v1").to_owned();

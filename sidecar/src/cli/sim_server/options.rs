@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME", default_value = MODEL)]
     pub model: String,
     /// Its step times: a shipped profile, or a file from `usher profile`
-    #[arg(long, value_name = "NAME|FILE", default_value = &*Profile::reference().name, value_parser = parse_profile)]
+    #[arg(long, value_name = "NAME|FILE", default_value = Profile::REFERENCE_NAME, value_parser = parse_profile)]
     engine: &'static Profile,
     /// How fast prompts are read, as a multiple of the profile's speed
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(KV_TOKENS))]
     kv_tokens: Option<u64>,
     /// The share by which each step is longer or shorter at random
-    #[arg(long, value_name = "SHARE", default_value_t = Hardware::default().jitter, value_parser = parse_share)]
+    #[arg(long, value_name = "SHARE", default_value_t = Hardware::USUAL_JITTER, value_parser = parse_share)]
     jitter: f64,
     /// The bearer token that requests under /v1 must carry
     #[arg(long, value_name = "KEY", hide_env_values = true)]

@@ -7,7 +7,7 @@ use usher_sim::{Server, engine::Hardware};
 
 use super::{notes::say, numbers::KV_TOKENS};
 use crate::{
-    cli::debug_url::DebugUrl,
+    cli::base_url::BaseUrl,
     observe::telemetry::{Endpoint, Pool, State},
 };
 
@@ -15,7 +15,7 @@ use crate::{
 const SPEEDS: std::ops::RangeInclusive<f64> = 1e-4..=1e3;
 
 /// One for each ready pod, or for each that serves `model`.
-pub async fn servers(url: &DebugUrl, model: Option<&str>) -> anyhow::Result<Vec<Server>> {
+pub async fn servers(url: &BaseUrl, model: Option<&str>) -> anyhow::Result<Vec<Server>> {
     let (pool, _): (Pool, _) = url.get(&url.client()?, "/debug/endpoints", "--engine-from").await?;
     let serves =
         |pod: &&Endpoint| model.zip(pod.models.as_ref()).is_none_or(|(model, own)| own.contains(&model.into()));

@@ -11,7 +11,7 @@ use super::{
     engine::parse_profile,
     numbers::{KV_TOKENS, parse_share, parse_speed},
 };
-use crate::cli::debug_url::DebugUrl;
+use crate::cli::base_url::BaseUrl;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -19,9 +19,9 @@ use crate::cli::debug_url::DebugUrl;
 pub struct Args {
     /// Copy the speeds and cache sizes that a running gateway has learnt. Give the URL of its debug listener
     #[arg(long, value_name = "URL", conflicts_with_all = ["engine", "prefill_speed", "decode_speed", "kv_tokens", "ranks"])]
-    pub engine_from: Option<DebugUrl>,
+    pub engine_from: Option<BaseUrl>,
     /// The pods' step times: a shipped profile, or a file from `usher profile`. Pods take turns at a list's values
-    #[arg(long, value_name = "NAME|FILE,...", default_value = &*Profile::reference().name, value_delimiter = ',')]
+    #[arg(long, value_name = "NAME|FILE,...", default_value = Profile::REFERENCE_NAME, value_delimiter = ',')]
     #[arg(value_parser = parse_profile)]
     engine: Vec<&'static Profile>,
     /// How fast pods read prompts, as a multiple of their profile's speed, likewise
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(KV_TOKENS))]
     kv_tokens: Vec<u64>,
     /// The share by which each step is longer or shorter at random
-    #[arg(long, value_name = "SHARE", default_value_t = Hardware::default().jitter, value_parser = parse_share)]
+    #[arg(long, value_name = "SHARE", default_value_t = Hardware::USUAL_JITTER, value_parser = parse_share)]
     jitter: f64,
     /// How many data-parallel engines each pod has, each with those speeds and that cache
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
@@ -56,7 +56,7 @@ pub struct Args {
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub remote_prefill: RemotePrefill,
     /// How fast a pod sends or receives a cache, in gigabytes a second
-    #[arg(long, value_name = "X", default_value_t = Server::default().link_speed, value_parser = parse_speed)]
+    #[arg(long, value_name = "X", default_value_t = Server::USUAL_LINK_SPEED, value_parser = parse_speed)]
     link_speed: f64,
     /// The share of requests, from 0 to 1, whose response is not streamed
     #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = parse_share)]

@@ -8,7 +8,8 @@ use std::{
 };
 
 use super::{
-    debug_url::{DebugUrl, Overview},
+    base_url::BaseUrl,
+    debug_url::Overview,
     terminal::{harmless_json, show},
 };
 use crate::base::{client::Client, fault::Fault, signals::Signals};
@@ -22,7 +23,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 pub struct Args {
     /// The gateway's debug listener
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:9091")]
-    debug_url: DebugUrl,
+    debug_url: BaseUrl,
     /// Show it again every second, until Ctrl-C
     #[arg(long, short)]
     watch: bool,
