@@ -17,7 +17,7 @@ mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Balancer, Delays, Replay, Setup, replay};
+pub use replay::{Balancer, Change, ChangeKind, Delays, Replay, Setup, replay};
 pub use server::{Fault, Page, Server};
 pub use slo::Slo;
 pub use stats::{geometric_mean, quantile};

@@ -103,10 +103,10 @@ pub struct Routing {
     /// How large their bodies may be, together; at most a quarter of --envoy-memory-limit
     #[arg(long, value_name = "BYTES", default_value = "1Gi", value_parser = flags::bytes)]
     pub queue_max_bytes: u64,
-    /// Refuse a request that has waited this long for a saturated pool [default: 300s, but send it on if no other priority or tenant competes]
-    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
-    #[serde(serialize_with = "show_max_wait")]
-    pub queue_max_wait: Option<Duration>,
+    /// Refuse a request that has waited this long for a saturated pool
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = flags::duration)]
+    #[serde(serialize_with = "flags::show")]
+    pub queue_max_wait: Duration,
     /// How long a request may wait for an empty pool to get a pod
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = flags::duration)]
     #[serde(serialize_with = "flags::show")]
@@ -114,10 +114,6 @@ pub struct Routing {
     /// The headers that clients cannot forge here: any of priority, objective, tenant and rewrite
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     pub trust_headers: Vec<Trusted>,
-}
-
-fn show_max_wait<S: serde::Serializer>(wait: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
-    flags::show(&wait.unwrap_or(usher_picker::LONGEST_WAIT), serializer)
 }
 
 impl Routing {

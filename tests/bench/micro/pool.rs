@@ -32,7 +32,7 @@ pub struct Pool {
 impl Pool {
     fn new(pods: usize) -> Self {
         let never = Duration::from_secs(1 << 30);
-        let queue = QueueLimits { max_requests: usize::MAX, max_wait: Some(never), ..QueueLimits::default() };
+        let queue = QueueLimits { max_requests: usize::MAX, max_wait: never, ..QueueLimits::default() };
         let picker = Picker::new(Config { metrics_staleness: never, queue, seed: 1, ..Config::default() });
         let mut pool = Self {
             picker,

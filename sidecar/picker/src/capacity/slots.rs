@@ -75,7 +75,8 @@ impl Slots {
         // A large batch does not stay the same size by chance, so there any queue will do. Below a known limit it may be
         // the picker that keeps it so.
         let is_large = running >= self.fixed().unwrap_or(0).max(LARGE_BATCH);
-        let level = running == self.last_running && (has_queue || (waiting > 0 && is_large));
+        let is_steady = running == self.last_running;
+        let level = is_steady && (has_queue || (waiting > 0 && is_large));
         self.level_scrapes = if level { self.level_scrapes.saturating_add(ends.min(1)) } else { 0 };
         let growth = running.saturating_sub(std::mem::replace(&mut self.last_running, running));
         self.fixed.take_if(|&mut (slots, until)| running > slots || now >= until);
@@ -102,7 +103,8 @@ impl Slots {
                 Some(slots.saturating_add(slots.div_ceil(8) << (self.calm_scrapes - 1)))
             }
             Some(_) => None,
-            None => (has_queue && (had_queue || self.fixed() == Some(running))).then_some(shown),
+            // An engine with long steps has a queue without any limit, but then its batches vary.
+            None => (has_queue && ((had_queue && is_steady) || self.fixed() == Some(running))).then_some(shown),
         };
         let refills = f64::from(ends) * (REFILL / period);
         self.spare = ((f64::from(shown) * SPARE_SHARE).max(refills).max(self.margin.floor()).ceil() as u32)

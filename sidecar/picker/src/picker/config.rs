@@ -8,8 +8,6 @@ use crate::{
     server::Lessons,
 };
 
-pub const LONGEST_WAIT: Duration = Duration::from_secs(300);
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub policy: Policy,
@@ -57,15 +55,19 @@ pub struct QueueLimits {
     pub max_requests: usize,
     /// The total size of the waiting requests' bodies.
     pub max_bytes: u64,
-    /// After this long a request that waits for a saturated pool is refused. Without it that is [`LONGEST_WAIT`], and
-    /// one that competes with no other priority or tenant is sent on instead. A negative priority gets a tenth.
-    pub max_wait: Option<Duration>,
+    /// After this long a request that waits for a saturated pool is refused. A negative priority gets a tenth.
+    pub max_wait: Duration,
     /// How long a request may wait for an empty pool to get an endpoint.
     pub empty_pool_wait: Duration,
 }
 
 impl Default for QueueLimits {
     fn default() -> Self {
-        Self { max_requests: 10_000, max_bytes: 1 << 30, max_wait: None, empty_pool_wait: Duration::ZERO }
+        Self {
+            max_requests: 10_000,
+            max_bytes: 1 << 30,
+            max_wait: Duration::from_hours(1),
+            empty_pool_wait: Duration::ZERO,
+        }
     }
 }

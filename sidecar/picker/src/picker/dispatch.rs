@@ -42,7 +42,7 @@ impl Picker {
         {
             return self.route(at, id, request, kind, assignment, now);
         }
-        self.pools.all[at].note_priority(request.priority, now);
+        self.pools.all[at].rivals.note(FlowId::of(&request), now);
         if let Some(request) = self.look_up(id, request, now) {
             self.admit(at, id, request, now, now);
         }

@@ -3,20 +3,18 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
-    config::{Config, LONGEST_WAIT},
+    config::Config,
     effect::{CANDIDATES_KEPT, Pick, Prefiller, Refusal, RefusalReason},
 };
 use crate::{
     base::{Moment, RankId, Request, Role, WaitReason},
     capacity::Reservation,
     models::Catalog,
-    policy::{self, Context, Ranking, mix},
-    queue::{FlowId, Impatience, Queue},
+    policy::{self, Context, Mechanism, Ranking, mix},
+    queue::{FlowId, Impatience, Queue, Rivals},
     server::{Fleet, Kind},
 };
 
-/// For how long after a priority was seen the lower ones leave room for it.
-const PRIORITY_MEMORY: Duration = Duration::from_secs(60);
 /// A request with a negative priority may wait this many times less than others.
 const SHED_SOONER: u32 = 10;
 /// Conversations go quiet with no event, so a deferred request gets another look this often.
@@ -30,8 +28,7 @@ pub(super) struct ModelPool {
     pub fleet: Fleet,
     pub queue: Queue,
     pub impatience: Impatience,
-    /// The highest priority seen lately, and when that lapses.
-    top_priority: (i32, Moment),
+    pub rivals: Rivals,
     /// How many requests have been routed.
     pub turn: u64,
     /// When the queue was last gone through, and when time alone next makes that worthwhile.
@@ -106,9 +103,6 @@ impl ModelPool {
     ) -> Context<'a> {
         let Pending { request, kind, arrived, may_linger } = pending;
         let estimates = self.fleet.estimates(Role::Decode);
-        let is_outranked = request.priority < self.top_priority.0 && now < self.top_priority.1;
-        let is_contended = is_outranked || self.queue.has_several_flows();
-        let is_never_refused = config.queue.max_wait.is_none() && request.priority >= 0 && !is_contended;
         Context {
             fleet: &self.fleet,
             estimates,
@@ -120,13 +114,12 @@ impl ModelPool {
             size: estimates.size_of(request),
             failed: self.fleet.retries.failures_of(&request.prompt),
             queued: self.queue.len(),
-            is_contended,
-            is_outranked,
+            is_contended: self.rivals.compete(now) || self.queue.has_several_flows(),
+            is_outranked: self.rivals.outrank(request.priority, now) && config.uses(Mechanism::Headroom),
             outranks: self.queue.has_lower_than(request.priority),
             now,
             waited: now.ms_since(arrived),
             is_patient: may_linger && now < patient_until(config, pending),
-            is_overdue: is_never_refused && now >= give_up_at(config, pending),
             may_defer: self.impatience.bearable(FlowId::of(request), now),
             turn: self.turn,
             salt: mix(config.seed, self.turn),
@@ -142,12 +135,6 @@ impl ModelPool {
             true => Kind::Auxiliary,
             false if fits() => Kind::Inference,
             false => Kind::Oversized,
-        }
-    }
-
-    pub fn note_priority(&mut self, priority: i32, now: Moment) {
-        if priority >= self.top_priority.0 || now >= self.top_priority.1 {
-            self.top_priority = (priority, now + PRIORITY_MEMORY);
         }
     }
 
@@ -209,6 +196,5 @@ fn patient_until(config: &Config, pending: Pending) -> Moment {
 }
 
 fn give_up_at(config: &Config, pending: Pending) -> Moment {
-    pending.arrived
-        + config.queue.max_wait.unwrap_or(LONGEST_WAIT) / if pending.request.priority < 0 { SHED_SOONER } else { 1 }
+    pending.arrived + config.queue.max_wait / if pending.request.priority < 0 { SHED_SOONER } else { 1 }
 }

@@ -79,7 +79,6 @@ impl Pools {
     }
 
     pub fn replace(&mut self, endpoints: Vec<Endpoint>, now: Moment) {
-        let ease_in_from = self.members().any(|server| server.requests() > 0).then_some(now);
         let mut newcomers: BTreeMap<_, _> = endpoints.into_iter().rev().map(|it| (it.address, it)).collect();
         let is_same = |new: &Endpoint, old: &Server| new.incarnation == old.endpoint.incarnation;
         let mut leavers = Vec::new();
@@ -99,7 +98,7 @@ impl Pools {
                 home.and_then(|home| self.all[home].fleet.take(address)).filter(|old| is_same(&endpoint, old));
             let home = home.filter(|_| returning.is_some()).unwrap_or(0);
             self.last_serial += 1;
-            let mut server = returning.unwrap_or_else(|| Server::new(endpoint.clone(), self.last_serial, ease_in_from));
+            let mut server = returning.unwrap_or_else(|| Server::new(endpoint.clone(), self.last_serial));
             server.describe(endpoint);
             server.is_avoided = self.avoided.contains(&address);
             self.catalog.update(address, None, Some(&server.models));

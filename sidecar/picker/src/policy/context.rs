@@ -33,8 +33,6 @@ pub(crate) struct Context<'a> {
     pub waited: Millis,
     /// Whether the request may still wait for the best rank, rather than take the best that has room.
     pub is_patient: bool,
-    /// Whether it must go now, whatever stands in its way.
-    pub is_overdue: bool,
     /// The longest that it may be put back for the sake of others.
     pub may_defer: Millis,
     /// How many requests the pool has routed, and a random number that changes with that count.

@@ -118,7 +118,7 @@ impl Delay {
         let cached = context.tokens(prospect.overlap.cached);
         let prefill = timing.prefill(size.tokens, cached);
         let external = rank.external_load(estimates, now).unwrap_or(self.survey.typical);
-        let room = Room::new(context, prospect, prefill, external, self.survey.limits);
+        let room = Room::new(context, prospect, prefill, external, self.survey.slots);
         let requests = f64::from(rank.load.requests) + external.requests;
         // Only requests slow decoding, so a KV gauge counts no further than they could account for.
         let accountable = size.total_tokens().max(OTHERS_CONTEXT) * external.requests;

@@ -18,6 +18,8 @@ pub enum Mechanism {
     HoldForSlot,
     BorrowedLimit,
     HoldForCache,
+    /// Holding a lower priority back, so that there is room for a higher one that may come.
+    Headroom,
     /// Learning which conversations are live, and keeping them within the caches.
     Conversations,
     /// The two departures from first come, first served.
@@ -27,7 +29,7 @@ pub enum Mechanism {
 
 impl Mechanism {
     /// The terms for adapters and transfers are left out. They are the only way to tell ranks apart in those respects.
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::Term(Term::Queue),
         Self::Term(Term::Prefill),
         Self::Term(Term::Decode),
@@ -44,6 +46,7 @@ impl Mechanism {
         Self::HoldForSlot,
         Self::BorrowedLimit,
         Self::HoldForCache,
+        Self::Headroom,
         Self::Conversations,
         Self::ShortFirst,
         Self::NewestFirst,

@@ -90,7 +90,7 @@ impl<'a> Ranking<'a> {
         this.scores = (0..this.prospects.len()).map(|at| this.score(at)).collect();
         let Some(best) = this.scores.iter().min_by(|a, b| a.order(b)) else { return this };
         let prospect = this.prospects[best.at];
-        let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary && !context.is_overdue;
+        let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary;
         this.best = (!is_asleep).then_some(prospect);
         this.wait = if is_asleep {
             Some(WaitReason::Waking)
@@ -113,7 +113,7 @@ impl<'a> Ranking<'a> {
             }
             Rule::Baseline(baseline) => (baseline.costs(context, prospect, at).iter().sum(), None, false),
         };
-        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference && !context.is_overdue);
+        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference);
         let tier = if context.is_probe(prospect) && obstacle.is_none() {
             Tier::Probe
         } else if prospect.server.health.is_ejected() || (obstacle == Some(WaitReason::Capacity) && !context.is_patient)

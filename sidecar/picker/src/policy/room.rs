@@ -6,7 +6,7 @@ use super::{
     mechanism::Mechanism,
 };
 use crate::{
-    base::{Millis, Moment, Part, Tokens, WaitReason},
+    base::{Millis, Part, Tokens, WaitReason},
     capacity::{ExternalLoad, Reservation},
     latency::Work,
     server::Rank,
@@ -16,11 +16,11 @@ use crate::{
 pub(crate) const SLACK: Millis = Millis(50.0);
 /// Prefills that share a step share what it costs whatever its size. So the slack is at least so many times that cost.
 const OVERHEADS: f64 = 4.0;
-/// A request accepts a millisecond more for each that it has waited, up to a couple of an engine's full batches. A
-/// standing queue thus gets all of the engines' time.
-const MAX_EXTRA_SLACK: Millis = Millis(400.0);
-/// A request that has waited this long no longer spares the first token of the one before it.
-const MAX_COURTESY: Millis = Millis(2500.0);
+/// A request accepts a millisecond more in an engine's queue for each that it has waited, up to this. So a wrong estimate
+/// cannot keep an engine short of work for long. By then it no longer spares the first token of the one before it.
+const MAX_SLACK: Millis = Millis(2500.0);
+/// While priorities or tenants compete it is less, or their order would be lost: a couple of an engine's full batches.
+const MAX_CONTENDED_SLACK: Millis = Millis(400.0);
 /// A request with no more uncached tokens than this delays nobody, and is not held for a busy rank.
 const SMALL_PREFILL: Tokens = Tokens(256.0);
 /// The share of a rank that lower priorities may fill while a higher one is about.
@@ -28,15 +28,6 @@ const LOWER_PRIORITY_SHARE: f64 = 0.9;
 /// While priorities or tenants compete, their order must not be lost in an engine's queue. So a request is held for
 /// lack of cache although the gauge, which lags, shows this share more to be free.
 const GAUGE_LAG: f64 = 0.25;
-
-/// The limits that the candidates have shown, which stand in for those of a rank that has shown none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct PeerLimits {
-    /// The mean number of requests that a rank takes, if all that could show a limit do.
-    pub requests: Option<f64>,
-    /// The largest limit on running requests.
-    pub slots: Option<u32>,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Room {
@@ -55,7 +46,7 @@ impl Room {
         prospect: &Prospect,
         prefill: Millis,
         external: ExternalLoad,
-        peers: PeerLimits,
+        peers_slots: Option<u32>,
     ) -> Self {
         let rank = prospect.rank;
         let now = context.now;
@@ -80,23 +71,24 @@ impl Room {
         let is_live = rank.gauges.are_live(now);
         if is_live
             && ((is_busy && context.is_outranked)
-                || (lacks_slot(context, rank, requests) && context.uses(Mechanism::HoldForSlot))
+                || (lacks_slot(context, rank, requests, service) && context.uses(Mechanism::HoldForSlot))
                 || (overflow > Tokens::ZERO && lacks_cache(context, prospect) && context.uses(Mechanism::HoldForCache)))
         {
             room.obstacle = Some(WaitReason::Capacity);
         }
 
         let slots = &rank.gauges.slots;
-        let likely = slots.likely().filter(|_| is_live).or(peers.slots.map(|usual| slots.assuming(usual)));
-        let may_borrow = is_unproven(prospect, now) && context.uses(Mechanism::BorrowedLimit);
-        let borrowed = peers.requests.filter(|_| may_borrow).map(|limit| borrowed(limit, context, prospect));
-        if borrowed.is_some_and(|limit| requests >= limit) {
-            room.obstacle = Some(WaitReason::Capacity);
-        }
-        if let Some(limit) = borrowed.or(likely.map(f64::from)) {
+        let likely = slots.likely().filter(|_| is_live).or(peers_slots.map(|usual| slots.assuming(usual)));
+        if let Some(limit) = likely.map(f64::from) {
             // A request takes no slot while it is on its way in.
-            let on_the_way = if borrowed.is_some() { Millis::ZERO } else { timing.of(Work::intake(Tokens::ZERO)) };
-            room.wait += service * ((requests * (service / (service + on_the_way)) + 1.0 - limit).max(0.0) / limit);
+            let on_the_way = timing.of(Work::intake(Tokens::ZERO));
+            let beyond = (requests * (service / (service + on_the_way)) + 1.0 - limit).max(0.0) / limit;
+            room.wait += service * beyond;
+            // Requests that are out of patience would all rush to a rank that has had no time to show its limit.
+            if beyond > 1.0 && !context.is_patient && slots.current.is_none() && context.uses(Mechanism::BorrowedLimit)
+            {
+                room.obstacle = Some(WaitReason::Capacity);
+            }
         }
         room
     }
@@ -116,23 +108,26 @@ fn is_busy(context: &Context, rank: &Rank, prefill: Millis, queue: Millis) -> bo
     let timing = rank.timing(context.estimates);
     let overhead = timing.of(Work::intake(Tokens::ZERO) + Work::prefill(Tokens::ZERO, Tokens::ZERO));
     let slack = SLACK.max(overhead * OVERHEADS);
-    let extra = timing.step(0.0, Tokens::ZERO) * OVERHEADS + waited.min(MAX_EXTRA_SLACK);
-    let can_afford = waited < MAX_COURTESY && !context.outranks && rank.load.requests > rank.backlog.prefills(now);
+    let extra = timing.step(0.0, Tokens::ZERO) * OVERHEADS
+        + waited.min(if context.is_contended { MAX_CONTENDED_SLACK } else { MAX_SLACK });
+    let can_afford = waited < MAX_SLACK && !context.outranks && rank.load.requests > rank.backlog.prefills(now);
     queue > slack + if context.is_outranked { Millis::ZERO } else { extra }
         || (prefill > slack && is_unsettled && (can_afford || context.is_outranked))
 }
 
 /// Whether enough requests wait in the engine. They must be ours, or another sender could starve us. A lower priority
-/// also leaves some slots free, if they come to at least one.
+/// also leaves some slots free, if they come to at least one. A request keeps a slot for the time of its `service`.
 #[inline]
-fn lacks_slot(context: &Context, rank: &Rank, requests: f64) -> bool {
+fn lacks_slot(context: &Context, rank: &Rank, requests: f64, service: Millis) -> bool {
     let slots = &rank.gauges.slots;
     let spare = f64::from(slots.spare);
+    let more_rounds = if context.is_contended { 0.0 } else { context.waited.min(MAX_SLACK) / service };
     let has_queue = |limit| {
-        requests >= f64::from(limit) + spare && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
+        requests >= (f64::from(limit) * (1.0 + more_rounds)).floor() + spare
+            && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
     };
     let takes_reserve = |limit| {
-        let reserve = (f64::from(limit) * (1.0 - LOWER_PRIORITY_SHARE)).round();
+        let reserve = f64::from(limit) - (f64::from(limit) * LOWER_PRIORITY_SHARE).ceil();
         reserve > 0.0 && requests - f64::from(slots.in_transit) >= f64::from(limit) - reserve
     };
     slots.current.is_some_and(has_queue) || (context.is_outranked && slots.fixed().is_some_and(takes_reserve))
@@ -162,22 +157,6 @@ fn lacks_cache(context: &Context, prospect @ Prospect { rank, .. }: &Prospect) -
 fn room_for_others(context: &Context, prospect @ Prospect { rank, .. }: &Prospect) -> Tokens {
     let share = if context.is_outranked { LOWER_PRIORITY_SHARE } else { 1.0 };
     rank.cache.capacity() * share - rank.reserved.kv_tokens - kv_needed(context, prospect)
-}
-
-/// Whether the rank has no limit only because it could not have shown one.
-pub(crate) fn is_unproven(prospect @ Prospect { rank, .. }: &Prospect, now: Moment) -> bool {
-    !rank.gauges.are_live(now) || (prospect.server.coldness(now) > 0.0 && rank.gauges.slots.current.is_none())
-}
-
-/// The limit of a rank that has shown none while its peers are full. It takes what they take and, once it is warm,
-/// its share of the queue. Or twice what it is seen to run, so that a larger server ramps up.
-fn borrowed(peers_limit: f64, context: &Context, prospect @ Prospect { rank, .. }: &Prospect) -> f64 {
-    let queue_share = context.queued as f64 / context.estimates.peers.ranks.max(1) as f64;
-    let running = match rank.gauges.page(context.now).filter(|_| rank.gauges.are_live(context.now)) {
-        Some(scrape) => scrape.running.filter(|_| scrape.waiting == Some(0)).unwrap_or(0),
-        None => rank.load.requests - rank.load.unanswered,
-    };
-    (peers_limit + queue_share * (1.0 - prospect.server.coldness(context.now))).max(2.0 * f64::from(running))
 }
 
 /// What a request that waits for a rank will put on it.

@@ -1,9 +1,6 @@
 //! What the default rule needs to know of the candidates as a whole, to judge one of them against the others.
 
-use super::{
-    context::{Context, Prospect},
-    room::{self, PeerLimits},
-};
+use super::context::{Context, Prospect};
 use crate::{base::Tokens, capacity::ExternalLoad};
 
 /// A rank may hold this many times the requests of its peers, and one more, and a standard deviation more.
@@ -15,7 +12,8 @@ pub(super) struct Survey {
     pub typical: ExternalLoad,
     /// The mean share of requests that others sent.
     pub others_share: f64,
-    pub limits: PeerLimits,
+    /// The largest limit on running requests. It stands in for that of a rank which has shown none.
+    pub slots: Option<u32>,
     /// The requests on all candidates and in the queue, and their engines.
     requests: f64,
     engines: f64,
@@ -28,19 +26,12 @@ impl Survey {
         let mut sum = ExternalLoad::default();
         let mut shares = 0.0;
         let mut count = 0.0_f64;
-        let mut limits = Some(0.0);
-        let mut proven = 0.0;
         let mut slots = None;
         let mut requests = 0.0;
         let mut engines = 0.0;
-        for prospect @ Prospect { rank, .. } in prospects {
+        for Prospect { rank, .. } in prospects {
             requests += f64::from(rank.load.requests);
             engines += rank.engines();
-            if limits.is_some() && !room::is_unproven(prospect, now) {
-                let slots = &rank.gauges.slots;
-                limits = limits.zip(slots.current).map(|(sum, limit)| sum + f64::from(limit) + f64::from(slots.spare));
-                proven += 1.0;
-            }
             let Some(external) = rank.external_load(estimates, now) else { continue };
             slots = slots.max(rank.gauges.slots.confirmed());
             if external.requests > 0.0 {
@@ -54,7 +45,7 @@ impl Survey {
         Self {
             typical: ExternalLoad { requests: sum.requests / count, kv_tokens: sum.kv_tokens * count.recip() },
             others_share: shares / count,
-            limits: PeerLimits { requests: limits.filter(|_| proven > 0.0).map(|sum| sum / proven), slots },
+            slots,
             requests: requests + context.queued as f64 + sum.requests / count * prospects.len() as f64,
             engines,
         }

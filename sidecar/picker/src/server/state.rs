@@ -10,8 +10,6 @@ use crate::{
     models::ServedModels,
 };
 
-/// How long a server that joins a working pool is eased in.
-const SLOW_START: Duration = Duration::from_secs(30);
 /// A request that has no answer stands in for a probe, for this long.
 const PROBE_LIFE: Duration = Duration::from_secs(60);
 
@@ -25,12 +23,11 @@ pub(crate) struct Server {
     /// Never empty.
     pub ranks: Vec<Rank>,
     pub(super) timing: OwnTiming,
-    warm_at: Moment,
 }
 
 impl Server {
     /// No other server or set of ranks has had this `serial`.
-    pub fn new(endpoint: Endpoint, serial: u64, ease_in_from: Option<Moment>) -> Self {
+    pub fn new(endpoint: Endpoint, serial: u64) -> Self {
         Self {
             ranks: vec![Rank::new(RankId { serial, index: 0 }, endpoint.address)],
             endpoint,
@@ -38,7 +35,6 @@ impl Server {
             models: ServedModels::default(),
             is_avoided: false,
             timing: OwnTiming::default(),
-            warm_at: ease_in_from.map_or(Moment::default(), |now| now + SLOW_START),
         }
     }
 
@@ -49,11 +45,6 @@ impl Server {
 
     pub fn requests(&self) -> u32 {
         self.ranks.iter().map(|rank| rank.load.requests).sum()
-    }
-
-    /// Falls from 1 to 0 as a new server is eased in.
-    pub fn coldness(&self, now: Moment) -> f64 {
-        self.warm_at.ms_since(now) / SLOW_START.into()
     }
 
     #[inline]

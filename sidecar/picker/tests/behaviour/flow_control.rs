@@ -207,7 +207,9 @@ fn tenants_get_equal_tokens_however_many_and_large_their_requests_are() {
 
 #[test]
 fn a_negative_priority_is_shed_long_before_others_time_out() {
-    let mut rig = saturated(QueueLimits { max_wait: Some(300 * SECOND), ..QueueLimits::default() });
+    let mut rig = saturated(QueueLimits { max_wait: 300 * SECOND, ..QueueLimits::default() });
+    rig.send_unrelated(3, 100);
+    rig.wait(5 * SECOND);
     let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
     rig.wait(30 * SECOND);
     assert_eq!(rig.refusals[&sheddable], Refusal { reason: RefusalReason::Shed, retry_after: 15 * SECOND });
@@ -218,23 +220,23 @@ fn a_negative_priority_is_shed_long_before_others_time_out() {
 }
 
 #[test]
-fn without_a_limit_a_request_is_still_refused_rather_than_put_ahead_of_another_tenant() {
-    let mut rig = saturated(QueueLimits::default());
-    let [first, _] = [1, 2].map(|tenant| send(&mut rig, 0, tenant, 100));
-    rig.wait(LONGEST_WAIT);
-    assert_eq!(rig.refusals[&first].reason, RefusalReason::QueueTimeout);
+fn a_request_that_has_waited_accepts_a_longer_queue_in_the_engine_unless_tenants_compete() {
+    for (other_tenant, expected) in [(0, 3), (1, 0)] {
+        let mut rig = saturated(QueueLimits::default());
+        let ids: Vec<_> = (0..20).map(|at| send(&mut rig, 0, if at == 0 { other_tenant } else { 0 }, 100)).collect();
+        rig.wait(20 * SECOND);
+        assert_eq!(ids.iter().filter(|&&id| !rig.is_waiting(id)).count(), expected);
+    }
 }
 
 #[test]
-fn without_a_limit_a_request_that_competes_with_none_is_sent_on_in_the_end() {
-    for is_asleep in [false, true] {
-        let mut rig = saturated(QueueLimits::default());
-        is_asleep.then(|| rig.show(0, Metrics { asleep: true, ..page(0, 0, 0.0) }));
-        let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
-        rig.wait(LONGEST_WAIT);
-        assert!(rig.refusals.contains_key(&sheddable));
-        assert_eq!(rig.routes[&usual].waited, LONGEST_WAIT);
-    }
+fn a_long_queue_does_not_empty_into_a_new_pod_that_has_yet_to_show_its_limit() {
+    let mut rig = saturated(QueueLimits::default());
+    rig.send_unrelated(100, 100);
+    rig.wait(40 * SECOND);
+    rig.set_pool(0..2);
+    rig.wait(ms(100));
+    assert!((2..10).contains(&rig.in_flight()[1]), "{:?}", rig.in_flight());
 }
 
 #[test]

@@ -245,7 +245,7 @@ proptest! {
         policy in prop_oneof![Just(Policy::Usher), select(Policy::ALL.to_vec())],
         steps in prop::collection::vec(step(), 1..150),
     ) {
-        let queue = QueueLimits { max_requests: 8, max_wait: Some(20 * SECOND), empty_pool_wait: SECOND, ..QueueLimits::default() };
+        let queue = QueueLimits { max_requests: 8, max_wait: 20 * SECOND, empty_pool_wait: SECOND, ..QueueLimits::default() };
         let mut rig = Rig::with(Config { policy, queue, ..Config::default() }, PODS);
         let mut model = Model::default();
         for step in steps.into_iter().chain([Step::Wait(20_000)]) {

@@ -15,7 +15,7 @@ use crate::{CHAT, Options, PODS, REAL_PAUSES, mark, peers};
 /// Predictions are judged from this time on.
 const WARM_UP: Duration = Duration::from_secs(60);
 
-pub struct Traffic {
+struct Traffic {
     name: &'static str,
     trace: &'static str,
     /// Its load is this multiple of the most that any other rule carries of that trace.
@@ -35,15 +35,9 @@ const TRAFFIC: [Traffic; 6] = [
     Traffic { name: "light, real pauses", trace: REAL_PAUSES, load: (1.0, "agents"), target: LIGHT },
 ];
 
-impl Traffic {
-    pub fn is_busy(&self) -> bool {
-        self.target < 1.0
-    }
-}
-
 /// One kind of traffic on one profile.
 pub struct Cell<'a> {
-    pub traffic: &'static Traffic,
+    traffic: &'static Traffic,
     pub profile: &'static Profile,
     trace: &'a Trace,
     load: f64,
@@ -152,7 +146,7 @@ pub fn against_peers(options: &Options) {
         );
         println!(" of later ones: median {per_token:.3}");
     }
-    let busy = cells.iter().zip(&figures).filter(|(cell, _)| cell.traffic.is_busy());
+    let busy = cells.iter().zip(&figures).filter(|(cell, _)| cell.traffic.target == BUSY);
     let mean = geometric_mean(busy.map(|(_, [ratio, ..])| *ratio));
     println!("geometric mean of the busy rows: e2e {mean:.3} {}", mark(mean <= 0.88));
 }

@@ -17,6 +17,8 @@ pub struct Search {
     pub suspects: usize,
     /// The geometric mean of the first runs' ratios.
     pub mean_ratio: f64,
+    /// The mean share of their requests that failed.
+    pub failed: f64,
     /// The seeds of those that were harmed in their repeats, worst first.
     pub harmed: Vec<(u64, Trial)>,
 }
@@ -27,15 +29,16 @@ impl Search {
         let run = |seed| {
             let scenario = Scenario::draw(seed);
             let first = scenario.screen(contest);
-            (first.ratio(), first.is_suspect().then(|| (seed, scenario.judge(contest))))
+            (first, first.is_suspect().then(|| (seed, scenario.judge(contest))))
         };
-        let (ratios, judged): (Vec<_>, Vec<_>) = seeds.into_par_iter().map(run).unzip();
+        let (firsts, judged): (Vec<_>, Vec<_>) = seeds.into_par_iter().map(run).unzip();
         let mut harmed: Vec<_> = judged.into_iter().flatten().collect();
         let suspects = harmed.len();
         harmed.retain(|(_, trial)| trial.harm() > Harm::None);
         harmed.sort_by(|(_, a), (_, b)| b.harm().cmp(&a.harm()).then(b.ratio().total_cmp(&a.ratio())));
-        let mean_ratio = crate::geometric_mean(ratios.iter().copied());
-        Self { scenarios: ratios.len(), suspects, mean_ratio, harmed }
+        let mean_ratio = crate::geometric_mean(firsts.iter().map(Trial::ratio));
+        let failed = crate::stats::mean(firsts.iter().map(|first| first.failed[0] as f64 / first.requests as f64));
+        Self { scenarios: firsts.len(), suspects, mean_ratio, failed, harmed }
     }
 
     /// The share of scenarios with this harm, or a worse one.

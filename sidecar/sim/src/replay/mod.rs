@@ -20,10 +20,10 @@ use std::time::Duration;
 
 use usher_scheduler::PredictionError;
 
-pub(crate) use self::setup::{Change, ChangeKind, Habits};
+pub(crate) use self::setup::Habits;
 pub use self::{
     delays::Delays,
-    setup::{Balancer, Setup},
+    setup::{Balancer, Change, ChangeKind, Setup},
 };
 use self::{happening::Happening, run::Run};
 use crate::{Sample, Workload};

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use anyhow::{Context as _, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use usher_picker::LONGEST_WAIT;
+use usher_picker::QueueLimits;
 
 use super::{
     plugins::{Fields, Plugin, Role},
@@ -145,7 +145,7 @@ impl Mapping {
         let ttl = take(&mut fields, SECTION, "defaultRequestTTL", values::duration)?.unwrap_or(DEFAULT_TTL);
         let empty_ttl = take(&mut fields, SECTION, "noEndpointRequestTTL", values::duration)?.unwrap_or(ttl);
         for (flag, wait) in [("queue-max-wait", ttl), ("empty-pool-wait", empty_ttl)] {
-            let wait = if wait.is_zero() { LONGEST_WAIT } else { wait };
+            let wait = if wait.is_zero() { QueueLimits::default().max_wait } else { wait };
             self.flags.push((flag, humantime::format_duration(wait).to_string()));
         }
         self.unused.extend(fields.keys().map(|name| format!("{SECTION}.{name}")));
