@@ -166,6 +166,8 @@ drain:
 
 # usher's configuration file. A change rolls the pods, so that a mistake in it fails the upgrade.
 config: {}
+# The key of a model's overflow. Give /etc/usher/overflow/api-key as its apiKeyFile in the config.
+overflowKeySecret: {name: "", key: api-key}
 
 modelServer:
   # The model servers' API key, if they have one.

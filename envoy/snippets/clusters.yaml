@@ -38,3 +38,14 @@
   circuit_breakers:
     thresholds:
       - { max_connections: 512, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000 }
+
+- name: usher_overflow
+  connect_timeout: 1s
+  load_assignment:
+    cluster_name: usher_overflow
+    endpoints:
+      - lb_endpoints:
+          - endpoint: { address: { pipe: { path: /run/usher/usher.sock } } }
+  circuit_breakers:
+    thresholds:
+      - { max_connections: 100000, max_pending_requests: 100000, max_requests: 100000 }

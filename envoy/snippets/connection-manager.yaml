@@ -9,6 +9,7 @@ early_header_mutation_extensions:
       mutations:
         - remove: x-gateway-destination-endpoint
         - remove: x-usher-unbuffered
+        - remove: x-usher-overflow
         - remove: x-prefiller-host-port
         - remove: x-encoder-hosts-ports
         - remove: x-kv-cache-source-host-port

@@ -24,6 +24,13 @@
   typed_per_filter_config:
     usher: { "@type": type.googleapis.com/envoy.config.route.v3.FilterConfig, disabled: true }
 
+# The sidecar has this request's response, from a service outside the pool.
+- match:
+    prefix: /v1/
+    headers: [{ name: x-usher-overflow, present_match: true }]
+  request_body_buffer_limit: 67108864
+  route: { cluster: usher_overflow, timeout: 0s }
+
 # For uploads that the filter has no room to hold: without retries, Envoy keeps no copy of the body.
 - match:
     prefix: /v1/

@@ -49,6 +49,7 @@ fn choose(settings: &Settings, head: &Head, body: &[u8], occasion: Occasion) -> 
     }
     let own = plan.model.as_deref().and_then(places_of);
     let mut route = Route { account: plan.account(), reading: plan.reading(), ..Route::default() };
+    route.headers.extend(plan.priority_header());
     if own.is_none() && plan.reference.is_none() && !plan.names_response() {
         return Ok((plan, route));
     }

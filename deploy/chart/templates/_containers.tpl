@@ -199,7 +199,7 @@ volumeMounts:
   {{- end }}
   - {name: config, mountPath: /etc/usher/config, readOnly: true}
   - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
-  {{- with include "usher.secretMounts" (list . "model-server" "server-ca" "state") | trim }}
+  {{- with include "usher.secretMounts" (list . "model-server" "overflow" "server-ca" "state") | trim }}
   {{- nindent 2 . }}
   {{- end }}
   {{- with .Values.usher.extraVolumeMounts }}

@@ -64,6 +64,7 @@ valueFrom:
 {{- define "usher.secretFiles" -}}
 {{- $all := dict
   "model-server" (list .Values.modelServer.apiKeySecret "api-key")
+  "overflow" (list (.Values.overflowKeySecret | default dict) "api-key")
   "state" (list .Values.state.caSecret "ca.crt")
   "server-ca" (list (.Values.modelServer.tls).caSecret "ca.crt")
   "client-ca" (list .Values.tls.clientCaSecret "ca.crt")

@@ -98,6 +98,9 @@ const ROUTES: &[(&str, Api)] = &[
     ("/api/tags", Api::Auxiliary),
 ];
 
+/// What any OpenAI-compatible service has under its base URL.
+pub(crate) const COMMON_ROUTES: [&str; 4] = ["/chat/completions", "/completions", "/embeddings", "/responses"];
+
 /// The last parts of the paths of admin routes, which an operator may choose to forward. They must not wait in the queue.
 const ADMIN_ROUTES: [&str; 10] = [
     "abort_request",

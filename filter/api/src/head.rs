@@ -13,9 +13,19 @@ pub const HEADER_BYTES: usize = 256;
 // In each list the first header that is present wins. The longer names are the Go endpoint picker's, new and old.
 pub(crate) const PRIORITY_HEADERS: &[&str] = &["x-usher-priority"];
 pub(crate) const OBJECTIVE_HEADERS: &[&str] = &["x-llm-d-inference-objective", "x-gateway-inference-objective"];
+pub(crate) const TTFT_HEADERS: &[&str] = &["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
+pub(crate) const TPOT_HEADERS: &[&str] = &["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"];
+pub(crate) const TTL_HEADERS: &[&str] = &["x-llm-d-inference-ttl"];
 pub(crate) const TENANT_HEADERS: &[&str] =
     &["x-usher-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
 pub(crate) const REWRITE_HEADERS: &[&str] = &["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+
+/// The SDKs of OpenAI and Anthropic count their retries in this.
+const RETRY_HEADER: &str = "x-stainless-retry-count";
+/// Lower goes first. vLLM ignores it unless it schedules by priority.
+pub(crate) const VLLM_PRIORITY_HEADER: &str = "x-vllm-priority";
+/// On a request it has Envoy fetch the response from the sidecar, and on a response it says that it came from an overflow.
+pub const OVERFLOW_HEADER: &str = "x-usher-overflow";
 
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
 pub const SESSION_HEADER: &str = "x-session-id";
@@ -34,7 +44,8 @@ pub const PREFILLER_HEADER: &str = "x-prefiller-host-port";
 pub const RANK_PORT_HEADER: &str = "x-data-parallel-host-port";
 
 /// The headers of a client that no model server gets.
-pub const REMOVED_HEADERS: [&str; 10] = [
+pub const REMOVED_HEADERS: [&str; 11] = [
+    OVERFLOW_HEADER,
     // llm-d's routing sidecar connects wherever these point.
     PREFILLER_HEADER,
     RANK_PORT_HEADER,
@@ -93,6 +104,10 @@ impl Head {
         self.first(&CONVERSATION_HEADERS)
     }
 
+    pub fn is_retry(&self) -> bool {
+        self.header(RETRY_HEADER).is_some_and(|count| count != "0")
+    }
+
     /// The request's body has been inflated.
     pub fn forget_encoding(&mut self) {
         self.headers.retain(|(name, _)| !ENCODING_HEADERS.contains(&name.as_str()));
@@ -124,5 +139,6 @@ impl Head {
 
 fn is_read(name: &str) -> bool {
     let claims = [PRIORITY_HEADERS, OBJECTIVE_HEADERS, TENANT_HEADERS, REWRITE_HEADERS, &CONVERSATION_HEADERS];
-    name == RANK_HEADER || ENCODING_HEADERS.contains(&name) || claims.iter().any(|names| names.contains(&name))
+    let others = [TTFT_HEADERS, TPOT_HEADERS, TTL_HEADERS, &ENCODING_HEADERS, &[RANK_HEADER, RETRY_HEADER]];
+    claims.iter().chain(&others).any(|names| names.contains(&name))
 }

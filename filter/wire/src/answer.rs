@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use usher_api::{
-    Account, ENCODING_HEADERS, Refusal,
+    Account, ENCODING_HEADERS, OVERFLOW_HEADER, Refusal,
     pairing::Prefill,
     request::{Edit, Rules, apply},
     response::Reading,
@@ -48,6 +48,11 @@ pub struct Route {
 impl Route {
     pub fn first_destination(&self) -> &str {
         self.destinations.split(',').next().unwrap_or_default()
+    }
+
+    /// With this the sidecar gives the response, which it has from a service outside the pool.
+    pub fn overflow_ticket(&self) -> Option<&str> {
+        self.headers.iter().find(|(name, _)| name == OVERFLOW_HEADER)?.1.as_deref()
     }
 
     pub fn set_header(&mut self, name: &str, value: impl ToString) {

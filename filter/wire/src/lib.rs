@@ -44,7 +44,7 @@
 //!     4, b'P', b'O', b'S', b'T',       // the method
 //!     2, b'/', b'p', 0, 0, 0,          // the path, no model in the query, no request id, no headers
 //!     2, 0,                            // the size of the body, no annotations
-//!     20, 0, 0, 0, 0xf5, 2,            // the length of the message, the magic byte, the version
+//!     20, 0, 0, 0, 0xf5, 3,            // the length of the message, the magic byte, the version
 //! ]);
 //! ```
 //!

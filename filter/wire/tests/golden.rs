@@ -6,7 +6,7 @@ use std::time::Duration;
 use usher_api::{
     Account, Head, Pace, Refusal, Work,
     pairing::Prefill,
-    request::{Edit, ModelRule, Rules, Trusted},
+    request::{Edit, ModelRule, Objective, Rules, Slo, Trusted, WhenLate},
     response::{Cause, End},
     stored::ResponseKey,
 };
@@ -48,7 +48,7 @@ fn calls_keep_their_bytes() {
     ];
     let frames = kinds
         .map(|kind| Call { vm: 300, seq: 5, settings_version: 9, reports: reports.clone(), kind }.encode(Vec::new()));
-    assert_eq!((VERSION, xxh3_64(&frames.concat())), (2, 2_212_191_017_978_787_958));
+    assert_eq!((VERSION, xxh3_64(&frames.concat())), (3, 6_892_825_597_281_669_792));
 }
 
 #[test]
@@ -66,10 +66,13 @@ fn answers_keep_their_bytes() {
         [Verdict::Route(route.into()), Verdict::Refuse(Refusal::new(429, "c", "m")), Verdict::Wait, Verdict::Unknown];
     let mut rules = Rules { models: vec![ModelRule::default()], ..Rules::default() };
     rules.classifier.trusted = vec![Trusted::Priority, Trusted::Objective, Trusted::Tenant, Trusted::Rewrite];
+    let max_wait = Some(Duration::from_secs(1));
+    let objective = Objective { priority: -1, slo: Some(Slo::default()), when_late: WhenLate::Overflow, max_wait };
+    rules.classifier.objectives.insert("o".into(), objective);
     let settings =
         Settings { rules, endpoints: vec!["a:1".into()], models: vec![("m".into(), vec![0])], ..Settings::default() };
     let frame =
         Answer { seq: 5, verdicts: (1..).zip(verdicts).collect() }.encode(Some(&EncodedSettings::new(&settings)));
-    assert_eq!((VERSION, xxh3_64(&frame)), (2, 2_854_558_025_704_205_170));
+    assert_eq!((VERSION, xxh3_64(&frame)), (3, 2_104_849_612_704_722_343));
     assert_eq!(Settings::decode(Answer::decode(&frame).unwrap().1).unwrap().1, settings);
 }

@@ -37,7 +37,10 @@ mod models;
 
 mod base;
 
-pub use usher_api::response::Usage;
+pub use usher_api::{
+    request::{Slo, WhenLate},
+    response::Usage,
+};
 
 pub use self::{
     base::{disaggregation::*, endpoint::*, prompt::*, request::*},

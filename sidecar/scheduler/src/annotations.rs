@@ -18,3 +18,8 @@ pub fn of(tracked: &RequestState, pick: &Pick) -> Annotations {
         facts: facts.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
     }
 }
+
+pub fn of_overflow(tracked: &RequestState) -> Annotations {
+    let facts = vec![("pod".into(), "overflow".into()), ("priority".into(), tracked.request.priority.to_string())];
+    Annotations { pods: Vec::new(), wait_ms: tracked.waited().as_millis() as u64, facts }
+}

@@ -1,11 +1,11 @@
 //! A request that has been read, and the verdict that is drafted for it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use usher_api::{Account, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
+use usher_api::{Account, OVERFLOW_HEADER, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
 use usher_picker::{
-    Directions, Pick, Picker, Prefiller, RANKED,
+    Directions, Pick, Picker, Prefiller, PriorityOrder, RANKED,
     cache::{Tag, Tagging},
 };
 use usher_wire::{Route, Verdict};
@@ -13,6 +13,7 @@ use usher_wire::{Route, Verdict};
 use crate::{
     annotations,
     pairing::{Pairing, Protocol},
+    parcel::Parcel,
     request::{Prefill, RequestState},
 };
 
@@ -28,6 +29,7 @@ pub struct Draft {
     pub plan: Plan,
     /// Kept if a compressed body may have to change.
     pub(crate) inflated: Option<Inflated>,
+    pub parcel: Option<Parcel>,
     /// The body for the client, in place of the endpoint's.
     pub reply: Option<String>,
     pub(crate) annotate: bool,
@@ -92,6 +94,15 @@ impl Draft {
         Decision { verdict: Verdict::Route(route.into()), inflated }
     }
 
+    /// The verdict on a request whose overflow has begun to answer.
+    pub(crate) fn overflow(self, tracked: &mut RequestState, ticket: &str, now: Instant) -> Decision {
+        tracked.overflowed_after = Some(now.saturating_duration_since(tracked.arrived));
+        let mut route = Route { account: self.plan.account(), reading: self.plan.reading(), ..Route::default() };
+        route.annotations = self.annotate.then(|| annotations::of_overflow(tracked));
+        route.set_header(OVERFLOW_HEADER, ticket);
+        Verdict::Route(route.into()).into()
+    }
+
     fn address(&self, tracked: &RequestState, pick: &mut Pick, picker: &Picker, route: &mut Route) {
         let ranked = pick.candidates.iter().map(|candidate| candidate.address);
         let Some(reference) = tracked.reference.filter(|_| tracked.searches) else {
@@ -117,13 +128,24 @@ impl Draft {
     }
 
     /// Pins the request to its rank, and gives it the tag by which the engine's events will name it.
-    fn direct(&self, tracked: &RequestState, Directions { rank, tagging }: Directions, route: &mut Route) {
+    fn direct(
+        &self,
+        tracked: &RequestState,
+        Directions { rank, tagging, priority_order }: Directions,
+        route: &mut Route,
+    ) {
         rank.into_iter().for_each(|rank| route.set_header(RANK_HEADER, rank));
         let tag = |place| Tag::of(tagging.filter(|&tagging| tagging == place).map(|_| &tracked.request.prompt)?);
         tag(Tagging::Header).into_iter().for_each(|tag| route.set_header(SESSION_HEADER, tag));
         if self.inflated.is_some() || !tracked.is_compressed {
-            route.edits = self.plan.edits(route.first_destination(), tag(Tagging::Body).map(|tag| tag.to_string()));
+            let session = tag(Tagging::Body).map(|tag| ("session_id", format!(r#""{tag}""#)));
+            let priority = self.plan.engine_priority.zip(priority_order).map(|(priority, order)| {
+                let value = if order == PriorityOrder::LowFirst { priority.saturating_neg() } else { priority };
+                ("priority", value.to_string())
+            });
+            route.edits = self.plan.edits(route.first_destination(), session.into_iter().chain(priority));
         }
+        route.headers.extend(self.plan.priority_header());
     }
 
     fn account(&self, tracked: &RequestState, pick: &Pick) -> Account {

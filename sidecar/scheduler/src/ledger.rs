@@ -23,6 +23,7 @@ pub struct Charge {
     pub tenant: Option<Arc<str>>,
     pub model: Option<Arc<str>>,
     pub counts: Counts,
+    pub has_overflowed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -43,7 +44,12 @@ impl Ledger {
         now: Instant,
     ) -> Option<Charge> {
         let (account, end) = report.account.as_ref().zip(report.end.as_ref())?;
-        let charge = |counts| Charge { tenant: tracked.tenant.clone(), model: tracked.request.model.clone(), counts };
+        let charge = |counts| Charge {
+            tenant: tracked.tenant.clone(),
+            model: tracked.request.model.clone(),
+            counts,
+            has_overflowed: tracked.overflowed_after.is_some(),
+        };
         let shows_tokens = end.usage.output_tokens > Some(0);
         match (account.work, report.stored_as) {
             (Work::Background, Some(key)) if end.status < 400 => {

@@ -8,6 +8,7 @@ mod arrival;
 mod ledger;
 pub mod model_list;
 mod pairing;
+mod parcel;
 mod reader;
 mod reason;
 pub mod replicas;
@@ -20,6 +21,7 @@ pub use self::{
     arrival::{Arrival, Decision, Inflated},
     ledger::Charge,
     pairing::{Connector, Pairing, Protocol},
+    parcel::Parcel,
     reader::{Incoming, Rules},
     reason::why_first,
     request::{Finish, PredictionError, Prefill, RequestState},

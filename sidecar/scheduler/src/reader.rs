@@ -1,6 +1,6 @@
 //! Reads a request for the picker. This takes time in proportion to the body, and no lock is held meanwhile.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use usher_api::{
@@ -16,6 +16,7 @@ use usher_picker::{
 use crate::{
     arrival::{Arrival, Draft, Inflated},
     pairing::Pairing,
+    parcel::Parcel,
     request::RequestState,
 };
 
@@ -24,6 +25,8 @@ use crate::{
 pub struct Rules {
     pub intake: Intake,
     pub retries_failures: bool,
+    /// The models that have an overflow, each with its name there.
+    pub overflow_names: BTreeMap<String, String>,
     pub pairing: Option<Arc<Pairing>>,
 }
 
@@ -65,6 +68,9 @@ impl Rules {
                 Err(refusal) => return self.refuse(incoming, refusal, arrived),
             };
         let is_compressed = inflated.is_some();
+        let is_whole = is_compressed || incoming.body.len() as u64 >= incoming.body_bytes;
+        let parcel =
+            is_whole.then(|| Parcel::new(&self.overflow_names, &incoming.head, &plan, &incoming.body)).flatten();
         let inflated = inflated.filter(|_| plan.may_edit() || self.pairing.is_some());
         // That text is kept while the request waits.
         let body_bytes = incoming.body_bytes.max(inflated.as_ref().map_or(0, |body| body.plain.len() as u64));
@@ -76,13 +82,14 @@ impl Rules {
                 plan.asked_model.as_deref().map(Arc::from)
             },
             rank: request.rank.filter(|&rank| rank < u16::MAX),
+            objective: plan.objective_name.as_deref().map(Arc::from),
             reference: plan.reference,
             is_compressed,
             outline,
             ..self.track(incoming.head, Request { body_bytes, ..request }, arrived)
         };
         let pairing = self.pairing.clone();
-        let draft = Draft { plan, inflated, reply: None, annotate, pairing };
+        let draft = Draft { plan, inflated, parcel, reply: None, annotate, pairing };
         Arrival { tracked, draft: Ok(draft) }
     }
 

@@ -26,6 +26,7 @@ pub struct RequestState {
     pub asked_model: Option<Arc<str>>,
     pub request: Request,
     pub tenant: Option<Arc<str>>,
+    pub objective: Option<Arc<str>>,
     /// Whether Envoy gives the request a second attempt if an endpoint fails it.
     pub retries_failures: bool,
     pub outline: Outline,
@@ -40,6 +41,8 @@ pub struct RequestState {
     /// Whether it has waited for a cache with room for its conversation.
     pub was_deferred: bool,
     pub pick: Option<Pick>,
+    /// If a service outside the pool has taken the request: how long after its arrival that began to answer.
+    pub overflowed_after: Option<Duration>,
     /// Why the request went on without a verdict.
     pub unpicked: Option<Unpicked>,
     /// The endpoint that the request is assigned to, which in the end is the one that served it.
@@ -70,6 +73,7 @@ impl RequestState {
             asked_model: None,
             request,
             tenant: None,
+            objective: None,
             retries_failures: false,
             outline: Outline::default(),
             is_compressed: false,
@@ -79,6 +83,7 @@ impl RequestState {
             wait_reason: None,
             was_deferred: false,
             pick: None,
+            overflowed_after: None,
             unpicked: None,
             endpoint: None,
             rank: None,
@@ -105,7 +110,7 @@ impl RequestState {
 
     /// How long the request waited for its pick.
     pub fn waited(&self) -> Duration {
-        self.pick.as_ref().map_or(Duration::ZERO, |pick| pick.waited)
+        self.pick.as_ref().map(|pick| pick.waited).or(self.overflowed_after).unwrap_or_default()
     }
 
     /// Only a stream that its first choice has served shows how good its prediction was.

@@ -36,7 +36,8 @@ fn search(first: u64, count: u64) -> ExitCode {
     };
     let usual = run("usher against least request", Contest::USUAL);
     usual.harmed.iter().for_each(|(seed, trial)| println!("  seed {seed}: {trial}"));
+    let with_targets = run("usher with targets against least request", Contest::WITH_TARGETS);
     run("usher against least request with outlier detection", Contest::CAREFUL);
     run("least request against itself", Contest::CONTROL);
-    if usual.passes() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if usual.passes() && with_targets.passes() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -21,6 +21,8 @@ pub struct Sample {
     pub priority: i32,
     pub tenant: u64,
     pub fate: Fate,
+    /// Whether a gateway refused any of its attempts.
+    pub was_refused: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,11 +50,13 @@ impl Sample {
         }
     }
 
-    fn meets(&self, slo: &Slo) -> bool {
-        self.response().is_some_and(|Response { first_token, end, .. }| {
-            first_token <= slo.first_token(self.prompt_tokens)
-                && end - first_token <= slo.later_tokens(self.output_tokens)
-        })
+    pub fn meets(&self, slo: &Slo) -> bool {
+        let is_met = |it: Response| slo.is_met(self.prompt_tokens, self.output_tokens, Some(it.first_token), it.end);
+        !self.was_refused && self.response().is_some_and(is_met)
+    }
+
+    pub fn tokens(&self) -> f64 {
+        f64::from(self.prompt_tokens) + f64::from(self.output_tokens)
     }
 }
 
@@ -70,6 +74,9 @@ pub struct Summary {
     pub hit_ratio: f64,
     /// The share of all requests that were served in time.
     pub slo_ratio: f64,
+    /// The same for all tokens, of prompts and of responses.
+    #[serde(default)]
+    pub slo_tokens: f64,
     pub ttft_by_prompt_size: Vec<SizeClass>,
 }
 
@@ -108,6 +115,8 @@ impl Summary {
             hit_ratio: mean(served().map(|(_, response)| response.cached_tokens.into()))
                 / mean(served().map(|(tokens, _)| tokens.into())),
             slo_ratio: mean(samples.iter().map(|sample| sample.meets(slo).into())),
+            slo_tokens: mean(samples.iter().map(|sample| sample.tokens() * f64::from(sample.meets(slo))))
+                / mean(samples.iter().map(Sample::tokens)),
             ttft_by_prompt_size: classes.filter(|class| class.requests > 0).collect(),
         }
     }

@@ -26,6 +26,7 @@ use rustls::{
 
 /// Shorter than the 5 s after which vLLM closes an idle connection, so that no request races with the close.
 const IDLE: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each connection keeps a buffer of up to this size, and there is a connection to every pod.
 const READ_BUFFER: usize = 64 << 10;
 /// Asking for the classic format keeps colons in names: for OpenMetrics, some libraries turn them into underscores.
@@ -87,6 +88,7 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut connector = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
         if let Some(name) = server_name {
             connector = connector.with_server_name_resolver(FixedServerNameResolver::new(name));

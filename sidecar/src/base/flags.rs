@@ -66,6 +66,11 @@ pub fn bytes(text: &str) -> Result<u64, String> {
     size.filter(|&size| size > 0).ok_or_else(|| "expected a size above zero, such as 512Mi or 4Gi".into())
 }
 
+/// For `deserialize_with`: a [`duration`].
+pub fn read<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    duration(&<String as serde::Deserialize>::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
 /// For `serialize_with`: a duration as it would be typed.
 pub fn show<S: serde::Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&humantime::format_duration(*duration))

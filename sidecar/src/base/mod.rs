@@ -2,6 +2,7 @@
 
 pub mod child;
 pub mod client;
+pub mod counted;
 pub mod fault;
 pub mod flags;
 pub mod kubernetes;

@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     fmt,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering},
     },
     time::{Instant, UNIX_EPOCH},
@@ -16,16 +16,18 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::sync::{Notify, watch};
 use usher_api::request::{Compression, Occasion};
 use usher_picker::{Event, Explanation, QueueView, RequestId, Snapshot};
-use usher_scheduler::{Action, Arrival, Decision, Incoming, RequestState, Rules, State, model_list, settings};
+use usher_scheduler::{Action, Arrival, Decision, Incoming, Parcel, RequestState, Rules, State, model_list, settings};
 use usher_wire::{EncodedSettings, Report};
 
-use super::{inflater::Inflater, notice::Notice, observer::Observer};
+use super::{inflater::Inflater, notice::Notice, observer::Observer, overflow::Overflows};
 use crate::base::offload;
 
 /// Takes the verdict on a request that had to wait. It is called under the scheduler's lock.
 type Later = Box<dyn FnOnce(Decision) + Send>;
 
 pub struct Scheduler {
+    this: Weak<Self>,
+    pub overflows: Arc<Overflows>,
     state: Mutex<State>,
     /// Locked only while the state is.
     waiting: Mutex<HashMap<RequestId, Later>>,
@@ -62,7 +64,10 @@ impl Scheduler {
         let mut rules = Rules::default();
         rules.intake.rules.secret = secret()?;
         let config = usher_picker::Config { seed: fastrand::u64(..), ..config };
-        Ok(Arc::new(Self {
+        let occasions = (u128::from_le_bytes(secret()?), AtomicU64::default());
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            overflows: Arc::default(),
             state: Mutex::new(State::new(config, shares.then(|| fastrand::u64(..)), Instant::now())),
             waiting: Mutex::default(),
             observers,
@@ -73,7 +78,7 @@ impl Scheduler {
             rules: RwLock::new(rules.into()),
             settings: watch::Sender::default(),
             inflater: Inflater::default(),
-            occasions: (u128::from_le_bytes(secret()?), AtomicU64::default()),
+            occasions,
             listed: RwLock::default(),
             model_list: RwLock::default(),
         }))
@@ -93,6 +98,7 @@ impl Scheduler {
     fn carry_out(&self, action: Action) -> Option<Notice> {
         match action {
             Action::Deliver(id, decision) => self.waiting.lock().remove(&id)?(decision),
+            Action::Overflow(id, parcel) => self.this.upgrade()?.overflow(id, parcel),
             Action::ResetAlarm => self.alarm_has_moved.notify_one(),
             Action::SendBatch => self.batch_is_due.notify_one(),
             Action::UpdateSettings => self.settings_are_stale.notify_one(),
@@ -104,11 +110,22 @@ impl Scheduler {
             }
             Action::Finished(id, tracked, finish) => {
                 self.waiting.lock().remove(&id);
+                tracked.request.may_overflow.then(|| self.overflows.end(id));
                 self.observers.iter().for_each(|observer| observer.finished(id, &tracked, &finish));
                 return tracing::enabled!(tracing::Level::TRACE).then(|| Notice::Ended(tracked, finish));
             }
         }
         None
+    }
+
+    fn overflow(self: Arc<Self>, id: RequestId, parcel: Parcel) {
+        let call = self.overflows.clone().begin(id, parcel, self.occasion(false).random());
+        tokio::spawn(async move {
+            match call.await {
+                Some(ticket) => self.update(|state| state.overflowed(id, &ticket, Instant::now())),
+                None => self.update(|state| state.overflow_failed(id, Instant::now())),
+            }
+        });
     }
 }
 
@@ -130,6 +147,7 @@ impl Scheduler {
                 Err(refusal) => rules.refuse(incoming, refusal, arrived),
             };
             arrival.draft.iter_mut().for_each(|draft| draft.reply = model_list.as_deref().map(String::from));
+            this.overflows.consider(&mut arrival);
             arrival
         };
         match Compression::of(&incoming.body) {

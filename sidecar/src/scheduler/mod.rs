@@ -4,5 +4,6 @@ mod handle;
 mod inflater;
 mod notice;
 mod observer;
+pub mod overflow;
 
 pub use self::{handle::Scheduler, observer::Observer};

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize};
-use usher_api::request::{ModelRule, Rewrite};
+use usher_api::request::{ModelRule, Rewrite, WhenLate};
 
+use super::objective;
 use crate::{
     base::{flags::Period, text},
+    scheduler::overflow::{self, Service, Services},
     sources::{
         discovery::{self, PoolSpec},
         node_metrics, scrape,
@@ -24,9 +26,9 @@ pub struct Config {
     /// The section in which Armada's configuration has its usage metrics.
     #[serde(deserialize_with = "or_default")]
     pub metric: node_metrics::ArmadaMetric,
-    /// Priorities by name.
     #[serde(deserialize_with = "or_default")]
-    pub objectives: BTreeMap<String, i32>,
+    pub objectives: BTreeMap<String, objective::Spec>,
+    pub default_objective: Option<String>,
     #[serde(deserialize_with = "or_default")]
     pub model_rewrites: Vec<Rewrite>,
     #[serde(deserialize_with = "or_default")]
@@ -43,6 +45,7 @@ struct Model {
     name: String,
     fallback: Option<String>,
     fallback_after: Option<Period>,
+    overflow: Option<overflow::Spec>,
 }
 
 impl Config {
@@ -52,12 +55,25 @@ impl Config {
     }
 
     pub fn model_rules(&self) -> Vec<ModelRule> {
-        let rule = |Model { name, fallback, fallback_after }: &Model| ModelRule {
+        let rule = |Model { name, fallback, fallback_after, .. }: &Model| ModelRule {
             name: name.clone(),
             fallback: fallback.clone(),
             fallback_after: fallback_after.map(|after| after.0),
         };
         self.models.iter().map(rule).collect()
+    }
+
+    /// Each with the name of its model.
+    pub fn overflows(&self) -> impl Iterator<Item = (&String, &overflow::Spec)> {
+        self.models.iter().filter_map(|model| Some((&model.name, model.overflow.as_ref()?)))
+    }
+
+    /// This reads the files that they name.
+    pub fn open_overflows(&self) -> anyhow::Result<Services> {
+        let open = |(name, spec): (&String, _)| {
+            Ok((name.clone(), Service::open(spec).with_context(|| format!("the overflow of {name}"))?.into()))
+        };
+        self.overflows().map(open).collect()
     }
 
     /// Every source of endpoints, with how its servers are read.
@@ -83,7 +99,7 @@ impl Config {
         for (index, rewrite) in config.model_rewrites.iter().enumerate() {
             rewrite.check().map_err(|error| anyhow!("modelRewrites[{index}].{error}"))?;
         }
-        for (index, Model { name, fallback, fallback_after }) in config.models.iter().enumerate() {
+        for (index, Model { name, fallback, fallback_after, overflow }) in config.models.iter().enumerate() {
             ensure!(!name.is_empty(), "models[{index}].name is empty");
             ensure!(
                 config.models[..index].iter().all(|other| other.name != *name),
@@ -94,6 +110,20 @@ impl Config {
                 "models[{index}].fallback must name another model"
             );
             ensure!(fallback.is_some() || fallback_after.is_none(), "models[{index}].fallbackAfter needs a fallback");
+            overflow
+                .iter()
+                .try_for_each(|spec| spec.base_url().map(drop))
+                .map_err(|error| anyhow!("models[{index}].overflow.{error}"))?;
+        }
+        for (name, spec) in &config.objectives {
+            spec.check().map_err(|error| anyhow!("objectives.{name}: {error}"))?;
+            ensure!(
+                spec.objective().when_late != WhenLate::Overflow || config.overflows().next().is_some(),
+                "objectives.{name}: whenLate is overflow, but none of the models has an overflow"
+            );
+        }
+        if let Some(name) = &config.default_objective {
+            ensure!(config.objectives.contains_key(name), "defaultObjective: {name} is not one of the objectives");
         }
         Ok(config)
     }
@@ -122,7 +152,10 @@ mod tests {
     fn the_documented_example_loads() {
         let example = include_str!("../../../docs/reference/configuration.md").split("```yaml\n").nth(1).unwrap();
         let config = Config::parse(example.split("```").next().unwrap()).unwrap();
-        assert_eq!((config.objectives["batch"], config.model_rewrites[0].rules[0].targets.len()), (-1, 2));
+        assert_eq!(
+            (config.objectives["batch"].objective().priority, config.model_rewrites[0].rules[0].targets.len()),
+            (-1, 2)
+        );
     }
 
     #[test]
@@ -133,8 +166,21 @@ mod tests {
             ("models: [{name: a, fallback: a}]", "models[0].fallback must name another"),
             ("models: [{name: a, fallbackAfter: 1s}]", "needs a fallback"),
             ("models: [{name: a}, {name: a}]", "named twice"),
+            (
+                "models: [{name: a, overflow: {url: 'api.example/v1'}}]",
+                "models[0].overflow.url must start with https://",
+            ),
+            ("models: [{name: a, overflow: {url: 'https://me:pw@a/v1'}}]", "put the key in apiKeyFile"),
+            ("objectives: {a: {ttft: soon}}", "expected a duration"),
+            ("objectives: {a: {ttf: 1s}}", "unknown field `ttf`"),
+            ("objectives: {a: high}", "expected a whole number, or a map"),
+            ("objectives: {a: {ttftPer1k: 1s}}", "objectives.a: ttftPer1k adds to a ttft"),
+            ("objectives: {a: {ttft: 1s, whenLate: drop}}", "wait"),
+            ("objectives: {a: {ttft: 1s, whenLate: overflow}}", "none of the models has an overflow"),
+            ("defaultObjective: a", "a is not one of the objectives"),
         ] {
-            assert!(Config::parse(yaml).unwrap_err().to_string().contains(cause), "{yaml}");
+            let error = Config::parse(yaml).unwrap_err().to_string();
+            assert!(error.contains(cause), "{yaml}: {error}");
         }
     }
 }

@@ -7,6 +7,7 @@ mod config;
 mod config_file;
 mod disaggregation;
 mod envoy_ready;
+mod objective;
 mod pool;
 mod pools;
 mod reload;

@@ -100,6 +100,7 @@ impl Reloader {
         let loaded = Loaded::read(path, Some(&self.loaded))?;
         let config = &loaded.config;
         let old = &self.loaded.config;
+        let overflows = config.open_overflows()?;
         let pools = if config.pools == old.pools { None } else { Some(Pools::start(&self.flags, config).await?) };
         if json!(config.usage_sources()) != json!(old.usage_sources()) {
             self.usage = usage(config, &self.applied).await?;
@@ -108,6 +109,7 @@ impl Reloader {
             pools.await_objects().await;
             self.outgoing.get_or_insert(std::mem::replace(&mut self.pools, pools).discovery);
         }
+        self.scheduler.overflows.set_services(overflows);
         self.scrapers.set_config(&config.model_server_metrics);
         self.out.config.send_replace(json!(config));
         self.file.keep(&loaded);

@@ -121,6 +121,7 @@ impl Sidecar {
         picker.disaggregation = options.pairs.mode();
         picker.queue.max_bytes = picker.queue.max_bytes.min(setup.as_ref().map_or(u64::MAX, Setup::queue_bytes));
         let scheduler = Scheduler::new(picker, replicas.is_some(), observers)?;
+        scheduler.overflows.set_services(config.open_overflows()?);
         scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
         let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
 

@@ -39,7 +39,15 @@ pub async fn play(workload: &Workload, scale: Scale, router: SocketAddr) -> Vec<
             let (arrived, response) = (start.elapsed().mul_f64(scale.time), send(turn, scale, router).await);
             let fate = response.inspect_err(|error| eprintln!("  {error}")).map_or(Fate::Refused, Fate::Served);
             let (prompt_tokens, output_tokens) = (turn.prompt.tokens(), turn.output_tokens);
-            samples.push(Sample { arrived, prompt_tokens, output_tokens, priority: 0, tenant: 0, fate });
+            samples.push(Sample {
+                arrived,
+                prompt_tokens,
+                output_tokens,
+                priority: 0,
+                tenant: 0,
+                fate,
+                was_refused: false,
+            });
         }
         samples
     };

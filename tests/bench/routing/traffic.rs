@@ -51,7 +51,15 @@ pub async fn play(workload: &Workload, entrances: &[SocketAddr], seed: u64) -> V
                 let fate =
                     reply.inspect_err(|error| eprintln!("{entrance}: {error}")).map_or(Fate::Refused, Fate::Served);
                 let (prompt_tokens, output_tokens) = (turn.prompt.tokens(), turn.output_tokens);
-                samples.push(Sample { arrived, prompt_tokens, output_tokens, priority: 0, tenant: 0, fate });
+                samples.push(Sample {
+                    arrived,
+                    prompt_tokens,
+                    output_tokens,
+                    priority: 0,
+                    tenant: 0,
+                    was_refused: false,
+                    fate,
+                });
             }
             samples
         });

@@ -4,7 +4,9 @@
 
 mod chaos;
 mod flow_control;
+mod overflow;
 mod replicas;
+mod targets;
 
 /// Each fault once. `cargo bench --workspace --bench endurance -- chaos` is the long form.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

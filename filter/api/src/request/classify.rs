@@ -1,17 +1,19 @@
-//! Reads a request's priority and tenant from its headers, as far as the operator trusts them.
+//! Reads a request's objective and tenant from its headers, as far as the operator trusts them.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::objective::{Objective, Slo};
 use crate::head::{self, Head};
 
 /// A kind of header that something in front of usher sets or checks, so that a client cannot claim it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Trusted {
-    /// This includes objectives, which are names for priorities.
+    /// This includes objectives.
     Priority,
+    /// An objective's name, and targets for one request.
     Objective,
     Tenant,
     Rewrite,
@@ -28,8 +30,9 @@ impl FromStr for Trusted {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Classifier {
     pub trusted: Vec<Trusted>,
-    /// Priorities by name.
-    pub objectives: BTreeMap<String, i32>,
+    pub objectives: BTreeMap<String, Objective>,
+    /// The objective of a request that names none of those.
+    pub default_objective: Option<String>,
 }
 
 impl Classifier {
@@ -37,30 +40,50 @@ impl Classifier {
         self.trusted.contains(&kind) || (kind == Trusted::Objective && self.trusts(Trusted::Priority))
     }
 
-    /// 0 if it is absent, untrusted or unknown.
-    pub(super) fn priority(&self, head: &Head) -> i32 {
-        let number = self.read(Trusted::Priority, head).and_then(|number| number.parse().ok());
-        let objective = self.read(Trusted::Objective, head).and_then(|name| self.objectives.get(name).copied());
-        number.or(objective).unwrap_or(0)
+    /// Whether requests may differ in their priority.
+    pub(super) fn has_priorities(&self) -> bool {
+        self.trusts(Trusted::Priority) || self.objectives.values().any(|objective| objective.priority != 0)
+    }
+
+    /// The name of the request's objective, and that objective with what the request's own headers change in it.
+    pub(super) fn objective(&self, head: &Head) -> (Option<&str>, Objective) {
+        let read = |names| self.read(Trusted::Objective, names, head);
+        let number = self.read(Trusted::Priority, head::PRIORITY_HEADERS, head).and_then(|number| number.parse().ok());
+        let named = |name| self.objectives.get_key_value::<str>(name);
+        // A request that asks to go after the usual ones does not want their targets.
+        let usual =
+            || named(self.default_objective.as_deref()?).filter(|(_, it)| number.is_none_or(|own| own >= it.priority));
+        let (name, objective) = read(head::OBJECTIVE_HEADERS).and_then(named).or_else(usual).unzip();
+
+        let mut objective = objective.copied().unwrap_or_default();
+        objective.priority = number.unwrap_or(objective.priority);
+        if let Some(ttft) = read(head::TTFT_HEADERS).and_then(milliseconds) {
+            objective.slo = Some(Slo { ttft, ttft_per_1k: Duration::ZERO, ..objective.slo.unwrap_or(Slo::LOOSEST) });
+        }
+        if let Some(tpot) = read(head::TPOT_HEADERS).and_then(milliseconds) {
+            objective.slo = Some(Slo { tpot, ..objective.slo.unwrap_or(Slo::LOOSEST) });
+        }
+        objective.max_wait =
+            read(head::TTL_HEADERS).and_then(|ttl| humantime::parse_duration(ttl).ok()).filter(|ttl| !ttl.is_zero());
+        (name.map(String::as_str), objective)
     }
 
     pub fn tenant<'a>(&self, head: &'a Head) -> Option<&'a str> {
-        self.read(Trusted::Tenant, head)
+        self.read(Trusted::Tenant, head::TENANT_HEADERS, head)
     }
 
     pub(super) fn rewrite<'a>(&self, head: &'a Head) -> Option<&'a str> {
-        self.read(Trusted::Rewrite, head)
+        self.read(Trusted::Rewrite, head::REWRITE_HEADERS, head)
     }
 
-    fn read<'a>(&self, kind: Trusted, head: &'a Head) -> Option<&'a str> {
-        let names = match kind {
-            Trusted::Priority => head::PRIORITY_HEADERS,
-            Trusted::Objective => head::OBJECTIVE_HEADERS,
-            Trusted::Tenant => head::TENANT_HEADERS,
-            Trusted::Rewrite => head::REWRITE_HEADERS,
-        };
+    fn read<'a>(&self, kind: Trusted, names: &[&str], head: &'a Head) -> Option<&'a str> {
         self.trusts(kind).then(|| head.first(names)).flatten()
     }
+}
+
+fn milliseconds(text: &str) -> Option<Duration> {
+    let time = Duration::try_from_secs_f64(text.parse::<f64>().ok()? / 1e3).ok()?;
+    (!time.is_zero()).then_some(time.min(Slo::NO_LIMIT))
 }
 
 #[cfg(test)]
@@ -68,10 +91,52 @@ mod tests {
     use super::*;
     use crate::head::OBJECTIVE_HEADERS as OBJECTIVE;
 
+    const CHAT: Objective = Objective {
+        priority: 1,
+        slo: Some(Slo {
+            ttft: Duration::from_secs(1),
+            ttft_per_1k: Duration::from_millis(9),
+            tpot: Duration::from_secs(2),
+        }),
+        when_late: crate::request::WhenLate::Refuse,
+        max_wait: None,
+    };
+
+    fn classifier(trusted: &[Trusted]) -> Classifier {
+        let objectives = [("a".into(), CHAT), ("b".into(), (-1).into())].into();
+        Classifier { trusted: trusted.into(), objectives, default_objective: None }
+    }
+
+    fn head(headers: &[(&str, &str)]) -> Head {
+        Head::read(headers.iter().map(|(name, value)| (*name, value.as_bytes())))
+    }
+
     fn classify(trusted: &[Trusted], headers: &[(&str, &str)]) -> (i32, Option<String>) {
-        let classifier = Classifier { trusted: trusted.into(), objectives: [("a".into(), 1), ("b".into(), -1)].into() };
-        let head = Head::read(headers.iter().map(|(name, value)| (*name, value.as_bytes())));
-        (classifier.priority(&head), classifier.tenant(&head).map(String::from))
+        let classifier = classifier(trusted);
+        (classifier.objective(&head(headers)).1.priority, classifier.tenant(&head(headers)).map(String::from))
+    }
+
+    #[test]
+    fn the_default_objective_is_for_requests_that_name_none_and_do_not_ask_for_less() {
+        let classifier = Classifier { default_objective: Some("a".into()), ..classifier(&[Trusted::Priority]) };
+        let of = |headers: &[(&str, &str)]| classifier.objective(&head(headers));
+        assert_eq!([of(&[]), of(&[(OBJECTIVE[0], "unknown")])], [(Some("a"), CHAT); 2]);
+        assert_eq!(of(&[(OBJECTIVE[0], "b")]), (Some("b"), (-1).into()));
+        assert_eq!(of(&[("x-usher-priority", "7")]), (Some("a"), Objective { priority: 7, ..CHAT }));
+        assert_eq!(of(&[("x-usher-priority", "-3")]), (None, (-3).into()));
+    }
+
+    #[test]
+    fn trusted_headers_set_the_targets_of_one_request() {
+        let of = |trusted: &[Trusted], headers: &[(&str, &str)]| classifier(trusted).objective(&head(headers)).1;
+        let all = [("x-llm-d-slo-ttft-ms", "200"), ("x-slo-tpot-ms", "12.5"), ("x-llm-d-inference-ttl", "1m30s")];
+        let slo = Slo { ttft: Duration::from_millis(200), tpot: Duration::from_micros(12_500), ..Slo::LOOSEST };
+        let expected = Objective { slo: Some(slo), max_wait: Some(Duration::from_secs(90)), ..Objective::default() };
+        assert_eq!([of(&[Trusted::Objective], &all), of(&[Trusted::Tenant], &all)], [expected, Objective::default()]);
+        for bad in ["0", "-5", "NaN", "1e400", "soon"] {
+            let headers = [(OBJECTIVE[0], "a"), (all[0].0, bad), (all[1].0, bad), (all[2].0, bad)];
+            assert_eq!(of(&[Trusted::Objective], &headers), CHAT, "{bad}");
+        }
     }
 
     #[test]

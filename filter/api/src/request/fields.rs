@@ -10,7 +10,7 @@ use crate::json::{self, Braces, Member, Scanner};
 /// An engine connects to whatever host these name.
 const TRANSFER: [&str; 5] =
     ["kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"];
-const OTHERS: [&str; 17] = [
+const OTHERS: [&str; 18] = [
     "model",
     "stream",
     "stream_options",
@@ -19,6 +19,7 @@ const OTHERS: [&str; 17] = [
     "store",
     "background",
     "session_id",
+    "priority",
     "n",
     "best_of",
     "use_beam_search",

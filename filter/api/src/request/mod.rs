@@ -5,6 +5,7 @@ mod compression;
 mod edit;
 mod fields;
 pub mod multipart;
+mod objective;
 mod opening;
 mod plan;
 mod remainder;
@@ -15,6 +16,7 @@ pub use self::{
     compression::{Compression, NotInflated},
     edit::{Edit, append, apply},
     fields::Fields,
+    objective::{Objective, Slo, WhenLate},
     plan::{ModelRule, Occasion, Plan, Rules, Writer},
     remainder::Remainder,
     rewrite::{Match, ModelMatch, Rewrite, Rule, Target},

@@ -10,11 +10,13 @@ use super::{
     classify::{Classifier, Trusted},
     edit::Edit,
     fields::{self, Fields},
-    multipart, opening,
+    multipart,
+    objective::Objective,
+    opening,
     rewrite::{self, Rewrite},
 };
 use crate::{
-    Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, Work, apis,
+    Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, VLLM_PRIORITY_HEADER, Work, apis,
     response::{Hidden, Reading},
     stored::{Reference, ResponseId, ResponseKey},
 };
@@ -75,7 +77,10 @@ pub enum Writer {
 pub struct Plan {
     pub api: Api,
     pub tenant: Option<String>,
-    pub priority: i32,
+    pub objective: Objective,
+    pub objective_name: Option<String>,
+    /// The priority that an engine is to schedule by, if requests may differ in that.
+    pub engine_priority: Option<i32>,
     /// The model as the client named it.
     pub asked_model: Option<String>,
     /// The same after any rewrite.
@@ -110,10 +115,13 @@ impl Rules {
         let has_owners = self.classifier.trusts(Trusted::Tenant);
         // With an id of its own choosing, a client could write over another tenant's response.
         let names_response = api == Api::Responses && (has_owners || !fields.has("request_id"));
+        let (objective_name, objective) = self.classifier.objective(head);
         let mut plan = Plan {
             api,
             tenant: self.classifier.tenant(head).map(String::from),
-            priority: self.classifier.priority(head),
+            objective,
+            objective_name: objective_name.map(String::from),
+            engine_priority: (self.classifier.has_priorities() && api != Api::Auxiliary).then_some(objective.priority),
             asked_model: in_body.clone().or_else(|| head.query_model.clone()),
             model: None,
             fallback: None,
@@ -252,18 +260,35 @@ impl Plan {
         self.model != self.asked_model
             || self.fallback.is_some()
             || self.names_response()
+            || self.engine_priority.is_some()
             || self.hidden() != Hidden::Nothing
             || self.fields.transfer().next().is_some()
     }
 
-    /// The edits for a request that is going to `endpoint`. `session` is a session id to give it.
-    pub fn edits(&self, endpoint: &str, session: Option<String>) -> Vec<Edit> {
+    /// The edits for a request that is going to `endpoint`. `more` are members to give it, in JSON.
+    pub fn edits(&self, endpoint: &str, more: impl IntoIterator<Item = (&'static str, String)>) -> Vec<Edit> {
         if let Some(Range { start, end }) = self.form_model {
             return self.new_model().map(|model| Edit { start, end, text: model.into() }).into_iter().collect();
         }
         let mut members = self.members(endpoint);
-        members.extend(session.map(|id| ("session_id", quoted(&id))));
+        members.extend(more);
         self.fields.edits(members)
+    }
+
+    /// The header that gives vLLM the request's priority, in place of any that the client chose.
+    pub fn priority_header(&self) -> Option<(String, Option<String>)> {
+        Some((VLLM_PRIORITY_HEADER.into(), Some(self.engine_priority?.saturating_neg().to_string())))
+    }
+
+    /// The path and the edits for a service outside the pool that knows the model by this `name`. None if the request
+    /// has to do with a stored response, or is not for one of OpenAI's routes.
+    pub fn for_overflow(&self, head: &Head, name: &str) -> Option<(&'static str, Vec<Edit>)> {
+        let path = apis::COMMON_ROUTES.into_iter().find(|path| head.path.trim_end_matches('/').ends_with(path))?;
+        let is_stored = self.reference.is_some() || self.is_background() || self.reading().is_stored;
+        let mut members = vec![("model", quoted(name))];
+        members.extend(self.fields.transfer().map(|name| (name, "null".into())));
+        members.extend(self.options_with(&["include_usage"]));
+        (self.api.has_prompt() && self.fields.has("model") && !is_stored).then(|| (path, self.fields.edits(members)))
     }
 
     /// The members that the body's outermost object must have, with their values in JSON.
@@ -276,12 +301,15 @@ impl Plan {
             let id = ResponseId::new(seed, self.tenant.as_deref(), endpoint, model, made);
             members.push(("request_id", quoted(&id.text())));
         }
-        if self.hidden() != Hidden::Nothing {
-            let mut options = self.stream_options().unwrap_or_default();
-            options.extend(["include_usage", "continuous_usage_stats"].map(|name| (name.into(), true.into())));
-            members.push(("stream_options", Value::from(options).to_string()));
-        }
+        members.extend(self.options_with(&["include_usage", "continuous_usage_stats"]));
         members
+    }
+
+    /// The member that turns on these options of a stream, if there are counts to ask for.
+    fn options_with(&self, names: &[&str]) -> Option<(&'static str, String)> {
+        let mut options = (self.hidden() != Hidden::Nothing).then(|| self.stream_options())??;
+        options.extend(names.iter().map(|&name| (name.into(), true.into())));
+        Some(("stream_options", Value::from(options).to_string()))
     }
 
     fn new_model(&self) -> Option<&str> {

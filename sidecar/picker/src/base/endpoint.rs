@@ -61,3 +61,10 @@ pub struct Model {
     /// Set for an adapter: the model that it adapts.
     pub parent: Option<Arc<str>>,
 }
+
+/// Which values of a body's `priority` an engine serves first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PriorityOrder {
+    HighFirst,
+    LowFirst,
+}

@@ -2,7 +2,10 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-pub(crate) use usher_api::response::Usage;
+pub(crate) use usher_api::{
+    request::{Slo, WhenLate},
+    response::Usage,
+};
 
 use super::{disaggregation::Generation, prompt::Prompt, units::Millis};
 
@@ -37,6 +40,14 @@ pub struct Request {
     pub max_output_tokens: Option<u32>,
     /// Higher goes first. Below zero is shed first.
     pub priority: i32,
+    pub slo: Option<Slo>,
+    pub when_late: WhenLate,
+    /// Whether it has missed its targets already, as a client's retry has.
+    pub is_late: bool,
+    /// Whether a service outside the pool can take it.
+    pub may_overflow: bool,
+    /// It waits no longer than this, if the queue's own limit is longer.
+    pub max_wait: Option<Duration>,
     /// A hash of the tenant's name, or 0.
     pub tenant: u64,
     /// If set, only these endpoints may serve the request. A port of 0 stands for every port.
@@ -50,6 +61,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// The targets that it can still meet.
+    pub fn open_slo(&self) -> Option<&Slo> {
+        self.slo.as_ref().filter(|_| !self.is_late)
+    }
+
     /// Whether the endpoint at an address is within the request's subset.
     pub(crate) fn allows(&self, address: SocketAddr) -> bool {
         let covers = |given: &SocketAddr| given.ip() == address.ip() && [0, address.port()].contains(&given.port());
@@ -75,6 +91,8 @@ pub enum WaitReason {
     Capacity,
     /// No cache has room for its conversation beside the live ones.
     CacheRoom,
+    /// It would make other requests miss their targets.
+    Targets,
     /// No server has its model.
     Endpoint,
     /// Every server that has its model is asleep.

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::{Millis, Moment};
+
 /// A running mean that follows its first samples quickly, and later about the last `MEMORY`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mean<const MEMORY: u32> {
@@ -76,4 +78,24 @@ pub(crate) fn quantile(values: impl Iterator<Item = f64>, share: f64, at_least: 
 pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     (count > 0.0).then(|| sum / count)
+}
+
+/// A sum whose parts lose half of their weight every so many `SECONDS`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Fading<const SECONDS: u32> {
+    sum: f64,
+    at: Moment,
+}
+
+impl<const SECONDS: u32> Fading<SECONDS> {
+    /// A steady rate gives a sum of as much as comes in this time.
+    pub const MEAN_LIFE: Millis = Millis(1e3 * SECONDS as f64 / std::f64::consts::LN_2);
+
+    pub fn add(&mut self, part: f64, now: Moment) {
+        *self = Self { sum: self.get(now) + part, at: now };
+    }
+
+    pub fn get(&self, now: Moment) -> f64 {
+        if self.sum == 0.0 { 0.0 } else { self.sum * (-(now.ms_since(self.at) / Self::MEAN_LIFE)).exp() }
+    }
 }

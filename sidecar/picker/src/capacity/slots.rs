@@ -47,6 +47,8 @@ pub(crate) struct Slots {
     level_scrapes: u32,
     /// Since the last scrape.
     ends: u32,
+    /// Between the last two.
+    ends_per_ms: f64,
     calm_scrapes: u32,
     seen: Option<u32>,
     /// The limit that the engine's queue shows now, whatever its cause.
@@ -106,11 +108,17 @@ impl Slots {
             // An engine with long steps has a queue without any limit, but then its batches vary.
             None => (has_queue && ((had_queue && is_steady) || self.fixed() == Some(running))).then_some(shown),
         };
-        let refills = f64::from(ends) * (REFILL / period);
+        self.ends_per_ms = f64::from(ends) / period.0;
+        let refills = self.freed_in(REFILL);
         self.spare = ((f64::from(shown) * SPARE_SHARE).max(refills).max(self.margin.floor()).ceil() as u32)
             .max(engines)
             .max(growth)
             .max(1);
+    }
+
+    /// At the pace at which requests have just ended.
+    pub fn freed_in(&self, time: Millis) -> f64 {
+        self.ends_per_ms * time.0
     }
 
     /// The current limit, or else what a single scrape has shown, or the fixed limit. This is enough to rank by.

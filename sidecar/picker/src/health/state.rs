@@ -77,6 +77,7 @@ pub(crate) struct Health {
     pub is_asleep: bool,
     /// The round of the latest request or failure.
     last_round: f64,
+    last_request: Moment,
     ejection: Option<Ejection>,
     /// When the server was found failing while it could not be ejected, and why.
     failing: Option<(Moment, String)>,
@@ -152,6 +153,11 @@ impl Health {
         })
     }
 
+    /// For when requests have somewhere else to go than this pool.
+    pub fn is_worth_trying(&self, now: Moment) -> bool {
+        !self.is_refusing && !self.is_asleep && now >= self.last_request + LASTING
+    }
+
     fn reason(&self) -> String {
         let own = self.episode.map(|episode| episode.own).filter(|own| own.served >= 1.0);
         match (self.last_failure, own) {
@@ -171,6 +177,7 @@ impl Health {
     pub fn note_request(&mut self, peers: &mut Peers, now: Moment) {
         peers.rounds += (peers.ranks.max(1) as f64).recip();
         self.last_round = peers.rounds;
+        self.last_request = now;
         if let Some(ejection) = &mut self.ejection {
             ejection.last_probe = now;
             ejection.pause = (ejection.pause * 2).min(LONGEST_PAUSE);

@@ -45,6 +45,12 @@ impl Waits {
         self.tests >= FEWEST_TESTS && self.shares.get() >= PROVEN && self.untested < MAX_UNTESTED
     }
 
+    /// For requests that others must not delay, a rank is taken to make prefills wait until it has shown otherwise.
+    #[inline]
+    pub fn are_refuted(&self) -> bool {
+        self.tests >= FEWEST_TESTS && self.shares.get() < PROVEN / 2.0
+    }
+
     pub fn note_request(&mut self, is_test: bool) {
         self.untested = if is_test { 0 } else { self.untested.saturating_add(1) };
     }

@@ -2,6 +2,7 @@ mod backlog;
 mod fit;
 mod forecast;
 mod own_timing;
+mod promises;
 mod timing;
 mod transfer;
 
@@ -10,6 +11,7 @@ pub(crate) use self::{
     fit::{Fit, Sample},
     forecast::{Forecast, Waits},
     own_timing::OwnTiming,
+    promises::{Decoding, PromiseId, Promises},
     timing::{Start, Timing, Work},
     transfer::TransferCost,
 };

@@ -66,14 +66,18 @@ impl Start {
 
     /// The prefill, and the steps that it is spread over.
     pub fn engine_work(&self) -> Work {
-        let steps = (f64::from(self.computes) * (self.uncached() / BATCH_TOKENS)).ceil().max(1.0);
-        self.prefill() + self.step * (steps + if self.is_mid_step { 0.5 } else { 0.0 })
+        self.prefill() + self.step * (self.steps().ceil().max(1.0) + if self.is_mid_step { 0.5 } else { 0.0 })
+    }
+
+    /// How many of an engine's batches the prefill fills.
+    pub fn steps(&self) -> f64 {
+        f64::from(self.computes) * (self.uncached() / BATCH_TOKENS)
     }
 
     /// What the request adds to prefills that are queued. It shares their steps, and what each of those costs.
     pub fn joining_work(&self) -> Work {
         let fixed = Work::prefill(Tokens::ZERO, Tokens::ZERO);
-        self.prefill() - fixed + (fixed + self.step) * (self.uncached() / BATCH_TOKENS)
+        self.prefill() - fixed + (fixed + self.step) * self.steps()
     }
 
     pub fn work(&self) -> Work {

@@ -1,23 +1,18 @@
 //! Deciding requests: at once if possible, else from their pool's queue as soon as something has changed.
 
-use std::cmp::Reverse;
-
 use super::{
     Picker,
     config::QueueLimits,
-    effect::{Effect, RefusalReason},
+    effect::{Effect, Refusal, RefusalReason},
     pool::{Assignment, Pending, Verdict},
 };
 use crate::{
-    base::{Millis, Moment, RankId, Request, RequestId, Role},
-    policy::{Mechanism, SLACK},
-    queue::{FlowId, Order, Waiter},
+    base::{Millis, Moment, RankId, Request, RequestId, Role, WhenLate},
+    policy::SLACK,
+    queue::{ACUTE_FOR, Order, Waiter},
     server::Kind,
 };
 
-/// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
-const SHORT_FIRST: f64 = 33.0;
-const MAX_SETBACK: Millis = Millis(10_000.0);
 /// A pass looks at so many waiters from the front, and at fewer in a large pool, where each look costs more.
 const MAX_WINDOW: usize = 32;
 const MIN_WINDOW: usize = 2;
@@ -38,11 +33,11 @@ impl Picker {
         // Such a request takes nothing from the engine, so neither the queue nor a server's load is a reason to wait.
         if kind != Kind::Inference
             && let Verdict::Route(assignment) =
-                self.decide(at, Pending { request: &request, kind, arrived: now, may_linger: false }, now)
+                self.decide(at, Pending { kind, may_linger: false, ..Pending::new(&request, now) }, now)
         {
             return self.route(at, id, request, kind, assignment, now);
         }
-        self.pools.all[at].rivals.note(FlowId::of(&request), now);
+        self.pools.all[at].note_arrival(&request, now);
         if let Some(request) = self.look_up(id, request, now) {
             self.admit(at, id, request, now, now);
         }
@@ -53,6 +48,9 @@ impl Picker {
     }
 
     pub(super) fn decide(&self, at: usize, pending: Pending, now: Moment) -> Verdict {
+        if pending.request.may_overflow && self.is_unserved(pending.request.model.as_deref(), now) {
+            return Verdict::Overflow;
+        }
         self.pools.all[at].decide(&self.config, &self.pools.catalog, pending, now)
     }
 
@@ -60,30 +58,22 @@ impl Picker {
     pub(super) fn admit(&mut self, at: usize, id: RequestId, request: Request, arrived: Moment, now: Moment) {
         let pool = &self.pools.all[at];
         let estimates = pool.fleet.estimates(Role::Decode);
-        let prefill =
-            match self.decide(at, Pending { request: &request, kind: Kind::Inference, arrived, may_linger: true }, now)
-            {
-                Verdict::Refuse(reason) => return self.refuse(at, id, reason, now),
-                Verdict::Route(assignment) if pool.queue.is_empty() => {
-                    return self.route(at, id, request, Kind::Inference, assignment, now);
-                }
-                Verdict::Route(Assignment { pick, .. }) => {
-                    let reader = pick.prefiller.as_ref().map_or(&pick.candidates[0], |prefiller| &prefiller.candidate);
-                    estimates
-                        .fit
-                        .timing
-                        .prefill(pick.prompt_tokens.into(), reader.cached_tokens.min(pick.prompt_tokens).into())
-                }
-                Verdict::Wait { reservation, .. } => reservation.map_or(Millis::ZERO, |(_, it)| it.prefill),
-            };
-        let prefill = if self.config.uses(Mechanism::ShortFirst) { prefill } else { Millis::ZERO };
-        let setback = (prefill * SHORT_FIRST).min(MAX_SETBACK).min(self.config.late_binding.into());
-        let flow = FlowId::of(&request);
-        let order = if pool.impatience.wants_newest_first(flow, now) && self.config.uses(Mechanism::NewestFirst) {
-            Order::NewestFirst(Reverse(arrived))
-        } else {
-            Order::OldestFirst(arrived + setback.min(pool.impatience.bearable(flow, now)))
+        let prefill = match self.decide(at, Pending::new(&request, arrived), now) {
+            Verdict::Refuse(reason) => return self.refuse(at, id, reason, now),
+            Verdict::Route(assignment) if pool.queue.is_empty() => {
+                return self.route(at, id, request, Kind::Inference, assignment, now);
+            }
+            Verdict::Route(Assignment { pick, .. }) => {
+                let reader = pick.prefiller.as_ref().map_or(&pick.candidates[0], |prefiller| &prefiller.candidate);
+                estimates
+                    .fit
+                    .timing
+                    .prefill(pick.prompt_tokens.into(), reader.cached_tokens.min(pick.prompt_tokens).into())
+            }
+            Verdict::Late { .. } | Verdict::Overflow => Millis::ZERO,
+            Verdict::Wait { reservation, .. } => reservation.map_or(Millis::ZERO, |(_, it)| it.prefill),
         };
+        let order = pool.order(&self.config, &request, prefill, arrived, now);
         let tokens = estimates.size_of(&request).total_tokens().0 as u64;
         let waiter = Waiter { request, arrived, order, deadline: now, target: RankId::default(), tokens, reason: None };
         self.pools.all[at].queue.insert(id, waiter);
@@ -155,19 +145,47 @@ impl Picker {
         self.relocate(at, id, now);
         let Some(&Waiter { ref request, arrived, .. }) = self.pools.all[at].queue.get(id) else { return };
         let fallback_due = request.fallback.as_ref().and_then(|it| Some(arrived + it.after?)).filter(|&due| due > now);
-        match self.decide(at, Pending { request, kind: Kind::Inference, arrived, may_linger }, now) {
+        let is_starving = self.pools.all[at].queue.starving() == Some(id);
+        match self.decide(at, Pending { may_linger, is_starving, ..Pending::new(request, arrived) }, now) {
             Verdict::Route(assignment) => {
                 if let Some(waiter) = self.pools.all[at].queue.remove(id) {
                     self.route(at, id, waiter.request, Kind::Inference, assignment, now);
                 }
             }
             Verdict::Refuse(reason) => self.refuse(at, id, reason, now),
+            Verdict::Overflow => {
+                self.pools.all[at].queue.remove(id);
+                self.effects.push(Effect::Overflow { id });
+            }
+            Verdict::Late { busy_for, is_miss } => self.miss(at, id, busy_for, is_miss, now),
             Verdict::Wait { reason, reservation, until } => {
                 let pool = &mut self.pools.all[at];
                 self.effects.extend(pool.queue.note_reason(id, reason).then_some(Effect::Waiting { id, reason }));
                 let (target, reservation) = reservation.unwrap_or_default();
                 pool.fleet.rank(target).into_iter().for_each(|(rank, _)| rank.reserved += reservation);
                 pool.queue.update(id, target, fallback_due.map_or(until, |due| due.min(until)));
+            }
+        }
+    }
+
+    /// Does with a waiter that cannot be on time what its objective says.
+    fn miss(&mut self, at: usize, id: RequestId, busy_for: Millis, is_miss: bool, now: Moment) {
+        let pool = &mut self.pools.all[at];
+        let Some(mut waiter) = pool.queue.remove(id) else { return };
+        if is_miss {
+            pool.note_miss(&waiter.request, now);
+        }
+        match waiter.request.when_late {
+            WhenLate::Refuse => {
+                let retry_after =
+                    busy_for.max(Millis::from(ACUTE_FOR) * f64::from(pool.misses.pressure(now).is_acute)).into();
+                self.effects.push(Effect::Refuse { id, refusal: Refusal { reason: RefusalReason::Late, retry_after } });
+            }
+            WhenLate::Overflow if waiter.request.may_overflow => self.effects.push(Effect::Overflow { id }),
+            WhenLate::Overflow | WhenLate::Wait => {
+                waiter.request.is_late = true;
+                waiter.request.when_late = WhenLate::Wait;
+                pool.queue.insert(id, Waiter { order: Order::OldestFirst(waiter.arrived), deadline: now, ..waiter });
             }
         }
     }

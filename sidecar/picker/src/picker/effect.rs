@@ -22,6 +22,8 @@ pub enum Effect {
     Route { id: RequestId, pick: Pick },
     /// The request is turned away and forgotten.
     Refuse { id: RequestId, refusal: Refusal },
+    /// The request is for the service outside the pool, and is forgotten.
+    Overflow { id: RequestId },
     /// The request has begun to wait in the queue, or waits for something else than it did.
     Waiting { id: RequestId, reason: WaitReason },
     /// The request is for its fallback from now on. This comes before its verdict.
@@ -73,6 +75,8 @@ pub enum RefusalReason {
     QueueTimeout,
     /// The pool is saturated and the request has a negative priority, or a higher one took its place.
     Shed,
+    /// The request cannot be on time, and its objective says to refuse it then.
+    Late,
 }
 
 impl RefusalReason {
@@ -87,6 +91,7 @@ impl RefusalReason {
             Self::QueueFull => "queue_full",
             Self::QueueTimeout => "queue_timeout",
             Self::Shed => "shed",
+            Self::Late => "late",
         }
     }
 
@@ -96,6 +101,7 @@ impl RefusalReason {
             Self::QueueFull => "The model servers are saturated and the queue is full.",
             Self::QueueTimeout => "The model servers stayed saturated for as long as a request may wait.",
             Self::Shed => "The model servers are saturated, and this request has a low priority.",
+            Self::Late => "The model servers are too busy to answer this request in time.",
         }
     }
 }

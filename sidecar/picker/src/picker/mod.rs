@@ -55,11 +55,11 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 /// ```text
 /// Arrive ─┬─ Effect::Route ─┬─ [Served] ─ [FirstByte] ─ End
 ///         │         Adopt ──┘
-///         ├─ Effect::Refuse            the picker has forgotten the request
+///         ├─ Effect::Refuse, Overflow  the picker has forgotten the request
 ///         └─ End                       the client left while the request waited
 /// ```
 ///
-/// 1. [`Event::Arrive`] gets one verdict, [`Effect::Route`] or [`Effect::Refuse`], unless the request ends or is
+/// 1. [`Event::Arrive`] gets one verdict, [`Effect::Route`], [`Effect::Refuse`] or [`Effect::Overflow`], unless the request ends or is
 ///    adopted first. A routed request is load on its first candidate from that moment.
 /// 2. [`Event::Adopt`] starts a request that reached an endpoint without this picker's verdict.
 /// 3. [`Event::Served`] names the endpoint that took a routed request. If that is not the first candidate, the first
@@ -111,6 +111,9 @@ impl Picker {
             Event::Cache { address, rank, news } => self.pools.fleet(address).hear(address, rank, news, now),
             Event::Refusing { address, refusing } => self.pools.fleet(address).set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
+            Event::Priorities { address, order } => {
+                self.pools.fleet(address).member_mut(address).into_iter().for_each(|it| it.priority_order = order);
+            }
             Event::NamedModels(names) => self.pools.name_models(names, now),
             Event::Avoid(addresses) => self.pools.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, now),

@@ -15,16 +15,21 @@ const MAX_PARKED: usize = 256;
 impl Picker {
     /// Changes the request's model if it is time to, and the fallback has a sound server.
     pub(super) fn fall_back(&mut self, id: RequestId, request: &mut Request, arrived: Moment, now: Moment) {
-        let is_served = |model: Option<&str>| self.pools.serving(model).any(|(_, server)| server.health.is_sound());
         let Some(to) = request.fallback.take_if(|fallback| {
             let is_late = fallback.after.is_some_and(|after| arrived + after <= now);
-            (is_late || !is_served(request.model.as_deref())) && is_served(Some(&fallback.model))
+            (is_late || self.is_unserved(request.model.as_deref(), now))
+                && self.pools.serving(Some(&fallback.model)).any(|(_, server)| server.health.is_sound())
         }) else {
             return;
         };
         request.model = Some(to.model.clone());
         request.prompt = to.prompt.clone();
         self.effects.push(Effect::FellBack { id, to });
+    }
+
+    /// Whether the model has no sound server, and none that is due a request to show whether it has recovered.
+    pub(super) fn is_unserved(&self, model: Option<&str>, now: Moment) -> bool {
+        !self.pools.serving(model).any(|(_, server)| server.health.is_sound() || server.health.is_worth_trying(now))
     }
 
     pub(super) fn listed(&mut self, address: SocketAddr, list: Option<Vec<Model>>, now: Moment) {

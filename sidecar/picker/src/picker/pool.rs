@@ -1,22 +1,25 @@
 //! The servers of one base model, the requests that wait for them, and the verdict on one request.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{cmp::Reverse, net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{
     config::Config,
     effect::{CANDIDATES_KEPT, Pick, Prefiller, Refusal, RefusalReason},
 };
 use crate::{
-    base::{Moment, RankId, Request, Role, WaitReason},
+    base::{Millis, Moment, RankId, Request, Role, WaitReason, WhenLate},
     capacity::Reservation,
     models::Catalog,
     policy::{self, Context, Mechanism, Ranking, mix},
-    queue::{FlowId, Impatience, Queue, Rivals},
-    server::{Fleet, Kind},
+    queue::{FlowId, Impatience, Misses, Order, Queue, Rivals},
+    server::{Demand, Fleet, Kind},
 };
 
 /// A request with a negative priority may wait this many times less than others.
 const SHED_SOONER: u32 = 10;
+/// A millisecond of prefill puts a request back in the queue by this many, up to a limit.
+const SHORT_FIRST: f64 = 33.0;
+const MAX_SETBACK: Millis = Millis(10_000.0);
 /// Conversations go quiet with no event, so a deferred request gets another look this often.
 const DEFERRAL_STEP: Duration = Duration::from_millis(250);
 
@@ -29,6 +32,8 @@ pub(super) struct ModelPool {
     pub queue: Queue,
     pub impatience: Impatience,
     pub rivals: Rivals,
+    pub misses: Misses,
+    pub demand: Demand,
     /// How many requests have been routed.
     pub turn: u64,
     /// When the queue was last gone through, and when time alone next makes that worthwhile.
@@ -44,11 +49,26 @@ pub(super) struct Pending<'a> {
     pub arrived: Moment,
     /// False if the queue needs its place, so that it must not wait merely for a better rank.
     pub may_linger: bool,
+    /// Whether it has been passed over for so long that it yields to nobody.
+    pub is_starving: bool,
+}
+
+impl<'a> Pending<'a> {
+    pub fn new(request: &'a Request, arrived: Moment) -> Self {
+        Self { request, kind: Kind::Inference, arrived, may_linger: true, is_starving: false }
+    }
 }
 
 pub(super) enum Verdict {
     Route(Assignment),
     Refuse(RefusalReason),
+    Overflow,
+    /// It cannot be on time, and its best rank is busy for so long. It is a miss of the pool's unless no rank could have
+    /// met its targets at any load.
+    Late {
+        busy_for: Millis,
+        is_miss: bool,
+    },
     /// A request that waits for no rank in particular reserves nothing, and holds up nobody.
     Wait {
         reason: WaitReason,
@@ -63,6 +83,7 @@ pub(super) struct Assignment {
     pub rank: RankId,
     pub prefiller: Option<RankId>,
     pub is_drawn_by_cache: bool,
+    pub is_late: bool,
 }
 
 impl ModelPool {
@@ -74,20 +95,32 @@ impl ModelPool {
             return assign(&mut ranking, prefill, waited)
                 .map_or(Verdict::Refuse(RefusalReason::NoEndpoints), Verdict::Route);
         };
+        if let Some(best) = ranking.best.filter(|_| ranking.is_closed()) {
+            let request = pending.request;
+            if context.slo().is_some() || (request.is_late && request.when_late != WhenLate::Wait) {
+                let busy_for = best.rank.backlog.remaining(now);
+                return Verdict::Late { busy_for, is_miss: policy::is_attainable(&ranking.context, &best) };
+            }
+        }
+        let next_change = if ranking.is_closed() { Moment::END } else { ranking.next_change() };
         let until = match reason {
             WaitReason::CacheRoom => {
-                let until = (now + DEFERRAL_STEP).min(patient_until(config, pending));
+                let until = (now + DEFERRAL_STEP).min(next_change).min(patient_until(config, pending));
                 return Verdict::Wait { reason, reservation: None, until };
             }
-            WaitReason::Prefills | WaitReason::Capacity if context.is_patient => patient_until(config, pending),
-            WaitReason::Prefills | WaitReason::Capacity | WaitReason::Waking => give_up_at(config, pending),
             // Only the request's subset stands in its way, which no new server will be in.
             WaitReason::Endpoint if ranking.context.servers().next().is_some() => now,
             WaitReason::Endpoint => pending.arrived + config.queue.empty_pool_wait,
+            WaitReason::Prefills | WaitReason::Capacity if context.is_patient => patient_until(config, pending),
+            _ => give_up_at(config, pending),
         };
         let reservation = ranking.best.map(|best| (best.rank.id, policy::reservation(&ranking.context, &best)));
         match reservation {
-            _ if now < until => Verdict::Wait { reason, reservation, until },
+            _ if now < until => {
+                let reservation = reservation
+                    .map(|(rank, own)| (rank, if ranking.is_closed() { Reservation::default() } else { own }));
+                Verdict::Wait { reason, reservation, until: until.min(next_change) }
+            }
             None => Verdict::Refuse(RefusalReason::NoEndpoints),
             Some(_) if pending.request.priority < 0 => Verdict::Refuse(RefusalReason::Shed),
             Some(_) => Verdict::Refuse(RefusalReason::QueueTimeout),
@@ -101,7 +134,7 @@ impl ModelPool {
         pending: Pending<'a>,
         now: Moment,
     ) -> Context<'a> {
-        let Pending { request, kind, arrived, may_linger } = pending;
+        let Pending { request, kind, arrived, may_linger, is_starving } = pending;
         let estimates = self.fleet.estimates(Role::Decode);
         Context {
             fleet: &self.fleet,
@@ -114,9 +147,14 @@ impl ModelPool {
             size: estimates.size_of(request),
             failed: self.fleet.retries.failures_of(&request.prompt),
             queued: self.queue.len(),
-            is_contended: self.rivals.compete(now) || self.queue.has_several_flows(),
-            is_outranked: self.rivals.outrank(request.priority, now) && config.uses(Mechanism::Headroom),
+            is_contended: request.slo.is_some() || self.rivals.compete(now) || self.queue.has_several_flows(),
+            is_outranked: (request.is_late || self.rivals.outrank(request.priority, now))
+                && !is_starving
+                && config.uses(Mechanism::Headroom),
             outranks: self.queue.has_lower_than(request.priority),
+            deprives: self.misses.is_deprived_by(FlowId::of(request), &self.queue, now),
+            has_replicas: self.rivals.include_replicas(now),
+            pressure: self.misses.pressure(now),
             now,
             waited: now.ms_since(arrived),
             is_patient: may_linger && now < patient_until(config, pending),
@@ -124,6 +162,22 @@ impl ModelPool {
             turn: self.turn,
             salt: mix(config.seed, self.turn),
             without: config.without,
+        }
+    }
+
+    /// The place in its flow of a request that needs so much `prefill`.
+    pub fn order(&self, config: &Config, request: &Request, prefill: Millis, arrived: Moment, now: Moment) -> Order {
+        let flow = FlowId::of(request);
+        let setback = prefill * SHORT_FIRST * f64::from(config.uses(Mechanism::ShortFirst));
+        if request.open_slo().is_some() {
+            // Its target bounds its wait. A conversation that is under way goes before a new one that costs as much.
+            let is_under_way = self.fleet.conversations.find(request).is_some();
+            Order::OldestFirst(arrived + if is_under_way { setback * 0.5 } else { setback })
+        } else if self.impatience.wants_newest_first(flow, now) && config.uses(Mechanism::NewestFirst) {
+            Order::NewestFirst(Reverse(arrived))
+        } else {
+            let longest = MAX_SETBACK.min(config.late_binding.into()).min(self.impatience.bearable(flow, now));
+            Order::OldestFirst(arrived + setback.min(longest))
         }
     }
 
@@ -136,6 +190,21 @@ impl ModelPool {
             false if fits() => Kind::Inference,
             false => Kind::Oversized,
         }
+    }
+
+    pub fn note_arrival(&mut self, request: &Request, now: Moment) {
+        self.rivals.note(FlowId::of(request), now);
+        // A retry has been counted at its first attempt.
+        if !request.is_late {
+            self.demand.add(self.fleet.estimates(Role::Decode).size_of(request), &self.fleet, now);
+        }
+        if request.open_slo().is_some() {
+            self.misses.note_request(now);
+        }
+    }
+
+    pub fn note_miss(&mut self, request: &Request, now: Moment) {
+        self.misses.note_miss(FlowId::of(request), &self.queue, now);
     }
 
     /// The longer the queue has stood, the less use there is in coming back soon.
@@ -188,13 +257,18 @@ fn assign(ranking: &mut Ranking, prefill: Option<Ranking>, waited: Duration) -> 
         rank: best.rank.id,
         prefiller: prefiller_rank,
         is_drawn_by_cache: ranking.is_drawn_by_cache(),
+        is_late: ranking.is_closed(),
     })
 }
 
+/// A request with targets keeps most of its time for a rank that has room.
 fn patient_until(config: &Config, pending: Pending) -> Moment {
-    (pending.arrived + config.late_binding).min(give_up_at(config, pending))
+    let share_of_target = pending.request.open_slo().map_or(Duration::MAX, |slo| slo.ttft / 3);
+    (pending.arrived + config.late_binding.min(share_of_target)).min(give_up_at(config, pending))
 }
 
 fn give_up_at(config: &Config, pending: Pending) -> Moment {
-    pending.arrived + config.queue.max_wait / if pending.request.priority < 0 { SHED_SOONER } else { 1 }
+    let Request { priority, max_wait, .. } = *pending.request;
+    let limit = config.queue.max_wait / if priority < 0 { SHED_SOONER } else { 1 };
+    pending.arrived + limit.min(max_wait.unwrap_or(limit))
 }

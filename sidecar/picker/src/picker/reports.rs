@@ -2,7 +2,11 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use super::{Picker, effect::Effect, pool::Assignment};
+use super::{
+    Picker,
+    effect::Effect,
+    pool::{Assignment, ModelPool},
+};
 use crate::{
     base::{Ending, Handover, Moment, Outcome, Request, RequestId, Role},
     health::Failure,
@@ -21,11 +25,15 @@ impl Picker {
         assignment: Assignment,
         now: Moment,
     ) {
-        let Assignment { mut pick, rank, prefiller, is_drawn_by_cache } = assignment;
+        let Assignment { mut pick, rank, prefiller, is_drawn_by_cache, is_late } = assignment;
         let pool = &mut self.pools.all[at];
         let size = pool.fleet.estimates(Role::Decode).size_of(&request);
         let is_pinned = request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || request.rank.is_some();
-        let request = Request { rank: Some(rank.index), ..request };
+        let request = Request {
+            rank: Some(rank.index),
+            is_late: request.is_late || (is_late && request.slo.is_some()),
+            ..request
+        };
         let mut in_flight = InFlight::new(request, pick.candidates[0].address, Source::Picked(kind), size, now);
         in_flight.waited = pick.waited.into();
         in_flight.tie = match (is_pinned, is_drawn_by_cache) {
@@ -54,10 +62,13 @@ impl Picker {
             return self.reassign(id, address, now);
         }
         // A request that failed open while it waited here is better known here than by whoever reports it.
-        let Request { prompt, body_bytes, rank, conversation, priority, .. } = told;
+        let Request { prompt, body_bytes, rank, conversation, priority, slo, is_late, .. } = told;
         let prompt = self.withdraw(id, now).filter(|_| prompt.blocks().is_empty()).map_or(prompt, |known| known.prompt);
-        let request = Request { prompt, body_bytes, rank, conversation, priority, ..Request::default() };
-        let fleet = self.pools.fleet(address);
+        let request = Request { prompt, body_bytes, rank, conversation, priority, slo, is_late, ..Request::default() };
+        let ModelPool { fleet, rivals, .. } = self.pools.at(address);
+        if source == Source::Remote {
+            rivals.note_replica(now);
+        }
         let role = fleet.member(address).map(|server| server.endpoint.role).unwrap_or_default();
         let size = fleet.estimates(role).size_of(&request);
         let mut in_flight = InFlight::new(request, address, source, size, now);
@@ -114,6 +125,9 @@ impl Picker {
         if let Source::Picked(kind) = in_flight.source {
             let pool = self.pools.at(address);
             let flow = FlowId::of(request);
+            if in_flight.has_missed(outcome) {
+                pool.note_miss(request, now);
+            }
             match outcome.ending {
                 Ending::Served => pool.impatience.note_served(flow, now),
                 Ending::Abandoned => pool.impatience.note_left(flow, waited, waited + now.ms_since(sent), now),

@@ -18,7 +18,7 @@ use crate::{
     base::{Request, mean},
     models::{Absent, Catalog},
     policy::{Candidate, Ranking},
-    server::{EndpointView, Kind},
+    server::EndpointView,
 };
 
 /// The servers at one moment. Taking it costs the same however many models they list.
@@ -26,6 +26,8 @@ use crate::{
 pub struct Snapshot {
     /// In order of address.
     pub endpoints: Vec<EndpointView>,
+    /// How many servers the present traffic needs, for each base model. One that no server has named has an empty name.
+    pub needed: Vec<(Arc<str>, f64)>,
     routes_by_model: bool,
     is_mixed: bool,
     absent: Arc<Absent>,
@@ -103,7 +105,17 @@ impl Picker {
         }
         endpoints.sort_by_key(|view| view.address);
         let Catalog { routes_by_model, is_mixed, ref absent, .. } = self.pools.catalog;
-        Snapshot { endpoints, routes_by_model, is_mixed, absent: absent.clone() }
+        let need = |pool: &ModelPool| {
+            (pool.names.first().cloned().unwrap_or_default(), pool.demand.servers(&pool.fleet, self.clock.read(now)))
+        };
+        let needed = self
+            .pools
+            .all
+            .iter()
+            .filter(|pool| !pool.names.is_empty() || !pool.fleet.is_deserted())
+            .map(need)
+            .collect();
+        Snapshot { endpoints, needed, routes_by_model, is_mixed, absent: absent.clone() }
     }
 
     pub fn queue(&self, now: Instant) -> QueueView {
@@ -129,13 +141,13 @@ impl Picker {
         let now = self.clock.read(now);
         let model = self.pools.catalog.listed_name(request.model.as_deref(), request.adapter.as_ref());
         let request = &Request { model: model.or_else(|| request.model.clone()), ..request.clone() };
-        let pending = Pending { request, kind: Kind::Inference, arrived: now, may_linger: true };
+        let pending = Pending::new(request, now);
         let pool = &self.pools.all[self.pools.for_request(request)];
         let verdict = pool.decide(&self.config, &self.pools.catalog, pending, now);
         let context = pool.context(&self.config, &self.pools.catalog, pending, now);
         Explanation {
             candidates: Ranking::new(self.config.policy, context).candidates(usize::MAX),
-            would_wait: matches!(verdict, Verdict::Wait { .. }),
+            would_wait: matches!(verdict, Verdict::Wait { .. } | Verdict::Late { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(pool.refusal(reason, now)) } else { None },
             prompt_tokens: context.size.tokens.whole(),
         }

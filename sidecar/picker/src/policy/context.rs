@@ -2,10 +2,12 @@
 
 use super::mechanism::Mechanism;
 use crate::{
-    base::{Bytes, Millis, Moment, Part, Request, Role, Tokens},
+    base::{Bytes, Millis, Moment, Part, Request, Role, Slo, Tokens},
     cache::Overlap,
     health::Attempt,
+    latency::Start,
     models::Serving,
+    queue::Pressure,
     server::{Estimates, Fleet, Kind, Rank, Server, Size},
 };
 
@@ -26,9 +28,15 @@ pub(crate) struct Context<'a> {
     pub queued: usize,
     /// Whether the request competes with another priority or tenant.
     pub is_contended: bool,
-    /// Whether a higher priority has been seen lately, and whether a lower one is waiting.
+    /// Whether it must leave room for others: it is late, or a higher priority may come.
     pub is_outranked: bool,
+    /// Whether a lower priority is waiting.
     pub outranks: bool,
+    /// Whether a tenant that has been served less than its own is missing its targets.
+    pub deprives: bool,
+    /// Whether other replicas send requests to the pool, and tell of them.
+    pub has_replicas: bool,
+    pub pressure: Pressure,
     pub now: Moment,
     pub waited: Millis,
     /// Whether the request may still wait for the best rank, rather than take the best that has room.
@@ -92,6 +100,26 @@ impl<'a> Context<'a> {
         rank.timing(self.estimates).prefill(self.size.tokens, self.tokens(overlap.cached))
     }
 
+    /// The request's targets, if it is to be judged by them.
+    #[inline]
+    pub fn slo(&self) -> Option<&'a Slo> {
+        self.request.open_slo().filter(|_| self.kind == Kind::Inference)
+    }
+
+    /// Once the prefills ahead of the request are done. On a decoder, it counts from the end of the request's own.
+    pub fn time_to_first_token(&self, prospect @ Prospect { rank, .. }: &Prospect) -> Millis {
+        let start = Start {
+            tokens: self.size.tokens,
+            cached: self.tokens(prospect.overlap.cached),
+            computes: self.part != Part::Decode,
+            step: rank.step(self.estimates),
+            is_mid_step: rank.load.requests > 0,
+        };
+        let link = &self.fleet.estimates(Role::Decode).transfer;
+        let transfer = if self.part == Part::Whole { Millis::ZERO } else { link.of(start.uncached(), self.now) };
+        rank.timing(self.estimates).of(start.work()) + transfer
+    }
+
     /// Whether the rank has most of the prompt.
     pub fn is_at_home(&self, prospect: &Prospect) -> bool {
         prospect.overlap.cached + prospect.overlap.cached > self.size.bytes
@@ -107,4 +135,9 @@ impl<'a> Context<'a> {
 pub(crate) fn mix(a: u64, b: u64) -> u64 {
     let product = u128::from(a ^ b) * 0x9e37_79b9_7f4a_7c15;
     (product as u64 ^ (product >> 64) as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9)
+}
+
+/// A hash as a number from 0 to 1.
+pub(super) fn share_of(hash: u64) -> f64 {
+    (hash >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -3,7 +3,8 @@
 //! Each term is a predicted time with a weight, so a cost is in milliseconds and yet is no prediction.
 
 use super::{
-    context::{Context, Prospect, mix},
+    admission::Outlook,
+    context::{Context, Prospect, mix, share_of},
     eviction::Eviction,
     mechanism::Mechanism,
     room::Room,
@@ -74,6 +75,7 @@ pub(crate) struct Delay {
 pub(crate) struct Assessment {
     pub costs: Costs,
     pub obstacle: Option<WaitReason>,
+    pub outlook: Outlook,
     /// See [`Displacement::defers`](super::residence::Displacement::defers).
     pub defers: bool,
 }
@@ -133,7 +135,9 @@ impl Delay {
             Part::Prefill => rank.link_is_free.ms_since(now + room.queue + prefill),
             Part::Decode => rank.link_is_free.ms_since(now),
         };
-        let queue = (room.queue + link_wait + rank.backlog.lateness(now) * LATENESS_SHARE) * QUEUE_FACTOR;
+        let outlook = Outlook::new(context, prospect, prefill, room.queue + link_wait);
+        let queue =
+            (room.queue + outlook.pause + link_wait + rank.backlog.lateness(now) * LATENESS_SHARE) * QUEUE_FACTOR;
         let prompt = match self.transfer {
             None => {
                 let stalled = STALL_SHARE * sharing * requests;
@@ -149,7 +153,7 @@ impl Delay {
         let surplus = if context.outranks { 0.0 } else { self.survey.surplus(requests, rank.engines()) };
         let risk = server.health.risk(&context.fleet.estimates(server.endpoint.role).peers);
         let adapter = if context.is_adapter { adapter_wait(context, rank) } else { Millis::ZERO };
-        let draw = (mix(self.key, rank.key) >> 11) as f64 / (1u64 << 53) as f64;
+        let draw = share_of(mix(self.key, rank.key));
         let away = if self.home.is_some_and(|home| home != rank.id) { self.away } else { Millis::ZERO };
 
         let mut costs = [
@@ -166,7 +170,7 @@ impl Delay {
         if let Some(Mechanism::Term(left_out)) = context.without {
             costs.iter_mut().filter(|(term, _)| *term == left_out).for_each(|(_, cost)| *cost = Millis::ZERO);
         }
-        Assessment { costs, obstacle: room.obstacle, defers: eviction.defers }
+        Assessment { costs, obstacle: room.obstacle, outlook, defers: eviction.defers }
     }
 
     /// The prefill that a rank with so much `cached` would do and the one with the longest match would not.

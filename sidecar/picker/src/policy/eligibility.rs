@@ -19,7 +19,10 @@ pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
         prefer(&mut all, |it| it.rank.id.index == index);
     }
     if !are_all_usable {
-        prefer(&mut all, |it| !it.server.health.is_asleep);
+        // To wait for an engine to wake is better than to fail for certain.
+        if !prefer(&mut all, |it| !it.server.health.is_asleep && !it.server.health.is_refusing) {
+            prefer(&mut all, |it| it.server.health.is_asleep);
+        }
         if !prefer(&mut all, |it| !it.server.health.is_ejected() || context.is_probe(it)) {
             prefer(&mut all, |it| !it.server.health.is_down());
         }

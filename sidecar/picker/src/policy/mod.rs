@@ -1,5 +1,6 @@
 //! A policy only scores ranks. Eligibility, health and the queue are common to all.
 
+mod admission;
 mod baselines;
 mod context;
 mod delay;
@@ -15,6 +16,7 @@ mod survey;
 mod term;
 
 pub(crate) use self::{
+    admission::is_attainable,
     context::{Context, mix},
     pairing::choose,
     ranking::Ranking,

@@ -23,6 +23,9 @@ pub(crate) fn choose(
     };
     let prefill = Ranking::new(policy, context.for_part(Part::Prefill));
     let decode = Ranking::new(policy, context.for_part(Part::Decode));
+    let is_pair_closed = prefill.is_closed() || decode.is_closed();
+    let is_better =
+        || if is_pair_closed == whole.is_closed() { pays(policy, &whole, &prefill, &decode) } else { !is_pair_closed };
     let is_worth = prefill.best.zip(decode.best).is_some_and(|(prefiller, decoder)| {
         let is_probe = context.is_probe(&prefiller);
         // If only the decoder calls the prefiller, a failure counts against both. Two suspects must be tried apart.
@@ -33,13 +36,13 @@ pub(crate) fn choose(
             && !context.has_failed_on(prefiller.server)
             && context.kind == Kind::Inference
             && prefiller.server.id() != decoder.server.id()
-            && (mode.remote_prefill == RemotePrefill::Always || is_probe || pays(policy, &whole, &prefill, &decode))
+            && (mode.remote_prefill == RemotePrefill::Always || is_probe || is_better())
     });
     match (prefill.wait, decode.wait) {
         _ if mode.handover != Handover::AtOnce && !is_worth => (whole, None),
         (None, None) => (decode, Some(prefill)),
-        (Some(_), None) => (prefill, None),
-        (_, Some(_)) => (decode, None),
+        (Some(_), decoder) if decoder.is_none() || prefill.is_closed() => (prefill, None),
+        _ => (decode, None),
     }
 }
 

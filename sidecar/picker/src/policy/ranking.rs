@@ -3,18 +3,23 @@
 use std::{cmp::Ordering, net::SocketAddr, sync::Arc};
 
 use super::{
+    admission::Outlook,
     baselines::Baseline,
     context::{Context, Prospect, mix},
     delay::{Costs, Delay},
     eligibility,
     name::Policy,
+    room::SLACK,
     term::Term,
 };
 use crate::{
-    base::{Part, WaitReason},
+    base::{Millis, Moment, Part, PriorityOrder, WaitReason},
     cache::{Match, Tagging},
     server::Kind,
 };
+
+/// A waiter whose time has nearly run out is looked at no more often than this.
+const MIN_RECHECK: Millis = Millis(5.0);
 
 /// An endpoint that could have served a request, and what the policy made of it.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +40,8 @@ pub struct Directions {
     pub rank: Option<u16>,
     /// Where to put its [`Tag`](crate::cache::Tag).
     pub tagging: Option<Tagging>,
+    /// Set if its body is to have its priority.
+    pub priority_order: Option<PriorityOrder>,
 }
 
 /// Ranks are ordered by tier first, and by cost only within a tier.
@@ -43,6 +50,8 @@ enum Tier {
     Probe,
     Usual,
     LastResort,
+    /// The request would be late there, or make others late.
+    Closed,
 }
 
 /// What the policy makes of one rank.
@@ -51,6 +60,7 @@ struct Score {
     /// Its place among the prospects.
     at: usize,
     obstacle: Option<WaitReason>,
+    outlook: Outlook,
     defers: bool,
     tier: Tier,
     cost: f64,
@@ -75,6 +85,8 @@ pub(crate) struct Ranking<'a> {
     pub best: Option<Prospect<'a>>,
     /// `None` if the request can go now.
     pub wait: Option<WaitReason>,
+    /// That of the best rank.
+    outlook: Outlook,
     prospects: Vec<Prospect<'a>>,
     scores: Vec<Score>,
     rule: Rule,
@@ -85,19 +97,27 @@ impl<'a> Ranking<'a> {
         let prospects = eligibility::prospects(&context);
         let rule = Baseline::new(policy, &context, &prospects)
             .map_or_else(|| Rule::Delay(Delay::new(&context, &prospects)), Rule::Baseline);
-        let mut this =
-            Self { context, best: None, wait: Some(WaitReason::Endpoint), prospects, scores: Vec::new(), rule };
+        let mut this = Self {
+            context,
+            best: None,
+            wait: Some(WaitReason::Endpoint),
+            outlook: Outlook::OPEN,
+            prospects,
+            scores: Vec::new(),
+            rule,
+        };
         this.scores = (0..this.prospects.len()).map(|at| this.score(at)).collect();
         let Some(best) = this.scores.iter().min_by(|a, b| a.order(b)) else { return this };
         let prospect = this.prospects[best.at];
         let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary;
         this.best = (!is_asleep).then_some(prospect);
+        this.outlook = best.outlook;
         this.wait = if is_asleep {
             Some(WaitReason::Waking)
         } else if best.tier == Tier::Usual && this.scores.iter().all(|it| it.defers || it.tier > Tier::Usual) {
             Some(WaitReason::CacheRoom)
         } else {
-            best.obstacle.filter(|&obstacle| obstacle == WaitReason::Capacity || context.is_patient)
+            best.obstacle
         };
         this
     }
@@ -106,23 +126,50 @@ impl<'a> Ranking<'a> {
     fn score(&self, at: usize) -> Score {
         let context = &self.context;
         let prospect = &self.prospects[at];
-        let (cost, obstacle, defers) = match &self.rule {
+        let (cost, obstacle, outlook, defers) = match &self.rule {
             Rule::Delay(delay) => {
                 let it = delay.assess(context, prospect);
-                (it.costs.into_iter().map(|(_, cost)| cost.0).sum(), it.obstacle, it.defers)
+                (it.costs.into_iter().map(|(_, cost)| cost.0).sum(), it.obstacle, it.outlook, it.defers)
             }
-            Rule::Baseline(baseline) => (baseline.costs(context, prospect, at).iter().sum(), None, false),
+            Rule::Baseline(baseline) => {
+                (baseline.costs(context, prospect, at).iter().sum(), None, Outlook::OPEN, false)
+            }
         };
-        let obstacle = obstacle.filter(|_| context.kind == Kind::Inference);
+        let may_linger = if context.slo().is_some() { outlook.spare > SLACK } else { context.is_patient };
+        // A rank that has nothing of ours takes any request, so no prediction can stop all traffic.
+        let is_closed = outlook.is_closed() && prospect.rank.load.requests > 0;
+        let obstacle = match obstacle {
+            _ if context.kind != Kind::Inference => None,
+            _ if is_closed || outlook.pause > Millis::ZERO => Some(WaitReason::Targets),
+            Some(WaitReason::Prefills) if !may_linger => None,
+            other => other,
+        };
+        let is_full = obstacle == Some(WaitReason::Capacity) && !context.is_patient;
         let tier = if context.is_probe(prospect) && obstacle.is_none() {
             Tier::Probe
-        } else if prospect.server.health.is_ejected() || (obstacle == Some(WaitReason::Capacity) && !context.is_patient)
-        {
+        } else if is_closed {
+            Tier::Closed
+        } else if prospect.server.health.is_ejected() || is_full || outlook.is_closed() {
             Tier::LastResort
         } else {
             Tier::Usual
         };
-        Score { at, obstacle, defers, tier, cost, lot: mix(context.salt, prospect.rank.key) }
+        Score { at, obstacle, outlook, defers, tier, cost, lot: mix(context.salt, prospect.rank.key) }
+    }
+
+    /// Whether no rank can take the request without somebody's being late.
+    pub fn is_closed(&self) -> bool {
+        self.outlook.is_closed()
+    }
+
+    /// When time alone may next change what the targets allow.
+    pub fn next_change(&self) -> Moment {
+        let Outlook { pause, spare } = self.outlook;
+        let now = self.context.now;
+        let resumes =
+            self.best.filter(|_| pause > Millis::ZERO).map(|best| now.max(best.rank.backlog.clear_at) + pause);
+        let runs_out = if spare > SLACK { spare - SLACK } else { spare };
+        (now + runs_out).min(resumes.unwrap_or(Moment::END)).max(now + MIN_RECHECK)
     }
 
     /// Whether some rank has less of the prompt cached than the best.
@@ -175,6 +222,7 @@ impl<'a> Ranking<'a> {
         let client_chose_rank = request.rank.is_some() && part != Part::Prefill;
         Directions {
             rank: (server.ranks.len() > 1 && !client_chose_rank && kind != Kind::Auxiliary).then_some(rank.id.index),
+            priority_order: server.priority_order,
             tagging: rank.cache.feed.tagging.filter(|_| request.session.is_none() && kind != Kind::Auxiliary),
         }
     }

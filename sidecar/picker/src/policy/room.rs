@@ -71,7 +71,7 @@ impl Room {
         let is_live = rank.gauges.are_live(now);
         if is_live
             && ((is_busy && context.is_outranked)
-                || (lacks_slot(context, rank, requests, service) && context.uses(Mechanism::HoldForSlot))
+                || (lacks_slot(context, rank, requests) && context.uses(Mechanism::HoldForSlot))
                 || (overflow > Tokens::ZERO && lacks_cache(context, prospect) && context.uses(Mechanism::HoldForCache)))
         {
             room.obstacle = Some(WaitReason::Capacity);
@@ -101,7 +101,9 @@ impl Room {
 fn is_busy(context: &Context, rank: &Rank, prefill: Millis, queue: Millis) -> bool {
     let Context { now, waited, .. } = *context;
     let is_unsettled = now < rank.backlog.settled_at();
-    let lacks_proof = !rank.waits.are_proven() && context.uses(Mechanism::ProofOfWaits);
+    let is_presumed = context.is_outranked || context.slo().is_some();
+    let lacks_proof = if is_presumed { rank.waits.are_refuted() } else { !rank.waits.are_proven() };
+    let lacks_proof = lacks_proof && context.uses(Mechanism::ProofOfWaits);
     if lacks_proof || (!is_unsettled && queue <= SLACK) {
         return false;
     }
@@ -116,15 +118,14 @@ fn is_busy(context: &Context, rank: &Rank, prefill: Millis, queue: Millis) -> bo
 }
 
 /// Whether enough requests wait in the engine. They must be ours, or another sender could starve us. A lower priority
-/// also leaves some slots free, if they come to at least one. A request keeps a slot for the time of its `service`.
+/// also leaves some slots free, if they come to at least one.
 #[inline]
-fn lacks_slot(context: &Context, rank: &Rank, requests: f64, service: Millis) -> bool {
+fn lacks_slot(context: &Context, rank: &Rank, requests: f64) -> bool {
     let slots = &rank.gauges.slots;
     let spare = f64::from(slots.spare);
-    let more_rounds = if context.is_contended { 0.0 } else { context.waited.min(MAX_SLACK) / service };
+    let more = if context.is_contended { 0.0 } else { slots.freed_in(context.waited.min(MAX_SLACK)).floor() };
     let has_queue = |limit| {
-        requests >= (f64::from(limit) * (1.0 + more_rounds)).floor() + spare
-            && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
+        requests >= f64::from(limit) + spare + more && f64::from(rank.load.unanswered + rank.reserved.requests) >= spare
     };
     let takes_reserve = |limit| {
         let reserve = f64::from(limit) - (f64::from(limit) * LOWER_PRIORITY_SHARE).ceil();

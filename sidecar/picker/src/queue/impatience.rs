@@ -6,11 +6,9 @@
 
 use foldhash::HashMap;
 
-use super::waiters::FlowId;
+use super::waiters::{FlowId, MAX_FLOWS};
 use crate::base::{MIN_PATIENCE, Mean, Millis, Moment};
 
-/// Clients may name their own tenants. Past so many flows, those whose clients have not given up are forgotten.
-const MAX_FLOWS: usize = 1024;
 /// The share of recent requests whose clients must have given up after a wait in the queue.
 const THRESHOLD: f64 = 0.1;
 const FEWEST: u32 = 3;

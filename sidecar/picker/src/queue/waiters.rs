@@ -1,6 +1,6 @@
 //! The requests that wait in the picker, in every order that it needs them in.
 //!
-//! Higher priorities go first. Within one, tenants take turns by the tokens that they have been served (start-time
+//! Higher priorities go first, and within one, requests that are not late. Among those, tenants take turns by the tokens that they have been served (start-time
 //! fair queueing). Within a tenant, short prefills pass long ones for a bounded time. No operation visits them all.
 
 use std::{
@@ -14,16 +14,29 @@ use crate::base::{Moment, RankId, Request, RequestId, WaitReason};
 
 /// Envoy buffers no more of one body.
 const MAX_HELD_BYTES: u64 = 64 << 20;
+/// A tenant that has taken less than others may make up for so many tokens.
+const MAX_CREDIT: u64 = 500_000;
+/// Clients may name their own tenants, so only so many flows are remembered.
+pub(super) const MAX_FLOWS: usize = 1024;
+/// The oldest waiter goes first once higher levels have been served so many times its tokens. So none starves.
+const MAX_PASSED_BY: u64 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FlowId {
-    pub priority: i32,
+    pub level: Level,
     pub tenant: u64,
+}
+
+/// Higher goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Level {
+    pub priority: i32,
+    is_timely: bool,
 }
 
 impl FlowId {
     pub fn of(request: &Request) -> Self {
-        Self { priority: request.priority, tenant: request.tenant }
+        Self { level: Level { priority: request.priority, is_timely: !request.is_late }, tenant: request.tenant }
     }
 }
 
@@ -53,14 +66,14 @@ impl Waiter {
         self.request.body_bytes.min(MAX_HELD_BYTES)
     }
 
-    fn by_target(&self, id: RequestId) -> (RankId, Reverse<i32>, Order, RequestId) {
-        (self.target, Reverse(self.request.priority), self.order, id)
+    fn by_target(&self, id: RequestId) -> (RankId, Reverse<Level>, Order, RequestId) {
+        (self.target, Reverse(FlowId::of(&self.request).level), self.order, id)
     }
 }
 
 #[derive(Debug, Default)]
 struct Flow {
-    /// The tokens that the flow has been served, counted on from the least served flow when this one formed.
+    /// The tokens that the flow has been served, but no fewer than others less the credit.
     served: u64,
     waiters: BTreeSet<(Order, RequestId)>,
     by_size: BTreeSet<(u64, Order, RequestId)>,
@@ -71,13 +84,18 @@ struct Flow {
 pub(crate) struct Queue {
     waiters: HashMap<RequestId, Waiter>,
     pub bytes: u64,
+    /// The tokens that higher levels have been served while the oldest waiter has been the oldest.
+    passed_by: u64,
     flows: HashMap<FlowId, Flow>,
-    flows_by_turn: BTreeSet<(Reverse<i32>, u64, u64)>,
-    flows_by_length: BTreeSet<(i32, Reverse<u64>, u64)>,
-    flows_by_bytes: BTreeSet<(i32, Reverse<u64>, u64)>,
+    /// How many tokens the flows that have nothing waiting have been served, and the most that any has.
+    resting: HashMap<FlowId, u64>,
+    most_served: u64,
+    flows_by_turn: BTreeSet<(Reverse<Level>, u64, u64)>,
+    flows_by_length: BTreeSet<(Level, Reverse<u64>, u64)>,
+    flows_by_bytes: BTreeSet<(Level, Reverse<u64>, u64)>,
     by_arrival: BTreeSet<(Moment, RequestId)>,
     by_deadline: BTreeSet<(Moment, RequestId)>,
-    by_target: BTreeSet<(RankId, Reverse<i32>, Order, RequestId)>,
+    by_target: BTreeSet<(RankId, Reverse<Level>, Order, RequestId)>,
 }
 
 impl Queue {
@@ -104,9 +122,20 @@ impl Queue {
     pub fn first_for(&self, rank: RankId) -> Option<RequestId> {
         let first = self
             .by_target
-            .range((rank, Reverse(i32::MAX), Order::NewestFirst(Reverse(Moment::END)), RequestId::default())..)
+            .range(
+                (
+                    rank,
+                    Reverse(Level { priority: i32::MAX, is_timely: true }),
+                    Order::NewestFirst(Reverse(Moment::END)),
+                    RequestId::default(),
+                )..,
+            )
             .next();
         first.filter(|entry| entry.0 == rank).map(|entry| entry.3)
+    }
+
+    pub fn served(&self, id: FlowId) -> u64 {
+        self.flows.get(&id).map(|flow| flow.served).or_else(|| self.resting.get(&id).copied()).unwrap_or(0)
     }
 
     pub fn has_several_flows(&self) -> bool {
@@ -114,39 +143,52 @@ impl Queue {
     }
 
     pub fn has_lower_than(&self, priority: i32) -> bool {
-        self.flows_by_length.first().is_some_and(|&(lowest, ..)| lowest < priority)
+        self.flows_by_length.first().is_some_and(|&(lowest, ..)| lowest.priority < priority)
     }
 
     /// The waiter that gives way when too many bytes wait: the largest in the largest flow of the lowest priority. Of
     /// several queues' answers, the least is the right one.
-    pub fn largest_expendable(&self) -> Option<(i32, Reverse<u64>, RequestId)> {
-        let &(priority, bytes, tenant) = self.flows_by_bytes.first()?;
-        self.flows.get(&FlowId { priority, tenant })?.by_size.last().map(|&(.., id)| (priority, bytes, id))
+    pub fn largest_expendable(&self) -> Option<(Level, Reverse<u64>, RequestId)> {
+        let &(level, bytes, tenant) = self.flows_by_bytes.first()?;
+        self.flows.get(&FlowId { level, tenant })?.by_size.last().map(|&(.., id)| (level, bytes, id))
     }
 
     /// The same when too many requests wait: the last in the longest flow of the lowest priority.
-    pub fn last_expendable(&self) -> Option<(i32, Reverse<u64>, RequestId)> {
-        let &(priority, length, tenant) = self.flows_by_length.first()?;
-        self.flows.get(&FlowId { priority, tenant })?.waiters.last().map(|&(_, id)| (priority, length, id))
+    pub fn last_expendable(&self) -> Option<(Level, Reverse<u64>, RequestId)> {
+        let &(level, length, tenant) = self.flows_by_length.first()?;
+        self.flows.get(&FlowId { level, tenant })?.waiters.last().map(|&(_, id)| (level, length, id))
     }
 
     /// The first `count` waiters, in the order in which they should be served.
     pub fn front(&self, count: usize) -> Vec<RequestId> {
         let mut flows = Vec::new();
         let mut heads = BinaryHeap::new();
-        for &(Reverse(priority), served, tenant) in self.flows_by_turn.iter().take(count) {
-            let Some(flow) = self.flows.get(&FlowId { priority, tenant }) else { continue };
+        for &(Reverse(level), served, tenant) in self.flows_by_turn.iter().take(count) {
+            let Some(flow) = self.flows.get(&FlowId { level, tenant }) else { continue };
             let mut waiters = flow.waiters.iter();
-            heads.extend(waiters.next().map(|&key| (priority, Reverse((served, key)), flows.len())));
+            heads.extend(waiters.next().map(|&key| (level, Reverse((served, key)), flows.len())));
             flows.push(waiters);
         }
         let mut front = Vec::with_capacity(count.min(self.len()));
-        while let Some((priority, Reverse((served, (_, id))), flow)) = heads.pop().filter(|_| front.len() < count) {
+        while let Some((level, Reverse((served, (_, id))), flow)) = heads.pop().filter(|_| front.len() < count) {
             front.push(id);
             let served = served + self.get(id).map_or(0, |waiter| waiter.tokens);
-            heads.extend(flows[flow].next().map(|&key| (priority, Reverse((served, key)), flow)));
+            heads.extend(flows[flow].next().map(|&key| (level, Reverse((served, key)), flow)));
+        }
+        if let Some(starving) = self.starving() {
+            front.retain(|&id| id != starving);
+            front.insert(0, starving);
         }
         front
+    }
+
+    /// The oldest waiter, if it is its turn in spite of its level.
+    pub fn starving(&self) -> Option<RequestId> {
+        self.oldest().filter(|(_, waiter)| self.passed_by > waiter.tokens * MAX_PASSED_BY).map(|(id, _)| id)
+    }
+
+    fn oldest(&self) -> Option<(RequestId, &Waiter)> {
+        self.by_arrival.first().and_then(|&(_, id)| Some((id, self.get(id)?)))
     }
 
     /// Returns whether that is news.
@@ -175,6 +217,9 @@ impl Queue {
             flow.bytes -= waiter.bytes();
         });
         self.bytes -= waiter.bytes();
+        if self.by_arrival.first() == Some(&(waiter.arrived, id)) {
+            self.passed_by = 0;
+        }
         self.by_arrival.remove(&(waiter.arrived, id));
         self.by_deadline.remove(&(waiter.deadline, id));
         self.by_target.remove(&waiter.by_target(id));
@@ -203,28 +248,35 @@ impl Queue {
         }
     }
 
-    /// Counts tokens against a tenant. One with nothing waiting is within its share, and is not remembered.
+    /// Counts tokens against a tenant.
     pub fn charge(&mut self, id: FlowId, tokens: i64) {
-        if self.flows.contains_key(&id) {
-            self.edit_flow(id, |flow| flow.served = flow.served.saturating_add_signed(tokens));
+        if self.oldest().is_some_and(|(_, waiter)| FlowId::of(&waiter.request).level < id.level) {
+            self.passed_by = self.passed_by.saturating_add_signed(tokens);
         }
+        self.edit_flow(id, |flow| flow.served = flow.served.saturating_add_signed(tokens));
     }
 
     fn edit_flow(&mut self, id: FlowId, edit: impl FnOnce(&mut Flow)) {
-        let FlowId { priority, tenant } = id;
+        let FlowId { level, tenant } = id;
         let mut flow = self.flows.remove(&id).unwrap_or_else(|| {
-            let next =
-                self.flows_by_turn.range((Reverse(priority), 0, 0)..=(Reverse(priority), u64::MAX, u64::MAX)).next();
-            Flow { served: next.map_or(0, |&(_, served, _)| served), ..Flow::default() }
+            let next = self.flows_by_turn.range((Reverse(level), 0, 0)..=(Reverse(level), u64::MAX, u64::MAX)).next();
+            let floor = next.map_or(self.most_served, |&(_, served, _)| served).saturating_sub(MAX_CREDIT);
+            Flow { served: self.resting.remove(&id).unwrap_or(0).max(floor), ..Flow::default() }
         });
-        self.flows_by_turn.remove(&(Reverse(priority), flow.served, tenant));
-        self.flows_by_length.remove(&(priority, Reverse(flow.waiters.len() as u64), tenant));
-        self.flows_by_bytes.remove(&(priority, Reverse(flow.bytes), tenant));
+        self.flows_by_turn.remove(&(Reverse(level), flow.served, tenant));
+        self.flows_by_length.remove(&(level, Reverse(flow.waiters.len() as u64), tenant));
+        self.flows_by_bytes.remove(&(level, Reverse(flow.bytes), tenant));
         edit(&mut flow);
-        if !flow.waiters.is_empty() {
-            self.flows_by_turn.insert((Reverse(priority), flow.served, tenant));
-            self.flows_by_length.insert((priority, Reverse(flow.waiters.len() as u64), tenant));
-            self.flows_by_bytes.insert((priority, Reverse(flow.bytes), tenant));
+        self.most_served = self.most_served.max(flow.served);
+        if flow.waiters.is_empty() {
+            if self.resting.len() >= MAX_FLOWS {
+                self.resting.clear();
+            }
+            self.resting.insert(id, flow.served);
+        } else {
+            self.flows_by_turn.insert((Reverse(level), flow.served, tenant));
+            self.flows_by_length.insert((level, Reverse(flow.waiters.len() as u64), tenant));
+            self.flows_by_bytes.insert((level, Reverse(flow.bytes), tenant));
             self.flows.insert(id, flow);
         }
     }

@@ -279,6 +279,17 @@ impl InFlight {
         }
     }
 
+    /// Whether the request was sent to be on time, and was served late.
+    pub fn has_missed(&self, outcome: &Outcome) -> bool {
+        let served = self.request.open_slo().zip(outcome.duration).filter(|_| outcome.ending == Ending::Served);
+        served.is_some_and(|(slo, duration)| {
+            let first_token = self.first_token.map(|own| (self.waited + self.handed_over + own).into());
+            let prompt = outcome.usage.prompt_tokens.unwrap_or(self.size.tokens.whole());
+            let output = self.output_tokens(outcome).unwrap_or(MAX_OUTPUT_TOKENS);
+            !slo.is_met(prompt, output, first_token, Duration::from(self.waited) + duration)
+        })
+    }
+
     /// Without a count from the server, the estimate is believed only of a stream.
     pub fn output_tokens(&self, outcome: &Outcome) -> Option<u32> {
         outcome.usage.output_tokens.or(self.first_token.map(|_| outcome.estimated_output_tokens))

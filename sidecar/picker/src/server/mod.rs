@@ -1,4 +1,5 @@
 mod blame;
+mod demand;
 mod estimates;
 mod fleet;
 mod in_flight;
@@ -10,6 +11,7 @@ mod view;
 
 pub use self::view::{CacheView, EndpointView, EngineView};
 pub(crate) use self::{
+    demand::Demand,
     estimates::{Estimates, Lessons, Size},
     fleet::Fleet,
     in_flight::{InFlight, Kind, Source, Tie},

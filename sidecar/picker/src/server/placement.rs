@@ -8,7 +8,7 @@ use crate::{
     base::{Bytes, Millis, Moment, Prompt, Request, Tokens},
     cache::{Hit, Match},
     capacity::{Load, Reservation},
-    latency::{Expectation, Forecast, Start, Ticket, Work},
+    latency::{Expectation, Forecast, PromiseId, Start, Ticket, Work},
 };
 
 /// Past this share of the cache, a request may have waited for room.
@@ -33,6 +33,7 @@ pub(super) struct Placement {
     session: Option<u64>,
     /// None if the engine is not expected to prefill the request.
     pub ticket: Option<Ticket>,
+    promise: Option<PromiseId>,
     pub forecast: Forecast,
     pub start: Start,
     /// The tokens whose cache another server sends, and those that are ahead of them on the link.
@@ -67,6 +68,7 @@ impl Rank {
         estimates: &mut Estimates,
         now: Moment,
     ) -> Placement {
+        self.count_steps(estimates, now);
         let prompt = &request.prompt;
         let tokens_per_byte = size.tokens_per_byte();
         let hit =
@@ -108,6 +110,7 @@ impl Rank {
             predicted_cached_tokens: found.tokens(size.bytes, &estimates.reuse).0,
             session,
             ticket: None,
+            promise: None,
             forecast,
             start,
             received,
@@ -121,6 +124,11 @@ impl Rank {
             self.waits.note_request(forecast.is_test() && (request.streamed || size.output <= Tokens(1.0)));
             let work = if wait > Millis::ZERO { start.joining_work() } else { start.engine_work() };
             self.expect(request, &mut placement, self.occupancy(timing.of(work)), estimates, now);
+        }
+        self.promises.add_steps(start.steps());
+        if let Some(slo) = request.open_slo().filter(|_| size.output > Tokens(1.0)) {
+            let first_token = now + forecast.time_to_first_token();
+            placement.promise = Some(self.promises.make(slo, request.max_output_tokens, first_token));
         }
         self.change_load(|load| *load += placement.load, estimates, now);
         self.gauges.note_requests(self.load.requests);
@@ -174,6 +182,7 @@ impl Rank {
         placement.load = placement.load.answered();
         self.load += placement.load;
 
+        placement.promise.filter(|_| taken.is_some()).into_iter().for_each(|id| self.promises.begin(id, moment));
         let Some(ticket) = placement.ticket.take() else { return 0 };
         placement.followers = self.prefill_given - placement.prefill_given;
         let is_exact = taken.is_some() && self.gauges.last.engines <= 1;
@@ -196,6 +205,8 @@ impl Rank {
         estimates: &Estimates,
         now: Moment,
     ) {
+        self.count_steps(estimates, now);
+        placement.promise.into_iter().for_each(|id| self.promises.end(id));
         self.cache.index.unpin(prompt, computed.then_some(now));
         let new = if computed { placement.start.uncached() } else { Tokens::ZERO };
         let is_bound = placement.session.is_some_and(|key| self.cache.feed.release(key, new, now));
@@ -211,6 +222,10 @@ impl Rank {
             self.backlog.clear();
             self.cache.index.check_unpinned();
         }
+    }
+
+    fn count_steps(&mut self, estimates: &Estimates, now: Moment) {
+        self.promises.count_steps(self.decoding(estimates), now);
     }
 
     fn change_load(&mut self, change: impl FnOnce(&mut Load), estimates: &Estimates, now: Moment) {

@@ -9,7 +9,7 @@ use crate::{
     base::{Metrics, Millis, Moment, RankId, Tokens},
     cache::Cache,
     capacity::{ExternalLoad, Gauges, Load, Reservation, Tracked},
-    latency::{Backlog, Timing, Waits, Work},
+    latency::{Backlog, Decoding, Promises, Timing, Waits, Work},
 };
 
 /// A process's start time is reckoned from the time of boot, which moves a little when the clock is adjusted.
@@ -25,6 +25,7 @@ pub(crate) struct Rank {
     pub gauges: Gauges,
     pub backlog: Backlog,
     pub waits: Waits,
+    pub promises: Promises,
     /// All the prefill that the rank has been given.
     pub(super) prefill_given: Work,
     /// The work of a step, summed over each millisecond up to a moment. Two readings give its mean between them.
@@ -75,11 +76,15 @@ impl Rank {
     }
 
     /// One step for the requests that the rank has. Those of other senders are taken to be like the tracked ones.
-    pub(super) fn step(&self, estimates: &Estimates) -> Work {
+    pub fn step(&self, estimates: &Estimates) -> Work {
         let tracked = f64::from(self.load.requests);
         let all = (tracked + f64::from(self.gauges.external_requests)) / self.engines();
         let running = self.gauges.slots.likely().map_or(all, |slots| all.min(f64::from(slots) / self.engines()));
         Work::step(running, estimates.tokens(self.load.context) * (running / tracked.max(1.0)))
+    }
+
+    pub fn decoding(&self, estimates: &Estimates) -> Decoding {
+        Decoding { step: self.timing(estimates).of(self.step(estimates)), free: self.backlog.clear_at }
     }
 
     pub(super) fn steps_seen(&self, estimates: &Estimates, now: Moment) -> Work {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{estimates::Estimates, rank::Rank};
 use crate::{
-    base::{Endpoint, Metrics, Moment, RankId},
+    base::{Endpoint, Metrics, Moment, PriorityOrder, RankId},
     health::{Health, Peers},
     latency::OwnTiming,
     models::ServedModels,
@@ -20,6 +20,7 @@ pub(crate) struct Server {
     pub models: ServedModels,
     /// Whether the server is over an operator's ceiling.
     pub is_avoided: bool,
+    pub priority_order: Option<PriorityOrder>,
     /// Never empty.
     pub ranks: Vec<Rank>,
     pub(super) timing: OwnTiming,
@@ -34,6 +35,7 @@ impl Server {
             health: Health::default(),
             models: ServedModels::default(),
             is_avoided: false,
+            priority_order: None,
             timing: OwnTiming::default(),
         }
     }

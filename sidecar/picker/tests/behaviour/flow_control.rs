@@ -206,10 +206,15 @@ fn tenants_get_equal_tokens_however_many_and_large_their_requests_are() {
 }
 
 #[test]
+fn a_low_priority_gets_a_small_share_however_many_higher_ones_wait() {
+    let mut rig = saturated(QueueLimits::default());
+    let ids: Vec<_> = (0..310).map(|at| send(&mut rig, if at < 10 { -1 } else { 0 }, 0, 100)).collect();
+    assert_eq!(turn_over(&mut rig, 130).iter().filter(|id| ids[..10].contains(id)).count(), 4);
+}
+
+#[test]
 fn a_negative_priority_is_shed_long_before_others_time_out() {
     let mut rig = saturated(QueueLimits { max_wait: 300 * SECOND, ..QueueLimits::default() });
-    rig.send_unrelated(3, 100);
-    rig.wait(5 * SECOND);
     let [sheddable, usual] = [-1, 0].map(|priority| send(&mut rig, priority, 0, 100));
     rig.wait(30 * SECOND);
     assert_eq!(rig.refusals[&sheddable], Refusal { reason: RefusalReason::Shed, retry_after: 15 * SECOND });
@@ -221,11 +226,13 @@ fn a_negative_priority_is_shed_long_before_others_time_out() {
 
 #[test]
 fn a_request_that_has_waited_accepts_a_longer_queue_in_the_engine_unless_tenants_compete() {
-    for (other_tenant, expected) in [(0, 3), (1, 0)] {
+    for (other_tenant, in_engine) in [(0, 6..16), (1, 3..4)] {
         let mut rig = saturated(QueueLimits::default());
-        let ids: Vec<_> = (0..20).map(|at| send(&mut rig, 0, if at == 0 { other_tenant } else { 0 }, 100)).collect();
-        rig.wait(20 * SECOND);
-        assert_eq!(ids.iter().filter(|&&id| !rig.is_waiting(id)).count(), expected);
+        (0..50).for_each(|at| _ = send(&mut rig, 0, if at == 0 { other_tenant } else { 0 }, 100));
+        rig.wait(5 * SECOND);
+        assert_eq!(rig.in_flight(), [3], "nothing has ended");
+        turn_over(&mut rig, 5);
+        assert!(in_engine.contains(&rig.in_flight()[0]), "{:?}", rig.in_flight());
     }
 }
 

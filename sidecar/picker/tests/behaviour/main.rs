@@ -16,3 +16,4 @@ mod properties;
 mod ranks;
 mod rig;
 mod scheduling;
+mod targets;

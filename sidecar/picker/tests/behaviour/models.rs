@@ -213,8 +213,8 @@ fn an_adapter_whose_pod_has_left_may_be_loaded_by_another_of_its_model() {
 fn a_fallback_takes_over_when_there_is_no_sound_pod_or_the_wait_is_long() {
     let big = |rig: &mut Rig| post(rig, "/v1/completions", r#"{"model":"big","prompt":"Hi"}"#);
     let mut rig = two_models(QueueLimits::default());
-    let ids = [(); 8].map(|()| big(&mut rig));
-    assert_eq!(ids.map(|id| rig.pod_of(id)), [0; 8]);
+    let ids = [(); 3].map(|()| big(&mut rig));
+    assert_eq!(ids.map(|id| rig.pod_of(id)), [0; 3]);
     rig.limit(0, 2);
     rig.wait(2 * SECOND);
     let late = big(&mut rig);

@@ -1,5 +1,5 @@
 //! What replicas tell each other: one entry of the stream is a version byte and a [`Batch`] in postcard's encoding.
-//! Its [`Extras`] follow if there are any, and replicas that do not know them ignore them.
+//! Its [`Extras`] follow if there are any, and then their paces. Replicas ignore what they do not know of those.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -32,6 +32,9 @@ pub struct Extras {
     pub stored: Vec<Stored>,
     /// By the id of their request.
     pub notes: Vec<(u64, Note)>,
+    /// The time that each token of a request may take, likewise.
+    #[serde(skip)]
+    pub paces: Vec<(u64, Duration)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,8 +135,13 @@ pub enum Unreadable {
 impl Batch {
     pub fn encode(&self) -> Vec<u8> {
         // These types always serialise; if one did not, readers would skip the empty entry.
-        let entry = postcard::to_extend(self, vec![VERSION]).unwrap_or_default();
-        if self.extras.is_empty() { entry } else { postcard::to_extend(&self.extras, entry).unwrap_or_default() }
+        let start = vec![VERSION];
+        let entry = match &self.extras {
+            extras if extras.is_empty() => postcard::to_extend(self, start),
+            extras if extras.paces.is_empty() => postcard::to_extend(&(self, extras), start),
+            extras => postcard::to_extend(&(self, extras, &extras.paces), start),
+        };
+        entry.unwrap_or_default()
     }
 
     pub fn decode(entry: &[u8]) -> Result<Self, Unreadable> {
@@ -143,7 +151,8 @@ impl Batch {
             [other, ..] => return Err(Unreadable::Version(*other)),
         };
         let (batch, rest) = parts.ok_or(Unreadable::Malformed)?;
-        Ok(Self { extras: postcard::from_bytes(rest).unwrap_or_default(), ..batch })
+        let (extras, rest) = postcard::take_from_bytes(rest).unwrap_or_default();
+        Ok(Self { extras: Extras { paces: postcard::from_bytes(rest).unwrap_or_default(), ..extras }, ..batch })
     }
 
     /// Notes which server each request went to, so that a later reader can tell whether its cache is gone.
@@ -158,7 +167,7 @@ impl Batch {
 
 impl Extras {
     pub fn is_empty(&self) -> bool {
-        self.stored.is_empty() && self.notes.is_empty()
+        self.stored.is_empty() && self.notes.is_empty() && self.paces.is_empty()
     }
 }
 
@@ -226,11 +235,16 @@ mod tests {
                 output_tokens: 9,
             }],
             notes: notes.map(|note| (7, note)).into(),
+            paces: Vec::new(),
         };
         let batch = Batch { extras, ..batch(&[100]) };
         let entry = batch.encode();
         assert!(entry.ends_with(&[1, 8, 0, 10, 0, 0, 7, 80, 0, 9, 3, 7, 0, 1, 7, 1, 1, 3, 1, 7, 2]), "{entry:?}");
-        assert_eq!(Batch::decode(&entry), Ok(batch));
+        assert_eq!(Batch::decode(&entry).as_ref(), Ok(&batch));
+
+        let paced = Batch { extras: Extras { paces: vec![(7, Duration::new(2, 5))], ..batch.extras.clone() }, ..batch };
+        assert_eq!(paced.encode(), [&entry[..], &[1, 7, 2, 5]].concat());
+        assert_eq!(Batch::decode(&paced.encode()), Ok(paced));
     }
 
     #[test]

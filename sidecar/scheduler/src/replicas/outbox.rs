@@ -85,6 +85,7 @@ impl Outbox {
         self.next_heartbeat = now;
         batch.extras.stored.into_iter().for_each(|response| self.store(response));
         batch.extras.notes.into_iter().for_each(|(id, note)| self.note(id, note));
+        batch.extras.paces.into_iter().for_each(|(id, tpot)| self.pace(id, tpot));
         for change in batch.changes.into_iter().rev() {
             if self.weight + change.weight() > MAX_WEIGHT {
                 break;
@@ -95,17 +96,28 @@ impl Outbox {
     }
 
     fn note(&mut self, id: u64, note: Note) {
-        if self.extras_weight + size_of::<(u64, Note)>() <= MAX_EXTRAS_WEIGHT {
-            self.extras_weight += size_of::<(u64, Note)>();
+        if self.make_room_for(size_of::<(u64, Note)>()) {
             self.extras.notes.push((id, note));
         }
     }
 
+    fn pace(&mut self, id: u64, tpot: Duration) {
+        if self.make_room_for(size_of::<(u64, Duration)>()) {
+            self.extras.paces.push((id, tpot));
+        }
+    }
+
     fn store(&mut self, response: Stored) {
-        if self.extras_weight + batch::weight(&response.prompt) <= MAX_EXTRAS_WEIGHT {
-            self.extras_weight += batch::weight(&response.prompt);
+        if self.make_room_for(batch::weight(&response.prompt)) {
             self.extras.stored.push(response);
         }
+    }
+
+    /// Counts an extra of this `weight`, if it fits.
+    fn make_room_for(&mut self, weight: usize) -> bool {
+        let fits = self.extras_weight + weight <= MAX_EXTRAS_WEIGHT;
+        self.extras_weight += if fits { weight } else { 0 };
+        fits
     }
 
     fn push(&mut self, change: Change) {
@@ -131,6 +143,7 @@ impl Outbox {
         if name.is_some() || priority != 0 {
             self.note(load.id, Note::Conversation { name, priority });
         }
+        tracked.request.open_slo().into_iter().for_each(|slo| self.pace(load.id, slo.tpot));
         let prompt = Some(&tracked.request.prompt).filter(|prompt| batch::weight(prompt) <= MAX_PROMPT_WEIGHT);
         let assigned =
             |load| Change::Assigned { load, prompt: prompt.map_or_else(Arc::default, Arc::clone), incarnation: None };

@@ -11,7 +11,7 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use usher_picker::{Event, Outcome, Prompt, Request, RequestId};
+use usher_picker::{Event, Outcome, Prompt, Request, RequestId, Slo};
 
 use super::batch::{self, Batch, Change, HEARTBEAT_PERIOD, Load, Note};
 
@@ -60,6 +60,7 @@ impl Peers {
             replica: batch.replica,
             requests,
             notes: by_request,
+            paces: batch.extras.paces.into_iter().collect(),
             weight: &mut self.weight,
             age,
             events: Vec::new(),
@@ -91,6 +92,7 @@ struct Update<'a> {
     replica: u64,
     requests: BTreeMap<u64, Open>,
     notes: HashMap<u64, Vec<Note>>,
+    paces: HashMap<u64, Duration>,
     weight: &'a mut usize,
     age: Age<'a>,
     events: Vec<Event>,
@@ -132,7 +134,8 @@ impl Update<'_> {
                 return;
             }
             *self.weight += batch::weight(&prompt);
-            let mut request = Request { prompt, body_bytes: load.body_bytes, ..Request::default() };
+            let slo = self.paces.get(&load.id).map(|&tpot| Slo { tpot, ..Slo::LOOSEST });
+            let mut request = Request { prompt, body_bytes: load.body_bytes, slo, ..Request::default() };
             for &note in self.notes.get(&load.id).into_iter().flatten() {
                 match note {
                     Note::Rank(rank) => request.rank = Some(rank),

@@ -1,5 +1,6 @@
 //! The picker, the requests that came through this gateway, and what it shares with its replicas.
 
+mod overflow;
 mod reports;
 mod sharing;
 
@@ -13,6 +14,7 @@ use usher_wire::Verdict;
 use crate::{
     arrival::{Arrival, Decision, Draft},
     ledger::{Charge, Ledger},
+    parcel::Parcel,
     replicas::{Outbox, Peers},
     request::{Finish, RequestState},
     stored::StoredResponses,
@@ -23,6 +25,8 @@ use crate::{
 pub enum Action {
     /// The verdict on a request that was told to wait.
     Deliver(RequestId, Decision),
+    /// Send the request to its overflow, and then call [`State::overflowed`] or [`State::overflow_failed`].
+    Overflow(RequestId, Parcel),
     /// Call [`State::set_alarm`] again: a tick is needed sooner.
     ResetAlarm,
     /// Call [`State::take_batch`], and send the batch to the other replicas.
@@ -165,6 +169,7 @@ impl State {
         match effect {
             Effect::Route { id, pick } => self.route(id, pick),
             Effect::Refuse { id, refusal } => self.refuse(id, refusal),
+            Effect::Overflow { id } => self.overflow(id),
             Effect::RefreshModels => self.actions.push(Action::RefreshModels),
             Effect::ModelMapChanged => self.actions.push(Action::UpdateSettings),
             Effect::Waiting { id, reason } => {

@@ -1,6 +1,6 @@
 //! The default policy against the best of the others on every engine profile, and how well it predicts there.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use rayon::prelude::*;
 use usher_picker::{Mechanism, Policy};
@@ -46,12 +46,8 @@ pub struct Cell<'a> {
 /// By traffic, and then by profile.
 pub fn cells(options: &Options) -> Vec<Cell<'_>> {
     let profiles = Profile::shipped();
-    let capacities = [CHAT, "agents"].map(|name| {
-        let of = |profile: &'static Profile| {
-            options.cached(&format!("{name}-{}", profile.name), || capacity(options.trace(name), profile))
-        };
-        (name, profiles.par_iter().map(of).collect::<Vec<_>>())
-    });
+    let capacities = [CHAT, "agents"]
+        .map(|name| (name, profiles.par_iter().map(|profile| capacity(options, name, profile)).collect::<Vec<_>>()));
     let of_traffic = |traffic: &'static Traffic| {
         let (_, capacities) = capacities.iter().find(|(name, _)| *name == traffic.load.1).unwrap();
         let trace = options.trace(traffic.trace);
@@ -90,9 +86,8 @@ fn run(
     replay(&Workload::new(trace, load, PODS, seed), &setup)
 }
 
-/// The highest load at which some other rule has nine requests in ten on time, to within 3%. A profile that is slower
-/// than the reference has an objective that is wider in proportion.
-fn capacity(trace: &Trace, profile: &'static Profile) -> f64 {
+/// A profile that is slower than the reference has an objective that is wider in proportion.
+pub fn slo(profile: &'static Profile) -> Slo {
     let slowness = |prefill, decode| {
         let [own, usual] = [profile, Profile::reference()].map(|it| Hardware::from(it).step_ms(prefill, decode));
         (own / usual).max(1.0)
@@ -100,15 +95,24 @@ fn capacity(trace: &Trace, profile: &'static Profile) -> f64 {
     let prefill = slowness(Batch { size: 8192, context: 0 }, Batch::default());
     let decode = slowness(Batch::default(), Batch { size: 16, context: 16 * 8192 });
     let Slo { ttft, ttft_per_1k, tpot } = Slo::default();
-    let slo =
-        Slo { ttft: ttft.mul_f64(prefill), ttft_per_1k: ttft_per_1k.mul_f64(prefill), tpot: tpot.mul_f64(decode) };
+    Slo { ttft: ttft.mul_f64(prefill), ttft_per_1k: ttft_per_1k.mul_f64(prefill), tpot: tpot.mul_f64(decode) }
+}
+
+/// The highest load of the trace with this `name` at which some other rule has nine requests in ten on time.
+pub fn capacity(options: &Options, name: &str, profile: &'static Profile) -> f64 {
+    let trace = options.trace(name);
     // To save time only these are tried, which follow caches the most closely.
     let is_carried = |load| {
-        [Policy::Lmetric, Policy::Sglang, Policy::LlmD, Policy::Epp]
-            .into_iter()
-            .any(|policy| Summary::of(&run(trace, load, profile, policy, None, 1).samples, &slo).slo_ratio >= 0.9)
+        [Policy::Lmetric, Policy::Sglang, Policy::LlmD, Policy::Epp].into_iter().any(|policy| {
+            Summary::of(&run(trace, load, profile, policy, None, 1).samples, &slo(profile)).slo_ratio >= 0.9
+        })
     };
-    let (mut low, mut high): (f64, f64) = if matches!(trace, Trace::Arrivals(_)) { (0.4, 12.0) } else { (6.0, 400.0) };
+    let loads = if matches!(trace, Trace::Arrivals(_)) { 0.4..12.0 } else { 6.0..400.0 };
+    options.cached(&format!("{name}-{}", profile.name), || highest(loads, is_carried))
+}
+
+/// The highest of some loads that `is_carried`, to within 3%.
+pub fn highest(Range { start: mut low, end: mut high }: Range<f64>, is_carried: impl Fn(f64) -> bool) -> f64 {
     while high > low * 1.03 {
         let middle = (low * high).sqrt();
         if is_carried(middle) { low = middle } else { high = middle }

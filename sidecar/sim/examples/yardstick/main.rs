@@ -6,6 +6,7 @@ mod ablation;
 mod caches;
 mod comparison;
 mod engines;
+mod goodput;
 mod overload;
 mod pairs;
 
@@ -19,7 +20,7 @@ const USAGE: &str = "\
 usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
-ROW          runs only the rows whose name or group (engines, main, other, robust, flow, replicas, events, pairs)
+ROW          runs only the rows whose name or group (engines, goodput, main, other, robust, flow, replicas, events, pairs)
                starts with this. The row ablation runs only if it is named
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
@@ -108,6 +109,7 @@ fn main() -> ExitCode {
     };
     ablation::each_part(&options);
     engines::against_peers(&options);
+    goodput::past_capacity(&options);
     comparison::against_peers(&options);
     overload::priority(&options);
     overload::priority_in_prefill(&options);

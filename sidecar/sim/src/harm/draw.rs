@@ -4,6 +4,8 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use fastrand::Rng;
 
+use usher_picker::Slo;
+
 use super::{
     scenario::Scenario,
     traffic::{Arrivals, Traffic},
@@ -68,7 +70,11 @@ impl Scenario {
         let replicas = if dice.chance(0.2) { dice.one_of([2, 3]) } else { 1 };
         let shared_store = replicas == 1 || dice.chance(0.7);
         let usual = Setup::new(usher_picker::Policy::Usher, 0, seed);
-        Self { setup: Setup { servers, changes, habits, replicas, shared_store, ..usual }, traffic }
+        // From targets that nothing can meet to those that nothing misses. Other draws do not depend on these.
+        let mut dice = Dice(Rng::with_seed(mix(1, seed)));
+        let [ttft, whole] = [(); 2].map(|()| alone.mul_f64(dice.between(0.3..=30.0)));
+        let slo = Slo { ttft, ttft_per_1k: Duration::ZERO, tpot: whole / traffic.output_tokens };
+        Self { slo, setup: Setup { servers, changes, habits, replicas, shared_store, ..usual }, traffic }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use usher_picker::Mechanism;
+use usher_picker::{Mechanism, Slo, WhenLate};
 
 use super::{traffic::Traffic, trial::Trial};
 use crate::{Balancer, Replay, Setup, Workload, content::mix, replay};
@@ -14,6 +14,8 @@ const REPEATS: RangeInclusive<u64> = 1..=4;
 pub struct Scenario {
     pub(super) setup: Setup,
     pub(super) traffic: Traffic,
+    /// For a contest with targets.
+    pub(super) slo: Slo,
 }
 
 /// A balancer, and the one that it is set against. The two never make the same random choices.
@@ -21,13 +23,17 @@ pub struct Scenario {
 pub struct Contest {
     pub balancers: [Balancer; 2],
     pub without: Option<Mechanism>,
+    /// Whether the requests have targets, and wait if they are late.
+    pub has_targets: bool,
 }
 
 impl Contest {
-    pub const USUAL: Self = Self { balancers: [Balancer::Usher, Balancer::LeastRequest], without: None };
-    pub const CAREFUL: Self = Self { balancers: [Balancer::Usher, Balancer::OutlierDetection], without: None };
+    pub const USUAL: Self =
+        Self { balancers: [Balancer::Usher, Balancer::LeastRequest], without: None, has_targets: false };
+    pub const WITH_TARGETS: Self = Self { has_targets: true, ..Self::USUAL };
+    pub const CAREFUL: Self = Self { balancers: [Balancer::Usher, Balancer::OutlierDetection], ..Self::USUAL };
     /// Whatever this finds is chance.
-    pub const CONTROL: Self = Self { balancers: [Balancer::LeastRequest; 2], without: None };
+    pub const CONTROL: Self = Self { balancers: [Balancer::LeastRequest; 2], ..Self::USUAL };
 }
 
 impl Scenario {
@@ -47,6 +53,7 @@ impl Scenario {
             let mut setup =
                 Setup { balancer: contest.balancers[side], non_streamed, usage, seed, ..self.setup.clone() };
             (setup.picker.seed, setup.picker.without) = (side as u64, contest.without);
+            setup.targets = contest.has_targets.then_some((self.slo, WhenLate::Wait));
             times(&workload, &setup)
         });
         Trial::new(&own, &rival)

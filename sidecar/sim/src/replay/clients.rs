@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use fastrand::Rng;
+use usher_api::Refusal;
 use usher_picker::Request;
 use usher_wire::Verdict;
 
@@ -14,6 +15,8 @@ use crate::{Fate, Sample, content::mix};
 
 /// The pause before a first retry. It doubles for each further one.
 const BACK_OFF: Duration = Duration::from_millis(500);
+/// OpenAI's clients follow a `Retry-After` up to this.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 impl Run<'_> {
     pub(super) fn plan_turn(&mut self, client: usize, turn: usize) {
@@ -40,6 +43,7 @@ impl Run<'_> {
             priority: sender.priority,
             tenant: sender.tenant,
             fate: Fate::Refused,
+            was_refused: false,
         };
         self.calls.push(Call { sample, client, turn, replica, streamed, poison, attempts: 0, waited: Duration::ZERO });
         self.attempt(self.calls.len() - 1);
@@ -49,6 +53,10 @@ impl Run<'_> {
         let flight = self.flights.len();
         self.flights.push(Flight { call, left_gateway: self.agenda.now(), ..Flight::default() });
         self.calls[call].attempts += 1;
+        self.open += 1;
+        if self.setup.max_in_flight.is_some_and(|most| self.open > most) {
+            return self.follow(flight, Verdict::Refuse(Refusal::new(429, "too_many", "")));
+        }
         if let Some(timeout) = self.setup.habits.timeout {
             self.agenda.plan(timeout, Happening::Timeout { flight });
         }
@@ -57,19 +65,26 @@ impl Run<'_> {
                 .agenda
                 .plan(Duration::ZERO, Happening::Verdict { flight, verdict: Verdict::Route(Box::default()) });
         }
-        let Call { client, turn, replica, streamed, sample: Sample { priority, tenant, .. }, .. } = self.calls[call];
+        let Call { client, turn, replica, streamed, attempts, sample: Sample { priority, tenant, .. }, .. } =
+            self.calls[call];
         let prompt = Arc::new(self.workload.clients[client].turns[turn].prompt.fingerprint(self.setup.seed));
         let model = Some(self.workload.clients[client].model.to_string().into());
         let request =
             Request { body_bytes: prompt.bytes().into(), model, prompt, streamed, priority, tenant, ..<_>::default() };
+        let request = match self.setup.targets.filter(|_| priority >= 0) {
+            Some((slo, when_late)) => Request { slo: Some(slo), when_late, is_late: attempts > 1, ..request },
+            None => request,
+        };
         self.gateways.ask(replica, flight, request, &mut self.agenda);
     }
 
     /// An attempt has failed with a status, or with none by a timeout.
-    pub(super) fn retry_or_give_up(&mut self, call: usize, status: Option<u16>) {
+    pub(super) fn retry_or_give_up(&mut self, call: usize, status: Option<u16>, retry_after: Option<u32>) {
         let attempts = self.calls[call].attempts;
         if attempts <= self.setup.habits.retries && matches!(status, None | Some(429 | 500..)) {
-            self.agenda.plan(BACK_OFF * (1 << (attempts - 1)), Happening::Retry { call });
+            let asked =
+                retry_after.map(|seconds| Duration::from_secs(seconds.into())).filter(|&it| it <= MAX_RETRY_AFTER);
+            self.agenda.plan(asked.unwrap_or(BACK_OFF * (1 << (attempts - 1))), Happening::Retry { call });
         } else {
             self.end_call(call, if status == Some(400) { Fate::TooLong } else { Fate::Refused });
         }

@@ -32,7 +32,10 @@ impl Run<'_> {
             Verdict::Route(route) => *route,
             Verdict::Refuse(refusal) => {
                 flight.is_over = true;
-                return self.retry_or_give_up(self.flights[index].call, Some(refusal.status));
+                let call = flight.call;
+                self.open -= 1;
+                self.calls[call].sample.was_refused = true;
+                return self.retry_or_give_up(call, Some(refusal.status), refusal.retry_after_s);
             }
             Verdict::Wait | Verdict::Unknown => return,
         };
@@ -145,13 +148,14 @@ impl Run<'_> {
 
     fn fail(&mut self, index: usize, end: End) {
         self.close(index, End { estimated_output_tokens: 1, ..end });
-        self.retry_or_give_up(self.flights[index].call, Some(end.status).filter(|&status| status > 0));
+        self.retry_or_give_up(self.flights[index].call, Some(end.status).filter(|&status| status > 0), None);
     }
 
     fn close(&mut self, index: usize, end: End) {
         if end.status > 0 {
             self.note_outcome(index, end.status >= 500);
         }
+        self.open -= 1;
         let flight = &mut self.flights[index];
         flight.is_over = true;
         flight.report.endpoint = flight.pod.map(|pod| address_of(pod).to_string());

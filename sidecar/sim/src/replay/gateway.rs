@@ -80,17 +80,16 @@ impl Gateways {
     }
 
     /// Asks for a verdict, which comes as a [`Happening::Verdict`]. A simulated prompt has no text, so the scheduler
-    /// reads a body without it, and is then given the prompt, the priority and the tenant of `request`.
+    /// reads a body without it, and is then given the rest of `request`.
     pub fn ask(&mut self, replica: usize, flight: usize, request: Request, agenda: &mut Agenda<Happening>) {
         let now = self.epoch + agenda.now();
-        let Request { model, streamed, prompt, body_bytes, priority, tenant, .. } = request;
         let incoming = Incoming {
             head: Head { method: "POST".into(), path: "/v1/completions".into(), ..Head::default() },
-            body: serde_json::json!({"model": model.as_deref(), "stream": streamed}).to_string().into(),
+            body: serde_json::json!({"model": request.model.as_deref(), "stream": request.streamed}).to_string().into(),
             ..Incoming::default()
         };
         let mut arrival = self.rules.read(incoming, None, Occasion::default(), now, |_| Ok(Writer::NotOnRecord));
-        arrival.tracked.request = Request { prompt, body_bytes, priority, tenant, ..arrival.tracked.request };
+        arrival.tracked.request = Request { generation: arrival.tracked.request.generation, ..request };
         let id = RequestId { origin: replica as u64, serial: flight as u64 };
         let decision = self.replicas[replica].state.arrive(id, arrival, now);
         self.carry_out(replica, agenda);

@@ -20,10 +20,9 @@ use std::time::Duration;
 
 use usher_scheduler::PredictionError;
 
-pub(crate) use self::setup::Habits;
 pub use self::{
     delays::Delays,
-    setup::{Balancer, Change, ChangeKind, Setup},
+    setup::{Balancer, Change, ChangeKind, Habits, Setup},
 };
 use self::{happening::Happening, run::Run};
 use crate::{Sample, Workload};

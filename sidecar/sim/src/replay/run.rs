@@ -58,6 +58,8 @@ pub struct Run<'a> {
     pub flights: Vec<Flight>,
     /// How many calls have ended.
     pub ended: usize,
+    /// How many flights are not over.
+    pub open: usize,
     /// When the turns that are planned will be sent.
     pub sends: BinaryHeap<Reverse<Duration>>,
     pub outliers: Outliers,
@@ -86,6 +88,7 @@ impl<'a> Run<'a> {
             calls: Vec::new(),
             flights: Vec::new(),
             ended: 0,
+            open: 0,
             sends: BinaryHeap::new(),
             outliers: Outliers::new(setup.servers.len()),
             rng,

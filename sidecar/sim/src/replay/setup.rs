@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_picker::{Config, Policy, RemotePrefill};
+use usher_picker::{Config, Policy, RemotePrefill, Slo, WhenLate};
 
 use crate::{Fault, Page, Server};
 
@@ -14,6 +14,10 @@ pub struct Setup {
     /// A pod whose first change is to join is not in the pool until then.
     pub changes: Vec<Change>,
     pub habits: Habits,
+    /// The targets of all clients that do not have a negative priority.
+    pub targets: Option<(Slo, WhenLate)>,
+    /// The gateways refuse a request while they have so many open.
+    pub max_in_flight: Option<usize>,
     pub balancer: Balancer,
     /// It matters if a server prefills for others.
     pub remote_prefill: RemotePrefill,
@@ -76,6 +80,8 @@ impl Setup {
             servers: vec![Server::default(); pods],
             changes: Vec::new(),
             habits: Habits::default(),
+            targets: None,
+            max_in_flight: None,
             balancer: Balancer::Usher,
             remote_prefill: RemotePrefill::default(),
             non_streamed: 0.0,

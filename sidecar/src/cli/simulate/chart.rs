@@ -1,4 +1,4 @@
-//! Latency against load, as SVG.
+//! The share of requests on time, and latency, against load, as SVG.
 
 use std::ops::Range;
 
@@ -9,12 +9,12 @@ use usher_sim::Summary;
 
 use super::row::Row;
 
-const WIDTH: f64 = 980.0;
+const WIDTH: f64 = 1390.0;
 const HEIGHT: f64 = 420.0;
 const PLOT_TOP: f64 = 76.0;
 const PLOT_BOTTOM: f64 = 356.0;
 const PLOT_WIDTH: f64 = 330.0;
-const LEGEND_LEFT: f64 = 836.0;
+const LEGEND_LEFT: f64 = 1246.0;
 const MAX_TICKS: usize = 8;
 
 /// Okabe and Ito's colours, which most colour-blind readers can tell apart, in the order of [`Policy::ALL`].
@@ -23,12 +23,31 @@ const COLOURS: [&str; 8] = ["#0072b2", "#999999", "#000000", "#e69f00", "#009e73
 struct Panel {
     title: &'static str,
     left: f64,
-    milliseconds: fn(&Summary) -> f64,
+    scale: Scale,
+    value: fn(&Summary) -> f64,
 }
 
-const PANELS: [Panel; 2] = [
-    Panel { title: "Mean time to first token", left: 72.0, milliseconds: |summary| summary.ttft_mean_ms },
-    Panel { title: "Mean end-to-end latency", left: 482.0, milliseconds: |summary| summary.e2e_mean_ms },
+#[derive(Clone, Copy)]
+enum Scale {
+    Percent,
+    /// An overloaded policy is a hundred times slower than the rest, which a linear scale would draw as one line.
+    LogMilliseconds,
+}
+
+const PANELS: [Panel; 3] = [
+    Panel { title: "Requests on time", left: 72.0, scale: Scale::Percent, value: |summary| 100.0 * summary.slo_ratio },
+    Panel {
+        title: "Mean time to first token (log scale)",
+        left: 482.0,
+        scale: Scale::LogMilliseconds,
+        value: |summary| summary.ttft_mean_ms,
+    },
+    Panel {
+        title: "Mean end-to-end latency (log scale)",
+        left: 892.0,
+        scale: Scale::LogMilliseconds,
+        value: |summary| summary.e2e_mean_ms,
+    },
 ];
 
 struct Series<'a> {
@@ -73,20 +92,26 @@ impl Panel {
         let left = self.left;
         let middle = self.left + PLOT_WIDTH / 2.0;
         let loads = extent(rows.iter().map(|row| row.load));
-        // An overloaded policy is a hundred times slower than the rest, which a linear scale would draw as one line.
-        let ticks = log_ticks(extent(rows.iter().map(|row| (self.milliseconds)(&row.summary))));
-        let heights = extent(ticks.iter().map(|tick| tick.ln()));
+        let (ticks, height): (_, fn(f64) -> f64) = match self.scale {
+            Scale::Percent => (vec![0.0, 25.0, 50.0, 75.0, 100.0], |percent| percent),
+            Scale::LogMilliseconds => (log_ticks(extent(rows.iter().map(|row| (self.value)(&row.summary)))), f64::ln),
+        };
+        let heights = extent(ticks.iter().copied().map(height));
         let x = |load: f64| left + PLOT_WIDTH * share(load, &loads);
-        let y = |ms: f64| PLOT_BOTTOM - (PLOT_BOTTOM - PLOT_TOP) * share(ms.ln(), &heights);
+        let y = |value: f64| PLOT_BOTTOM - (PLOT_BOTTOM - PLOT_TOP) * share(height(value), &heights);
 
         let mut svg = vec![
-            text(middle, PLOT_TOP - 16.0, "middle", &format!("{} (log scale)", self.title)),
+            text(middle, PLOT_TOP - 16.0, "middle", self.title),
             text(middle, PLOT_BOTTOM + 44.0, "middle", &format!("Load ({load_unit})")),
         ];
-        for &ms in &ticks {
-            let label = if ms < 1000.0 { format!("{ms} ms") } else { format!("{} s", ms / 1000.0) };
-            svg.push(format!(r##"<path d="M{left} {:.1}h{PLOT_WIDTH}" stroke="#ddd"/>"##, y(ms)));
-            svg.push(text(left - 10.0, y(ms) + 4.0, "end", &label));
+        for &tick in &ticks {
+            let label = match self.scale {
+                Scale::Percent => format!("{tick}%"),
+                Scale::LogMilliseconds if tick < 1000.0 => format!("{tick} ms"),
+                Scale::LogMilliseconds => format!("{} s", tick / 1000.0),
+            };
+            svg.push(format!(r##"<path d="M{left} {:.1}h{PLOT_WIDTH}" stroke="#ddd"/>"##, y(tick)));
+            svg.push(text(left - 10.0, y(tick) + 4.0, "end", &label));
         }
         let mut free_from = f64::MIN;
         for load in series.iter().take(1).flat_map(|series| &series.rows).map(|row| row.load) {
@@ -97,7 +122,7 @@ impl Panel {
         }
         // The first series is drawn last, on top.
         for Series { stroke, colour, rows, .. } in series.iter().rev() {
-            let points = rows.iter().map(|row| (x(row.load), y((self.milliseconds)(&row.summary))));
+            let points = rows.iter().map(|row| (x(row.load), y((self.value)(&row.summary))));
             let points = points.filter(|(_, y)| y.is_finite());
             let path: Vec<_> = points.clone().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
             svg.push(format!(r#"<polyline points="{}" fill="none" {stroke}/>"#, path.join(" ")));

@@ -57,7 +57,7 @@ pub struct Args {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// Write an SVG chart of latency against load
+    /// Write an SVG chart of requests on time, and of latency, against load
     #[arg(long, value_name = "FILE", conflicts_with = "find")]
     chart: Option<PathBuf>,
     #[command(flatten)]
@@ -102,7 +102,13 @@ impl Args {
     fn simulate(&self) -> anyhow::Result<()> {
         let runs = self.runs()?;
         let trace = self.traffic.open()?;
-        let runner = Runner { trace: &trace, pool: &self.pool, slo: self.slo.slo(), seed: self.seed };
+        let runner = Runner {
+            trace: &trace,
+            pool: &self.pool,
+            slo: self.slo.slo(),
+            when_late: self.slo.when_late,
+            seed: self.seed,
+        };
         let rows = runs::in_parallel(&runs, |run| match self.find {
             Some(goal) => goal.find(&runner, run, self.slo.share),
             None => runner.replay(run),

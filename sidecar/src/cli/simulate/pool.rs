@@ -70,6 +70,9 @@ pub struct Args {
     /// Keep the gateways from sharing their picks, as when they have no --state-url
     #[arg(long)]
     no_shared_state: bool,
+    /// Refuse a request while the gateways have so many open, under any policy
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_in_flight: Option<u32>,
     /// The pods of the gateway at `engine_from`, once it has been asked.
     #[arg(skip)]
     pub learnt: Vec<Server>,
@@ -109,6 +112,7 @@ impl Args {
             non_streamed: self.non_streamed,
             usage: !self.no_usage,
             replicas: self.replicas.into(),
+            max_in_flight: self.max_in_flight.map(|most| most as usize),
             shared_store: !self.no_shared_state,
             ..Setup::new(policy, pods.into(), seed)
         }

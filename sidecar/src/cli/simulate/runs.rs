@@ -2,7 +2,7 @@
 
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
-use usher_picker::Policy;
+use usher_picker::{Policy, WhenLate};
 use usher_sim::{Slo, Summary, Trace, Workload, replay};
 
 use super::{notes::say, pool, row::Row};
@@ -21,14 +21,16 @@ pub struct Runner<'a> {
     pub trace: &'a Trace,
     pub pool: &'a pool::Args,
     pub slo: Slo,
+    pub when_late: Option<WhenLate>,
     pub seed: u64,
 }
 
 impl Runner<'_> {
     pub fn replay(&self, Run { policy, pods, prefill_pods, load }: Run) -> Row {
         let workload = Workload::new(self.trace, load, pods.into(), self.seed);
-        let usher_sim::Replay { samples, delays, .. } =
-            replay(&workload, &self.pool.setup(policy, pods, prefill_pods, self.seed));
+        let mut setup = self.pool.setup(policy, pods, prefill_pods, self.seed);
+        setup.targets = self.when_late.map(|when_late| (self.slo, when_late));
+        let usher_sim::Replay { samples, delays, .. } = replay(&workload, &setup);
         Row { policy: policy.to_string(), load, pods, prefill_pods, summary: Summary::of(&samples, &self.slo), delays }
     }
 }

@@ -28,6 +28,7 @@ use super::{
     guard::RequestGuard,
     messages::{self, Part},
     outgoing::{self, Unread},
+    overflow,
     upload::Upload,
 };
 use crate::base::offload;
@@ -222,6 +223,10 @@ impl Exchange {
         match offload::if_large(decision.bytes(), || decision.into_verdict()).await {
             Some(Verdict::Route(mut route)) => {
                 guard.depart(&mut route);
+                if let Some(ticket) = route.overflow_ticket() {
+                    self.outbox.send(overflow::answer(&frontend.scheduler, ticket, guard).await).await?;
+                    return self.ignore_the_rest().await;
+                }
                 self.guard = Some(guard);
                 self.unread = unread.map(|unread| unread.going_by(&mut route).into());
                 let _share = frontend.budget.take(body.len());

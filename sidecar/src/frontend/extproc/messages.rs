@@ -180,7 +180,17 @@ pub fn replacement(response: &HttpHeaders, body: String) -> ProcessingResponse {
     immediate(200, headers.collect(), body, "models")
 }
 
-fn immediate(status: u16, set_headers: Vec<HeaderValueOption>, body: String, why: &str) -> ProcessingResponse {
+pub fn response(head: &http::response::Parts, body: Vec<u8>) -> ProcessingResponse {
+    let headers = head.headers.iter().map(|(name, value)| set(name.as_str(), value.as_bytes()));
+    immediate(head.status.as_u16(), headers.collect(), body, "overflow")
+}
+
+fn immediate(
+    status: u16,
+    set_headers: Vec<HeaderValueOption>,
+    body: impl Into<Vec<u8>>,
+    why: &str,
+) -> ProcessingResponse {
     answer(Response::ImmediateResponse(ImmediateResponse {
         status: Some(HttpStatus { code: status.into() }),
         headers: Some(HeaderMutation { set_headers, remove_headers: Vec::new() }),

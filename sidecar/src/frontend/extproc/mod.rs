@@ -10,6 +10,7 @@ mod guard;
 mod health;
 mod messages;
 mod outgoing;
+mod overflow;
 mod server;
 mod tls;
 mod upload;

@@ -25,7 +25,7 @@ const SMALL_SETTINGS_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
 pub struct Frontend {
-    scheduler: Arc<Scheduler>,
+    pub(super) scheduler: Arc<Scheduler>,
     settings: watch::Receiver<Option<Arc<EncodedSettings>>>,
     sessions: Mutex<Sessions>,
     garbled: Mutex<Fault>,

@@ -19,15 +19,13 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use tokio::{
-    net::UnixListener,
-    sync::{OwnedSemaphorePermit, Semaphore},
-};
+use tokio::{net::UnixListener, sync::Semaphore};
+use usher_api::OVERFLOW_HEADER;
 use usher_wire::{MAX_BODY_BYTES, STREAM_METHOD};
 
 use super::{frontend::Frontend, stream};
 use crate::{
-    base::{fault::Fault, listener},
+    base::{counted::Counted, fault::Fault, listener},
     envoy::Dir,
 };
 
@@ -35,6 +33,8 @@ use crate::{
 const MAX_CALL_BYTES: usize = MAX_BODY_BYTES as usize + (16 << 20);
 /// Calls above this size take turns within [`MAX_CALL_BYTES`] of memory. Smaller ones never wait behind them.
 const SMALL_CALL_BYTES: usize = 256 << 10;
+
+type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
 /// Takes over the socket from any sidecar that died. The caller has claimed `dir`.
 pub fn bind(dir: &Dir) -> anyhow::Result<std::os::unix::net::UnixListener> {
@@ -70,29 +70,31 @@ async fn route(
     frontend: &Arc<Frontend>,
     memory: &Arc<Semaphore>,
     request: Request<Incoming>,
-) -> io::Result<Response<UnsyncBoxBody<Bytes, Infallible>>> {
+) -> io::Result<Response<Body>> {
+    if let Some(ticket) = request.headers().get(OVERFLOW_HEADER).cloned() {
+        return overflow(frontend, ticket.to_str().unwrap_or_default(), request.into_body()).await;
+    }
     if request.uri().path().ends_with(STREAM_METHOD) {
-        let answers = stream::serve(frontend.clone(), request.into_body()).boxed_unsync();
+        let answers =
+            stream::serve(frontend.clone(), request.into_body()).map_err(|never| match never {}).boxed_unsync();
         return Response::builder().header(CONTENT_TYPE, "application/grpc").body(answers).map_err(io::Error::other);
     }
     let size = request.size_hint().exact().and_then(|size| usize::try_from(size).ok());
     let size = size.filter(|&size| size <= MAX_CALL_BYTES).ok_or(io::ErrorKind::InvalidInput)?;
     let turn = if size > SMALL_CALL_BYTES { memory.clone().acquire_many_owned(size as u32).await.ok() } else { None };
     let frame = read(request.into_body(), size).await.map_err(io::Error::other)?;
-    let answer = frontend.answer(Bytes::from_owner(Counted { frame, _turn: turn }), Instant::now).await;
-    Ok(Response::new(Full::from(answer.encode().await).boxed_unsync()))
+    // On a helper thread the frame may live longer than its call.
+    let frame = turn.into_iter().fold(frame, |frame, turn| Bytes::from_owner(Counted::new(frame, turn)));
+    let answer = frontend.answer(frame, Instant::now).await;
+    Ok(Response::new(Full::from(answer.encode().await).map_err(|never| match never {}).boxed_unsync()))
 }
 
-/// A frame keeps its share of the memory for as long as it lives, which on a helper thread may be longer than its call.
-struct Counted {
-    frame: Bytes,
-    _turn: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.frame
-    }
+/// Envoy has sent a client's request here, to be given the response of its overflow.
+async fn overflow(frontend: &Frontend, ticket: &str, mut body: Incoming) -> io::Result<Response<Body>> {
+    let response = frontend.scheduler.overflows.fetch(ticket).ok_or(io::ErrorKind::NotFound)?;
+    // An answer that came before the end of the request would make Envoy break the request off.
+    while body.frame().await.transpose().map_err(io::Error::other)?.is_some() {}
+    Ok(response.map(|body| body.boxed_unsync()))
 }
 
 /// The whole body, which is not copied if it came in one piece.

@@ -119,6 +119,8 @@ fn pick(record: &Record) -> Value {
         "asked_model": known(&record.asked_model),
         "tenant": record.tenant,
         "priority": record.priority,
+        "objective": record.objective,
+        "on_time": record.is_on_time,
         "streamed": record.streamed,
         "body_bytes": record.body_bytes,
         "state": record.state(),

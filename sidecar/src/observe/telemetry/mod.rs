@@ -14,6 +14,7 @@ mod history;
 mod leaving;
 mod models;
 mod native;
+mod objectives;
 mod pool;
 mod queue;
 mod reason;

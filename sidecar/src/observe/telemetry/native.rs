@@ -12,6 +12,7 @@ use super::{
     exposition::Exposition,
     figures::{Figures, Names},
     histogram::{ERROR, Histogram, LATENCY, PICK_TIME, SHARE},
+    objectives::Objectives,
     pool::Pool,
     queue::Queue,
     record::{Outcome, Record, milliseconds},
@@ -33,6 +34,7 @@ const NAMES: Names = Names {
 pub struct Native {
     pub models: CardinalityLimiter<Figures>,
     pub tenants: Tenants,
+    objectives: Objectives,
     pub pick_time: Histogram,
     pub totals: Totals,
     wait: Histogram,
@@ -68,11 +70,12 @@ impl Default for Native {
     fn default() -> Self {
         use {RefusalReason::*, Unpicked::*};
         // Each counter starts at zero, since `rate` cannot see the step from no series to 1.
-        let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed].map(|reason| (reason.code(), 0));
+        let refused = [NoEndpoints, QueueFull, QueueTimeout, Shed, Late].map(|reason| (reason.code(), 0));
         let unpicked = [TooLarge, BufferFull, SidecarFailed, SidecarBypassed, VersionMismatch];
         Self {
             models: CardinalityLimiter::default(),
             tenants: Tenants::default(),
+            objectives: Objectives::default(),
             pick_time: Histogram::new(PICK_TIME),
             totals: Totals::default(),
             wait: Histogram::new(LATENCY),
@@ -103,7 +106,9 @@ impl Native {
     pub fn count(&mut self, tracked: &RequestState, record: &Record) {
         let key = Key { model: tracked.request.model.clone(), ..Key::default() };
         self.models.count(key, record.is_served(), |figures| figures.count(record));
-        self.tenants.count(self.label(&tracked.request.model), record);
+        let model = self.label(&tracked.request.model);
+        self.objectives.count(&model, tracked, record);
+        self.tenants.count(model, record);
         if let Some(reason) = record.refusal {
             *self.refused.entry(reason.code()).or_default() += 1;
         }
@@ -146,6 +151,7 @@ impl Native {
             figures.write(out, &NAMES, &[model], &[]);
         }
         self.tenants.write(out);
+        self.objectives.write(out);
         let help = "Requests that waited for a cache with room for their conversation.";
         out.counter("usher_deferred_requests_total", &[], self.deferred, help);
         for (name, reasons, help) in [
@@ -226,6 +232,10 @@ pub fn write_pool(out: &mut Exposition, pool: &Pool) {
         ),
     ] {
         out.gauge(name, &[], value, help);
+    }
+    for (model, pods) in &pool.needed {
+        let help = "How many of the model's servers this gateway's present traffic needs.";
+        out.gauge("usher_model_needed_pods", &[("model", model)], *pods, help);
     }
     pool.endpoints.iter().for_each(|endpoint| write_endpoint(out, endpoint));
     // Custom usage metrics belong to a pod, which may have several endpoints.

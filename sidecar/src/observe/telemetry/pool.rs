@@ -32,6 +32,9 @@ pub struct Pool {
     pub models: Vec<Model>,
     #[serde(skip)]
     pub bases: Bases,
+    /// See [`Snapshot::needed`](usher_picker::Snapshot::needed).
+    #[serde(skip)]
+    pub needed: Vec<(Arc<str>, f64)>,
 }
 
 impl Pool {
@@ -50,7 +53,16 @@ impl Pool {
         leaving::add(&mut endpoints, scheduler);
         let models = models::with_requests(&models::of(&bases, &endpoints), &bases, scheduler);
         let total = listing.members.as_ref().map(Vec::len);
-        let pool = Self { ready: None, total, problem: listing.problem.clone(), queue, endpoints, models, bases };
+        let pool = Self {
+            ready: None,
+            total,
+            problem: listing.problem.clone(),
+            queue,
+            endpoints,
+            models,
+            bases,
+            needed: snapshot.needed,
+        };
         Self { ready: total.map(|_| pool.count(State::Ready)), ..pool }
     }
 

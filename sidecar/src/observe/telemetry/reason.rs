@@ -14,6 +14,7 @@ impl Record {
     /// One line, such as "92% of the prompt is cached there". It leaves the name of the pod to the caller.
     pub fn why(&self) -> String {
         let reason = match (self.refusal, self.unpicked, self.candidates.first(), self.endpoint) {
+            _ if self.has_overflowed => return "it went to its model's overflow".into(),
             (Some(refusal), ..) => format!("refused: {}", refusal.code().replace('_', " ")),
             (_, Some(unpicked), ..) => return format!("not picked: {}", excuse(unpicked)),
             (.., None, Some(_)) => return "it was picked before this sidecar started".into(),
@@ -37,6 +38,7 @@ impl Record {
             Some(WaitReason::Prefills) => "the prompts ahead of it to be computed",
             Some(WaitReason::Capacity) => "a free slot or free KV cache",
             Some(WaitReason::CacheRoom) => "a cache with room for its conversation",
+            Some(WaitReason::Targets) => "a pod where it would make no other request late",
             Some(WaitReason::Waking) => "a sleeping pod to wake",
             Some(_) => "a pod that serves its model",
             // Only the look-up of a model holds a request outside the queue.

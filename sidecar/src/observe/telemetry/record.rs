@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Usage, WaitReason};
+use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Slo, Usage, WaitReason};
 use usher_scheduler::{Finish, PredictionError, Prefill, RequestState};
 use usher_wire::Unpicked;
 
@@ -72,6 +72,10 @@ pub struct Record {
     pub asked_model: String,
     pub tenant: Option<Arc<str>>,
     pub priority: i32,
+    pub objective: Option<Arc<str>>,
+    /// Known once a request with targets has been served.
+    pub is_on_time: Option<bool>,
+    pub has_overflowed: bool,
     pub retries_failures: bool,
     pub streamed: bool,
     pub body_bytes: u64,
@@ -119,6 +123,17 @@ impl Record {
         let pick = tracked.pick.as_ref().filter(|_| tracked.unpicked.is_none());
         let waited = if is_unplaced(tracked) { tracked.arrived.elapsed() } else { tracked.waited() };
         let first_byte = tracked.first_byte.filter(|_| request.streamed && status < Some(400));
+        let first_token = first_byte.map(|after| waited.saturating_add(after));
+        let duration = outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after));
+        let is_met = |slo: Slo| {
+            let prompt = outcome.usage.prompt_tokens.or(pick.map(|pick| pick.prompt_tokens)).unwrap_or(0);
+            slo.is_met(
+                prompt,
+                outcome.usage.output_tokens.unwrap_or(outcome.estimated_output_tokens),
+                first_token,
+                duration,
+            )
+        };
         Self {
             id,
             arrived: tracked.arrived,
@@ -128,6 +143,9 @@ impl Record {
             asked_model: copy_text(storage.asked_model, tracked.asked_model.as_deref().unwrap_or_default()),
             tenant: tracked.tenant.clone(),
             priority: request.priority,
+            objective: tracked.objective.clone(),
+            is_on_time: request.slo.filter(|_| outcome.ending == Ending::Served).map(is_met),
+            has_overflowed: tracked.overflowed_after.is_some(),
             retries_failures: tracked.retries_failures,
             streamed: request.streamed,
             body_bytes: request.body_bytes,
@@ -141,8 +159,8 @@ impl Record {
             waited,
             wait_reason: tracked.wait_reason,
             was_deferred: tracked.was_deferred,
-            first_token: first_byte.map(|after| waited.saturating_add(after)),
-            duration: outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after)),
+            first_token,
+            duration,
             outcome: finish.map(Outcome::of),
             status,
             chunks: outcome.estimated_output_tokens,
@@ -175,7 +193,11 @@ impl Record {
 
     /// The outcome's code, or for an open request `waiting` or `running`.
     pub fn state(&self) -> &'static str {
-        let open = if self.endpoint.is_none() && self.unpicked.is_none() { "waiting" } else { "running" };
+        let open = if self.endpoint.is_none() && self.unpicked.is_none() && !self.has_overflowed {
+            "waiting"
+        } else {
+            "running"
+        };
         self.outcome.map_or(open, Outcome::code)
     }
 
@@ -211,7 +233,10 @@ struct Storage {
 
 /// Whether the request has spent all its time in the picker.
 pub(super) fn is_unplaced(tracked: &RequestState) -> bool {
-    tracked.pick.is_none() && tracked.unpicked.is_none() && tracked.endpoint.is_none()
+    tracked.pick.is_none()
+        && tracked.unpicked.is_none()
+        && tracked.endpoint.is_none()
+        && tracked.overflowed_after.is_none()
 }
 
 /// As much of a client's text as is kept.

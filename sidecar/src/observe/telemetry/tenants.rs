@@ -39,9 +39,13 @@ pub struct Tenants {
 struct Account {
     last_used: Instant,
     requests: [u64; Outcome::ALL.len()],
-    /// For each kind of token, the reported ones and the estimated.
-    tokens: [[u64; 2]; 3],
+    tokens: Tokens,
+    /// Those that a service outside the pool has counted.
+    overflowed: Option<Tokens>,
 }
+
+/// For each kind of token, the reported ones and the estimated.
+type Tokens = [[u64; 2]; 3];
 
 impl Tenants {
     /// `model` is the label under which the request's model is counted.
@@ -52,9 +56,10 @@ impl Tenants {
     }
 
     pub fn charge(&mut self, model: Name, charge: &Charge, now: Instant) {
-        for (sums, (_, count)) in
-            self.account(charge.tenant.clone(), model, now).tokens.iter_mut().zip(charge.counts.by_kind())
-        {
+        let account = self.account(charge.tenant.clone(), model, now);
+        let tokens =
+            if charge.has_overflowed { account.overflowed.get_or_insert_default() } else { &mut account.tokens };
+        for (sums, (_, count)) in tokens.iter_mut().zip(charge.counts.by_kind()) {
             sums[usize::from(count.is_estimate)] += u64::from(count.tokens);
         }
     }
@@ -70,6 +75,7 @@ impl Tenants {
             last_used: now,
             requests: Default::default(),
             tokens: Default::default(),
+            overflowed: None,
         })
     }
 
@@ -89,16 +95,20 @@ impl Tenants {
                 let labels = [model, ("outcome", outcome.code()), tenant];
                 out.counter("usher_tenant_requests_total", &labels, count, "A tenant's requests that have ended.");
             }
-            for ((kind, _), sums) in Counts::default().by_kind().into_iter().zip(account.tokens) {
-                for (source, sum) in ["reported", "estimated"].into_iter().zip(sums) {
-                    let help = "A tenant's tokens. The cached ones are a part of the input.";
-                    out.counter(
-                        "usher_tenant_tokens_total",
-                        &[model, ("source", source), tenant, ("type", kind)],
-                        sum,
-                        help,
-                    );
+            let mut write = |name, tokens: Tokens, help| {
+                for ((kind, _), sums) in Counts::default().by_kind().into_iter().zip(tokens) {
+                    for (source, sum) in ["reported", "estimated"].into_iter().zip(sums) {
+                        out.counter(name, &[model, ("source", source), tenant, ("type", kind)], sum, help);
+                    }
                 }
+            };
+            write(
+                "usher_tenant_tokens_total",
+                account.tokens,
+                "A tenant's tokens. The cached ones are a part of the input.",
+            );
+            if let Some(tokens) = account.overflowed {
+                write("usher_tenant_overflow_tokens_total", tokens, "A tenant's tokens on services outside the pool.");
             }
         }
     }

@@ -37,7 +37,7 @@ impl RuleSet {
     /// The rules that are there count as the oldest, so they win.
     pub fn add_to(&self, rules: &mut Rules) {
         for (name, &priority) in &self.objectives {
-            rules.classifier.objectives.entry(name.clone()).or_insert(priority);
+            rules.classifier.objectives.entry(name.clone()).or_insert(priority.into());
         }
         rules.rewrites.extend_from_slice(&self.rewrites);
     }
@@ -69,8 +69,8 @@ mod tests {
         let objects = [("a", 1), ("b", 2), ("b", 3)];
         let rules = RuleSet::new(objects.map(|(name, priority)| object(Kind::Objective, name, 2026, priority)));
         let mut from_file = Rules::default();
-        from_file.classifier.objectives.insert("a".into(), 9);
+        from_file.classifier.objectives.insert("a".into(), 9.into());
         rules.add_to(&mut from_file);
-        assert_eq!(from_file.classifier.objectives, [("a".into(), 9), ("b".into(), 2)].into());
+        assert_eq!(from_file.classifier.objectives, [("a".into(), 9.into()), ("b".into(), 2.into())].into());
     }
 }

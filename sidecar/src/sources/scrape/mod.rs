@@ -5,6 +5,7 @@ mod engines;
 mod kv_events;
 mod models;
 pub mod parser;
+mod priorities;
 mod scrapers;
 mod server;
 mod shared;

@@ -15,6 +15,7 @@ use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, cache::News};
 use super::{
     kv_events::{self, Engine},
     models::ModelList,
+    priorities,
     shared::{Access, Observation, Shared},
 };
 use crate::base::{client::Error, token::Token};
@@ -91,7 +92,12 @@ impl Server {
         let address = self.endpoint.address;
         match (location.metrics_url(address), self.serving_url("/v1/models")) {
             (Ok(metrics), Ok(models)) => {
-                tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models), self.follow_events());
+                tokio::join!(
+                    self.follow_metrics(&metrics),
+                    self.follow_models(&models),
+                    self.follow_events(),
+                    self.follow_priorities()
+                );
             }
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
         }
@@ -104,6 +110,27 @@ impl Server {
     async fn follow_events(&self) {
         if self.access.follows_events {
             kv_events::follow(self).await;
+        }
+    }
+
+    async fn follow_priorities(&self) -> Infallible {
+        use kv_events::Server as _;
+        let mut told = None;
+        loop {
+            let page = match self.engine().await {
+                (engine @ Engine::Sglang, _) => self.get(engine.route()).await,
+                (Engine::Vllm, _) => Ok(Bytes::new()),
+            };
+            if matches!(page, Err(Error::Deadline(_) | Error::Transport(_))) {
+                sleep(MODELS_PERIOD).await;
+                continue;
+            }
+            let order = page.ok().and_then(|page| priorities::order(&page));
+            if std::mem::replace(&mut told, order) != order {
+                let event = self.unless_retired(|_| Event::Priorities { address: self.endpoint.address, order });
+                event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+            }
+            self.restart().await;
         }
     }
 

@@ -158,7 +158,7 @@ proptest! {
 fn notes_reach_the_picker_with_the_events_of_their_request() {
     let notes =
         [Note::Rank(4), Note::Conversation { name: Some(3), priority: 2 }, Note::CalledTool].map(|note| (7, note));
-    let extras = batch::Extras { notes: notes.into(), stored: Vec::new() };
+    let extras = batch::Extras { notes: notes.into(), stored: Vec::new(), paces: vec![(7, Duration::from_millis(9))] };
     let batch = Batch { replica: 1, changes: vec![assigned(7, 0), ended(7, Ending::Served)], in_flight: None, extras };
     let events = Peers::default().receive(batch, Age::Fresh, Instant::now());
     let [Event::Adopt { request, .. }, Event::End { outcome, .. }] = &events[..] else { panic!("{events:?}") };
@@ -166,4 +166,5 @@ fn notes_reach_the_picker_with_the_events_of_their_request() {
         (request.rank, request.conversation, request.priority, outcome.called_tool),
         (Some(4), Some(3), 2, true)
     );
+    assert_eq!(request.slo.map(|slo| slo.tpot), Some(Duration::from_millis(9)));
 }

@@ -128,7 +128,7 @@ fn error_code(record: &Record) -> Option<&'static str> {
 
 fn queue_outcome(tracked: &RequestState, record: &Record) -> &'static str {
     match record.refusal {
-        Some(RefusalReason::QueueFull | RefusalReason::Shed) => "RejectedCapacity",
+        Some(RefusalReason::QueueFull | RefusalReason::Shed | RefusalReason::Late) => "RejectedCapacity",
         Some(RefusalReason::QueueTimeout) => "EvictedTTL",
         Some(RefusalReason::NoEndpoints) if record.waited < AT_ONCE => "RejectedNoEndpoints",
         Some(RefusalReason::NoEndpoints) => "EvictedNoEndpoints",
