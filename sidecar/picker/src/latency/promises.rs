@@ -71,9 +71,10 @@ impl Promises {
         self.position(id).map(|at| self.open.remove(at));
     }
 
-    /// For how much longer the rank must decode, once it is free, before every response can bear a `stall`. Each is
-    /// trusted to have so many tokens `to_come`, in which to catch up. One that cannot keep its pace has no say.
-    pub fn wait_for(&self, stall: Millis, decoding: Decoding, to_come: Tokens, now: Moment) -> Millis {
+    /// For how much longer the rank must decode, once it is free, before every response can bear a `stall`. Without
+    /// `caution`, each is trusted to have a `usual` response's tokens to come, in which to catch up. One that is too
+    /// far behind for that has no say.
+    pub fn wait_for(&self, stall: Millis, decoding: Decoding, usual: Tokens, caution: f64, now: Moment) -> Millis {
         let start = now.max(decoding.free);
         let steps = self.steps_by(decoding, now);
         let wait = |promise: &Promise| {
@@ -82,7 +83,12 @@ impl Promises {
             let lead = Millis::from(Slo::STALL_ALLOWANCE) + promise.tpot * made - start.ms_since(promise.began);
             let left = (promise.max_tokens - made).max(0.0);
             let to_catch_up = (stall - lead) / gain;
-            decoding.step * if to_catch_up > left { left } else { to_catch_up - to_come.0 }
+            let steps = match to_catch_up > left {
+                _ if lead + gain * usual.0.min(left) < Millis::ZERO => 0.0,
+                true => left,
+                false => to_catch_up - usual.0 * (1.0 - caution),
+            };
+            decoding.step * steps
         };
         self.open.iter().filter(|promise| promise.tpot > decoding.step).map(wait).fold(Millis::ZERO, Millis::max)
     }

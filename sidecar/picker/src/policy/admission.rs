@@ -4,13 +4,13 @@
 //! The more of them it misses, the less is left to chance.
 
 use super::context::{Context, Prospect, share_of};
-use crate::base::{Millis, Part, Slo, Tokens};
+use crate::base::{Millis, Part, Slo, Tokens, WhenLate};
 
 /// A predicted first token is taken to come after this share of its time, without caution and with all.
 const HOPEFUL: f64 = 0.6;
 const CAUTIOUS: f64 = 1.1;
-/// A tenant that deprives another gets no longer prefills than this.
-const MODEST_PREFILL: Millis = Millis(250.0);
+/// A prefill that takes less than this share of the time allowed for a first token is in nobody's way.
+const MODEST_SHARE: f64 = 0.15;
 /// Replicas would all send to the same free rank at once. So each request waits about this long, times the square root
 /// of its prefill's milliseconds, and sees where the shorter ones have gone.
 const STAGGER: Millis = Millis(3.0);
@@ -40,20 +40,23 @@ impl Outlook {
         let Context { estimates, now, part, waited, .. } = *context;
         let rank = prospect.rank;
         let decoding = rank.decoding(estimates);
-        let must_yield =
-            context.pressure.is_acute && (context.is_outranked || (context.deprives && prefill > MODEST_PREFILL));
         let is_too_slow = part != Part::Prefill && context.slo().is_some_and(|slo| decoding.step > slo.tpot.into());
-        if is_too_slow || (must_yield && !rank.promises.is_empty()) {
+        if is_too_slow || (!rank.promises.is_empty() && must_yield(context, prefill)) {
             return Self::CLOSED;
         }
 
         let caution = if context.is_outranked { 1.0 } else { context.pressure.caution };
-        let to_come = Tokens(estimates.output_tokens.get()) * (1.0 - caution);
+        let usual_output = Tokens(estimates.output_tokens.get());
         let pause = if part == Part::Decode {
             Millis::ZERO
         } else {
-            let for_responses =
-                rank.promises.wait_for(rank.occupancy(prefill) + rank.reserved.prefill, decoding, to_come, now);
+            let for_responses = rank.promises.wait_for(
+                rank.occupancy(prefill) + rank.reserved.prefill,
+                decoding,
+                usual_output,
+                caution,
+                now,
+            );
             for_responses.max(stagger(context, prefill) * caution - waited - rank.backlog.remaining(now))
         };
         let Some(slo) = context.slo() else { return Self { pause, ..Self::OPEN } };
@@ -74,6 +77,14 @@ pub(crate) fn is_attainable(context: &Context, prospect: &Prospect) -> bool {
     context
         .slo()
         .is_some_and(|slo| context.time_to_first_token(prospect) <= allowance(context, slo) && step <= slo.tpot.into())
+}
+
+/// While requests are missing their targets, others may have to leave them the ranks that they run on.
+fn must_yield(context: &Context, prefill: Millis) -> bool {
+    let request = context.request;
+    let can_go_elsewhere = request.is_late && request.when_late != WhenLate::Wait;
+    let is_in_the_way = prefill > Millis::from(request.slo.unwrap_or_default().ttft) * MODEST_SHARE;
+    context.pressure.is_acute && (can_go_elsewhere || (is_in_the_way && (context.is_outranked || context.deprives)))
 }
 
 fn allowance(context: &Context, slo: &Slo) -> Millis {

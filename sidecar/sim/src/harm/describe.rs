@@ -23,6 +23,11 @@ impl Display for Scenario {
             let store = if self.setup.shared_store { "with" } else { "without" };
             writeln!(out, "gateways: {} {store} a store", self.setup.replicas)?;
         }
+        writeln!(
+            out,
+            "targets, if any: {:.1?} to the first token, {:.1?} for each later one",
+            self.slo.ttft, self.slo.tpot
+        )?;
         write!(out, "clients: {}", habits(&self.setup.habits))?;
         let change = |Change { at, pod, kind }: &Change| write!(out, "\nat {at:.1?}, pod {pod}: {kind:.2?}");
         self.setup.changes.iter().try_for_each(change)
@@ -31,8 +36,9 @@ impl Display for Scenario {
 
 impl Display for Trial {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let Self { requests, failed, .. } = self;
-        write!(out, "ratio {:.3}, failed {} against {} of {requests}", self.ratio(), failed[0], failed[1])
+        let Self { requests, failed, on_time, .. } = self;
+        write!(out, "ratio {:.3}, failed {} against {} of {requests}", self.ratio(), failed[0], failed[1])?;
+        if *on_time == [0; 2] { Ok(()) } else { write!(out, ", on time {} against {}", on_time[0], on_time[1]) }
     }
 }
 

@@ -1,11 +1,11 @@
 //! One scenario, and running it.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use usher_picker::{Mechanism, Slo, WhenLate};
 
 use super::{traffic::Traffic, trial::Trial};
-use crate::{Balancer, Replay, Setup, Workload, content::mix, replay};
+use crate::{Balancer, Replay, Sample, Setup, Workload, content::mix, replay};
 
 /// The runs that judge a scenario. They leave out run 0, which chose it for being bad.
 const REPEATS: RangeInclusive<u64> = 1..=4;
@@ -54,15 +54,17 @@ impl Scenario {
                 Setup { balancer: contest.balancers[side], non_streamed, usage, seed, ..self.setup.clone() };
             (setup.picker.seed, setup.picker.without) = (side as u64, contest.without);
             setup.targets = contest.has_targets.then_some((self.slo, WhenLate::Wait));
-            times(&workload, &setup)
+            samples(&workload, &setup)
         });
-        Trial::new(&own, &rival)
+        let on_time =
+            |samples: &[Sample]| samples.iter().filter(|it| contest.has_targets && it.meets(&self.slo)).count();
+        let times = |samples: &[Sample]| Vec::from_iter(samples.iter().map(|it| Some(it.response()?.end)));
+        Trial { on_time: [on_time(&own), on_time(&rival)], ..Trial::new(&times(&own), &times(&rival)) }
     }
 }
 
-/// Of each request, in the order of the workload. One that failed has none.
-fn times(workload: &Workload, setup: &Setup) -> Vec<Option<Duration>> {
+/// In the order of the workload.
+fn samples(workload: &Workload, setup: &Setup) -> Vec<Sample> {
     let Replay { samples, turns, .. } = replay(workload, setup);
-    let times = turns.into_iter().zip(samples.iter().map(|sample| sample.response().map(|it| it.end)));
-    times.collect::<BTreeMap<_, _>>().into_values().collect()
+    turns.into_iter().zip(samples).collect::<BTreeMap<_, _>>().into_values().collect()
 }

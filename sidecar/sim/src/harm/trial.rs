@@ -7,6 +7,8 @@ use std::{iter::Sum, time::Duration};
 pub struct Trial {
     pub requests: usize,
     pub failed: [usize; 2],
+    /// Counted only if the requests have targets.
+    pub on_time: [usize; 2],
     /// From each request's first attempt to its last byte, summed over those that either balancer served. One that this
     /// balancer failed counts as long as the slowest that either served, or to fail would be a way to be quick.
     pub time: [Duration; 2],
@@ -33,6 +35,7 @@ impl Trial {
         let charged = |(one, other): (&Option<Duration>, &Option<Duration>)| one.or(other.and(Some(slowest)));
         Self {
             requests: own.len(),
+            on_time: [0; 2],
             failed: [own, rival].map(|times| times.iter().filter(|time| time.is_none()).count()),
             time: [(own, rival), (rival, own)].map(|(one, other)| one.iter().zip(other).filter_map(charged).sum()),
         }
@@ -67,6 +70,7 @@ impl Sum for Trial {
         trials.fold(Self::default(), |a, b| Self {
             requests: a.requests + b.requests,
             failed: [0, 1].map(|side| a.failed[side] + b.failed[side]),
+            on_time: [0, 1].map(|side| a.on_time[side] + b.on_time[side]),
             time: [0, 1].map(|side| a.time[side] + b.time[side]),
         })
     }
