@@ -2,8 +2,9 @@
 //!
 //! Arguments: `traces=DIR` and `results=FILE`, both absolute; and to run a part, `seeds=1,2`, `workloads=A,B` and
 //! `routers=A,B`. The Go picker takes part if `$GO_PICKER_BIN` names it. `simulated` runs the same workloads in the
-//! simulator, and `recording` tests the simulator on a recorded trace.
+//! simulator, `recording` tests the simulator on a recorded trace, and `goodput` overloads the servers.
 
+mod goodput;
 mod machine;
 mod play;
 mod recording;
@@ -22,7 +23,7 @@ use usher_sim::{Setup, Summary, replay};
 
 use self::{
     results::{Results, Run},
-    routers::{GO_PICKER, Router},
+    routers::{FlowControl, GO_PICKER, Router},
     scale::Scale,
     workloads::PODS,
 };
@@ -47,6 +48,9 @@ async fn main() {
         routers.iter().filter_map(|name| routers::peer(name)).for_each(|peer| drop(peer.install()));
         return isolation::run_isolated(std::env::args().skip(1));
     }
+    if has("goodput") {
+        return goodput::compare(Path::new(&traces()), &routers, &seeds).await;
+    }
     if has("recording") {
         return recording::compare(&seeds).await;
     }
@@ -62,7 +66,7 @@ async fn main() {
                 continue;
             }
             empty_caches(&servers).await;
-            let router = Router::start(router_name, &pods, scale).await;
+            let router = Router::start(router_name, &pods, scale, FlowControl::Default).await;
             let (samples, strain) = machine::watch(play::play(&workload, scale, router.address)).await;
             router.print_prediction_errors(name).await;
             let (summary, rounded) =

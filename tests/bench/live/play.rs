@@ -37,7 +37,9 @@ pub async fn play(workload: &Workload, scale: Scale, router: SocketAddr) -> Vec<
         for turn in turns {
             tokio::time::sleep(scale.real_time(turn.pause)).await;
             let (arrived, response) = (start.elapsed().mul_f64(scale.time), send(turn, scale, router).await);
-            let fate = response.inspect_err(|error| eprintln!("  {error}")).map_or(Fate::Refused, Fate::Served);
+            let is_news = |error: &&client::Error| !error.to_string().starts_with("429");
+            response.as_ref().err().filter(is_news).into_iter().for_each(|error| eprintln!("  {error}"));
+            let fate = response.map_or(Fate::Refused, Fate::Served);
             let (prompt_tokens, output_tokens) = (turn.prompt.tokens(), turn.output_tokens);
             samples.push(Sample {
                 arrived,

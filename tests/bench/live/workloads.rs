@@ -15,26 +15,23 @@ const AGENT_RAMP: Duration = Duration::from_secs(60);
 pub const NAMES: [&str; 4] = ["chat-light", "chat-busy", "agents-light", "agents-busy"];
 
 pub fn named(name: &str, traces: &Path, seed: u64) -> Workload {
-    let open = |file| {
-        Trace::open(&traces.join(file), &Default::default(), |path| fs::read_to_string(path))
-            .map(|(trace, _)| trace)
-            .unwrap()
-    };
-    let rng = Rng::with_seed(seed);
     match name {
-        "chat-light" => chat(&open("mooncake_conversation_trace.jsonl"), 1.6, rng),
-        "chat-busy" => chat(&open("mooncake_conversation_trace.jsonl"), 2.6, rng),
-        "agents-light" => agents(&open("agents"), 24.0, rng),
-        "agents-busy" => agents(&open("agents"), 40.0, rng),
+        "chat-light" => chat(traces, 1.6, CHAT_TIME, seed),
+        "chat-busy" => chat(traces, 2.6, CHAT_TIME, seed),
+        "agents-light" => agents(traces, 24.0, seed),
+        "agents-busy" => agents(traces, 40.0, seed),
         _ => panic!("there is no workload {name:?}; the workloads are {NAMES:?}"),
     }
 }
 
 /// Some of the conversations, during a stretch of the trace. Fewer conversations keep their pauses, where a slower
 /// trace would not.
-fn chat(trace: &Trace, load: f64, mut rng: Rng) -> Workload {
-    let Trace::Arrivals(turns) = trace else { panic!("the chat trace has no times") };
-    let (length, salt) = (CHAT_TIME.mul_f64(load), rng.u64(..));
+pub fn chat(traces: &Path, load: f64, time: Duration, seed: u64) -> Workload {
+    let mut rng = Rng::with_seed(seed);
+    let Trace::Arrivals(turns) = open(traces, "mooncake_conversation_trace.jsonl") else {
+        panic!("the chat trace has no times")
+    };
+    let (length, salt) = (time.mul_f64(load), rng.u64(..));
     let start = turns[turns.len() - 1].pause.saturating_sub(length).mul_f64(rng.f64());
     // Every prompt has the same first block.
     let is_kept = |turn: &&Turn| {
@@ -45,12 +42,17 @@ fn chat(trace: &Trace, load: f64, mut rng: Rng) -> Workload {
 }
 
 /// Each agent is joined at some point of its day, so that a short run has contexts of the usual size.
-fn agents(trace: &Trace, users: f64, mut rng: Rng) -> Workload {
-    let mut workload = Workload::new(trace, users * SHARE, PODS, rng.u64(..));
+fn agents(traces: &Path, users: f64, seed: u64) -> Workload {
+    let mut rng = Rng::with_seed(seed);
+    let mut workload = Workload::new(&open(traces, "agents"), users * SHARE, PODS, rng.u64(..));
     for Client { turns, .. } in &mut workload.clients {
         turns.drain(..rng.usize(..=turns.len() - TURNS_PER_AGENT));
         turns.truncate(TURNS_PER_AGENT);
         turns[0].pause = AGENT_RAMP.mul_f64(rng.f64());
     }
     workload
+}
+
+fn open(traces: &Path, name: &str) -> Trace {
+    Trace::open(&traces.join(name), &Default::default(), |path| fs::read_to_string(path)).unwrap().0
 }
