@@ -15,8 +15,8 @@ use crate::{
 
 /// In the model's time.
 const LENGTH: Duration = Duration::from_secs(160);
-/// Of the requests in flight on each pod.
-const CAPS: [usize; 3] = [10, 15, 22];
+/// Of the requests in flight on each pod, unless `caps=A,B` gives others.
+const CAPS: [&str; 5] = ["5", "7", "10", "15", "22"];
 
 /// Without `capacity=LOAD`, the load first rises until usher without targets has fewer than nine in ten on time.
 pub async fn compare(traces: &Path, routers: &[String], seeds: &[u64]) {
@@ -51,7 +51,7 @@ pub async fn compare(traces: &Path, routers: &[String], seeds: &[u64]) {
         capacity *= 1.15;
     }
     for (&seed, name) in seeds.iter().flat_map(|seed| routers.iter().map(move |name| (seed, name.as_str()))) {
-        let caps = CAPS.map(|cap| FlowControl::Cap(cap, slo)).into_iter();
+        let caps = crate::list("caps", &CAPS).into_iter().map(|cap| FlowControl::Cap(cap.parse().unwrap(), slo));
         let controls: Vec<_> = match name {
             USHER => vec![FlowControl::Targets(slo)],
             GO_PICKER | "smg" => caps.chain([FlowControl::ByMetrics(slo)]).collect(),

@@ -14,6 +14,7 @@ const FLAGS_OF_OTHERS: &[&str] = &[
     "--dp-size",
     "--enable-cache-report",
     "--enable-metrics",
+    "--enable-priority-scheduling",
     "--enable-prompt-tokens-details",
     "--enable-session-radix-cache",
     "--extra_llm_api_options",
@@ -21,6 +22,7 @@ const FLAGS_OF_OTHERS: &[&str] = &[
     "--host",
     "--lora-paths",
     "--metrics",
+    "--scheduling-policy",
     "--wait",
 ];
 

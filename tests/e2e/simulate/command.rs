@@ -109,12 +109,37 @@ fn a_year_of_silence_in_a_trace_is_skipped() {
 }
 
 #[test]
+fn past_capacity_targets_keep_more_on_time_than_a_cap_and_a_refusal_is_a_miss() {
+    let line = |at: u32| {
+        let tokens = if at.is_multiple_of(4) { 16_384 } else { 2048 };
+        let ids = Vec::from_iter((0..tokens / 512).map(|block| at * 100 + block));
+        format!(r#"{{"timestamp": {}, "input_length": {tokens}, "output_length": 50, "hash_ids": {ids:?}}}"#, at * 80)
+            + "\n"
+    };
+    let (_folder, trace) = saved("trace.jsonl", (0..600).map(line).collect::<String>());
+    let run = |flags: &str| results(&trace, &format!("--load 1 --pods 1 --time-unit ms --policy {flags}")).remove(0);
+    let [plain, capped, waiting, refusing] =
+        ["usher", "lmetric --max-in-flight 8", "usher --when-late wait", "usher --when-late refuse"].map(run);
+    let share = |row: &Value, field: &str| row[field].as_f64().unwrap();
+    let on_time = [&plain, &capped, &refusing].map(|row| share(row, "slo_ratio"));
+    assert!(on_time.is_sorted() && on_time[2] > 0.8, "{on_time:?}");
+    assert!(waiting["refused"] == 0 && share(&waiting, "slo_ratio") > 0.7, "{waiting}");
+    for row in [&capped, &refusing] {
+        assert!(
+            share(row, "refused") > 0.0 && share(row, "slo_ratio") <= 1.0 - share(row, "refused") / 600.0 + 1e-9,
+            "{row}"
+        );
+    }
+    assert!((0.3..on_time[2]).contains(&share(&refusing, "slo_tokens")), "{refusing}");
+}
+
+#[test]
 fn the_chart_has_a_line_for_each_policy_and_keeps_the_traces_name_as_text() {
     let (folder, trace) = saved("<a&b>.jsonl", TRACE);
     let chart = folder.path().join("chart.svg");
     simulate(trace, &format!("--load 1,2,4 --policy usher,epp --chart {}", chart.display())).unwrap();
     let svg = fs::read_to_string(chart).unwrap();
-    assert_eq!((svg.matches("<polyline").count(), svg.matches("<circle").count()), (4, 12));
+    assert_eq!((svg.matches("<polyline").count(), svg.matches("<circle").count()), (6, 18));
     assert!(svg.contains("&lt;a&amp;b&gt;.jsonl on 8 simulated pods") && !svg.contains("NaN"), "{svg}");
 }
 

@@ -50,8 +50,7 @@ impl GoPicker {
         if let Some((detector, ttl)) = flow {
             config["featureGates"] = json!(["flowControl"]);
             let ttl = format!("{}ms", ttl.as_millis());
-            config["flowControl"] =
-                json!({"defaultRequestTTL": ttl, "saturationDetector": {"pluginRef": detector["type"]}});
+            config["flowControl"] = json!({"maxRequests": pods.len(), "defaultRequestTTL": ttl, "saturationDetector": {"pluginRef": detector["type"]}});
         }
         fs::write(&file, config.to_string()).unwrap();
         file
@@ -62,7 +61,8 @@ impl GoPicker {
     }
 
     /// With these parameters for the `affinity` filter, which its guide says to set for the hardware. `flow` turns on
-    /// its flow control, with a plugin that detects saturation and the longest wait.
+    /// its flow control, with a plugin that detects saturation and the longest wait. Its queue is short, since it looks
+    /// for expired requests only once a second.
     pub async fn calibrated(pods: &[SocketAddr], affinity: Value, flow: Option<(Value, Duration)>) -> Self {
         assert!(is_isolated(), "the Go picker listens on every interface");
         let ([grpc, health, metrics], dir) = ([(); 3].map(|()| free_address()), TempDir::new().unwrap());

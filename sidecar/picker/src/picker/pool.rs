@@ -95,14 +95,10 @@ impl ModelPool {
             return assign(&mut ranking, prefill, waited)
                 .map_or(Verdict::Refuse(RefusalReason::NoEndpoints), Verdict::Route);
         };
-        if let Some(best) = ranking.best.filter(|_| ranking.is_closed()) {
-            let request = pending.request;
-            if context.slo().is_some() || (request.is_late && request.when_late != WhenLate::Wait) {
-                let busy_for = best.rank.backlog.remaining(now);
-                return Verdict::Late { busy_for, is_miss: policy::is_attainable(&ranking.context, &best) };
-            }
+        if let Some(late) = lateness(&ranking) {
+            return late;
         }
-        let next_change = if ranking.is_closed() { Moment::END } else { ranking.next_change() };
+        let next_change = ranking.next_change();
         let until = match reason {
             WaitReason::CacheRoom => {
                 let until = (now + DEFERRAL_STEP).min(next_change).min(patient_until(config, pending));
@@ -114,13 +110,11 @@ impl ModelPool {
             WaitReason::Prefills | WaitReason::Capacity if context.is_patient => patient_until(config, pending),
             _ => give_up_at(config, pending),
         };
-        let reservation = ranking.best.map(|best| (best.rank.id, policy::reservation(&ranking.context, &best)));
-        match reservation {
-            _ if now < until => {
-                let reservation = reservation
-                    .map(|(rank, own)| (rank, if ranking.is_closed() { Reservation::default() } else { own }));
-                Verdict::Wait { reason, reservation, until: until.min(next_change) }
-            }
+        let reserved = |best| {
+            if ranking.is_closed() { Reservation::default() } else { policy::reservation(&ranking.context, &best) }
+        };
+        match ranking.best.map(|best| (best.rank.id, reserved(best))) {
+            reservation if now < until => Verdict::Wait { reason, reservation, until: until.min(next_change) },
             None => Verdict::Refuse(RefusalReason::NoEndpoints),
             Some(_) if pending.request.priority < 0 => Verdict::Refuse(RefusalReason::Shed),
             Some(_) => Verdict::Refuse(RefusalReason::QueueTimeout),
@@ -233,6 +227,17 @@ impl ModelPool {
     pub fn drop_reservations(&mut self) {
         self.fleet.ranks_mut().for_each(|rank| rank.reserved = Reservation::default());
     }
+}
+
+/// The verdict on a request that cannot go now, if its objective has one. A request that is late already has none, unless
+/// it is a retry of one that does not wait.
+fn lateness(ranking: &Ranking) -> Option<Verdict> {
+    let context = &ranking.context;
+    let is_retry = context.request.is_late && context.request.when_late != WhenLate::Wait;
+    (ranking.is_closed() && (context.slo().is_some() || is_retry)).then(|| Verdict::Late {
+        busy_for: ranking.best.map_or(Millis::ZERO, |best| best.rank.backlog.remaining(context.now)),
+        is_miss: ranking.best.is_some_and(|best| policy::is_attainable(context, &best)),
+    })
 }
 
 fn assign(ranking: &mut Ranking, prefill: Option<Ranking>, waited: Duration) -> Option<Assignment> {

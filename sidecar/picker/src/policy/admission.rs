@@ -66,6 +66,11 @@ impl Outlook {
         Self { pause, spare: allowance(context, slo) - waited - needed }
     }
 
+    /// Of a request that waits for a server to come, or to wake.
+    pub fn without_rank(context: &Context) -> Self {
+        context.slo().map_or(Self::OPEN, |slo| Self { spare: allowance(context, slo) - context.waited, ..Self::OPEN })
+    }
+
     pub fn is_closed(&self) -> bool {
         self.spare < Millis::ZERO
     }

@@ -101,7 +101,7 @@ impl<'a> Ranking<'a> {
             context,
             best: None,
             wait: Some(WaitReason::Endpoint),
-            outlook: Outlook::OPEN,
+            outlook: Outlook::without_rank(&context),
             prospects,
             scores: Vec::new(),
             rule,
@@ -111,7 +111,7 @@ impl<'a> Ranking<'a> {
         let prospect = this.prospects[best.at];
         let is_asleep = prospect.server.health.is_asleep && context.kind != Kind::Auxiliary;
         this.best = (!is_asleep).then_some(prospect);
-        this.outlook = best.outlook;
+        this.outlook = if is_asleep { this.outlook } else { best.outlook };
         this.wait = if is_asleep {
             Some(WaitReason::Waking)
         } else if best.tier == Tier::Usual && this.scores.iter().all(|it| it.defers || it.tier > Tier::Usual) {
@@ -165,6 +165,9 @@ impl<'a> Ranking<'a> {
     /// When time alone may next change what the targets allow.
     pub fn next_change(&self) -> Moment {
         let Outlook { pause, spare } = self.outlook;
+        if self.is_closed() {
+            return Moment::END;
+        }
         let now = self.context.now;
         let resumes =
             self.best.filter(|_| pause > Millis::ZERO).map(|best| now.max(best.rank.backlog.clear_at) + pause);

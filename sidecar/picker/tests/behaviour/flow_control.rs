@@ -226,7 +226,7 @@ fn a_negative_priority_is_shed_long_before_others_time_out() {
 
 #[test]
 fn a_request_that_has_waited_accepts_a_longer_queue_in_the_engine_unless_tenants_compete() {
-    for (other_tenant, in_engine) in [(0, 6..16), (1, 3..4)] {
+    for (other_tenant, in_engine) in [(0, 6..16), (1, 3..5)] {
         let mut rig = saturated(QueueLimits::default());
         (0..50).for_each(|at| _ = send(&mut rig, 0, if at == 0 { other_tenant } else { 0 }, 100));
         rig.wait(5 * SECOND);

@@ -109,7 +109,7 @@ fn a_calm_pool_trusts_responses_to_catch_up_unless_they_must_end_soon() {
 #[test]
 fn batch_work_and_retries_stay_out_of_a_pressed_pool_until_its_misses_end() {
     let mut rig = pressed();
-    let request = Request { priority: -1, ..rig.unrelated(2000) };
+    let request = Request { priority: -1, ..rig.unrelated(60_000) };
     let batch = rig.send(request);
     let request = Request { is_late: true, ..timely(&mut rig, 2000, WhenLate::Refuse) };
     let retry = rig.send(request.clone());
@@ -138,7 +138,7 @@ fn a_conversation_that_is_under_way_goes_before_a_new_one_that_costs_as_much() {
 #[test]
 fn a_request_waits_no_longer_than_its_own_limit() {
     let (mut rig, _) = blocked();
-    let request = Request { max_wait: Some(2 * SECOND), ..timely(&mut rig, 4000, WhenLate::Wait) };
+    let request = Request { max_wait: Some(2 * SECOND), ..timely(&mut rig, 40_000, WhenLate::Wait) };
     let id = rig.send(request);
     rig.wait(2 * SECOND);
     assert_eq!(rig.refusals[&id].reason, RefusalReason::QueueTimeout);
@@ -187,4 +187,16 @@ fn the_pods_that_are_needed_follow_the_traffic_and_not_what_is_served() {
     };
     // Each prompt takes 0.18 s.
     assert_eq!([2, 20].map(|rate| (needed(rate) * 2.0).round() / 2.0), [0.5, 5.5]);
+}
+
+#[test]
+fn a_request_that_waits_for_an_engine_to_wake_is_late_when_its_time_is_up() {
+    let mut rig = Rig::new(1);
+    rig.show(0, Metrics { asleep: true, ..page(0, 0, 0.0) });
+    rig.wait(SECOND);
+    let [refused, waiting] = [WhenLate::Refuse, WhenLate::Wait].map(|it| send(&mut rig, 400, it));
+    rig.wait(ms(900));
+    assert!(rig.is_waiting(refused));
+    rig.wait(ms(200));
+    assert!(rig.refusals[&refused].reason == RefusalReason::Late && rig.is_waiting(waiting));
 }
