@@ -246,8 +246,9 @@ spec:
             - name: POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
-            # A variable, so that the flag can still be given.
+            # Variables, so that the flags can still be given.
             - {name: USHER_QUEUE_MAX_BYTES, value: "256Mi"}
+            - {name: USHER_USAGE_FILE, value: /run/usher/usage.db}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -164,7 +164,8 @@ drain:
   # How long a stopping pod goes on accepting connections, while load balancers learn that it is leaving.
   graceSeconds: 5
 
-# usher's configuration file. A change rolls the pods, so that a mistake in it fails the upgrade.
+# usher's configuration file. A change rolls the pods, so that a mistake in it fails the upgrade. A change of its
+# `tenants` reaches the running pods instead.
 config: {}
 # The key of a model's overflow. Give /etc/usher/overflow/api-key as its apiKeyFile in the config.
 overflowKeySecret: {name: "", key: api-key}
@@ -180,7 +181,7 @@ modelServer:
 
 # The Valkey or Redis server through which replicas share what they know.
 state:
-  # The chart runs one if there may be several replicas, and you name none of your own.
+  # The chart runs one if there may be several replicas or the config has tenants, and you name none of your own.
   valkey:
     enabled: true
     image:
@@ -194,6 +195,10 @@ state:
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 320Mi}
+    # Keep it well below the memory limit.
+    maxMemory: 200mb
+    # A volume, so that tenants' usage outlives the loss of this pod and all the gateways at once.
+    persistence: {enabled: false, size: 1Gi, storageClassName: ""}
   # Your own server's redis:// or rediss:// URL, with the password.
   urlSecret: {name: "", key: url}
   # The authority that signed its certificate, if the system does not know it.

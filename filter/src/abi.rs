@@ -15,7 +15,7 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, BufferType, ContextType, LogLevel, MapType, MetricType},
 };
-use usher_api::Refusal;
+use usher_api::Reply;
 use usher_wire::STREAM_METHOD;
 
 use crate::{Config, ContextId, Counter, Flow, Gate, Host, Level, Sum, Worker};
@@ -26,7 +26,7 @@ proxy_wasm::main! {{
 
 struct Vm {
     worker: Worker,
-    counters: [u32; 3],
+    counters: [u32; 4],
 }
 
 /// The context of the VM itself, or of one request.
@@ -76,7 +76,8 @@ impl Context for Callbacks {
 
 impl RootContext for Callbacks {
     fn on_configure(&mut self, _: usize) -> bool {
-        let names = ["usher_fail_open_total", "usher_fail_closed_total", "usher_uninspected_total"];
+        let names =
+            ["usher_fail_open_total", "usher_fail_closed_total", "usher_uninspected_total", "usher_invalid_key_total"];
         let counters = names.map(|name| envoy::define_metric(MetricType::Counter, name).unwrap_or(0));
         let mut host = Envoy::new(self.id, counters);
         match Config::parse(&self.get_plugin_configuration().unwrap_or_default()) {
@@ -95,7 +96,7 @@ impl RootContext for Callbacks {
 
     fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
         if self.is_gate {
-            return Some(Box::new(Attempt(Gate::default(), Envoy::new(id, [0; 3]))));
+            return Some(Box::new(Attempt(Gate::default(), Envoy::new(id, [0; 4]))));
         }
         Some(Box::new(Self { id, vm: self.vm.clone(), is_gate: false }))
     }
@@ -157,12 +158,12 @@ impl HttpContext for Attempt {
 struct Envoy {
     /// The context that host calls act on.
     effective: u32,
-    counters: [u32; 3],
+    counters: [u32; 4],
     has_call_headers: bool,
 }
 
 impl Envoy {
-    fn new(effective: u32, counters: [u32; 3]) -> Self {
+    fn new(effective: u32, counters: [u32; 4]) -> Self {
         Self { effective, counters, has_call_headers: false }
     }
 
@@ -284,11 +285,9 @@ impl Host for Envoy {
         self.on(context, envoy::resume_http_request);
     }
 
-    fn refuse(&mut self, context: ContextId, refusal: &Refusal) {
-        let headers = refusal.headers();
-        let body = refusal.body();
-        let headers = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
-        self.on(context, || envoy::send_http_response(refusal.status.into(), headers, Some(body.as_bytes())));
+    fn refuse(&mut self, context: ContextId, Reply { status, headers, body }: &Reply) {
+        let headers = headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+        self.on(context, || envoy::send_http_response((*status).into(), headers, Some(body.as_bytes())));
     }
 
     fn status(&mut self, context: ContextId) -> u16 {

@@ -31,6 +31,8 @@ pub fn route(
     let plain = inflated.as_ref().map_or(body, String::as_bytes);
     let (plan, mut route) = choose(settings, &head, plain, occasion)?;
     route.edits = plan.edits(route.first_destination(), None);
+    route.headers.extend(plan.headers(route.first_destination()));
+    route.reply = settings.rules.own_model_list(&head, None);
     route.prefill = prefiller(settings, &plan, occasion).filter(|_| is_whole);
     if let Some(plain) = inflated.filter(|_| !route.edits.is_empty() || route.prefill.is_some()) {
         route.send_inflated(plain.into(), body.len());
@@ -49,8 +51,7 @@ fn choose(settings: &Settings, head: &Head, body: &[u8], occasion: Occasion) -> 
     }
     let own = plan.model.as_deref().and_then(places_of);
     let mut route = Route { account: plan.account(), reading: plan.reading(), ..Route::default() };
-    route.headers.extend(plan.priority_header());
-    if own.is_none() && plan.reference.is_none() && !plan.names_response() {
+    if own.is_none() && plan.reference.is_none() && !plan.needs_endpoint() {
         return Ok((plan, route));
     }
     let mut endpoints: Vec<_> = match own {

@@ -38,6 +38,8 @@ pub struct Config {
     pub retry_failed: bool,
     /// Act only as a [`Gate`](crate::Gate), among Envoy's upstream filters.
     pub gate: bool,
+    /// Set by the sidecar while requests need a key, so that none gets in if `settings` cannot be read.
+    pub needs_key: bool,
     /// Raised by the sidecar each time it has the filter loaded afresh.
     pub generation: u64,
     /// The sidecar's last settings in hex, for an Envoy that starts while the sidecar is down.
@@ -61,6 +63,7 @@ impl Default for Config {
             stream_idle_timeout_ms: None,
             retry_failed: false,
             gate: false,
+            needs_key: false,
             generation: 0,
             settings: String::new(),
         }

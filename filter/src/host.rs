@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use usher_api::Refusal;
+use usher_api::Reply;
 
 /// Envoy's number for one request.
 pub type ContextId = u32;
@@ -26,6 +26,7 @@ pub enum Counter {
     FailOpen,
     FailClosed,
     Uninspected,
+    InvalidKey,
 }
 
 /// Shared by the VMs of one loading of the filter, on all workers.
@@ -80,7 +81,7 @@ pub trait Host {
     /// Replaces the first `length` bytes of the body. Envoy cannot replace a range in the middle.
     fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]);
     fn resume(&mut self, context: ContextId);
-    fn refuse(&mut self, context: ContextId, refusal: &Refusal);
+    fn refuse(&mut self, context: ContextId, reply: &Reply);
 
     fn status(&mut self, context: ContextId) -> u16;
     fn response_header(&mut self, _context: ContextId, _name: &str) -> Option<String> {

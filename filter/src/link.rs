@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use usher_api::request::Compression;
+use usher_api::{Refusal, request::Compression};
 use usher_wire::{Answer, Call, CallKind, FrameError, POLL_PERIOD, Report, Settings, Unpicked, Verdict};
 
 use crate::{Config, ContextId, Host, Level, finals::Finals, stream::Stream};
@@ -48,6 +48,8 @@ pub struct Link {
     pub settings: Settings,
     settings_version: u64,
     pub finals: Finals<Token>,
+    /// The tenants that the sidecar last said were at a limit, and when it did.
+    barred: (Vec<(Option<String>, Refusal)>, u64),
 }
 
 #[derive(Debug)]
@@ -62,6 +64,10 @@ impl Link {
     pub fn new(config: &Config) -> Self {
         let mut link = Self::default();
         link.take_settings(&hex::decode(&config.settings).unwrap_or_default());
+        if config.needs_key && !link.settings.rules.classifier.needs_key {
+            link.settings.rules.classifier.needs_key = true;
+            link.settings_version = 0;
+        }
         link
     }
 
@@ -123,11 +129,19 @@ impl Link {
 
     /// Closes a call, and says what it was for and what it brought. A failed call brings nothing or an error page of
     /// Envoy's, and both count as malformed.
-    pub fn close(&mut self, token: Token, answer: Incoming<'_>) -> Option<(Purpose, Result<Verdicts, Unpicked>)> {
+    pub fn close(
+        &mut self,
+        token: Token,
+        answer: Incoming<'_>,
+        host: &impl Host,
+    ) -> Option<(Purpose, Result<Verdicts, Unpicked>)> {
         let (purpose, _) = self.calls.remove(&token)?;
         self.is_failing = answer.is_err();
         let verdicts = match answer {
-            Ok((Answer { verdicts, .. }, settings)) => {
+            Ok((Answer { verdicts, barred, .. }, settings)) => {
+                if purpose == Purpose::Heartbeat {
+                    self.barred = (barred, host.now_us());
+                }
                 self.failures = 0;
                 self.finals.acknowledged(token);
                 self.take_settings(settings);
@@ -146,6 +160,15 @@ impl Link {
             }
         };
         Some((purpose, verdicts))
+    }
+
+    /// The refusal for a request that the sidecar will not judge, if its tenant is known to be at a limit.
+    pub fn bar(&self, tenant: Option<&str>, now_us: u64) -> Option<Refusal> {
+        let (barred, said_us) = &self.barred;
+        let (_, refusal) = barred.iter().find(|(name, _)| name.as_deref() == tenant)?;
+        let passed_s = u32::try_from(now_us.abs_diff(*said_us) / 1_000_000).ok()?;
+        let left_s = refusal.retry_after_s?.checked_sub(passed_s)?;
+        Some(Refusal { retry_after_s: Some(left_s.max(1)), ..refusal.clone() })
     }
 
     fn take_settings(&mut self, bytes: &[u8]) {

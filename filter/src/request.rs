@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use usher_api::{
-    Head, REMOVED_HEADERS,
+    Form, Head, REMOVED_HEADERS, Refusal,
     request::{self as api, Classifier, Edit, Plan, Remainder},
     response::{Cause, Chunk, Tracker},
     stored::ResponseKey,
@@ -207,6 +207,10 @@ impl Request {
             let length = (self.upload == Upload::Ended).then(|| self.buffered.to_string());
             host.set_request_header(self.context, "content-length", length.as_deref());
         }
+    }
+
+    pub fn refuse(&self, host: &mut impl Host, refusal: &Refusal) {
+        host.refuse(self.context, &refusal.reply(Form::of(&self.head)));
     }
 
     /// All the fields of a body that went on unread have been seen.

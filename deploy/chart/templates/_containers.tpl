@@ -150,8 +150,9 @@ env:
   - name: POD_UID
     valueFrom:
       fieldRef: {fieldPath: metadata.uid}
-  # A variable, so that the flag can still be given.
+  # Variables, so that the flags can still be given.
   - {name: USHER_QUEUE_MAX_BYTES, value: {{ quote .Values.usher.queueMaxBytes }}}
+  - {name: USHER_USAGE_FILE, value: /run/usher/usage.db}
   {{- if .Values.state.urlSecret.name }}
   - name: USHER_STATE_URL
     valueFrom:

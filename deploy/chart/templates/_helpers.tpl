@@ -45,7 +45,8 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- $several := or (.Values.autoscaling).enabled (kindIs "invalid" .Values.replicas) (gt (int .Values.replicas) 1) -}}
 {{- $extras := list .Values.usher.extraArgs .Values.usher.extraEnv | toJson -}}
 {{- $named := or .Values.state.urlSecret.name (regexMatch "--state-url|USHER_STATE_URL" $extras) -}}
-{{- if and (.Values.state.valkey).enabled $several (not $named) }}true{{ end -}}
+{{- $hasUsage := pick (.Values.config | default dict) "tenants" "tenantDefaults" -}}
+{{- if and (.Values.state.valkey).enabled (or $several $hasUsage) (not $named) }}true{{ end -}}
 {{- end -}}
 
 {{- define "usher.valkeyLabels" -}}
@@ -117,6 +118,19 @@ labels:
 {{- end -}}
 {{- if ge (int .Values.drain.graceSeconds) (int .Values.drain.timeoutSeconds) -}}
   {{- fail "drain.timeoutSeconds includes drain.graceSeconds, so it must be larger" -}}
+{{- end -}}
+{{- $config := .Values.config | default dict -}}
+{{- $owners := dict -}}
+{{- range $name, $tenant := $config.tenants -}}
+  {{- if and ($tenant).objective (not (hasKey ($config.objectives | default dict) ($tenant).objective)) -}}
+    {{- fail (printf "config.tenants.%s: %s is not one of the objectives" $name $tenant.objective) -}}
+  {{- end -}}
+  {{- range get ($tenant | default dict) "keys" | default list -}}
+    {{- if ne (get $owners (lower .) | default $name) $name -}}
+      {{- fail (printf "config.tenants.%s.keys: one of them is also a key of %s" $name (get $owners (lower .))) -}}
+    {{- end -}}
+    {{- $_ := set $owners (lower .) $name -}}
+  {{- end -}}
 {{- end -}}
 {{- $ofEnvoy := dict
   "httpFilters" .Values.httpFilters "httpFiltersSecret" (.Values.httpFiltersSecret).name "envoyClusters" .Values.envoyClusters

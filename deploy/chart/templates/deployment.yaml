@@ -17,8 +17,8 @@ spec:
       labels:
         {{- merge (include "usher.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- /* New pods prove that a new config is good, so that a broken one fails the upgrade. */}}
-        {{- $own := dict "checksum/config" (list (include "usher.httpFilters" .) .Values.envoyClusters .Values.config | toJson | sha256sum) }}
+        {{- /* New pods prove that a new config is good, so that a broken one fails the upgrade. Tenants change too often for that, and the schema checks them. */}}
+        {{- $own := dict "checksum/config" (list (include "usher.httpFilters" .) .Values.envoyClusters (omit (.Values.config | default dict) "tenants") | toJson | sha256sum) }}
         {{- $_ := set $own "kubectl.kubernetes.io/default-container" "usher" }}
         {{- merge $own .Values.podAnnotations | toYaml | nindent 8 }}
     spec:

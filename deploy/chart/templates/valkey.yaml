@@ -3,6 +3,7 @@
 {{- $labels := printf "%s\n%s" (include "usher.valkeyLabels" .) (include "usher.otherLabels" .) | fromYaml -}}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels | toYaml | nindent 2 -}}
 {{- $valkey := .Values.state.valkey -}}
+{{- $volume := $valkey.persistence | default dict -}}
 apiVersion: v1
 kind: Service
 metadata: {{- $metadata }}
@@ -18,6 +19,20 @@ kind: Secret
 metadata: {{- $metadata }}
 data:
   password: {{ dig "data" "password" (randAlphaNum 32 | b64enc) (lookup "v1" "Secret" .Release.Namespace $name) | quote }}
+{{- end }}
+{{- if $volume.enabled }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- $metadata }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $volume.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ $volume.size | default "1Gi" }}}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -38,12 +53,26 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- $context := deepCopy (.Values.podSecurityContext | default dict) }}
+        {{- if and $volume.enabled $context.runAsGroup }}
+        {{- $context = merge $context (dict "fsGroup" $context.runAsGroup) }}
+        {{- end }}
+        {{- toYaml $context | nindent 8 }}
+      {{- if $volume.enabled }}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ $name }}}
+      {{- end }}
       containers:
         - name: valkey
           {{- include "usher.imageOf" (list . $valkey.image) | nindent 10 }}
           command: [valkey-server]
-          args: [--bind, {{ quote .Values.bindAddress }}, --requirepass, $(STATE_PASSWORD), --save, "", --maxmemory, 200mb]
+          {{- $saving := ternary `--save, "60 1", --dir, /data, --stop-writes-on-bgsave-error, "no"` `--save, ""` (not (empty $volume.enabled)) }}
+          args: [--bind, {{ quote .Values.bindAddress }}, --requirepass, $(STATE_PASSWORD), {{ $saving }}, --maxmemory, {{ $valkey.maxMemory | default "200mb" }}]
+          {{- if $volume.enabled }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+          {{- end }}
           env:
             - {{ include "usher.valkeyPassword" . | indent 14 | trim }}
           ports:

@@ -18,15 +18,34 @@ stringData:
             - remove: x-gateway-inference-fairness-id
             - remove: x-llm-d-inference-objective
             - remove: x-gateway-inference-objective
-    - name: envoy.filters.http.api_key_auth
+    - name: check_key
       typed_config:
-        "@type": type.googleapis.com/envoy.extensions.filters.http.api_key_auth.v3.ApiKeyAuth
-        credentials:
-          - {client: search, key: SEARCH-KEY}
-          - {client: support, key: SUPPORT-KEY}
-        # OpenAI's clients use the first, and Anthropic's the second.
-        key_sources: [{header: authorization}, {header: x-api-key}]
-        forwarding: {header: x-usher-tenant, hide_credentials: true}
+        "@type": type.googleapis.com/envoy.extensions.common.matching.v3.ExtensionWithMatcher
+        extension_config:
+          name: envoy.filters.http.api_key_auth
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.api_key_auth.v3.ApiKeyAuth
+            credentials:
+              - {client: search, key: SEARCH-KEY}
+              - {client: support, key: SUPPORT-KEY}
+            # OpenAI's clients use the first, and Anthropic's the second.
+            key_sources: [{header: authorization}, {header: x-api-key}]
+            forwarding: {header: x-usher-tenant, hide_credentials: true}
+        # A browser sends its preflight without a key.
+        xds_matcher:
+          matcher_tree:
+            input:
+              name: method
+              typed_config:
+                "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
+                header_name: ":method"
+            exact_match_map:
+              map:
+                OPTIONS:
+                  action:
+                    name: skip
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.common.matcher.action.v3.SkipFilter
     - name: add_server_key
       typed_config:
         "@type": type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation

@@ -17,6 +17,8 @@ httpFilters:
   - name: envoy.filters.http.jwt_authn
     typed_config:
       "@type": type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication
+      # A browser sends its preflight without a token.
+      bypass_cors_preflight: true
       providers:
         company:
           issuer: https://login.example.com

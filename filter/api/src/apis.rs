@@ -335,6 +335,22 @@ pub(crate) fn response_in(path: &str) -> Option<String> {
     under_responses(&decode(path)).filter(|id| !RESPONSES_ROUTES.contains(id)).map(String::from)
 }
 
+pub(crate) fn is_realtime(path: &str) -> bool {
+    decode(path).trim_end_matches('/').ends_with("/realtime")
+}
+
+/// The model that a path names. In OpenAI's route the name may have slashes.
+pub(crate) fn model_in(path: &str) -> Option<String> {
+    let path = decode(path);
+    let (version, rest) = path.trim_end_matches('/').split_once("/models/")?;
+    if version.ends_with("/v2") { rest.split('/').next() } else { Some(rest) }.map(String::from)
+}
+
+/// An entry for the list of models, of which no server has given the details.
+pub fn model_entry(id: &str) -> serde_json::Value {
+    serde_json::json!({"id": id, "object": "model", "created": 0, "owned_by": "usher"})
+}
+
 /// A path that may be logged: the id of a stored response can be enough to read it.
 pub(crate) fn redacted(path: &str) -> Cow<'_, str> {
     response_in(path).map_or(path.into(), |id| decode(path).replacen(&id, "{id}", 1).into())

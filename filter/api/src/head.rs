@@ -5,7 +5,10 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use crate::apis;
+use crate::{
+    apis::{self, Api},
+    tenants::KeyHash,
+};
 
 /// Longer values are cut, so that a client cannot make usher keep much.
 pub const HEADER_BYTES: usize = 256;
@@ -19,6 +22,9 @@ pub(crate) const TTL_HEADERS: &[&str] = &["x-llm-d-inference-ttl"];
 pub(crate) const TENANT_HEADERS: &[&str] =
     &["x-usher-tenant", "x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
 pub(crate) const REWRITE_HEADERS: &[&str] = &["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+
+/// A browser sends this in a preflight, to ask whether a page may make its request.
+pub(crate) const PREFLIGHT_HEADER: &str = "access-control-request-method";
 
 /// The SDKs of OpenAI and Anthropic count their retries in this.
 const RETRY_HEADER: &str = "x-stainless-retry-count";
@@ -61,7 +67,7 @@ pub const REMOVED_HEADERS: [&str; 11] = [
     "sec-websocket-extensions",
 ];
 
-/// Credentials are not a part of it, and nor is the query, which may hold one.
+/// It has only the hashes of credentials, and lacks the query, which may hold one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     pub method: String,
@@ -71,6 +77,8 @@ pub struct Head {
     pub request_id: String,
     /// The headers that usher may read, trusted or not.
     pub headers: Vec<(String, String)>,
+    /// A client may fill both of the headers for a key, and one of them with a placeholder.
+    pub keys: [Option<KeyHash>; 2],
 }
 
 impl Head {
@@ -83,6 +91,8 @@ impl Head {
                 ":method" => head.method = text(),
                 ":path" => head.set_target(&text()),
                 "x-request-id" => head.request_id = text(),
+                "authorization" => head.keys[0] = bearer(value).and_then(key),
+                "x-api-key" => head.keys[1] = key(value),
                 _ if is_read(name) => head.add(name, text()),
                 _ => {}
             }
@@ -118,6 +128,11 @@ impl Head {
         self.method == "GET" && self.path.trim_end_matches('/').ends_with("/v1/models")
     }
 
+    /// Whether the request counts against its tenant's limits. A realtime session opens with a `GET`.
+    pub fn uses_engine(&self) -> bool {
+        Api::of(&self.method, &self.path) != Api::Auxiliary || apis::is_realtime(&self.path)
+    }
+
     /// The path, without the id of any stored response.
     pub fn loggable_path(&self) -> Cow<'_, str> {
         apis::redacted(&self.path)
@@ -137,8 +152,17 @@ impl Head {
     }
 }
 
+fn bearer(authorization: &[u8]) -> Option<&[u8]> {
+    authorization.split_at_checked(7).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key)
+}
+
+fn key(text: &[u8]) -> Option<KeyHash> {
+    Some(text.trim_ascii()).filter(|key| (1..=HEADER_BYTES).contains(&key.len())).map(KeyHash::of)
+}
+
 fn is_read(name: &str) -> bool {
     let claims = [PRIORITY_HEADERS, OBJECTIVE_HEADERS, TENANT_HEADERS, REWRITE_HEADERS, &CONVERSATION_HEADERS];
-    let others = [TTFT_HEADERS, TPOT_HEADERS, TTL_HEADERS, &ENCODING_HEADERS, &[RANK_HEADER, RETRY_HEADER]];
+    let others =
+        [TTFT_HEADERS, TPOT_HEADERS, TTL_HEADERS, &ENCODING_HEADERS, &[RANK_HEADER, RETRY_HEADER, PREFLIGHT_HEADER]];
     claims.iter().chain(&others).any(|names| names.contains(&name))
 }

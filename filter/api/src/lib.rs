@@ -13,10 +13,11 @@ mod refusal;
 pub mod request;
 pub mod response;
 pub mod stored;
+pub mod tenants;
 
 pub use self::{
     account::{Account, Count, Counts, Pace, Work},
     apis::{Api, default_paths},
     head::*,
-    refusal::Refusal,
+    refusal::{Form, Refusal, Reply},
 };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use usher_api::Refusal;
+use usher_api::Reply;
 use usher_wire::Call;
 
 use crate::{ContextId, Counter, Host, Level, Sum};
@@ -114,9 +114,9 @@ impl Host for Envoy {
         self.held(context).held = false;
     }
 
-    fn refuse(&mut self, context: ContextId, refusal: &Refusal) {
+    fn refuse(&mut self, context: ContextId, reply: &Reply) {
         self.resume(context);
-        self.exchange(context).refused = Some(refusal.status);
+        self.exchange(context).refused = Some(reply.status);
     }
 
     fn status(&mut self, context: ContextId) -> u16 {

@@ -233,7 +233,8 @@ fn small_asks_take_the_stream_and_fail_open_if_it_breaks_or_is_mute() {
     rig.post(2, "{}");
     rig.post(3, "{}");
     assert_eq!(rig.envoy.sent.len(), 2);
-    let answer = Answer { seq: rig.envoy.sent[0].seq, verdicts: vec![(2, Verdict::Route(route().into()))] };
+    let answer =
+        Answer { seq: rig.envoy.sent[0].seq, verdicts: vec![(2, Verdict::Route(route().into()))], barred: Vec::new() };
     rig.worker.stream_message(&mut rig.envoy, &answer.encode(None));
     rig.break_stream();
     assert_eq!([1, 2, 3].map(|context| rig.envoy.exchange(context).held), [true, false, false]);
@@ -300,7 +301,7 @@ proptest! {
             let token = choice.index(rig.envoy.calls.len() + 1) as u32;
             let mut answer = |verdict| {
                 let on_stream = rig.envoy.sent.last().filter(|_| id % 2 == 0).map(|call| call.seq);
-                let frame = Answer { seq: on_stream.unwrap_or(0), verdicts: vec![(id, verdict)] }.encode(None);
+                let frame = Answer { seq: on_stream.unwrap_or(0), verdicts: vec![(id, verdict)], barred: Vec::new() }.encode(None);
                 match on_stream {
                     Some(_) => rig.worker.stream_message(&mut rig.envoy, &frame),
                     None => rig.worker.answered(&mut rig.envoy, token, &frame),

@@ -56,7 +56,7 @@ impl Worker {
     }
 
     fn conclude(&mut self, host: &mut impl Host, token: Token, answer: Incoming<'_>) {
-        let Some((purpose, verdicts)) = self.link.close(token, answer) else { return };
+        let Some((purpose, verdicts)) = self.link.close(token, answer, host) else { return };
         let failure = verdicts.map(|verdicts| self.follow(host, purpose, verdicts)).err();
         match (purpose, failure) {
             // Also if the answer had no verdict for the request, since nothing else would ever let the request go.

@@ -116,7 +116,7 @@ impl Worker {
         request.deadline.passed = Some(timeout);
         match request.deadline.relay {
             _ if request.is_held() => self.refuse(host, context, &timeout.refusal()),
-            Relay::NotBegun | Relay::HeadersHeld => host.refuse(context, &timeout.refusal()),
+            Relay::NotBegun | Relay::HeadersHeld => request.refuse(host, &timeout.refusal()),
             Relay::Stream(bytes) => {
                 let mut rest = if bytes == 0 { Vec::new() } else { host.response_chunk(context, 0..bytes) };
                 rest.extend_from_slice(timeout.event(Api::of(&request.head.method, &request.head.path)).as_bytes());

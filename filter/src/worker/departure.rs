@@ -81,9 +81,11 @@ impl Worker {
         let request = self.requests.get_mut(&context)?;
         let is_whole = request.upload != Upload::Open || self.config.headers_only;
         let routed = alone::route(&self.link.settings, &request.head, &request.body(host), is_whole, occasion);
-        Some(routed.map(|(route, remainder)| {
+        Some(routed.and_then(|(route, remainder)| {
+            let bar = self.link.bar(route.account.tenant.as_deref(), host.now_us());
+            bar.filter(|_| request.head.uses_engine()).map_or(Ok(()), Err)?;
             request.remainder = remainder.map(Box::new);
-            route
+            Ok(route)
         }))
     }
 

@@ -9,11 +9,11 @@ mod ticks;
 
 use std::collections::BTreeMap;
 
-use usher_api::Refusal;
+use usher_api::{Form, Head, Refusal};
 use usher_wire::{Ask, CallKind, Phase, Report, SMALL_BODY_BYTES, Unpicked};
 
 use crate::{
-    Config, ContextId, Flow, Host,
+    Config, ContextId, Counter, Flow, Host,
     closers::SilentClosers,
     link::{Link, Purpose, Token},
     memory::Memory,
@@ -85,8 +85,11 @@ impl Worker {
         if ask_now {
             request.report.body_bytes = request.declared_bytes.unwrap_or(0);
         }
+        let checked = self.check_key(host, &request.head);
         self.requests.insert(context, request);
-        if ask_now {
+        if let Err(refusal) = checked {
+            self.refuse(host, context, &refusal);
+        } else if ask_now {
             self.ask(host, context);
         }
         self.flow(context)
@@ -190,10 +193,17 @@ impl Worker {
             self.link.abandon(token);
         }
         request.prefill.iter().for_each(|call| _ = self.prefills.remove(&call.token));
-        if phase != Phase::Receiving {
+        // Of one that was refused unasked, the sidecar has nothing to learn.
+        if phase != Phase::Receiving && (request.call.is_some() || request.report.account.is_some()) {
             self.link.finals.push(request.finish(host));
             self.clock.report_soon(host);
         }
+    }
+
+    /// So that a stranger cannot have Envoy hold a body. The sidecar checks again, by rules that may be newer.
+    fn check_key(&self, host: &mut impl Host, head: &Head) -> Result<(), Refusal> {
+        let count = |_: &_| (Form::of(head) != Form::Preflight).then(|| host.count(Counter::InvalidKey)).unwrap_or(());
+        self.link.settings.rules.classifier.check_key(head).inspect_err(count)
     }
 
     fn ask(&mut self, host: &mut impl Host, context: ContextId) {
@@ -215,7 +225,7 @@ impl Worker {
 
     fn refuse(&mut self, host: &mut impl Host, context: ContextId, refusal: &Refusal) {
         self.set_phase(host, context, Phase::Refused);
-        host.refuse(context, refusal);
+        self.requests.get(&context).into_iter().for_each(|request| request.refuse(host, refusal));
     }
 
     /// The one place where a phase changes, so that what is counted by phase stays right.

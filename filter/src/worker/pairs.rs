@@ -52,7 +52,7 @@ impl Worker {
             if request.response_has_begun() {
                 host.cut_response(context);
             } else {
-                host.refuse(context, &prefill::failure(end.status, body));
+                request.refuse(host, &prefill::failure(end.status, body));
             }
         }
         self.recount(host, context);

@@ -15,6 +15,8 @@ pub struct Answer {
     pub seq: u64,
     /// By the id of their request.
     pub verdicts: Vec<(u64, Verdict)>,
+    /// For a heartbeat: the tenants that are at a limit, each with the refusal for its requests that get no verdict.
+    pub barred: Vec<(Option<String>, Refusal)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{Answer, Call, Settings};
 
 /// Changes with any change to the messages.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// Never a byte of UTF-8, so an error page cannot pass for a frame.
 const MAGIC: u8 = 0xf5;
@@ -29,18 +29,23 @@ pub enum FrameError {
 #[derive(Clone, PartialEq, Eq)]
 pub struct EncodedSettings {
     version: u64,
+    needs_key: bool,
     bytes: Vec<u8>,
 }
 
 impl EncodedSettings {
     pub fn new(settings: &Settings) -> Self {
         let bytes = encode(settings, Vec::new());
-        Self { version: xxh3_64(&bytes), bytes }
+        Self { version: xxh3_64(&bytes), needs_key: settings.rules.classifier.needs_key, bytes }
     }
 
     /// A hash of the settings.
     pub fn version(&self) -> u64 {
         self.version
+    }
+
+    pub fn needs_key(&self) -> bool {
+        self.needs_key
     }
 
     pub fn as_bytes(&self) -> &[u8] {

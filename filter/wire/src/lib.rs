@@ -43,8 +43,8 @@
 //!     1, 7,                            // an ask, and its id
 //!     4, b'P', b'O', b'S', b'T',       // the method
 //!     2, b'/', b'p', 0, 0, 0,          // the path, no model in the query, no request id, no headers
-//!     2, 0,                            // the size of the body, no annotations
-//!     20, 0, 0, 0, 0xf5, 3,            // the length of the message, the magic byte, the version
+//!     0, 0, 2, 0,                      // no keys, the size of the body, no annotations
+//!     22, 0, 0, 0, 0xf5, 4,            // the length of the message, the magic byte, the version
 //! ]);
 //! ```
 //!

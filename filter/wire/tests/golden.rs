@@ -9,6 +9,7 @@ use usher_api::{
     request::{Edit, ModelRule, Objective, Rules, Slo, Trusted, WhenLate},
     response::{Cause, End},
     stored::ResponseKey,
+    tenants::{Grant, KeyHash, Tenants},
 };
 use usher_wire::*;
 use xxhash_rust::xxh3::xxh3_64;
@@ -37,7 +38,7 @@ fn calls_keep_their_bytes() {
         [Phase::Receiving, Phase::Asking, Phase::Waiting, Phase::Routed, Phase::Refused].into_iter().chain(fallbacks);
     let reports: Vec<_> = phases.map(|phase| Report { phase, ..ended.clone() }).collect();
     let head = Head::read(
-        [(":method", "POST"), (":path", "/p?model=m"), ("x-session-id", "s")]
+        [(":method", "POST"), (":path", "/p?model=m"), ("x-session-id", "s"), ("x-api-key", "k")]
             .map(|(name, value)| (name, value.as_bytes())),
     );
     let kinds = [
@@ -48,7 +49,7 @@ fn calls_keep_their_bytes() {
     ];
     let frames = kinds
         .map(|kind| Call { vm: 300, seq: 5, settings_version: 9, reports: reports.clone(), kind }.encode(Vec::new()));
-    assert_eq!((VERSION, xxh3_64(&frames.concat())), (3, 6_892_825_597_281_669_792));
+    assert_eq!((VERSION, xxh3_64(&frames.concat())), (4, 10_639_085_586_047_277_667));
 }
 
 #[test]
@@ -69,10 +70,14 @@ fn answers_keep_their_bytes() {
     let max_wait = Some(Duration::from_secs(1));
     let objective = Objective { priority: -1, slo: Some(Slo::default()), when_late: WhenLate::Overflow, max_wait };
     rules.classifier.objectives.insert("o".into(), objective);
+    let grant = Grant { objective: Some("o".into()), models: Some(vec!["m".into()]) };
+    let (keys, grants) = ([(KeyHash::of(b"k"), "t".into())].into(), [("t".into(), grant)].into());
+    rules.classifier.tenants = Tenants { keys, grants, ..Tenants::default() }.into();
     let settings =
         Settings { rules, endpoints: vec!["a:1".into()], models: vec![("m".into(), vec![0])], ..Settings::default() };
     let frame =
-        Answer { seq: 5, verdicts: (1..).zip(verdicts).collect() }.encode(Some(&EncodedSettings::new(&settings)));
-    assert_eq!((VERSION, xxh3_64(&frame)), (3, 2_104_849_612_704_722_343));
+        Answer { seq: 5, verdicts: (1..).zip(verdicts).collect(), barred: vec![(None, Refusal::invalid_key())] }
+            .encode(Some(&EncodedSettings::new(&settings)));
+    assert_eq!((VERSION, xxh3_64(&frame)), (4, 12_284_523_562_002_357_245));
     assert_eq!(Settings::decode(Answer::decode(&frame).unwrap().1).unwrap().1, settings);
 }

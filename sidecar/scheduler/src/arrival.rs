@@ -33,6 +33,7 @@ pub struct Draft {
     /// The body for the client, in place of the endpoint's.
     pub reply: Option<String>,
     pub(crate) annotate: bool,
+    pub(crate) uses_engine: bool,
     pub(crate) pairing: Option<Arc<Pairing>>,
 }
 
@@ -145,7 +146,7 @@ impl Draft {
             });
             route.edits = self.plan.edits(route.first_destination(), session.into_iter().chain(priority));
         }
-        route.headers.extend(self.plan.priority_header());
+        route.headers.extend(self.plan.headers(route.first_destination()));
     }
 
     fn account(&self, tracked: &RequestState, pick: &Pick) -> Account {

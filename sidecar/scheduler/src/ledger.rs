@@ -13,7 +13,7 @@ use usher_api::{
 };
 use usher_wire::Report;
 
-use crate::request::RequestState;
+use crate::{budgets::Reservation, request::RequestState};
 
 /// Past so many background responses, the oldest gets its estimate early.
 const MAX_ENTRIES: usize = 100_000;
@@ -24,6 +24,9 @@ pub struct Charge {
     pub model: Option<Arc<str>>,
     pub counts: Counts,
     pub has_overflowed: bool,
+    /// Whether the response came to its own end.
+    pub is_whole: bool,
+    pub reservation: Option<Reservation>,
 }
 
 #[derive(Debug, Default)]
@@ -49,6 +52,8 @@ impl Ledger {
             model: tracked.request.model.clone(),
             counts,
             has_overflowed: tracked.overflowed_after.is_some(),
+            is_whole: end.complete && !matches!(account.work, Work::Background),
+            reservation: tracked.reservation,
         };
         let shows_tokens = end.usage.output_tokens > Some(0);
         match (account.work, report.stored_as) {

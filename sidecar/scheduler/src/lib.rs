@@ -5,6 +5,7 @@
 
 mod annotations;
 mod arrival;
+pub mod budgets;
 mod ledger;
 pub mod model_list;
 mod pairing;

@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use serde_json::json;
-use usher_api::request::Rewrite;
+use usher_api::{apis::model_entry, request::Rewrite};
 use usher_picker::Snapshot;
 
 /// Adds to the pods' own list the models that have no pod just now, and the aliases of those that exist.
@@ -16,6 +15,6 @@ pub fn complete(listed: Option<&str>, rewrites: &[Rewrite], pool: &Snapshot) -> 
     let aliases = usable.flat_map(|rule| &rule.matches).map(|alias| alias.model.value.as_str());
     let added: BTreeSet<_> =
         existing.keys().map(|name| &**name).chain(aliases).filter(|&name| !served.contains(name)).collect();
-    let entry = |id| format!(",{}", json!({"id": id, "object": "model", "created": 0, "owned_by": "usher"}));
+    let entry = |id| format!(",{}", model_entry(id));
     Some(format!("{start}{}]}}", added.into_iter().map(entry).collect::<String>()).into())
 }

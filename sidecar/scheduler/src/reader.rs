@@ -74,7 +74,7 @@ impl Rules {
         let inflated = inflated.filter(|_| plan.may_edit() || self.pairing.is_some());
         // That text is kept while the request waits.
         let body_bytes = incoming.body_bytes.max(inflated.as_ref().map_or(0, |body| body.plain.len() as u64));
-        let annotate = incoming.annotate;
+        let (annotate, uses_engine) = (incoming.annotate, incoming.head.uses_engine());
         let tracked = RequestState {
             asked_model: if plan.asked_model == plan.model {
                 request.model.clone()
@@ -89,7 +89,7 @@ impl Rules {
             ..self.track(incoming.head, Request { body_bytes, ..request }, arrived)
         };
         let pairing = self.pairing.clone();
-        let draft = Draft { plan, inflated, parcel, reply: None, annotate, pairing };
+        let draft = Draft { plan, inflated, parcel, reply: None, annotate, uses_engine, pairing };
         Arrival { tracked, draft: Ok(draft) }
     }
 

@@ -14,6 +14,11 @@ use usher_api::{
 use usher_picker::{Candidate, Ending, Outcome, Pick, RefusalReason, Request, WaitReason, intake::Outline};
 use usher_wire::Unpicked;
 
+use crate::budgets::{self, Reservation, Size};
+
+/// For a text that no engine has counted.
+pub(crate) const BYTES_PER_TOKEN: u32 = 4;
+
 #[derive(Clone, Debug)]
 pub struct RequestState {
     /// The client's `x-request-id`, or the one that Envoy made up. Not unique. Empty, like the path, if the sidecar was
@@ -27,6 +32,8 @@ pub struct RequestState {
     pub request: Request,
     pub tenant: Option<Arc<str>>,
     pub objective: Option<Arc<str>>,
+    /// What it holds of its tenant's limits.
+    pub reservation: Option<Reservation>,
     /// Whether Envoy gives the request a second attempt if an endpoint fails it.
     pub retries_failures: bool,
     pub outline: Outline,
@@ -74,6 +81,7 @@ impl RequestState {
             request,
             tenant: None,
             objective: None,
+            reservation: None,
             retries_failures: false,
             outline: Outline::default(),
             is_compressed: false,
@@ -100,6 +108,13 @@ impl RequestState {
             }
         }
         self.request.streamed = account.streams;
+    }
+
+    /// Where the prompt was not read, the `account` has an estimate of it.
+    pub(crate) fn size(&self, account: &Account, choices: u32) -> Size {
+        let read = Some(self.request.prompt.bytes()).filter(|&bytes| bytes > 0);
+        let prompt_bytes = read.unwrap_or(account.prompt_tokens.saturating_mul(BYTES_PER_TOKEN));
+        Size { prompt_bytes, choices, max_output_tokens: self.request.max_output_tokens }
     }
 
     /// On the endpoint that is to compute the prompt.
@@ -180,7 +195,9 @@ impl From<End> for Finish {
 
 impl From<&Refusal> for Finish {
     fn from(refusal: &Refusal) -> Self {
-        let ending = if refusal.retry_after_s.is_none() { Ending::Rejected } else { Ending::Abandoned };
+        // A tenant that is past its limit is no fault of the gateway's.
+        let is_clients_doing = refusal.retry_after_s.is_none() || refusal.code == budgets::REFUSAL_CODE;
+        let ending = if is_clients_doing { Ending::Rejected } else { Ending::Abandoned };
         Self { outcome: ending.into(), status: Some(refusal.status), ..Self::default() }
     }
 }

@@ -6,11 +6,10 @@ use foldhash::HashMap;
 use usher_api::{request::Writer, stored::ResponseKey};
 use usher_picker::{Picker, Prompt};
 
-use crate::request::RequestState;
+use crate::request::{BYTES_PER_TOKEN, RequestState};
 
 /// Past this the oldest are forgotten. It is room for 100,000 short conversations, or 8,000 of 32,000 tokens.
 const MAX_WEIGHT: usize = 32 << 20;
-const BYTES_PER_TOKEN: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct StoredResponse {

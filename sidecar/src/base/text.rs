@@ -29,7 +29,9 @@ pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
 /// Parses YAML or JSON. An error is one line that names the field and its place.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     let mut field = String::new();
-    let parsed = serde_saphyr::with_deserializer_from_str(text, |yaml| {
+    // The default budget is too small for a config with thousands of tenants. Aliases keep their own limits.
+    let options = serde_saphyr::options! { budget: None };
+    let parsed = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
         serde_path_to_error::deserialize(yaml).map_err(|error| {
             field = error.path().iter().next().map(|_| format!("{}: ", error.path())).unwrap_or_default();
             error.into_inner()

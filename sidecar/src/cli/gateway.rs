@@ -105,7 +105,8 @@ impl Gateway {
         // Before any file is written, in case the folder is another gateway's.
         drop(dir.claim()?);
         init::write(&dir, &options.envoy, program.version)?;
-        let sidecar = Sidecar::start(Some(dir.clone()), None, source, &options.sidecar).await?;
+        let usage = options.sidecar.usage_place(options.dir.as_deref());
+        let sidecar = Sidecar::start(Some(dir.clone()), None, source, &options.sidecar, usage).await?;
         drop(ports);
 
         let mut gateway = Self { envoy: program.start(&dir, options.concurrency, format)?, sidecar, _scratch: scratch };
@@ -141,5 +142,6 @@ impl Gateway {
         if tokio::time::timeout(ENVOY_STOPS_WITHIN, self.envoy.wait()).await.is_err() {
             let _ = self.envoy.kill().await;
         }
+        self.sidecar.close().await;
     }
 }

@@ -8,6 +8,7 @@ mod doctor;
 mod drain;
 mod gateway;
 mod go_picker;
+mod key;
 #[cfg(feature = "simulator")]
 mod profile;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod simulate;
 mod snapshot;
 mod status;
 mod terminal;
+mod usage;
 
 use std::{env, process::ExitCode};
 
@@ -55,6 +57,8 @@ enum Command {
     Drain(drain::Args),
     Status(status::Args),
     Doctor(doctor::Args),
+    Usage(usage::Args),
+    Key(key::Args),
     /// Write one JSON summary of the metrics of many components
     Snapshot(Box<snapshot::Args>),
     /// Replay a trace against a modelled pool
@@ -103,6 +107,8 @@ fn run(Cli { command, log }: Cli) -> anyhow::Result<ExitCode> {
             Command::Drain(args) => drain::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => return doctor::run(args).await,
+            Command::Usage(args) => usage::run(args).await,
+            Command::Key(args) => key::run(args),
             Command::Snapshot(args) => snapshot::run(*args).await,
             #[cfg(feature = "simulator")]
             Command::Simulate(args) => simulate::run(*args).await,

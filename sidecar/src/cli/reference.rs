@@ -56,6 +56,7 @@ fn page(program: &Command) -> String {
             own.retain(|entry| !listed.contains(entry));
             write!(text, "It takes {parts}, and these:\n\n").unwrap();
         }
+        own.extend(command.get_subcommands().map(|it| format!("- `{}`: {}.", it.get_name(), it.get_about().unwrap())));
         writeln!(text, "{}", own.join("\n")).unwrap();
         listed.extend(own);
     }

@@ -21,6 +21,19 @@ pub fn harmless(text: &str) -> String {
     text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
+/// A table whose first row is its heading.
+pub fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
+
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let pad = |(cell, width): (&String, &usize)| cell.clone() + &" ".repeat(width - cell.chars().count() + 2);
+        format!("{}\n", row.iter().zip(&widths).map(pad).collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
 /// JSON has escaped the control characters below a space already, so any that are left are its own layout.
 pub fn harmless_json(json: &str) -> String {
     json.chars().map(|c| if c > ' ' && is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()

@@ -16,7 +16,9 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::sync::{Notify, watch};
 use usher_api::request::{Compression, Occasion};
 use usher_picker::{Event, Explanation, QueueView, RequestId, Snapshot};
-use usher_scheduler::{Action, Arrival, Decision, Incoming, Parcel, RequestState, Rules, State, model_list, settings};
+use usher_scheduler::{
+    Action, Arrival, Decision, Incoming, Parcel, RequestState, Rules, State, budgets::LimitTable, model_list, settings,
+};
 use usher_wire::{EncodedSettings, Report};
 
 use super::{inflater::Inflater, notice::Notice, observer::Observer, overflow::Overflows};
@@ -35,6 +37,8 @@ pub struct Scheduler {
     alarm_has_moved: Notify,
     settings_are_stale: Notify,
     pub batch_is_due: Notify,
+    pub announcement_is_due: Notify,
+    pub limits_have_changed: Notify,
     model_refresh: watch::Sender<()>,
     /// Only the main thread changes these.
     rules: RwLock<Arc<Rules>>,
@@ -74,6 +78,8 @@ impl Scheduler {
             alarm_has_moved: Notify::new(),
             settings_are_stale: Notify::new(),
             batch_is_due: Notify::new(),
+            announcement_is_due: Notify::new(),
+            limits_have_changed: Notify::new(),
             model_refresh: watch::Sender::default(),
             rules: RwLock::new(rules.into()),
             settings: watch::Sender::default(),
@@ -101,6 +107,7 @@ impl Scheduler {
             Action::Overflow(id, parcel) => self.this.upgrade()?.overflow(id, parcel),
             Action::ResetAlarm => self.alarm_has_moved.notify_one(),
             Action::SendBatch => self.batch_is_due.notify_one(),
+            Action::Announce => self.announcement_is_due.notify_one(),
             Action::UpdateSettings => self.settings_are_stale.notify_one(),
             Action::RefreshModels => self.model_refresh.send_replace(()),
             Action::Charged(charge) => self.observers.iter().for_each(|observer| observer.charged(&charge)),
@@ -140,13 +147,21 @@ impl Scheduler {
         let model_list = incoming.head.lists_models().then(|| self.model_list.read().clone()).flatten();
         let work = incoming.body.len() + model_list.as_deref().map_or(0, str::len);
         let read = move |incoming, inflated: Result<Option<_>, _>| {
+            let Incoming { head, .. } = &incoming;
+            let reply = rules
+                .intake
+                .rules
+                .own_model_list(head, model_list.as_deref())
+                .or(model_list.as_deref().map(String::from));
             let mut arrival = match inflated {
                 Ok(inflated) => {
                     rules.read(incoming, inflated, occasion, arrived, |key| Ok(this.state.lock().writer_of(key)))
                 }
                 Err(refusal) => rules.refuse(incoming, refusal, arrived),
             };
-            arrival.draft.iter_mut().for_each(|draft| draft.reply = model_list.as_deref().map(String::from));
+            if let Ok(draft) = &mut arrival.draft {
+                draft.reply = reply;
+            }
             this.overflows.consider(&mut arrival);
             arrival
         };
@@ -216,13 +231,19 @@ impl Scheduler {
         edit(&mut rules);
         let changed = rules != *old;
         if changed {
-            self.tell(Event::NamedModels(
-                rules.intake.rules.models.iter().map(|model| model.name.as_str().into()).collect(),
-            ));
+            self.tell(Event::NamedModels(rules.intake.rules.named_models().into_iter().map(Arc::from).collect()));
             replace(&self.rules, rules.into());
             self.settings_are_stale.notify_one();
         }
         changed
+    }
+
+    pub fn set_limits(&self, table: &Arc<LimitTable>) {
+        let old = self.update(|state| state.budgets().table().clone());
+        if !Arc::ptr_eq(&old, table) {
+            self.update(|state| state.budgets().set_table(table.clone()));
+            self.limits_have_changed.notify_one();
+        }
     }
 
     /// Changes whenever the endpoints should be asked for their models again.

@@ -1,4 +1,4 @@
-//! How the metrics and the trace recorder follow requests.
+//! How the metrics, the usage report and the trace recorder follow requests.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use usher_scheduler::{Charge, Finish, RequestState};
 pub trait Observer: Send + Sync {
     /// The picker took this long over a request that has just arrived.
     fn decided(&self, _took: Duration) {}
-    fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish);
+    fn finished(&self, _id: RequestId, _tracked: &RequestState, _finish: &Finish) {}
     /// Tokens have been used. For most requests this follows at once on their end.
     fn charged(&self, _charge: &Charge) {}
 }

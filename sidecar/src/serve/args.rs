@@ -1,17 +1,23 @@
 //! The sidecar's flags.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    env,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Serialize, Serializer};
 use usher_api::request::Trusted;
 use usher_picker::{Policy, QueueLimits};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::disaggregation;
 use crate::{
     base::flags,
     frontend::extproc,
     observe::telemetry,
-    sources::{discovery, replicas, scrape},
+    sources::{accounting::Place, discovery, replicas, scrape},
 };
 
 #[derive(Debug, clap::Args)]
@@ -50,12 +56,15 @@ pub struct Options {
     /// Where to serve the debug page and /debug/*, which have no authentication
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9091", value_parser = flags::address)]
     pub debug_listen: SocketAddr,
-    /// A YAML file of pools, models, rewrites, objectives and metrics. It is read again when it changes
+    /// A YAML file of pools, models, rewrites, objectives, tenants and metrics. It is read again when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Where to keep a copy of the last good config, for a restart beside a broken one [default: in --dir]
     #[arg(long, value_name = "FILE")]
     pub last_good_config: Option<PathBuf>,
+    /// The database in which to keep tenants' usage [default: in --dir, or else in ~/.local/state/usher]
+    #[arg(long, value_name = "FILE")]
+    pub usage_file: Option<PathBuf>,
     /// Write the times, lengths and salted hashes of requests to a file that `usher simulate` can replay
     #[arg(long, value_name = "FILE")]
     pub record_trace: Option<PathBuf>,
@@ -114,6 +123,24 @@ pub struct Routing {
     /// The headers that clients cannot forge here: any of priority, objective, tenant and rewrite
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     pub trust_headers: Vec<Trusted>,
+}
+
+impl Options {
+    /// `dir` is a folder that outlives the program. Without one, each config file has a database in the user's home.
+    pub fn usage_place(&self, dir: Option<&Path>) -> Place {
+        let at_home = || {
+            let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+            let state = state.or_else(|| Some(Path::new(&env::var_os("HOME")?).join(".local/state")))?;
+            Some(state.join(format!("usher/usage-{:016x}.db", self.config_id().unwrap_or_default())))
+        };
+        let given = self.usage_file.clone().or_else(|| Some(dir?.join("usage.db")));
+        given.map(Place::Given).or_else(|| at_home().map(Place::Default)).unwrap_or(Place::Nowhere)
+    }
+
+    /// A hash of the config file's path.
+    pub(super) fn config_id(&self) -> Option<u64> {
+        Some(xxh3_64(std::path::absolute(self.config.as_ref()?).ok()?.as_os_str().as_encoded_bytes()))
+    }
 }
 
 impl Routing {

@@ -6,7 +6,7 @@ use anyhow::{Context as _, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize};
 use usher_api::request::{ModelRule, Rewrite, WhenLate};
 
-use super::objective;
+use super::{objective, tenants};
 use crate::{
     base::{flags::Period, text},
     scheduler::overflow::{self, Service, Services},
@@ -36,6 +36,12 @@ pub struct Config {
     /// Sources of endpoints, beside that of the flags.
     #[serde(deserialize_with = "or_default")]
     pub pools: Vec<PoolSpec>,
+    #[serde(deserialize_with = "tenants::present", skip_serializing_if = "Option::is_none")]
+    tenants: Option<BTreeMap<String, Option<tenants::Spec>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant_defaults: Option<tenants::Spec>,
+    #[serde(skip)]
+    pub compiled: tenants::Compiled,
 }
 
 /// A model that exists even while it has no pod.
@@ -52,6 +58,11 @@ impl Config {
     pub fn usage_sources(&self) -> Vec<node_metrics::Source> {
         node_metrics::Config { custom_usage_metrics: self.custom_usage_metrics.clone(), metric: self.metric.clone() }
             .sources()
+    }
+
+    /// To take away the last key does not let everybody in: if they `needed` one, they do while there is a section for tenants.
+    pub fn needs_key(&self, needed: bool) -> bool {
+        self.compiled.has_keys || (needed && self.tenants.is_some())
     }
 
     pub fn model_rules(&self) -> Vec<ModelRule> {
@@ -95,7 +106,7 @@ impl Config {
     }
 
     pub fn parse(yaml: &str) -> anyhow::Result<Self> {
-        let config = text::yaml::<Option<Self>>(yaml)?.unwrap_or_default();
+        let mut config = text::yaml::<Option<Self>>(yaml)?.unwrap_or_default();
         for (index, rewrite) in config.model_rewrites.iter().enumerate() {
             rewrite.check().map_err(|error| anyhow!("modelRewrites[{index}].{error}"))?;
         }
@@ -125,6 +136,10 @@ impl Config {
         if let Some(name) = &config.default_objective {
             ensure!(config.objectives.contains_key(name), "defaultObjective: {name} is not one of the objectives");
         }
+        let is_objective = |name: &str| config.objectives.contains_key(name);
+        let listed = config.tenants.as_ref();
+        config.compiled =
+            tenants::Compiled::new(listed.unwrap_or(&BTreeMap::new()), config.tenant_defaults.as_ref(), is_objective)?;
         Ok(config)
     }
 }
@@ -146,6 +161,33 @@ mod tests {
         for yaml in ["", "# nothing\n", "---\n", "{}", sections] {
             assert_eq!(json!(Config::parse(yaml).unwrap()), json!(Config::default()), "{yaml}");
         }
+    }
+
+    const KEY: &str = "sha256:9F86D081884C7D659A2FEAA0C55AD015A3BF4F1B2B0B822CD15D6C15B0F00A08";
+
+    #[test]
+    fn a_key_that_was_pasted_in_place_of_its_hash_is_not_repeated() {
+        for keys in ["[sk-hunter2]", "sk-hunter2", "[sha256:hunter2]", "[{sha256: hunter2}]", "{hunter2: x}"] {
+            let error = format!("{:#}", Config::parse(&format!("tenants: {{a: {{keys: {keys}}}}}")).unwrap_err());
+            assert!(error.contains("tenants.a.keys") && !error.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_list_whose_entries_are_commented_out_lets_nothing_through() {
+        let config = Config::parse("tenants:\n  a:\n    keys:\n    # - x\n    models:\n    # - m\n  b:\n").unwrap();
+        let has_model = |tenant| config.compiled.tenants.grant(Some(tenant)).has("m");
+        assert!(config.needs_key(false) && !has_model("a") && has_model("b"));
+    }
+
+    #[test]
+    fn tens_of_thousands_of_tenants_may_share_their_limits_by_an_anchor() {
+        let tenant = |n: u32| format!("  t{n}: {{keys: [sha256:{n:064}], models: [a, b], limits: *usual}}\n");
+        let yaml = format!(
+            "tenantDefaults: {{limits: &usual {{concurrent: 4}}}}\ntenants:\n{}",
+            String::from_iter((0..30_000).map(tenant))
+        );
+        assert_eq!(Config::parse(&yaml).unwrap().compiled.tenants.keys.len(), 30_000);
     }
 
     #[test]
@@ -178,8 +220,16 @@ mod tests {
             ("objectives: {a: {ttft: 1s, whenLate: drop}}", "wait"),
             ("objectives: {a: {ttft: 1s, whenLate: overflow}}", "none of the models has an overflow"),
             ("defaultObjective: a", "a is not one of the objectives"),
+            ("tenants: {a: {objective: b}}", "tenants.a: b is not one of the objectives"),
+            ("tenants: {'': {}}", "is no name"),
+            ("tenants: {a: {}, a: {}}", "duplicate"),
+            ("tenants: {a: {limits: {tokensPerHour: 1}}}", "tokensPerMinute"),
+            ("tenants: {a: {limits: {concurrent: -1}}}", "tenants.a.limits.concurrent"),
+            ("tenantDefaults: {limits: {cachedTokenWeight: 10}}", "from 0 to 1"),
+            ("tenantDefaults: {keys: []}", "must belong to one of the tenants"),
+            (&format!("tenants: {{a: {{keys: [{KEY}]}}, b: {{keys: [{KEY}]}}}}"), "also a key of a"),
         ] {
-            let error = Config::parse(yaml).unwrap_err().to_string();
+            let error = format!("{:#}", Config::parse(yaml).unwrap_err());
             assert!(error.contains(cause), "{yaml}: {error}");
         }
     }

@@ -11,7 +11,6 @@ use tokio::{
     signal::unix::Signal,
     time::{Instant, Interval, MissedTickBehavior},
 };
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{args::Options, config::Config};
 use crate::{
@@ -104,7 +103,6 @@ impl Loaded {
 }
 
 fn copy_path(options: &Options, dir: Option<&Dir>) -> Option<PathBuf> {
-    let original = std::path::absolute(options.config.as_ref()?).ok()?;
-    let name = format!("last-good-{:016x}.yaml", xxh3_64(original.as_os_str().as_encoded_bytes()));
+    let name = format!("last-good-{:016x}.yaml", options.config_id()?);
     options.last_good_config.clone().or_else(|| Some(dir?.root.join(name)))
 }

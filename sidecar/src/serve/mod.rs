@@ -14,6 +14,7 @@ mod reload;
 mod rules;
 mod sidecar;
 mod supervise;
+mod tenants;
 
 pub use self::{
     args::{Args, Options},
@@ -31,7 +32,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::catch()?;
     let _hangups = signals::hangups()?;
     let dir = args.dir.as_deref().map(Dir::open).transpose()?;
-    let mut sidecar = Sidecar::start(dir, Some(&args.extproc), &args.source, &args.options).await?;
+    let mut sidecar = Sidecar::start(
+        dir,
+        Some(&args.extproc),
+        &args.source,
+        &args.options,
+        args.options.usage_place(args.dir.as_deref()),
+    )
+    .await?;
     sidecar.open();
     let stop = tokio::select! {
         stop = signals.next() => stop,
@@ -43,6 +51,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             _ = tokio::time::timeout(args.drain_timeout, sidecar.idle()) => {}
             _ = signals.next() => {}
         }
+    }
+    tokio::select! {
+        () = sidecar.close() => {}
+        _ = signals.next() => {}
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use std::{
 use tokio::sync::watch;
 use usher_picker::{Endpoint, Event};
 
+use super::rules;
 use crate::{
     base::{
         fault::Fault,
@@ -119,6 +120,7 @@ impl Pool {
             self.pickable = endpoints;
         }
         self.scrapers.set(&self.pickable, |address| self.sources.get(&address).copied().unwrap_or(0));
+        rules::give_server_keys(&self.scheduler, &self.scrapers);
     }
 
     fn write(&mut self, list: Vec<Endpoint>) {

@@ -77,7 +77,9 @@ impl Reloader {
 
     /// Returns whether the rules have changed.
     pub fn apply_rules(&mut self) -> bool {
-        rules::apply(&self.scheduler, &self.trusted, &self.loaded.config, &mut self.pools.objects)
+        let has_changed = rules::apply(&self.scheduler, &self.trusted, &self.loaded.config, &mut self.pools.objects);
+        rules::give_server_keys(&self.scheduler, &self.scrapers);
+        has_changed
     }
 
     fn publish(&mut self) {

@@ -23,6 +23,7 @@ use super::{
     pool::Pool,
     pools::{Flags, Pools},
     reload::{self, Outputs, Reloader},
+    rules,
 };
 use crate::{
     base::{
@@ -42,6 +43,7 @@ use crate::{
     },
     scheduler::{Observer, Scheduler},
     sources::{
+        accounting::{Accounting, Book, Place},
         discovery::{self, Listing},
         replicas::Replicas,
         scrape::{Observation, Scrapers},
@@ -55,6 +57,7 @@ pub struct Sidecar {
     pub telemetry: Arc<Telemetry>,
     /// The pool, as requests are being routed.
     pub listing: watch::Receiver<Listing>,
+    accounting: Accounting,
     readiness: Readiness,
     starting: Option<Blocker>,
     filter_has_called: watch::Receiver<bool>,
@@ -70,13 +73,22 @@ impl Sidecar {
         extproc: Option<&extproc::Args>,
         source: &discovery::Args,
         options: &Options,
+        usage_place: Place,
     ) -> anyhow::Result<Self> {
         let last_good = Loaded::last_good(options, dir.as_ref());
         let attempt = async |stand_in: Option<Loaded>| {
             let file = ConfigFile::watch(options, dir.as_ref())?;
             let read =
                 || options.config.as_ref().map_or(Ok(Loaded::default()), |path| Loaded::read(path, last_good.as_ref()));
-            Self::start_with((file, stand_in.map_or_else(read, Ok)?), dir.clone(), extproc, source, options).await
+            Self::start_with(
+                (file, stand_in.map_or_else(read, Ok)?),
+                dir.clone(),
+                extproc,
+                source,
+                options,
+                usage_place.clone(),
+            )
+            .await
         };
         let error = match attempt(None).await {
             Err(error) if last_good.is_some() => error,
@@ -95,6 +107,7 @@ impl Sidecar {
         extproc: Option<&extproc::Args>,
         source: &discovery::Args,
         options: &Options,
+        usage_place: Place,
     ) -> anyhow::Result<Self> {
         let config = &loaded.config;
         let setup = dir.as_ref().and_then(Setup::read);
@@ -115,14 +128,18 @@ impl Sidecar {
 
         let telemetry = Telemetry::new(&options.telemetry, source.pool_name());
         let recording = options.record_trace.as_deref().map(Recording::start).transpose()?;
-        let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone()];
+        let book = Book::new(replicas.is_some());
+        let mut observers: Vec<Arc<dyn Observer>> = vec![telemetry.clone(), book.clone()];
         observers.extend(recording.as_ref().map(Recording::observer));
         let mut picker = options.routing.picker();
         picker.disaggregation = options.pairs.mode();
         picker.queue.max_bytes = picker.queue.max_bytes.min(setup.as_ref().map_or(u64::MAX, Setup::queue_bytes));
         let scheduler = Scheduler::new(picker, replicas.is_some(), observers)?;
         scheduler.overflows.set_services(config.open_overflows()?);
-        scheduler.edit_rules(|rules| rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed));
+        scheduler.edit_rules(|rules| {
+            rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed);
+            rules.intake.rules.classifier.needs_key = dir.as_ref().is_some_and(filter_config::needs_key);
+        });
         let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
 
         let mut tasks = JoinSet::new();
@@ -153,6 +170,7 @@ impl Sidecar {
             out,
         };
         reloader.apply_rules();
+        let accounting = Accounting::start(book, usage_place, scheduler.clone(), replicas.as_ref(), &mut tasks).await;
         tasks.spawn(reloader.run());
         let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
         let has_list = pool.has_written();
@@ -160,6 +178,7 @@ impl Sidecar {
         tasks.spawn(pool.follow(found, applied));
         tasks.spawn_on(scheduler.clone().keep_time(), &frontends);
         tasks.spawn(scheduler.clone().keep_settings());
+        tasks.spawn(rules::keep_server_keys(scheduler.clone(), scrapers.clone()));
         let to_scheduler = scheduler.clone();
         tasks.spawn(scrapers.clone().keep_model_list(move |body, keep_billing_line| {
             to_scheduler.edit_rules(|rules| rules.intake.keeps_billing_line = keep_billing_line);
@@ -206,6 +225,7 @@ impl Sidecar {
             settings,
             config: shown_config,
             metrics_auth,
+            accounting: accounting.clone(),
         });
         tasks.spawn(admin::serve(state, metrics_socket, debug_socket, options.refresh_prometheus_metrics_interval));
 
@@ -221,6 +241,7 @@ impl Sidecar {
             scheduler,
             telemetry,
             listing,
+            accounting,
             readiness,
             starting,
             filter_has_called,
@@ -254,6 +275,11 @@ impl Sidecar {
     pub fn leave(&self) {
         tracing::info!(open_requests = self.scheduler.open_requests(), "draining");
         self.readiness.drain();
+    }
+
+    /// Call this last.
+    pub async fn close(&self) {
+        self.accounting.close().await;
     }
 
     /// Waits for half a second in which no request is seen open.

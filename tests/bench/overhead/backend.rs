@@ -30,7 +30,9 @@ pub const CHUNKS: usize = 300;
 const CHUNK_GAP: Duration = Duration::from_millis(3);
 pub const TEXT: &str = "THE-END";
 pub const DONE: &str = "data: [DONE]\n\n";
-pub const CHUNK: &str = concat!(
+/// The text of each chunk, in JSON.
+pub const WORD: &str = r#"" word""#;
+const CHUNK: &str = concat!(
     r#"data: {"id":"chatcmpl-0123456789abcdef","object":"chat.completion.chunk","created":1700000000,"model":"mock","#,
     r#""choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,"finish_reason":null}]}"#,
     "\n\n"

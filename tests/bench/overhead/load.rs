@@ -16,7 +16,10 @@ use hyper_util::{
 };
 use usher_harness::{bodies::Chats, client::CHAT};
 
-use crate::backend::{CHUNK, CHUNKS, DONE, TEXT};
+use crate::backend::{CHUNKS, DONE, TEXT, WORD};
+
+/// Every request has it, whether or not its router checks it.
+pub const KEY: &str = "sk-usher-0123456789abcdef0123456789abcdef01234567";
 
 /// One kind of request to one router, on connections that are kept.
 pub struct Load {
@@ -62,7 +65,8 @@ impl Load {
 
     async fn request(&self) -> Duration {
         let body = Full::new(self.chats.borrow_mut().make());
-        let request = Request::post(self.url.clone()).header("content-type", "application/json").body(body).unwrap();
+        let request = Request::post(self.url.clone()).header("content-type", "application/json");
+        let request = request.header("authorization", format!("Bearer {KEY}")).body(body).unwrap();
         let sent = Instant::now();
         let (head, body) = self.client.request(request).await.unwrap().into_parts();
         let body = body.collect().await.unwrap().to_bytes();
@@ -70,7 +74,7 @@ impl Load {
 
         let text = str::from_utf8(&body).unwrap();
         let whole = match self.stream {
-            true => text.len() == (CHUNKS - 1) * CHUNK.len() + DONE.len() && text.ends_with(DONE),
+            true => text.matches(WORD).count() == CHUNKS - 1 && text.ends_with(DONE),
             false => text.contains(TEXT) && text.ends_with('}'),
         };
         assert!(head.status == 200 && whole, "{} answered {}: {text:.300}", self.url, head.status);

@@ -1,7 +1,8 @@
 //! What each router costs: CPU, latency and memory, in interleaved rounds on one machine.
 //!
 //! Arguments: `rounds=N`, `seconds=N` for each measurement, `routers=A,B`, and `only=cpu,stream,latency,mixed`.
-//! The Go picker takes part if `$GO_PICKER_BIN` names it, and an earlier `usher` if `$USHER_BASELINE_BIN` does.
+//! The Go picker takes part if `$GO_PICKER_BIN` names it, LiteLLM's proxy if `$LITELLM_BIN` does, and an earlier `usher`
+//! if `$USHER_BASELINE_BIN` does.
 
 mod backend;
 mod contender;
@@ -14,7 +15,7 @@ use futures::future::join_all;
 use usher_harness::{go_picker::GoPicker, isolation, peers::Peer, process::argument};
 
 use self::{
-    contender::{BASELINE, Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, PEERS, USHER},
+    contender::{BASELINE, Contender, DIRECT, ENVOY, EXT_PROC, GO_PICKER, LITELLM, PEERS, USHER, WITH_KEYS},
     load::Load,
     report::{Figures, quantile, target},
 };
@@ -43,7 +44,8 @@ async fn main() {
         contender::ALL.into_iter().filter(|&name| name == DIRECT || is_chosen("routers", name)).collect();
     names.retain(|&name| name != GO_PICKER || GoPicker::path().is_some());
     names.retain(|&name| name != BASELINE || contender::baseline().is_some());
-    if names.contains(&GO_PICKER) && !isolation::is_isolated() {
+    names.retain(|&name| name != LITELLM || contender::litellm().is_some());
+    if (names.contains(&GO_PICKER) || names.contains(&LITELLM)) && !isolation::is_isolated() {
         Peer::ALL
             .into_iter()
             .filter(|&peer| peer == Peer::EnvoyLeastRequest || names.contains(&peer.name()))
@@ -182,6 +184,10 @@ fn print_targets(figures: &Figures) {
         for ours in [USHER, EXT_PROC] {
             let name = format!("{measure}: {ours} against the Go picker");
             target(&name, figures.get(&measure, ours), &[figures.get(&measure, GO_PICKER)], 0.2);
+        }
+        for (other, limit) in [(USHER, 1.05), (LITELLM, 0.2)] {
+            let name = format!("{measure}: {WITH_KEYS} against {other}");
+            target(&name, figures.get(&measure, WITH_KEYS), &[figures.get(&measure, other)], limit);
         }
         let name = format!("{measure}, against the baseline");
         target(&name, figures.get(&measure, USHER), &[figures.get(&measure, BASELINE)], 1.05);

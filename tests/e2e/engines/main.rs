@@ -10,6 +10,7 @@ mod vllm_caches;
 mod vllm_counts;
 mod vllm_faults;
 mod vllm_pairs;
+mod vllm_tenants;
 
 use std::process::Command;
 

@@ -118,6 +118,9 @@ async fn an_api_key_names_its_team_and_is_replaced_by_that_of_the_servers() {
         assert_eq!(status(&gateway, bad).await, 401);
     }
     assert_eq!(callers(&gateway).await, json!([["search", 0], ["support", 0]]));
+    let preflight = client::request(http::Method::OPTIONS, client::CHAT, &[], client::full(""));
+    assert_eq!(gateway.send(preflight).await.status, 200);
+    assert_eq!(gateway.post(&chat(["Hi"])).await.header("access-control-allow-origin"), "*");
     for request in &pod.state().requests {
         assert!(
             request.headers()["authorization"] == "Bearer SERVER-KEY" && !request.headers().contains_key("x-api-key")

@@ -1,6 +1,6 @@
 //! Without its sidecar, or its own VM, the gateway goes on serving, and obeys no client.
 
-use std::{cell::Cell, path::PathBuf, process::Command};
+use std::cell::Cell;
 
 use futures::future::join_all;
 use http::HeaderValue;
@@ -10,9 +10,10 @@ use tokio::{
 };
 use usher_harness::{
     Gateway, MockPod, chat, client,
+    filter::module_that_traps,
     mock::{FIRST_CHUNK, LAST_CHUNK, REPLY},
     process::Signal,
-    root, until,
+    until,
 };
 use usher_wire::{Answer, DESTINATION_HEADER};
 
@@ -147,15 +148,6 @@ async fn a_sidecar_that_resets_or_talks_nonsense_causes_no_trap() {
         assert_eq!(gateway.envoy.log().matches(line).count(), 1);
         impostor.abort();
     }
-}
-
-/// The filter, built to trap on a header.
-fn module_that_traps() -> PathBuf {
-    let mut build = Command::new(root().join("wasm-build.sh"));
-    build.args(["--features", "trap"]).env("USHER_WASM_TARGET_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/trap"));
-    let output = build.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
 async fn trap(gateway: &Gateway) {

@@ -1,7 +1,8 @@
 //! Calls the sidecar as the filter does, for tests and benchmarks that must leave Envoy out.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -14,7 +15,7 @@ use tokio::net::UnixStream;
 use usher_api::{Head, response::End};
 use usher_wire::{Answer, Ask, Call, CallKind, HEARTBEAT_PERIOD, Heartbeat, Phase, Report, Settings, Verdict};
 
-use crate::client::CHAT;
+use crate::{client::CHAT, root, usher_path};
 
 pub struct Filter {
     sender: http1::SendRequest<Full<Bytes>>,
@@ -66,4 +67,13 @@ impl Filter {
         let response = self.sender.send_request(Request::post("/").body(Full::from(frame)).unwrap()).await.unwrap();
         response.into_body().collect().await.unwrap().to_bytes()
     }
+}
+
+/// The filter, built to trap on a header.
+pub fn module_that_traps() -> PathBuf {
+    let mut build = Command::new(root().join("wasm-build.sh"));
+    build.args(["--features", "trap"]).env("USHER_WASM_TARGET_DIR", usher_path().with_file_name("trap"));
+    let output = build.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().into()
 }

@@ -171,11 +171,16 @@ impl Gateway {
         self.sidecar.listens_on(self.debug).await;
     }
 
-    /// Kills the sidecar, once the filter has heard all that it must know.
-    pub async fn lose_sidecar(&mut self) {
+    /// Waits until the sidecar has answered so many more of the filter's heartbeats, which come once a second.
+    pub async fn hear_heartbeats(&self, count: u64) {
         let heartbeats = async || self.envoy_stat("cluster.usher_sidecar.upstream_rq_200").await;
         let before = heartbeats().await;
-        until("two more heartbeats", async || heartbeats().await >= before + 3).await;
+        until("more heartbeats", async || heartbeats().await >= before + count).await;
+    }
+
+    /// Kills the sidecar, once the filter has heard all that it must know.
+    pub async fn lose_sidecar(&mut self) {
+        self.hear_heartbeats(3).await;
         self.sidecar.kill();
     }
 

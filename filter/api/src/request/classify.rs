@@ -1,11 +1,15 @@
-//! Reads a request's objective and tenant from its headers, as far as the operator trusts them.
+//! Finds a request's tenant and objective, by its key or by the headers that the operator trusts.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::objective::{Objective, Slo};
-use crate::head::{self, Head};
+use crate::{
+    Refusal,
+    head::{self, Head},
+    tenants::{Grant, Tenants},
+};
 
 /// A kind of header that something in front of usher sets or checks, so that a client cannot claim it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +37,9 @@ pub struct Classifier {
     pub objectives: BTreeMap<String, Objective>,
     /// The objective of a request that names none of those.
     pub default_objective: Option<String>,
+    pub tenants: Arc<Tenants>,
+    /// Whether only a key gets a request in. That may be so while there are none.
+    pub needs_key: bool,
 }
 
 impl Classifier {
@@ -46,7 +53,11 @@ impl Classifier {
     }
 
     /// The name of the request's objective, and that objective with what the request's own headers change in it.
-    pub(super) fn objective(&self, head: &Head) -> (Option<&str>, Objective) {
+    /// They change nothing in one that its tenant was given.
+    pub(super) fn objective(&self, head: &Head, grant: &Grant) -> (Option<&str>, Objective) {
+        if let Some((name, objective)) = grant.objective.as_ref().and_then(|name| self.objectives.get_key_value(name)) {
+            return (Some(name), *objective);
+        }
         let read = |names| self.read(Trusted::Objective, names, head);
         let number = self.read(Trusted::Priority, head::PRIORITY_HEADERS, head).and_then(|number| number.parse().ok());
         let named = |name| self.objectives.get_key_value::<str>(name);
@@ -68,7 +79,19 @@ impl Classifier {
         (name.map(String::as_str), objective)
     }
 
-    pub fn tenant<'a>(&self, head: &'a Head) -> Option<&'a str> {
+    pub fn check_key(&self, head: &Head) -> Result<(), Refusal> {
+        if self.needs_key && self.tenant(head).is_none() { Err(Refusal::invalid_key()) } else { Ok(()) }
+    }
+
+    /// Whether a client cannot pass for another tenant.
+    pub fn knows_tenants(&self) -> bool {
+        self.needs_key || self.trusts(Trusted::Tenant)
+    }
+
+    pub fn tenant<'a>(&'a self, head: &'a Head) -> Option<&'a str> {
+        if self.needs_key {
+            return head.keys.iter().flatten().find_map(|key| self.tenants.keys.get(key)).map(String::as_str);
+        }
         self.read(Trusted::Tenant, head::TENANT_HEADERS, head)
     }
 
@@ -104,7 +127,7 @@ mod tests {
 
     fn classifier(trusted: &[Trusted]) -> Classifier {
         let objectives = [("a".into(), CHAT), ("b".into(), (-1).into())].into();
-        Classifier { trusted: trusted.into(), objectives, default_objective: None }
+        Classifier { trusted: trusted.into(), objectives, ..Classifier::default() }
     }
 
     fn head(headers: &[(&str, &str)]) -> Head {
@@ -113,13 +136,16 @@ mod tests {
 
     fn classify(trusted: &[Trusted], headers: &[(&str, &str)]) -> (i32, Option<String>) {
         let classifier = classifier(trusted);
-        (classifier.objective(&head(headers)).1.priority, classifier.tenant(&head(headers)).map(String::from))
+        (
+            classifier.objective(&head(headers), &Grant::default()).1.priority,
+            classifier.tenant(&head(headers)).map(String::from),
+        )
     }
 
     #[test]
     fn the_default_objective_is_for_requests_that_name_none_and_do_not_ask_for_less() {
         let classifier = Classifier { default_objective: Some("a".into()), ..classifier(&[Trusted::Priority]) };
-        let of = |headers: &[(&str, &str)]| classifier.objective(&head(headers));
+        let of = |headers: &[(&str, &str)]| classifier.objective(&head(headers), &Grant::default());
         assert_eq!([of(&[]), of(&[(OBJECTIVE[0], "unknown")])], [(Some("a"), CHAT); 2]);
         assert_eq!(of(&[(OBJECTIVE[0], "b")]), (Some("b"), (-1).into()));
         assert_eq!(of(&[("x-usher-priority", "7")]), (Some("a"), Objective { priority: 7, ..CHAT }));
@@ -128,7 +154,9 @@ mod tests {
 
     #[test]
     fn trusted_headers_set_the_targets_of_one_request() {
-        let of = |trusted: &[Trusted], headers: &[(&str, &str)]| classifier(trusted).objective(&head(headers)).1;
+        let of = |trusted: &[Trusted], headers: &[(&str, &str)]| {
+            classifier(trusted).objective(&head(headers), &Grant::default()).1
+        };
         let all = [("x-llm-d-slo-ttft-ms", "200"), ("x-slo-tpot-ms", "12.5"), ("x-llm-d-inference-ttl", "1m30s")];
         let slo = Slo { ttft: Duration::from_millis(200), tpot: Duration::from_micros(12_500), ..Slo::LOOSEST };
         let expected = Objective { slo: Some(slo), max_wait: Some(Duration::from_secs(90)), ..Objective::default() };

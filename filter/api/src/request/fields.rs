@@ -10,8 +10,9 @@ use crate::json::{self, Braces, Member, Scanner};
 /// An engine connects to whatever host these name.
 const TRANSFER: [&str; 5] =
     ["kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"];
-const OTHERS: [&str; 18] = [
+const OTHERS: [&str; 19] = [
     "model",
+    "lora_path",
     "stream",
     "stream_options",
     "previous_response_id",

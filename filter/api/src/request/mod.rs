@@ -1,5 +1,6 @@
 //! What a request asks for, and what must be changed in it before a model server gets it.
 
+mod access;
 mod classify;
 mod compression;
 mod edit;

@@ -1,13 +1,14 @@
 //! Applies the operator's rules to one request.
 
-use std::{fmt, ops::Range, time::Duration};
+use std::{collections::BTreeSet, fmt, ops::Range, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{
-    classify::{Classifier, Trusted},
+    access,
+    classify::Classifier,
     edit::Edit,
     fields::{self, Fields},
     multipart,
@@ -19,6 +20,7 @@ use crate::{
     Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, VLLM_PRIORITY_HEADER, Work, apis,
     response::{Hidden, Reading},
     stored::{Reference, ResponseId, ResponseKey},
+    tenants::ServerKeys,
 };
 
 const BYTES_PER_TOKEN: usize = 4;
@@ -36,6 +38,8 @@ pub struct Rules {
     pub always_splits: bool,
     /// Keeps the ids of stored responses from being guessed.
     pub secret: [u8; 16],
+    /// Empty unless requests need a key.
+    pub server_keys: Arc<ServerKeys>,
 }
 
 /// What an operator says of one model.
@@ -95,6 +99,8 @@ pub struct Plan {
     /// Set if usher is to name the response.
     id_seed: Option<Vec<u8>>,
     pub(super) occasion: Occasion,
+    /// Set if the request has a key that no server may see.
+    server_keys: Option<Arc<ServerKeys>>,
 }
 
 impl Rules {
@@ -107,18 +113,22 @@ impl Rules {
         occasion: Occasion,
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Result<Plan, Refusal> {
+        self.classifier.check_key(head)?;
         check_encoding(head, &fields)?;
         let api = Api::of(&head.method, &head.path);
         let form_model = multipart::model_span(body).filter(|span| (1..=HEADER_BYTES).contains(&span.len()));
         let in_form = form_model.clone().and_then(|span| body.get(span)).map(String::from_utf8_lossy);
         let in_body = fields.name("model").or(in_form.map(String::from));
-        let has_owners = self.classifier.trusts(Trusted::Tenant);
+        let has_owners = self.classifier.knows_tenants();
         // With an id of its own choosing, a client could write over another tenant's response.
         let names_response = api == Api::Responses && (has_owners || !fields.has("request_id"));
-        let (objective_name, objective) = self.classifier.objective(head);
+        let tenant = self.classifier.tenant(head);
+        let grant = self.classifier.tenants.grant(tenant);
+        access::check_rest(grant, head, &fields, in_body.is_some() || head.query_model.is_some())?;
+        let (objective_name, objective) = self.classifier.objective(head, grant);
         let mut plan = Plan {
             api,
-            tenant: self.classifier.tenant(head).map(String::from),
+            tenant: tenant.map(String::from),
             objective,
             objective_name: objective_name.map(String::from),
             engine_priority: (self.classifier.has_priorities() && api != Api::Auxiliary).then_some(objective.priority),
@@ -131,6 +141,7 @@ impl Rules {
             form_model,
             id_seed: names_response.then(|| [self.secret, occasion.unique.to_le_bytes()].concat()),
             occasion,
+            server_keys: self.classifier.needs_key.then(|| self.server_keys.clone()),
         };
         let writer = plan.find_reference(head, has_owners, record)?;
         if self.always_splits && api.generates() {
@@ -140,13 +151,37 @@ impl Rules {
         let renamed = in_body.as_deref().map(|asked| {
             let by_writer = plan.reference.and_then(|_| self.names_for(asked).find(|name| plan.wrote(name, &writer)));
             let by_rule = || rewrite::rule_for(&self.rewrites, asked)?.target(|| plan.conversation(head, body));
-            by_writer.or_else(by_rule).or_else(|| self.classifier.rewrite(head)).unwrap_or(asked)
+            match by_writer.or_else(by_rule) {
+                Some(chosen) => access::model(grant, &self.rewrites, asked, chosen),
+                None => self.classifier.rewrite(head).or(Some(asked)).filter(|model| grant.has(model)),
+            }
+            .ok_or_else(Refusal::model_not_found)
         });
+        let renamed = renamed.transpose()?;
+        if head.query_model.as_deref().is_some_and(|model| in_body.as_deref() != Some(model) && !grant.has(model)) {
+            return Err(Refusal::model_not_found());
+        }
         // A stored response is on a pod of its own model.
         let may_fall_back = renamed.filter(|_| plan.reference.is_none());
         plan.fallback = may_fall_back.and_then(|model| self.rule_of(model)).cloned();
+        plan.fallback.take_if(|rule| rule.fallback.as_ref().is_some_and(|model| !grant.has(model)));
         plan.model = renamed.map(String::from).or_else(|| plan.asked_model.clone());
         Ok(plan)
+    }
+
+    /// The list of models for a tenant that has only some, if it asks for that. `whole` is the pool's.
+    pub fn own_model_list(&self, head: &Head, whole: Option<&str>) -> Option<String> {
+        let grant = head.lists_models().then(|| self.classifier.tenants.grant(self.classifier.tenant(head)))?;
+        access::model_list(grant, &self.rewrites, whole)
+    }
+
+    /// The models that exist even while they have no pod, so that no other model's pod gets their requests.
+    pub fn named_models(&self) -> BTreeSet<&str> {
+        let tenants = &self.classifier.tenants;
+        let granted =
+            tenants.grants.values().chain([&tenants.usual_grant]).flat_map(|grant| grant.models.iter().flatten());
+        let plain = granted.filter(|name| rewrite::rule_for(&self.rewrites, name).is_none());
+        self.models.iter().map(|rule| &rule.name).chain(plain).map(String::as_str).collect()
     }
 
     /// Every model that may serve a request for `asked`, whatever its weight.
@@ -250,16 +285,16 @@ impl Plan {
         !(needs_prompt || self.fields.wants_several_choices() || self.reference.is_some() || self.is_background())
     }
 
-    /// Whether the response's id will name the endpoint, so that the choice cannot be left to Envoy.
-    pub fn names_response(&self) -> bool {
-        self.id_seed.is_some()
+    /// Whether the choice cannot be left to Envoy: the response's id will name the endpoint, or the key depends on it.
+    pub fn needs_endpoint(&self) -> bool {
+        self.id_seed.is_some() || self.server_keys.as_ref().is_some_and(|keys| !keys.exceptions.is_empty())
     }
 
     /// Whether the body may have to change.
     pub fn may_edit(&self) -> bool {
         self.model != self.asked_model
             || self.fallback.is_some()
-            || self.names_response()
+            || self.id_seed.is_some()
             || self.engine_priority.is_some()
             || self.hidden() != Hidden::Nothing
             || self.fields.transfer().next().is_some()
@@ -275,9 +310,12 @@ impl Plan {
         self.fields.edits(members)
     }
 
-    /// The header that gives vLLM the request's priority, in place of any that the client chose.
-    pub fn priority_header(&self) -> Option<(String, Option<String>)> {
-        Some((VLLM_PRIORITY_HEADER.into(), Some(self.engine_priority?.saturating_neg().to_string())))
+    /// The headers to set, or without a value to remove, on the way to `endpoint`. They replace any priority that the
+    /// client chose for vLLM, and a tenant's key.
+    pub fn headers(&self, endpoint: &str) -> Vec<(String, Option<String>)> {
+        let priority =
+            self.engine_priority.map(|it| (VLLM_PRIORITY_HEADER.into(), Some(it.saturating_neg().to_string())));
+        priority.into_iter().chain(self.server_keys.iter().flat_map(|keys| keys.headers(endpoint))).collect()
     }
 
     /// The path and the edits for a service outside the pool that knows the model by this `name`. None if the request

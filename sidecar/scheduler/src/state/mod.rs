@@ -1,5 +1,6 @@
 //! The picker, the requests that came through this gateway, and what it shares with its replicas.
 
+mod admission;
 mod overflow;
 mod reports;
 mod sharing;
@@ -13,6 +14,7 @@ use usher_wire::Verdict;
 
 use crate::{
     arrival::{Arrival, Decision, Draft},
+    budgets::Budgets,
     ledger::{Charge, Ledger},
     parcel::Parcel,
     replicas::{Outbox, Peers},
@@ -31,6 +33,8 @@ pub enum Action {
     ResetAlarm,
     /// Call [`State::take_batch`], and send the batch to the other replicas.
     SendBatch,
+    /// Call [`Budgets::announce`] soon: a request waits for that.
+    Announce,
     /// The filters' settings are out of date.
     UpdateSettings,
     /// Ask the servers for their models again.
@@ -57,6 +61,7 @@ pub struct State {
     unused_prefills: Vec<RequestId>,
     stored: StoredResponses,
     ledger: Ledger,
+    budgets: Budgets,
     /// `None` for a gateway that shares nothing.
     outbox: Option<Outbox>,
     peers: Peers,
@@ -76,6 +81,7 @@ impl State {
             unused_prefills: Vec::new(),
             stored: StoredResponses::default(),
             ledger: Ledger::default(),
+            budgets: Budgets::new(0, false, now),
             outbox: replica.map(|replica| Outbox::new(replica, now)),
             peers: Peers::default(),
             actions: Vec::new(),
@@ -105,16 +111,27 @@ impl State {
     /// Picks and assigns in one step. If the verdict is to wait, [`Action::Deliver`] has the real one later.
     pub fn arrive(&mut self, id: RequestId, Arrival { mut tracked, draft }: Arrival, now: Instant) -> Decision {
         self.stored.bind(&mut tracked, &self.picker);
-        let request = tracked.request.clone();
-        self.requests.insert(id, tracked.into());
-        match draft {
-            Ok(draft) => self.undecided.insert(id, draft),
+        self.now = self.now.max(now);
+        let draft = match draft {
+            Ok(draft) => draft,
             Err(refusal) => {
+                self.requests.insert(id, tracked.into());
                 self.close(id, Finish::from(&refusal));
                 return Verdict::Refuse(refusal).into();
             }
         };
-        self.tell(Event::Arrive { id, request }, now);
+        let is_limited = draft.uses_engine && self.budgets.has_limits(&tracked.tenant);
+        if is_limited {
+            let choices = if draft.plan.api.generates() { draft.plan.reading().choices.into() } else { 0 };
+            self.budgets.claim(id, &tracked.tenant, tracked.size(&draft.plan.account(), choices), self.now);
+        }
+        self.requests.insert(id, tracked.into());
+        self.undecided.insert(id, draft);
+        if is_limited {
+            self.obey_budgets()
+        } else {
+            self.obey(id, Ok(None))
+        }
         match self.actions.extract_if(.., |action| matches!(action, Action::Deliver(own, _) if *own == id)).next() {
             Some(Action::Deliver(_, decision)) => decision,
             _ => Verdict::Wait.into(),
@@ -146,7 +163,9 @@ impl State {
 
     /// What has followed from the calls since the last.
     pub fn actions(&mut self) -> impl Iterator<Item = Action> {
-        self.actions.extend(self.ledger.take_overdue(self.now).into_iter().map(Action::Charged));
+        self.ledger.take_overdue(self.now).into_iter().for_each(|charge| self.charge(charge, self.now));
+        self.obey_budgets();
+        self.actions.extend(self.budgets.take_urgency().then_some(Action::Announce));
         if self.outbox.as_mut().is_some_and(|outbox| outbox.announce(self.now)) {
             self.actions.push(Action::SendBatch);
         }
@@ -159,10 +178,16 @@ impl State {
 
     fn next_deadline(&self) -> Option<Instant> {
         let batch = self.outbox.as_ref().and_then(Outbox::next_due);
-        [self.picker.next_deadline(), self.ledger.next_due(), self.peers.next_sweep(), batch]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.picker.next_deadline(),
+            self.ledger.next_due(),
+            self.budgets.next_deadline(),
+            self.peers.next_sweep(),
+            batch,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn apply(&mut self, effect: Effect) {
@@ -211,6 +236,10 @@ impl State {
     /// Forgets a request, and returns it if it was known.
     fn close(&mut self, id: RequestId, finish: Finish) -> Option<Arc<RequestState>> {
         let tracked = self.requests.remove(&id)?;
+        match tracked.reservation {
+            Some(reservation) => self.budgets.release(&tracked.tenant, reservation),
+            None => self.budgets.withdraw(id, &tracked.tenant),
+        }
         self.outbox.iter_mut().for_each(|outbox| outbox.finished(id, &tracked, &finish.outcome));
         self.actions.push(Action::Finished(id, tracked.clone(), finish));
         Some(tracked)

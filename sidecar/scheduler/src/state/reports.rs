@@ -10,7 +10,7 @@ use usher_api::{Work, response::End, stored::ResponseKey};
 use usher_picker::{Ending, Event, Outcome, Request, RequestId};
 use usher_wire::{Phase, Report, Unpicked};
 
-use super::{Action, State};
+use super::State;
 use crate::{
     request::{Finish, RequestState},
     stored::StoredResponse,
@@ -51,7 +51,15 @@ impl State {
         let unseen = || RequestState::new(Request { body_bytes: report.body_bytes, ..Request::default() }, now).into();
         let tracked = Arc::make_mut(self.requests.entry(id).or_insert_with(unseen));
         tracked.unpicked = unpicked;
+        // The filter may know other keys than the sidecar, and so another tenant.
+        self.budgets.withdraw(id, &tracked.tenant);
+        tracked.reservation.take().into_iter().for_each(|held| self.budgets.release(&tracked.tenant, held));
         report.account.iter().for_each(|account| tracked.adopt(account));
+        if let Some(account) =
+            report.account.as_ref().filter(|it| matches!(it.work, Work::Inference | Work::Background))
+        {
+            tracked.reservation = self.budgets.reserve(&tracked.tenant, tracked.size(account, 1), now);
+        }
         // A verdict that came too late does not count, and nobody is to blame that the request went elsewhere.
         let assigned = tracked.endpoint.take().is_some();
         if self.undecided.remove(&id).is_some() || assigned {
@@ -123,10 +131,14 @@ impl State {
             // Whatever the client was told, no endpoint had a part in it.
             finish.outcome = Outcome::default();
         }
-        let Some(tracked) = self.finish(id, &finish, now) else { return };
+        let Some(mut tracked) = self.finish(id, &finish, now) else { return };
+        if end.status < 400 && report.account.as_ref().is_some_and(|account| account.work == Work::Background) {
+            let RequestState { tenant, reservation, .. } = Arc::make_mut(&mut tracked);
+            reservation.iter_mut().for_each(|reservation| self.budgets.prepay(tenant, reservation, now));
+        }
 
         let was_counted = |key| self.stored.get(key).is_some_and(|stored| stored.output_tokens > 0);
-        self.actions.extend(self.ledger.close(&tracked, report, was_counted, now).map(Action::Charged));
+        self.ledger.close(&tracked, report, was_counted, now).into_iter().for_each(|charge| self.charge(charge, now));
         let output_tokens = end.usage.output_tokens.unwrap_or(0);
         self.note_made(&tracked, output_tokens);
         let found = tracked.reference.filter(|_| tracked.searches).map(|reference| (reference.key, 0));

@@ -5,7 +5,10 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use usher_picker::Role;
 
 use crate::{
-    cli::{debug_url::Overview, terminal::harmless},
+    cli::{
+        debug_url::Overview,
+        terminal::{columns, harmless},
+    },
     observe::telemetry::{Endpoint, Model, Rank, State},
 };
 
@@ -86,18 +89,6 @@ fn rank_row(rank: &Rank, custom_columns: usize) -> Vec<String> {
 
 fn source(cache: &usher_picker::CacheView) -> String {
     if cache.known { "known" } else { "inferred" }.into()
-}
-
-fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
-
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let pad = |(cell, width): (&String, &usize)| cell.clone() + &" ".repeat(width - cell.chars().count() + 2);
-        format!("{}\n", row.iter().zip(&widths).map(pad).collect::<String>().trim_end())
-    };
-    rows.iter().map(line).collect()
 }
 
 fn row(endpoint: &Endpoint, custom: &BTreeSet<&String>) -> Vec<String> {

@@ -17,7 +17,7 @@ use envoy_types::pb::envoy::{
 use envoy_types::pb::google::protobuf::Struct;
 use tokio::sync::oneshot;
 use tonic::Status;
-use usher_api::{Head, Refusal, request::Remainder};
+use usher_api::{Form, Head, Refusal, request::Remainder};
 use usher_scheduler::{Arrival, Decision, Incoming};
 use usher_wire::{Route, Verdict};
 
@@ -46,6 +46,7 @@ pub struct Exchange {
     request_mode: BodyMode,
     response_mode: BodyMode,
     request_ended: bool,
+    form: Form,
     /// The body so far, until the pick.
     upload: Option<Upload>,
     /// Tracks the request from its pick to the end of its response.
@@ -77,6 +78,7 @@ impl Exchange {
             request_mode,
             response_mode,
             request_ended: false,
+            form: Form::default(),
             upload: None,
             guard: None,
             unread: None,
@@ -180,9 +182,14 @@ impl Exchange {
         // The body of a tunnel begins only after the response has.
         let tunnel = upload.head.method == "CONNECT" || messages::header(headers, "upgrade").is_some();
         let has_body = !headers.end_of_stream && !tunnel && upload.declared != Some(0);
+        self.form = Form::of(&upload.head);
+        let rules = self.frontend.scheduler.rules();
+        let classifier = &rules.intake.rules.classifier;
+        // A stranger's body is not waited for.
+        let has_body = has_body && classifier.check_key(&upload.head).is_ok();
         match self.request_mode {
             BodyMode::FullDuplexStreamed if has_body => Ok(()),
-            BodyMode::Buffered if has_body => self.outbox.send(messages::go_on()).await,
+            BodyMode::Buffered if has_body => self.outbox.send(messages::go_on(classifier.needs_key)).await,
             mode => self.pick(Seen::Headers { body_follows: has_body && mode == BodyMode::Streamed }).await,
         }
     }
@@ -276,7 +283,7 @@ impl Exchange {
     }
 
     async fn refuse(&mut self, refusal: &Refusal) -> Result<(), Stop> {
-        self.outbox.send(messages::refusal(refusal)).await?;
+        self.outbox.send(messages::refusal(refusal, self.form)).await?;
         self.ignore_the_rest().await
     }
 

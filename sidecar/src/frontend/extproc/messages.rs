@@ -15,7 +15,7 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use usher_api::{HEADER_BYTES, Head, REMOVED_HEADERS, Refusal, response::Usage};
+use usher_api::{Form, HEADER_BYTES, Head, REMOVED_HEADERS, Refusal, Reply, response::Usage, tenants::KEY_HEADERS};
 use usher_wire::DESTINATION_HEADER;
 
 use super::{args::BodyMode, attributes::Attribute};
@@ -151,9 +151,11 @@ impl Part {
     }
 }
 
-/// Asks for a buffered body. The client's own destination goes now, in case the gateway fails open before the pick.
-pub fn go_on() -> ProcessingResponse {
-    Part::RequestHeaders.without_headers(REMOVED_HEADERS.into_iter().chain([DESTINATION_HEADER]))
+/// Asks for a buffered body. The client's own destination and a tenant's key go now, in case the gateway fails open
+/// before the pick.
+pub fn go_on(has_key: bool) -> ProcessingResponse {
+    let keys = KEY_HEADERS.into_iter().filter(|_| has_key);
+    Part::RequestHeaders.without_headers(REMOVED_HEADERS.into_iter().chain([DESTINATION_HEADER]).chain(keys))
 }
 
 pub fn attributes(attributes: &[Attribute], usage: Usage) -> Option<Struct> {
@@ -167,9 +169,9 @@ pub fn attributes(attributes: &[Attribute], usage: Usage) -> Option<Struct> {
     Some(metadata).filter(|metadata| !metadata.fields.is_empty())
 }
 
-pub fn refusal(refusal: &Refusal) -> ProcessingResponse {
-    let headers = refusal.headers().into_iter().map(|(name, value)| set(name, value));
-    immediate(refusal.status, headers.collect(), refusal.body(), &refusal.code)
+pub fn refusal(refusal: &Refusal, form: Form) -> ProcessingResponse {
+    let Reply { status, headers, body } = refusal.reply(form);
+    immediate(status, headers.into_iter().map(|(name, value)| set(&name, value)).collect(), body, &refusal.code)
 }
 
 /// Replaces the JSON body of a response, and keeps those of its headers that are not about the old one.

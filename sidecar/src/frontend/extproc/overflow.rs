@@ -2,7 +2,7 @@
 //! pieces, so it goes whole.
 
 use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
-use usher_api::Refusal;
+use usher_api::{Form, Refusal};
 
 use super::{guard::RequestGuard, messages};
 use crate::{base::client, scheduler::Scheduler};
@@ -17,7 +17,7 @@ pub async fn answer(scheduler: &Scheduler, ticket: &str, mut guard: RequestGuard
     let Some((head, body)) = whole.await else {
         let refusal = Refusal::new(502, "overflow_failed", "The service that took the request broke off its response.");
         guard.response_began(refusal.status, None);
-        return messages::refusal(&refusal);
+        return messages::refusal(&refusal, Form::OpenAi);
     };
     guard.response_began(head.status.as_u16(), None);
     let body = guard.response_chunk(&body, true).unwrap_or_else(|| body.into());

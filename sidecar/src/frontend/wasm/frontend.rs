@@ -9,6 +9,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use usher_api::Refusal;
 use usher_scheduler::{Decision, Incoming};
 use usher_wire::{Answer, Ask, Call, CallKind, EncodedSettings, POLL_PERIOD};
 
@@ -37,6 +38,7 @@ pub struct Frontend {
 pub struct Outgoing {
     seq: u64,
     pub decisions: Vec<(u64, Decision)>,
+    barred: Vec<(Option<String>, Refusal)>,
     /// Whether the filter waits for no answer.
     pub is_unwanted: bool,
     settings: Option<Arc<EncodedSettings>>,
@@ -92,6 +94,7 @@ impl Frontend {
             .filter(|ours| ours.version() != call.settings_version && fits(ours))
             .cloned();
         let is_unwanted = !call.is_answered();
+        let mut barred = Vec::new();
         match call.kind {
             CallKind::Ask(Ask { id, head, body_bytes, annotate }) => {
                 let incoming =
@@ -103,9 +106,10 @@ impl Frontend {
                 }
             }
             CallKind::Poll { .. } => decisions.extend(mailbox.collect(POLL_PERIOD).await),
-            CallKind::Heartbeat(_) | CallKind::Report => {}
+            CallKind::Heartbeat(_) => barred = self.scheduler.update(|state| state.budgets().barred(clock())),
+            CallKind::Report => {}
         }
-        Outgoing { seq: call.seq, decisions, is_unwanted, settings }
+        Outgoing { seq: call.seq, decisions, barred, is_unwanted, settings }
     }
 
     /// Releases the requests of VMs that are gone. Returns the generation of the filter if one of its VMs has trapped.
@@ -135,7 +139,7 @@ impl Outgoing {
             + self.settings.as_ref().map_or(0, |settings| settings.as_bytes().len());
         let encode = move || {
             let verdicts = self.decisions.into_iter().map(|(id, decision)| (id, decision.into_verdict())).collect();
-            Answer { seq: self.seq, verdicts }.encode(self.settings.as_deref())
+            Answer { seq: self.seq, verdicts, barred: self.barred }.encode(self.settings.as_deref())
         };
         offload::if_large(bytes, encode).await.unwrap_or_default()
     }

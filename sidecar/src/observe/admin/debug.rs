@@ -6,18 +6,19 @@ use serde::Serialize;
 use super::{
     State,
     call::{Answer, Call, json},
-    level, page, picks,
+    level, page, picks, usage,
 };
 use crate::observe::{
     findings::Finding,
     telemetry::{OpenRequests, Part, Pool, Recent, Totals},
 };
 
-const ROUTES: [(&str, &str); 6] = [
+const ROUTES: [(&str, &str); 7] = [
     ("/", "GET"),
     ("/debug/endpoints", "GET"),
     ("/debug/picks", "GET"),
     ("/debug/explain", "POST"),
+    ("/debug/usage", "GET"),
     ("/debug/config", "GET"),
     ("/debug/log-level", "GET, PUT"),
 ];
@@ -40,6 +41,7 @@ pub async fn answer(state: &State, call: Call) -> Answer {
         (&Method::GET, "/debug/endpoints") => call.parameters([]).map(|[]| json(&endpoints(state))),
         (&Method::GET, "/debug/picks") => picks::list(state, &call),
         (&Method::POST, "/debug/explain") => picks::explain(state, call).await,
+        (&Method::GET, "/debug/usage") => usage::report(state, call).await,
         (&Method::GET, "/debug/config") => call.parameters([]).map(|[]| json(&state.settings())),
         (&Method::GET, "/debug/log-level") => call.parameters([]).map(|[]| level::show()),
         (&Method::PUT, "/debug/log-level") => level::set(call).await,

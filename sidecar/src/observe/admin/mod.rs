@@ -9,6 +9,7 @@ mod page;
 mod picks;
 mod probes;
 mod state;
+mod usage;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 

@@ -14,13 +14,14 @@ use crate::{
         telemetry::{Pool, Telemetry},
     },
     scheduler::Scheduler,
-    sources::{discovery::Listing, node_metrics, scrape::Scrapers},
+    sources::{accounting::Accounting, discovery::Listing, node_metrics, scrape::Scrapers},
 };
 
 #[derive(Debug)]
 pub struct State {
     pub scheduler: Arc<Scheduler>,
     pub telemetry: Arc<Telemetry>,
+    pub accounting: Accounting,
     pub findings: Findings,
     pub policy: Policy,
     pub scrapers: Arc<Scrapers>,

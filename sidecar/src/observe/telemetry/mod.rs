@@ -12,6 +12,7 @@ mod figures;
 mod histogram;
 mod history;
 mod leaving;
+mod limits;
 mod models;
 mod native;
 mod objectives;
@@ -182,6 +183,7 @@ impl Telemetry {
         native::write_queue(&mut out, &queue);
         native::write_pool(&mut out, &pool);
         roles::write(&mut out, &pool);
+        limits::write(&mut out, scheduler);
         models::with_requests(&pool.models, &pool.bases, scheduler)
             .iter()
             .for_each(|model| models::write(&mut out, model));

@@ -14,6 +14,7 @@ use usher_scheduler::Charge;
 use super::{
     cardinality::OTHER,
     exposition::Exposition,
+    limits::{self, Uses},
     record::{Outcome, Record, is_unplaced},
 };
 use crate::scheduler::Scheduler;
@@ -114,17 +115,18 @@ impl Tenants {
     }
 }
 
-/// What one tenant has open on this gateway.
+/// What one tenant has open on this gateway, and has used of its limits.
 #[derive(Debug, Default, Serialize)]
 pub struct OpenRequests {
     name: Arc<str>,
     in_flight: usize,
     queued: usize,
     longest_wait_ms: u64,
+    limits: Uses,
 }
 
 impl OpenRequests {
-    /// The tenants that have the most, in order.
+    /// The tenants that have the most, in order, and then those that are nearest to a limit.
     pub fn by_tenant(scheduler: &Scheduler) -> Vec<Self> {
         let mut tenants = HashMap::<_, Self>::default();
         for (_, tracked) in scheduler.requests() {
@@ -139,7 +141,17 @@ impl OpenRequests {
         }
         let mut tenants: Vec<_> = tenants.into_values().collect();
         tenants.sort_by_key(|open| (Reverse(open.in_flight + open.queued), open.name.clone()));
-        tenants.truncate(BUSIEST);
+        let mut others = tenants.split_off(BUSIEST.min(tenants.len()));
+        for (place, (name, limits)) in limits::by_tenant(scheduler).into_iter().enumerate() {
+            match tenants.iter_mut().find(|open| open.name == name) {
+                Some(open) => open.limits = limits,
+                None if place < BUSIEST => {
+                    let open = others.extract_if(.., |open| open.name == name).next();
+                    tenants.push(Self { name, limits, ..open.unwrap_or_default() });
+                }
+                None => {}
+            }
+        }
         tenants
     }
 }

@@ -16,10 +16,14 @@ use scopeguard::ScopeGuard;
 use tokio::{sync::watch, time::sleep};
 use usher_scheduler::replicas::{Age, Batch};
 
-pub use self::args::Args;
-use self::store::{Connection, Cursor, Page, Store};
+pub use self::{
+    args::Args,
+    store::{Connection, Cursor, Page, Store},
+};
 use crate::{base::fault::Fault, scheduler::Scheduler, sources::discovery::Listing};
 
+/// It holds the fingerprints of some 600 million tokens.
+const MAX_STREAM_BYTES: u64 = 64 << 20;
 const RETRY: Duration = Duration::from_secs(1);
 /// The fault of unreadable entries is over once there has been none for this long.
 const UNREADABLE_QUIET: Duration = Duration::from_secs(600);
@@ -45,6 +49,10 @@ impl Replicas {
     pub fn new(args: &Args, pool: &str) -> anyhow::Result<Option<Self>> {
         let store = args.client()?.map(|client| Store::new(client, args.key(pool)));
         Ok(store.map(|store| Self { store, sharing: watch::Sender::default() }))
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     pub fn sharing(&self) -> watch::Receiver<Sharing> {
@@ -91,7 +99,8 @@ impl Exchange {
     async fn stay_connected(&self, store: &Store) -> Infallible {
         let mut fault = Fault::new("sharing state", store);
         let unreadable = Fault::new("reading other replicas' entries", store);
-        let mut reading = Reading { cursor: Cursor::default(), unreadable, last_unreadable: Instant::now() };
+        let mut reading =
+            Reading { cursor: Cursor::new(MAX_STREAM_BYTES), unreadable, last_unreadable: Instant::now() };
         loop {
             let Err(error) = self.session(store, &mut reading, &mut fault).await;
             fault.fail(error);

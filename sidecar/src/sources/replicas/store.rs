@@ -10,11 +10,10 @@ use redis::{
     streams::{StreamId, StreamRangeReply, StreamReadReply},
 };
 
-/// The stream is cut to about this size. It holds the fingerprints of some 600 million tokens.
-const MAX_STREAM_BYTES: u64 = 64 << 20;
 /// What the store spends on an entry beside its value.
 const ENTRY_OVERHEAD: u64 = 64;
-const MARK_SPACING: u64 = MAX_STREAM_BYTES / 64;
+/// A stream is cut in so many steps.
+const MARKS: u64 = 64;
 /// A stream that nobody has written to for this long is deleted.
 const IDLE_LIFE: Duration = Duration::from_secs(3600);
 const FIELD: &str = "batch";
@@ -32,6 +31,7 @@ pub struct Store {
 }
 
 /// A read that waits holds up its connection, so the writer has another.
+#[derive(Debug)]
 pub struct Connection<'a> {
     store: &'a Store,
     inner: MultiplexedConnection,
@@ -39,6 +39,7 @@ pub struct Connection<'a> {
     page_entries: usize,
 }
 
+#[derive(Debug)]
 pub struct Page {
     pub entries: Vec<Vec<u8>>,
     pub is_last: bool,
@@ -47,6 +48,15 @@ pub struct Page {
 impl Store {
     pub fn new(client: Client, key: String) -> Self {
         Self { client, key }
+    }
+
+    /// Another stream in the same store.
+    pub fn beside(&self, name: &str) -> Self {
+        Self::new(self.client.clone(), format!("{}:{name}", self.key))
+    }
+
+    pub fn key(&self) -> &str {
+        &self.key
     }
 
     pub async fn connect(&self) -> anyhow::Result<Connection<'_>> {
@@ -84,6 +94,10 @@ impl Connection<'_> {
         let mut commands = redis::pipe();
         commands.cmd("XADD").arg(key).arg("*").arg(FIELD).arg(entry);
         commands.cmd("EXPIRE").arg(key).arg(IDLE_LIFE.as_secs());
+        self.write(&commands).await
+    }
+
+    pub async fn write(&mut self, commands: &redis::Pipeline) -> anyhow::Result<()> {
         commands.exec_async(&mut self.inner).await.map_err(|error| self.store.censor(error)).context("cannot write")
     }
 
@@ -125,7 +139,7 @@ impl Connection<'_> {
         Ok(Page { entries, is_last })
     }
 
-    async fn ask<T: FromRedisValue>(&mut self, command: redis::Cmd) -> anyhow::Result<T> {
+    pub async fn ask<T: FromRedisValue>(&mut self, command: redis::Cmd) -> anyhow::Result<T> {
         command.query_async(&mut self.inner).await.map_err(|error| self.store.censor(error)).context("cannot read")
     }
 }
@@ -149,25 +163,31 @@ impl fmt::Display for Position {
 
 /// How far the stream has been read. The store can cap a stream only by its number of entries, whose sizes differ a
 /// thousandfold; but every replica reads every entry, and so knows where to cut.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Cursor {
+    mark_spacing: u64,
     at: Position,
-    /// A position for every [`MARK_SPACING`] bytes that were read, oldest first.
+    /// A position for every `mark_spacing` bytes that were read, oldest first.
     marks: VecDeque<Position>,
     unmarked_bytes: u64,
 }
 
 impl Cursor {
+    /// The stream is to be cut to about this size.
+    pub fn new(max_bytes: u64) -> Self {
+        Self { mark_spacing: max_bytes / MARKS, at: Position::default(), marks: VecDeque::new(), unmarked_bytes: 0 }
+    }
+
     fn advance(&mut self, to: Position, bytes: usize) {
         self.at = to;
         self.unmarked_bytes += bytes as u64 + ENTRY_OVERHEAD;
-        self.marks.extend(std::iter::repeat_n(to, (self.unmarked_bytes / MARK_SPACING) as usize));
-        self.unmarked_bytes %= MARK_SPACING;
+        self.marks.extend(std::iter::repeat_n(to, (self.unmarked_bytes / self.mark_spacing) as usize));
+        self.unmarked_bytes %= self.mark_spacing;
     }
 
     /// Where the stream should now begin, if that has changed.
     fn surplus(&mut self) -> Option<Position> {
-        let excess = self.marks.len().saturating_sub((MAX_STREAM_BYTES / MARK_SPACING) as usize - 1);
+        let excess = self.marks.len().saturating_sub(MARKS as usize - 1);
         self.marks.drain(..excess).next_back()
     }
 }

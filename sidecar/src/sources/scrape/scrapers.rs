@@ -8,6 +8,7 @@ use tokio::{
     sync::{Notify, watch},
     task::AbortHandle,
 };
+use usher_api::tenants::ServerKeys;
 use usher_picker::Endpoint;
 
 use super::{
@@ -110,6 +111,17 @@ impl Scrapers {
             let keep_billing_line = !lists.is_empty() && lists.iter().all(|list| list.engine == Some(Engine::Sglang));
             offload::paced(|| publish(models::union(&lists), keep_billing_line)).await;
         }
+    }
+
+    /// The key of the first source, and of each server that has another.
+    pub fn api_keys(&self) -> ServerKeys {
+        let key = |access: &Access| Some(access.api_key.as_ref()?.header().to_str().ok()?.to_owned());
+        let usual = self.accesses.lock().first().and_then(|access| key(access));
+        let tasks = self.tasks.lock();
+        let all = tasks.iter().map(|(address, task)| (address, key(&task.server.access)));
+        let exceptions =
+            all.filter(|(_, own)| *own != usual).map(|(address, own)| (address.to_string(), own)).collect();
+        ServerKeys { usual, exceptions }
     }
 
     pub fn status(&self, address: SocketAddr) -> Status {

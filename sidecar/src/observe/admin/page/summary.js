@@ -88,8 +88,17 @@ const MODEL_COLUMNS = [
   { ...figure("Saturation", "engines, now", (model) => percent(model.queue.saturation)), className: "number extra" },
 ];
 
+const LIMITS = { tokensPerMinute: "Tokens a minute", tokensPerDay: "Tokens today", requestsPerMinute: "Requests a minute", concurrent: "At once" };
+
+function limitColumn([name, title]) {
+  const text = ({ limits: { [name]: use } }) => (use ? `${count(use.used)} of ${count(use.limit)}` : UNKNOWN);
+  const style = ({ limits: { [name]: use } }) => (use && use.used >= 0.9 * use.limit ? "warn" : "");
+  return { ...figure(title, "all gateways", text, style), name };
+}
+
+const LIMIT_COLUMNS = Object.entries(LIMITS).map(limitColumn);
 const TENANT_COLUMNS = [
-  { title: "Tenant", source: "the busiest now", className: "name", text: (tenant) => tenant.name },
+  { title: "Tenant", source: "busiest, or near a limit", className: "name", text: (tenant) => tenant.name || "(none)" },
   ...queueColumns((tenant) => ({ ...tenant, requests: tenant.queued })),
 ];
 
@@ -113,5 +122,6 @@ function drawSummary(pool, now) {
   modelTable.draw(MODEL_COLUMNS, pool.models.toSorted((a, b) => urgency(b) - urgency(a)));
   // Once shown it stays, or the page would jump with each request of a quiet tenant.
   if (pool.tenants.length) byId("tenants").hidden = false;
-  tenantTable.draw(TENANT_COLUMNS, pool.tenants, "No tenant has a request open.");
+  const limits = LIMIT_COLUMNS.filter(({ name }) => pool.tenants.some((tenant) => name in tenant.limits));
+  tenantTable.draw([...TENANT_COLUMNS, ...limits], pool.tenants, "No tenant has a request open.");
 }
