@@ -202,8 +202,11 @@ impl Worker {
 
     /// So that a stranger cannot have Envoy hold a body. The sidecar checks again, by rules that may be newer.
     fn check_key(&self, host: &mut impl Host, head: &Head) -> Result<(), Refusal> {
-        let count = |_: &_| (Form::of(head) != Form::Preflight).then(|| host.count(Counter::InvalidKey)).unwrap_or(());
-        self.link.settings.rules.classifier.check_key(head).inspect_err(count)
+        let checked = self.link.settings.rules.classifier.check_key(head);
+        if checked.is_err() && Form::of(head) != Form::Preflight {
+            host.count(Counter::InvalidKey);
+        }
+        checked
     }
 
     fn ask(&mut self, host: &mut impl Host, context: ContextId) {

@@ -57,6 +57,13 @@ impl Account {
         self.others.values().map(|other| other.used(limit, now)).fold(own.saturating_add(untold), u64::saturating_add)
     }
 
+    /// The tokens that there must be room for. A client may ask for more output than is left and want little of it, which
+    /// only a response can show. So until one has, a request that is alone needs room only for its prompt.
+    pub fn needs(&self, claim: &Claim, view: View) -> u64 {
+        let is_trial = !self.estimator.has_seen_output && self.used(Limit::Concurrent, view) == 0;
+        if is_trial { self.estimator.tokens(Size { choices: 0, ..claim.size }) } else { claim.tokens }
+    }
+
     /// The limit that keeps out a request of so many tokens. One that is larger than a limit gets in when none of that is used.
     pub fn obstacle(&self, tokens: u64, view: View) -> Option<(Limit, u64)> {
         view.limits.iter().find(|&(limit, size)| !self.fits(limit, size, limit.cost(tokens), view))

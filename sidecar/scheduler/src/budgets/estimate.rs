@@ -24,12 +24,13 @@ pub(super) struct Estimator {
     input_bytes: f64,
     /// The longest of the recent responses. Clients often ask for far more than they get.
     longest_output: Option<f64>,
+    pub has_seen_output: bool,
 }
 
 /// Few texts have more than a token for two bytes.
 impl Default for Estimator {
     fn default() -> Self {
-        Self { input_tokens: 500.0, input_bytes: 1000.0, longest_output: None }
+        Self { input_tokens: 500.0, input_bytes: 1000.0, longest_output: None, has_seen_output: false }
     }
 }
 
@@ -39,7 +40,7 @@ impl Estimator {
         let output = self.longest_output.or(asked).unwrap_or(UNKNOWN_OUTPUT).min(asked.unwrap_or(f64::INFINITY));
         // Short prompts are mostly their template, which a long one does not repeat.
         let per_byte = (self.input_tokens / self.input_bytes).min(1.0);
-        (f64::from(size.prompt_bytes) * per_byte + f64::from(size.choices) * output).ceil() as u64
+        (f64::from(size.prompt_bytes) * per_byte + f64::from(size.choices) * output).ceil().min(u32::MAX.into()) as u64
     }
 
     /// Takes the counts of a response that came whole.
@@ -49,6 +50,7 @@ impl Estimator {
             self.input_bytes = self.input_bytes * DECAY + f64::from(size.prompt_bytes);
         }
         let Some(each) = output.checked_div(size.choices.into()).map(|each| each as f64) else { return };
+        self.has_seen_output = true;
         let was_cut = size.max_output_tokens.is_some_and(|limit| each >= f64::from(limit));
         self.longest_output = match self.longest_output {
             // That says only how long a response is at least.

@@ -301,9 +301,10 @@ fn judge(account: &Account, claim: Claim, mut view: View, link: Option<&Link>, n
         }
         None => {}
     }
-    match account.obstacle(claim.tokens, view) {
+    let needed = account.needs(&claim, view);
+    match account.obstacle(needed, view) {
         Some((Limit::Concurrent, 1..)) if !is_overdue => None,
-        Some(obstacle) => Some(Err(account.refusal(obstacle, claim.tokens, view))),
+        Some(obstacle) => Some(Err(account.refusal(obstacle, needed, view))),
         None if must_ask => None,
         None => Some(Ok(Some(Reservation { size: claim.size, tokens: claim.tokens, at: view.now, is_paid: false }))),
     }

@@ -44,7 +44,7 @@ impl Budgets {
         let granted = account.own.clone();
         let mut claims = std::mem::take(&mut account.claims);
         for claim in &mut claims {
-            let fits = account.obstacle(claim.tokens, view).is_none();
+            let fits = account.obstacle(account.needs(claim, view), view).is_none();
             claim.announced_in = fits.then(|| claim.announced_in.unwrap_or(number));
             fits.then(|| account.own.reserve(claim.tokens, view.now));
         }

@@ -111,9 +111,10 @@ fn a_request_is_settled_on_its_counts_with_cached_tokens_at_their_weight() {
 #[test]
 fn a_client_that_asks_for_more_than_its_limit_but_uses_little_is_served() {
     let mut rig = Rig::new(1, r#"{"tokensPerMinute": 10000}"#);
+    rig.replicas[0].spend(&TENANT, None, counts(50, 0, 50), false, rig.now);
     let greedy = Size { max_output_tokens: Some(32_000), ..SMALL };
     let served = (0..200).take_while(|_| rig.serve(greedy, counts(50, 0, 50)).is_ok()).count();
-    assert!((98..=100).contains(&served), "{served}");
+    assert!((97..=99).contains(&served), "{served}");
 }
 
 #[test]

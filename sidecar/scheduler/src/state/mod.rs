@@ -122,7 +122,7 @@ impl State {
         };
         let is_limited = draft.uses_engine && self.budgets.has_limits(&tracked.tenant);
         if is_limited {
-            let choices = if draft.plan.api.generates() { draft.plan.reading().choices.into() } else { 0 };
+            let choices = if draft.plan.api.generates() { draft.plan.reading().choices } else { 0 };
             self.budgets.claim(id, &tracked.tenant, tracked.size(&draft.plan.account(), choices), self.now);
         }
         self.requests.insert(id, tracked.into());

@@ -88,7 +88,7 @@ impl Accounting {
                 "Usage cannot be saved, so a restart would lose some. The gateway's log has the cause.",
             ),
         ];
-        let warnings = warnings.into_iter().filter_map(|(applies, text)| applies.then(|| text.into())).collect();
+        let warnings = warnings.into_iter().filter(|&(applies, _)| applies).map(|(_, text)| text.into()).collect();
         Ok(Report { since, until, rows: self.archive.lines(since..=until, by).await?, warnings })
     }
 
