@@ -56,7 +56,8 @@ fn a_pod_with_two_ports_is_one_pod_with_one_usage() {
 #[tokio::test]
 async fn promtool_accepts_the_metrics_and_all_that_are_used_exist_and_are_documented() {
     let (pods, store) = ([MockPod::serving("mock")], usher_harness::valkey::Valkey::start().await);
-    let gateway = prompt_gateway().pods(&pods).env("USHER_STATE_URL", store.url()).start().await;
+    let limited = prompt_gateway().config("tenantDefaults: {limits: {concurrent: 9}}");
+    let gateway = limited.pods(&pods).env("USHER_STATE_URL", store.url()).start().await;
     gateway.post(&for_model("a \"quoted\" \\ name")).await.pod();
     stream_through(&gateway, &pods, &essay("tides")).await;
     let own = eventually("every gauge", async || {

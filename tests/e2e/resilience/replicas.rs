@@ -185,10 +185,11 @@ async fn each_pool_has_its_own_stream_which_holds_no_text_and_expires() {
         tokio::join!(connected::<2>(replica(&pods[..1], &store.url())), connected::<1>(replica(&pods, &store.url())));
     assert_shared(&ours, &pods).await;
 
-    let keys: Vec<String> = ask(&store, cmd("KEYS").arg("usher:*"));
+    let mut keys: Vec<String> = ask(&store, cmd("KEYS").arg("usher:*"));
+    assert!(keys.iter().all(|key| ask::<i64>(&store, cmd("TTL").arg(key)) > 0));
+    keys.retain(|key| !key.contains(":tenants"));
     assert_eq!(keys.len(), 2, "{keys:?}");
     for key in keys {
-        assert!(ask::<i64>(&store, cmd("TTL").arg(&key)) > 0);
         let stream: StreamRangeReply = ask(&store, cmd("XRANGE").arg(&key).arg(&["-", "+"]));
         for entry in stream.ids {
             let text = String::from_utf8_lossy(&entry.get::<Vec<u8>>("batch").unwrap()).into_owned();

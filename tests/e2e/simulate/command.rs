@@ -122,8 +122,8 @@ fn past_capacity_targets_keep_more_on_time_than_a_cap_and_a_refusal_is_a_miss() 
         ["usher", "lmetric --max-in-flight 8", "usher --when-late wait", "usher --when-late refuse"].map(run);
     let share = |row: &Value, field: &str| row[field].as_f64().unwrap();
     let on_time = [&plain, &capped, &refusing].map(|row| share(row, "slo_ratio"));
-    assert!(on_time.is_sorted() && on_time[2] > 0.8, "{on_time:?}");
-    assert!(waiting["refused"] == 0 && share(&waiting, "slo_ratio") > 0.7, "{waiting}");
+    assert!(on_time.is_sorted() && on_time[2] > 1.5 * on_time[1], "{on_time:?}");
+    assert!(waiting["refused"] == 0 && share(&waiting, "slo_ratio") > on_time[1], "{waiting}");
     for row in [&capped, &refusing] {
         assert!(
             share(row, "refused") > 0.0 && share(row, "slo_ratio") <= 1.0 - share(row, "refused") / 600.0 + 1e-9,

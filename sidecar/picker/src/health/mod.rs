@@ -1,5 +1,6 @@
 mod episode;
 mod retries;
+mod run;
 mod state;
 
 pub use self::state::ServerChange;

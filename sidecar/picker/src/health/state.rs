@@ -2,7 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::episode::{Episode, Outcomes, Peers};
+use super::{
+    episode::{Episode, Outcomes, Peers},
+    run::Run,
+};
 use crate::base::Moment;
 
 /// So many failures in a row are enough if they are failures to connect, or if they have gone on for this long.
@@ -71,6 +74,7 @@ pub(crate) struct Health {
     last_failure: Option<Failure>,
     /// The failures since the last success that were neither a 4xx nor late, and the time of the first.
     streak: Option<(u32, Moment)>,
+    pub run: Run,
     /// The failed connections since the last answer.
     unreached: u32,
     pub is_refusing: bool,
@@ -178,6 +182,7 @@ impl Health {
         peers.rounds += (peers.ranks.max(1) as f64).recip();
         self.last_round = peers.rounds;
         self.last_request = now;
+        self.run.note_request(now);
         if let Some(ejection) = &mut self.ejection {
             ejection.last_probe = now;
             ejection.pause = (ejection.pause * 2).min(LONGEST_PAUSE);
@@ -207,6 +212,7 @@ impl Health {
         if !matches!(failure, Failure::Status(400..500) | Failure::Late) {
             let (count, _) = self.streak.get_or_insert((0, now));
             *count = count.saturating_add(1);
+            self.run.note_failure(now);
         }
     }
 
@@ -233,6 +239,7 @@ impl Health {
         self.episode.iter_mut().for_each(|episode| episode.add(Outcomes::SERVED, peers.outcomes));
         self.episode.take_if(|episode| episode.is_over(peers.outcomes));
         self.streak = None;
+        self.run.note_success(sent);
         self.unreached = 0;
         self.is_refusing = false;
     }

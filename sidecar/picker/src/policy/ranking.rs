@@ -138,13 +138,15 @@ impl<'a> Ranking<'a> {
         let may_linger = if context.slo().is_some() { outlook.spare > SLACK } else { context.is_patient };
         // A rank that has nothing of ours takes any request, so no prediction can stop all traffic.
         let is_closed = outlook.is_closed() && prospect.rank.load.requests > 0;
+        let is_spared = self.spared_until(prospect).is_some();
         let obstacle = match obstacle {
             _ if context.kind != Kind::Inference => None,
+            _ if is_spared => Some(WaitReason::Capacity),
             _ if is_closed || outlook.pause > Millis::ZERO => Some(WaitReason::Targets),
             Some(WaitReason::Prefills) if !may_linger => None,
             other => other,
         };
-        let is_full = obstacle == Some(WaitReason::Capacity) && !context.is_patient;
+        let is_full = obstacle == Some(WaitReason::Capacity) && (is_spared || !context.is_patient);
         let tier = if context.is_probe(prospect) && obstacle.is_none() {
             Tier::Probe
         } else if is_closed {
@@ -157,16 +159,25 @@ impl<'a> Ranking<'a> {
         Score { at, obstacle, outlook, defers, tier, cost, lot: mix(context.salt, prospect.rank.key) }
     }
 
+    #[inline]
+    fn spared_until(&self, prospect: &Prospect) -> Option<Moment> {
+        let Context { now, waited, .. } = self.context;
+        prospect.server.health.run.spares_until(|| now - waited).filter(|&until| now < until)
+    }
+
     /// Whether no rank can take the request without somebody's being late.
     pub fn is_closed(&self) -> bool {
         self.outlook.is_closed()
     }
 
-    /// When time alone may next change what the targets allow.
+    /// When time alone may next change what the targets, or a failing server, allow.
     pub fn next_change(&self) -> Moment {
         let Outlook { pause, spare } = self.outlook;
         if self.is_closed() {
             return Moment::END;
+        }
+        if let Some(until) = self.best.and_then(|best| self.spared_until(&best)) {
+            return until;
         }
         let now = self.context.now;
         let resumes =

@@ -83,7 +83,9 @@ impl Room {
             // A request takes no slot while it is on its way in.
             let on_the_way = timing.of(Work::intake(Tokens::ZERO));
             let beyond = (requests * (service / (service + on_the_way)) + 1.0 - limit).max(0.0) / limit;
-            room.wait += service * beyond;
+            // One that the picker holds has that way still to go, after a slot has come free.
+            let held = if beyond > 0.0 { f64::from(rank.reserved.requests) / limit } else { 0.0 };
+            room.wait += service * beyond + on_the_way * held;
             // Requests that are out of patience would all rush to a rank that has had no time to show its limit.
             if beyond > 1.0 && !context.is_patient && slots.current.is_none() && context.uses(Mechanism::BorrowedLimit)
             {

@@ -362,3 +362,19 @@ fn impatient_clients_turn_the_order_of_their_own_tenant_alone() {
     let place = ids.map(|id| rig.order.iter().position(|&other| other == id).unwrap());
     assert_eq!([place[0] > place[1], place[2] > place[3]], [true, false], "{place:?}");
 }
+
+#[test]
+fn a_pod_that_begins_to_fail_at_once_does_not_take_the_queue_with_it() {
+    let mut rig = saturated(QueueLimits::default());
+    rig.send_unrelated(100, 100);
+    let fail_for = |rig: &mut Rig, seconds| {
+        for _ in 0..10 * seconds {
+            rig.wait(ms(100));
+            rig.order.clone().into_iter().for_each(|id| rig.end(id, Ending::Failed));
+        }
+        rig.picker.queue(rig.now).requests
+    };
+    let left = fail_for(&mut rig, 10);
+    assert!((80..95).contains(&left), "{left}");
+    assert_eq!(fail_for(&mut rig, 55), 0);
+}
