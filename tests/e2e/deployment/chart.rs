@@ -72,6 +72,9 @@ fn wrong_values_are_refused_by_name() {
         (json!({"pool": pool, "replicaCount": 3}), "replicaCount"),
         (json!({"pool": {"selector": "app=vllm", "ports": [80000]}}), "ports"),
         (json!({"pool": pool, "paths": []}), "paths"),
+        (json!({"pool": pool, "config": {"tenants": {"a": {"keys": ["sk-plain"]}}}}), "keys"),
+        (json!({"pool": pool, "config": {"tenants": {"a": {"limits": {"tokensPerHour": 1}}}}}), "tokensPerHour"),
+        (json!({"pool": pool, "config": {"tenants": {"a": {"objective": "b"}}}}), "b is not one of the objectives"),
         (json!({"pool": pool, "drain": {"timeoutSeconds": 3}}), "drain.graceSeconds"),
         (json!({"pool": pool, "mode": "picker", "httpFilters": [{"name": "auth"}]}), "httpFilters"),
     ] {
@@ -102,6 +105,7 @@ fn a_change_of_settings_rolls_the_pods_and_one_of_scale_does_not() {
     let plain = with("replicas", json!(2));
     assert_eq!(with("replicas", json!(null)), plain);
     assert_ne!(with("config", json!({"a": 1})), plain);
+    assert_eq!(with("config", json!({"tenants": {"a": {"keys": []}}})), plain);
     assert_ne!(with("envoyClusters", json!([{"name": "a"}])), with("envoyClusters", json!([{"name": "b"}])));
     assert_ne!(with("httpFilters", json!([{"name": "a"}])), with("httpFilters", json!([{"name": "b"}])));
     assert_ne!(with("paths", json!(["/a"])), plain);

@@ -26,6 +26,7 @@ fn a_valkey_runs_if_there_may_be_several_replicas_and_no_other_store_is_named() 
         (json!({"replicas": 1, "autoscaling": {"enabled": true}}), 3),
         (json!({"state": {"valkey": {"passwordSecret": {"name": "mine"}}}}), 2),
         (json!({"replicas": 1}), 0),
+        (json!({"replicas": 1, "config": {"tenants": {}}, "state": {"valkey": {"persistence": {"enabled": true}}}}), 4),
         (json!({"state": {"valkey": {"enabled": false}}}), 0),
         (json!({"state": {"urlSecret": {"name": "mine"}}}), 0),
         (json!({"usher": {"extraArgs": ["--state-url=redis://mine"]}}), 0),
