@@ -56,8 +56,16 @@ fn a_pod_with_two_ports_is_one_pod_with_one_usage() {
 #[tokio::test]
 async fn promtool_accepts_the_metrics_and_all_that_are_used_exist_and_are_documented() {
     let (pods, store) = ([MockPod::serving("mock")], usher_harness::valkey::Valkey::start().await);
-    let limited = prompt_gateway().config("tenantDefaults: {limits: {concurrent: 9}}");
-    let gateway = limited.pods(&pods).env("USHER_STATE_URL", store.url()).start().await;
+    let outside = MockPod::start();
+    let config = json!({
+        "tenantDefaults": {"limits": {"concurrent": 9}},
+        "objectives": {"chat": 1},
+        "defaultObjective": "chat",
+        "models": [{"name": "far", "overflow": {"url": format!("http://{}", outside.address)}}],
+    });
+    let gateway = prompt_gateway().config(config).pods(&pods).env("USHER_STATE_URL", store.url()).start().await;
+    let gateway = gateway.knows_models().await;
+    assert_eq!(gateway.post(&for_model("far")).await.header("x-usher-overflow"), "true");
     gateway.post(&for_model("a \"quoted\" \\ name")).await.pod();
     stream_through(&gateway, &pods, &essay("tides")).await;
     let own = eventually("every gauge", async || {
