@@ -100,8 +100,11 @@ paths:
   - /v1/decisions
   - /v1/detokenize
   - /v1/embeddings
+  - /v1/images/*/content
   - /v1/images/edits
   - /v1/images/generations
+  - /v1/meshes
+  - /v1/meshes/*
   - /v1/messages
   - /v1/messages/count_tokens
   - /v1/messages/render
@@ -115,6 +118,8 @@ paths:
   - /v1/score
   - /v1/systemone
   - /v1/tokenize
+  - /v1/videos
+  - /v1/videos/*
   - /v2/embed
   - /v2/models/*/generate
   - /v2/models/*/generate_stream

@@ -1,11 +1,11 @@
 //! Routes a request without the sidecar, by the last settings that it gave.
 
 use usher_api::{
-    Head, Refusal,
+    Head, Listing, Refusal,
     pairing::Prefill,
     request::{Compression, Fields, Occasion, Plan, Remainder},
 };
-use usher_wire::{Route, Settings};
+use usher_wire::{Pair, Route, Settings};
 
 /// No more than this is inflated, since Envoy's worker does nothing else meanwhile.
 const MAX_INFLATED_BYTES: usize = 1 << 20;
@@ -32,8 +32,10 @@ pub fn route(
     let (plan, mut route) = choose(settings, &head, plain, occasion)?;
     route.edits = plan.edits(route.first_destination(), None);
     route.headers.extend(plan.headers(route.first_destination()));
-    route.reply = settings.rules.own_model_list(&head, None);
-    route.prefill = prefiller(settings, &plan, occasion).filter(|_| is_whole);
+    if let Some((_, Listing::All)) = head.listing() {
+        route.reply = settings.rules.own_model_list(&head, None);
+    }
+    route.prefill.take_if(|_| !is_whole);
     if let Some(plain) = inflated.filter(|_| !route.edits.is_empty() || route.prefill.is_some()) {
         route.send_inflated(plain.into(), body.len());
     }
@@ -49,8 +51,13 @@ fn choose(settings: &Settings, head: &Head, body: &[u8], occasion: Occasion) -> 
     if let Some(fallback) = plan.fallback.take().filter(|rule| has_no_pod(&rule.name)) {
         plan.model = fallback.fallback;
     }
-    let own = plan.model.as_deref().and_then(places_of);
-    let mut route = Route { account: plan.account(), reading: plan.reading(), ..Route::default() };
+    let pair = pair(settings, &plan, occasion);
+    let own = pair.and_then(|pair| pair.decoders.as_ref()).or_else(|| plan.model.as_deref().and_then(places_of));
+    let prefill = pair.map(|Pair { prefiller, .. }| {
+        let rank = (occasion.random() >> 32).checked_rem(prefiller.ranks.into()).unwrap_or(0);
+        Prefill::at_once(plan.api, prefiller, rank as u16, occasion.random())
+    });
+    let mut route = Route { prefill, account: plan.account(), reading: plan.reading(), ..Route::default() };
     if own.is_none() && plan.reference.is_none() && !plan.needs_endpoint() {
         return Ok((plan, route));
     }
@@ -71,12 +78,13 @@ fn choose(settings: &Settings, head: &Head, body: &[u8], occasion: Occasion) -> 
 }
 
 /// A prefiller for a request whose decoder cannot do without one.
-fn prefiller(settings: &Settings, plan: &Plan, occasion: Occasion) -> Option<Prefill> {
-    let lists_model = |(_, models): &&(String, Vec<String>)| plan.model.as_ref().is_some_and(|it| models.contains(it));
-    let is_listed = settings.prefillers.iter().any(|prefiller| lists_model(&prefiller));
-    let serving: Vec<_> = settings.prefillers.iter().filter(|prefiller| !is_listed || lists_model(prefiller)).collect();
-    let (endpoint, _) = serving.get(turn(occasion, serving.len())).filter(|_| plan.api.generates())?;
-    Some(Prefill::at_once(plan.api, endpoint.clone(), settings.bootstrap_port, occasion.random() >> 1))
+fn pair<'a>(settings: &'a Settings, plan: &Plan, occasion: Occasion) -> Option<&'a Pair> {
+    let lists_model = |pair: &Pair| plan.model.as_ref().is_some_and(|model| pair.models.contains(model));
+    let is_listed = settings.pairs.iter().any(lists_model);
+    let serving: Vec<_> = settings.pairs.iter().filter(|pair| !is_listed || lists_model(pair)).collect();
+    // Other bits than those that choose the decoder.
+    let at = (occasion.random() >> 16).checked_rem(serving.len() as u64)?;
+    serving.get(at as usize).copied().filter(|_| plan.api.generates())
 }
 
 /// A place in a list of this `length`, or 0.

@@ -54,6 +54,11 @@ impl Gate {
 }
 
 pub fn is_event_stream(host: &mut impl Host, context: ContextId) -> bool {
-    let is_events = |kind: String| kind.starts_with("text/event-stream");
-    host.status(context) == 200 && host.response_header(context, "content-type").is_some_and(is_events)
+    has_type(host, context, "text/event-stream")
+}
+
+/// Whether the response is a 200 of this media type.
+pub fn has_type(host: &mut impl Host, context: ContextId, media_type: &str) -> bool {
+    host.status(context) == 200
+        && host.response_header(context, "content-type").is_some_and(|it| it.starts_with(media_type))
 }

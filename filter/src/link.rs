@@ -96,7 +96,7 @@ impl Link {
         // A poll, a long list of models or a body to inflate would hold up the stream, and a heartbeat shows that one
         // can be opened.
         let suits_stream = match &kind {
-            CallKind::Ask(ask) => !ask.head.lists_models() && Compression::of(&body).is_none(),
+            CallKind::Ask(ask) => ask.head.listing().is_none() && Compression::of(&body).is_none(),
             CallKind::Report => true,
             CallKind::Poll { .. } | CallKind::Heartbeat(_) => false,
         };

@@ -47,8 +47,10 @@ impl PrefillCall {
     ) -> Option<Self> {
         let Prefill { endpoint, mut headers, members, timeout_ms, handover } = prefill;
         headers.extend([(":method".into(), "POST".into()), (DESTINATION_HEADER.into(), endpoint)]);
-        headers
-            .extend(COPIED_HEADERS.iter().filter_map(|&name| Some((name.into(), host.request_header(context, name)?))));
+        for name in COPIED_HEADERS {
+            let is_set = headers.iter().any(|(own, _)| own == name);
+            headers.extend(host.request_header(context, name).filter(|_| !is_set).map(|value| (name.into(), value)));
+        }
         // Pseudo-headers come first.
         headers.sort();
         append(&mut body, &members).then_some(())?;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use crate::json;
+use crate::{engines::ENGINES, json};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Api {
@@ -17,25 +17,24 @@ pub enum Api {
     Generate,
     /// The same, with OpenAI's `stream_options`.
     GenerateChoices,
+    /// The same, with a prompt of token ids and its limits under `sampling_params`.
+    Tokens,
     /// The engine runs a prompt, and may cache it, but no other pod can take a part of the work.
     Prompt,
     /// Any other work for the engine, such as a rerank or a transcription.
     #[default]
     Opaque,
+    /// The same, and the server keeps the job or its files under the id of its response.
+    Media,
     /// The server answers without its engine.
     Auxiliary,
 }
 
-/// The paths that the gateway forwards by default. A `*` stands for one part of a path, or at the end for any rest.
-///
-/// Another path is taken for the first of these that it ends with, so the longer of two such paths comes first.
+/// The routes of OpenAI and Anthropic. A `*` stands for one part of a path, or at the end for any rest.
 const ROUTES: &[(&str, Api)] = &[
     ("/v1/chat/completions", Api::Chat),
-    ("/chat/completions", Api::Chat),
     ("/v1/completions", Api::Completions),
-    ("/completions", Api::Completions),
     ("/v1/responses", Api::Responses),
-    ("/responses", Api::Responses),
     ("/v1/responses/*", Api::Auxiliary),
     ("/v1/messages", Api::Messages),
     ("/v1/messages/count_tokens", Api::Auxiliary),
@@ -43,66 +42,23 @@ const ROUTES: &[(&str, Api)] = &[
     ("/v1/models", Api::Auxiliary),
     ("/v1/models/*", Api::Auxiliary),
     ("/health", Api::Auxiliary),
-    ("/inference/v1/generate", Api::GenerateChoices),
-    ("/invocations", Api::GenerateChoices),
-    ("/api/generate", Api::Generate),
-    ("/generate", Api::Generate),
-    ("/generate_stream", Api::Prompt),
-    ("/v2/models/*/generate", Api::Generate),
-    ("/v2/models/*/generate_stream", Api::Prompt),
-    ("/v2/models/*/infer", Api::Opaque),
-    ("/v2/models/*/versions/*/generate", Api::Generate),
-    ("/v2/models/*/versions/*/generate_stream", Api::Prompt),
-    ("/v2/models/*/versions/*/infer", Api::Opaque),
-    ("/v1/chat/completions/batch", Api::Prompt),
-    ("/cohere/v2/chat", Api::Prompt),
-    ("/api/chat", Api::Prompt),
-    ("/completion", Api::Prompt),
-    ("/embeddings", Api::Prompt),
-    ("/embedding", Api::Prompt),
-    ("/encode", Api::Prompt),
-    ("/v1/classify", Api::Prompt),
-    ("/classify", Api::Prompt),
-    ("/pooling", Api::Prompt),
-    ("/infill", Api::Opaque),
-    ("/v2/embed", Api::Opaque),
-    ("/api/embed", Api::Opaque),
-    ("/v1/rerank", Api::Opaque),
-    ("/v2/rerank", Api::Opaque),
-    ("/rerank", Api::Opaque),
-    ("/v1/reranking", Api::Opaque),
-    ("/reranking", Api::Opaque),
-    ("/v1/score", Api::Opaque),
-    ("/score", Api::Opaque),
-    ("/generative_scoring", Api::Opaque),
-    ("/v1/decisions", Api::Opaque),
-    ("/v1/systemone", Api::Opaque),
     ("/v1/audio/transcriptions", Api::Opaque),
     ("/v1/audio/translations", Api::Opaque),
     ("/v1/audio/speech", Api::Opaque),
-    ("/v1/images/generations", Api::Opaque),
-    ("/v1/images/edits", Api::Opaque),
+    ("/v1/images/generations", Api::Media),
+    ("/v1/images/edits", Api::Media),
+    ("/v1/videos", Api::Media),
+    ("/v1/videos/*", Api::Auxiliary),
     ("/v1/realtime", Api::Opaque),
-    ("/v1/tokenize", Api::Auxiliary),
-    ("/tokenize", Api::Auxiliary),
-    ("/v1/detokenize", Api::Auxiliary),
-    ("/detokenize", Api::Auxiliary),
-    ("/chat_tokenize", Api::Auxiliary),
-    ("/apply-template", Api::Auxiliary),
-    ("/v1/chat/completions/render", Api::Auxiliary),
-    ("/v1/chat/completions/derender", Api::Auxiliary),
-    ("/v1/completions/render", Api::Auxiliary),
-    ("/v1/completions/derender", Api::Auxiliary),
-    ("/v1/messages/render", Api::Auxiliary),
-    ("/models", Api::Auxiliary),
-    ("/api/tags", Api::Auxiliary),
 ];
 
 /// What any OpenAI-compatible service has under its base URL.
 pub(crate) const COMMON_ROUTES: [&str; 4] = ["/chat/completions", "/completions", "/embeddings", "/responses"];
 
-/// The last parts of the paths of admin routes, which an operator may choose to forward. They must not wait in the queue.
-const ADMIN_ROUTES: [&str; 10] = [
+/// The last parts of other paths that need no engine, such as those of admin routes. They must not wait in the queue.
+const AUXILIARY_ENDS: [&str; 12] = [
+    "render",
+    "input_tokens",
     "abort_request",
     "load_lora_adapter",
     "unload_lora_adapter",
@@ -115,8 +71,13 @@ const ADMIN_ROUTES: [&str; 10] = [
     "ping",
 ];
 
-/// The routes under `/responses` whose next part is not the id of a response.
-const RESPONSES_ROUTES: [&str; 3] = ["render", "input_tokens", "compact"];
+/// What servers keep under ids: the part of a path before an id, and the routes that stand in an id's place.
+const COLLECTIONS: [(&str, &[&str]); 4] = [
+    ("/responses/", &["render", "input_tokens", "compact"]),
+    ("/v1/videos/", &["sync"]),
+    ("/v1/images/", &["generations", "edits", "variations"]),
+    ("/v1/meshes/", &[]),
+];
 
 /// What makes up a prompt, in the order that chat templates render it. These cover OpenAI's chat, completions,
 /// responses and embeddings, Anthropic's messages, and the own routes of vLLM, SGLang, TGI, Triton and llama.cpp.
@@ -128,8 +89,8 @@ pub const MEDIA_FIELDS: [&str; 4] = ["image_data", "audio_data", "video_data", "
 /// Servers share no cache between requests that differ in one of these.
 pub const SEED_FIELDS: [&str; 4] = ["cache_salt", "extra_key", "lora_path", "chat_template"];
 
-/// The first that a request has is the limit on its response.
-pub const MAX_TOKENS_FIELDS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_output_tokens"];
+/// The first that a request has, by itself or in its `sampling_params`, is the limit on its response.
+pub const MAX_TOKENS_FIELDS: [&str; 4] = ["max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"];
 /// The types of the parts of a message that hold text.
 pub const TEXT_PARTS: [&str; 3] = ["text", "input_text", "output_text"];
 /// The types of the parts that hold media.
@@ -151,8 +112,14 @@ pub const MEDIA_KEYS: [&str; 9] = [
 /// The reasons to stop, and the types of an item, that show a call of a tool.
 pub(crate) const TOOL_CALLS: [&[u8]; 3] = [br#""tool_calls""#, br#""tool_use""#, br#""function_call""#];
 
+/// Another path is taken for the first of these that it ends with.
+fn routes() -> impl Iterator<Item = &'static (&'static str, Api)> {
+    ROUTES.iter().chain(ENGINES.iter().flat_map(|engine| engine.routes))
+}
+
+/// The paths that the gateway forwards by default.
 pub fn default_paths() -> impl Iterator<Item = &'static str> {
-    ROUTES.iter().map(|&(path, _)| path)
+    routes().map(|&(path, _)| path)
 }
 
 impl Api {
@@ -161,16 +128,16 @@ impl Api {
         let path = path.trim_end_matches('/');
         let last = path.rsplit('/').next().unwrap_or_default();
         // SGLang takes a PUT for a POST.
-        if !matches!(method, "POST" | "PUT") || (last != "compact" && under_responses(path).is_some()) {
+        if !matches!(method, "POST" | "PUT") || id_in_decoded(path).is_some() {
             return Self::Auxiliary;
         }
-        let listed = ROUTES.iter().find(|(route, _)| path.ends_with(route));
-        listed.map_or(if ADMIN_ROUTES.contains(&last) { Self::Auxiliary } else { Self::Opaque }, |&(_, api)| api)
+        let listed = routes().find(|(route, _)| path.ends_with(route));
+        listed.map_or(if AUXILIARY_ENDS.contains(&last) { Self::Auxiliary } else { Self::Opaque }, |&(_, api)| api)
     }
 
     /// Whether the engine caches the start of the body's prompt.
     pub fn has_prompt(self) -> bool {
-        !matches!(self, Self::Opaque | Self::Auxiliary)
+        !matches!(self, Self::Opaque | Self::Media | Self::Auxiliary)
     }
 
     /// Whether one pod could prefill the request for another.
@@ -180,18 +147,7 @@ impl Api {
 
     /// Whether a stream has token counts only if its `stream_options` ask for them.
     pub(crate) fn has_stream_options(self) -> bool {
-        matches!(self, Self::Chat | Self::Completions | Self::GenerateChoices)
-    }
-
-    /// The members that ask for one token, on the APIs whose requests vLLM can hand from one pod to another.
-    pub fn one_token(self) -> Option<&'static str> {
-        match self {
-            Self::Chat => Some(r#""max_tokens":1,"max_completion_tokens":1,"min_tokens":0"#),
-            Self::Completions => Some(r#""max_tokens":1,"min_tokens":0"#),
-            Self::Responses => Some(r#""max_output_tokens":1"#),
-            Self::Messages => Some(r#""max_tokens":1"#),
-            _ => None,
-        }
+        matches!(self, Self::Chat | Self::Completions | Self::GenerateChoices | Self::Tokens)
     }
 
     /// The members that keep a prefill pod from streaming its response, and from storing it.
@@ -289,6 +245,7 @@ impl json::Field for ResponseField {
             (None | Some(Choices), b"delta") | (Some(Choices), b"message") => Delta,
             (None | Some(Choices | Delta), b"finish_reason" | b"stop_reason") => StopReason,
             (None | Some(Choices), b"text" | b"content" | b"generated_text" | b"text_output") => Text,
+            (Some(Envelope), b"content") => Text,
             (Some(Delta), b"tool_calls") => ToolCalls,
             (Some(Delta), b"role" | b"type" | b"signature" | b"stop_sequence") => return None,
             (Some(Delta), _) | (Some(Function), b"arguments") => Text,
@@ -330,9 +287,9 @@ impl CountKind {
     }
 }
 
-/// The id of the stored response that a path names.
-pub(crate) fn response_in(path: &str) -> Option<String> {
-    under_responses(&decode(path)).filter(|id| !RESPONSES_ROUTES.contains(id)).map(String::from)
+/// The id of the stored response, the job or the file that a path names.
+pub(crate) fn id_in(path: &str) -> Option<String> {
+    id_in_decoded(&decode(path)).map(String::from)
 }
 
 pub(crate) fn is_realtime(path: &str) -> bool {
@@ -353,15 +310,18 @@ pub fn model_entry(id: &str) -> serde_json::Value {
 
 /// A path that may be logged: the id of a stored response can be enough to read it.
 pub(crate) fn redacted(path: &str) -> Cow<'_, str> {
-    response_in(path).map_or(path.into(), |id| decode(path).replacen(&id, "{id}", 1).into())
+    id_in(path).map_or(path.into(), |id| decode(path).replacen(&id, "{id}", 1).into())
 }
 
-fn under_responses(path: &str) -> Option<&str> {
-    path.split('/').skip_while(|&part| part != "responses").filter(|part| !part.is_empty()).nth(1)
+fn id_in_decoded(path: &str) -> Option<&str> {
+    COLLECTIONS.iter().find_map(|(collection, routes)| {
+        let id = path.split_once(collection)?.1.split('/').find(|part| !part.is_empty());
+        id.filter(|id| !routes.contains(id))
+    })
 }
 
 /// A server decodes a path before it looks for the route.
-fn decode(path: &str) -> Cow<'_, str> {
+pub(crate) fn decode(path: &str) -> Cow<'_, str> {
     percent_decode_str(path).decode_utf8_lossy()
 }
 
@@ -371,7 +331,7 @@ mod tests {
 
     #[test]
     fn each_route_is_taken_for_its_own_api_however_it_is_spelt() {
-        for &(route, api) in ROUTES {
+        for &(route, api) in routes() {
             let path = route.replace('*', "x");
             for spelt in [format!("/openai{path}/"), path.replace('e', "%65"), path] {
                 let is_posted = !route.starts_with("/v1/models/");
@@ -384,9 +344,13 @@ mod tests {
     #[test]
     fn the_id_of_a_response_is_found_and_hidden_however_it_is_spelt() {
         for path in ["/v1/responses/resp_1/cancel", "/v1/%72esponses%2Fresp%5f1/cancel"] {
-            assert_eq!(response_in(path).as_deref(), Some("resp_1"));
+            assert_eq!(id_in(path).as_deref(), Some("resp_1"));
             assert_eq!(redacted(path), "/v1/responses/{id}/cancel");
         }
-        assert_eq!(["/v1/responses/", "/v1/responses/input_tokens"].map(response_in), [None, None]);
+        assert_eq!(["/v1/responses/", "/v1/responses/input_tokens"].map(id_in), [None, None]);
+        assert_eq!(
+            ["/v1/images/7f/content", "/v1/images/edits"].map(redacted),
+            ["/v1/images/{id}/content", "/v1/images/edits"]
+        );
     }
 }

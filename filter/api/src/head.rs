@@ -1,12 +1,13 @@
 //! The part of a request's headers that usher reads, and the headers that it sets and removes.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, net::SocketAddr};
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     apis::{self, Api},
+    engines::OLLAMA_LIST,
     tenants::KeyHash,
 };
 
@@ -81,6 +82,15 @@ pub struct Head {
     pub keys: [Option<KeyHash>; 2],
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Listing {
+    All,
+    /// The entry with this id.
+    One(String),
+    /// All, in Ollama's form.
+    Ollama,
+}
+
 impl Head {
     /// `headers` has names in lower case, and the pseudo-headers too.
     pub fn read<'a>(headers: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Self {
@@ -123,9 +133,14 @@ impl Head {
         self.headers.retain(|(name, _)| !ENCODING_HEADERS.contains(&name.as_str()));
     }
 
-    /// Whether the request is for the list of models.
-    pub fn lists_models(&self) -> bool {
-        self.method == "GET" && self.path.trim_end_matches('/').ends_with("/v1/models")
+    /// What the request asks to know of the models, and what its path has before that route.
+    pub fn listing(&self) -> Option<(&str, Listing)> {
+        let path = (self.method == "GET").then(|| self.path.trim_end_matches('/'))?;
+        match path.split_once("/v1/models") {
+            Some((base, "")) => Some((base, Listing::All)),
+            Some((base, rest)) => Some((base, Listing::One(apis::decode(rest.strip_prefix('/')?).into()))),
+            None => Some((path.strip_suffix(OLLAMA_LIST)?, Listing::Ollama)),
+        }
     }
 
     /// Whether the request counts against its tenant's limits. A realtime session opens with a `GET`.
@@ -150,6 +165,12 @@ impl Head {
         self.headers.retain(|(earlier, _)| earlier != name);
         self.headers.push((name.into(), value));
     }
+}
+
+/// The `Host` for an endpoint that was given as `NAME:PORT`, since a proxy in front of it may serve only that name.
+pub fn host_of(endpoint_name: &str) -> Option<&str> {
+    let (host, port) = endpoint_name.rsplit_once(':').filter(|_| endpoint_name.parse::<SocketAddr>().is_err())?;
+    Some(if ["80", "443"].contains(&port) { host } else { endpoint_name })
 }
 
 fn bearer(authorization: &[u8]) -> Option<&[u8]> {

@@ -6,6 +6,7 @@
 
 mod account;
 pub mod apis;
+pub mod engines;
 mod head;
 mod json;
 pub mod pairing;

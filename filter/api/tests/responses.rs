@@ -255,3 +255,31 @@ fn an_error_names_the_request_s_own_model_or_its_length_or_neither() {
     assert_eq!(cause(404, "Response with id 'The model m' not found."), None);
     assert_eq!(cause(500, "This model's maximum context length is 8192 tokens."), Some(Cause::TooLong));
 }
+
+#[test]
+fn sglangs_streamed_refusals_of_a_prompt_are_the_clients_mistake() {
+    let message = r#""message":"The input is longer than the model's context length.""#;
+    let error = format!(r#"data: {{"type":"error","error":{{"type":"invalid_request_error",{message}}}}}"#);
+    let failed =
+        format!(r#"data: {{"type":"response.failed","response":{{"error":{{"code":"server_error",{message}}}}}}}"#);
+    for events in [&[MESSAGE_START, &error, r#"data: {"type":"message_stop"}"#][..], &[CREATED, &failed]] {
+        let (_, end) = read(200, events, true);
+        assert_eq!((end.status, end.cause), (400, Some(Cause::TooLong)));
+    }
+}
+
+#[test]
+fn only_the_engines_own_words_say_that_a_rank_is_gone() {
+    let cause = |message: &str| read(400, &[&format!(r#"{{"error":{{"message":"{message}"}}}}"#)], true).1.cause;
+    let words = "data_parallel_rank 3 is out of range [0, 2).";
+    assert_eq!([cause(words), cause(&format!("Invalid role: {words}"))], [Some(Cause::NoSuchRank), None]);
+}
+
+#[test]
+fn the_counts_of_lines_of_json_are_in_the_last() {
+    let lines =
+        [r#"{"response":"Hi"}"#, r#"{"message":{"content":"you"}}"#, r#"{"prompt_eval_count":7,"eval_count":2}"#];
+    let (_, end) = read(200, &lines, true);
+    assert_eq!((end.usage.prompt_tokens, end.usage.output_tokens), (Some(7), Some(2)));
+    assert_eq!(read(200, &lines[..2], false).1.estimated_output_tokens, 2);
+}

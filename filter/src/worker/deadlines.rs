@@ -9,7 +9,7 @@ use super::Worker;
 use crate::{
     ContextId, Flow, Host,
     deadline::{Relay, Timeout},
-    gate::is_event_stream,
+    gate::{has_type, is_event_stream},
 };
 
 const RELAY_TICK: Duration = Duration::from_millis(1);
@@ -34,13 +34,14 @@ impl Worker {
         };
         if end_of_stream || host.status(context) == SWITCHING_PROTOCOLS {
             request.deadline.relay = Relay::Exempt;
-        } else if !is_event_stream(host, context) {
-            request.deadline.relay = Relay::Passing;
-            request.deadline.stream_sent_us = None;
-        } else {
+        } else if is_event_stream(host, context) || has_type(host, context, "application/x-ndjson") {
             // If the body was not read, only now is it known that the request is for a stream.
             request.deadline.stream_sent_us.get_or_insert(host.now_us());
-            request.deadline.relay = if self.config.headers_only { Relay::Passing } else { Relay::HeadersHeld };
+            let takes_error_event = is_event_stream(host, context) && !self.config.headers_only;
+            request.deadline.relay = if takes_error_event { Relay::HeadersHeld } else { Relay::Passing };
+        } else {
+            request.deadline.relay = Relay::Passing;
+            request.deadline.stream_sent_us = None;
         }
         if request.deadline.relay == Relay::HeadersHeld { Flow::Hold } else { Flow::Continue }
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use usher_api::{
     Account, ENCODING_HEADERS, OVERFLOW_HEADER, Refusal,
-    pairing::Prefill,
+    pairing::{Prefill, Prefiller},
     request::{Edit, Rules, apply},
     response::Reading,
     stored::Search,
@@ -93,7 +93,15 @@ pub struct Settings {
     pub endpoints: Vec<String>,
     /// For each model, the places of its endpoints in that list. Empty if any endpoint will do.
     pub models: Vec<(String, Vec<u32>)>,
-    /// If [`Rules::always_splits`]: each prefiller with the models that it lists, and the port on which it meets decoders.
-    pub prefillers: Vec<(String, Vec<String>)>,
-    pub bootstrap_port: u16,
+    /// Empty unless [`Rules::always_splits`].
+    pub pairs: Vec<Pair>,
+}
+
+/// A prefiller, and what it can be paired for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pair {
+    pub prefiller: Prefiller,
+    pub models: Vec<String>,
+    /// The places of the endpoints that it can exchange a cache with, unless any will do.
+    pub decoders: Option<Vec<u32>>,
 }

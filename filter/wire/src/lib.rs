@@ -56,7 +56,7 @@ mod call;
 mod frame;
 mod limits;
 
-pub use answer::{Annotations, Answer, Route, Settings, Verdict};
+pub use answer::{Annotations, Answer, Pair, Route, Settings, Verdict};
 pub use call::{Ask, Call, CallKind, Heartbeat, Phase, Report, Unpicked};
 pub use frame::{EncodedSettings, FrameError, VERSION};
 pub use limits::*;

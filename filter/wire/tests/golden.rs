@@ -49,7 +49,7 @@ fn calls_keep_their_bytes() {
     ];
     let frames = kinds
         .map(|kind| Call { vm: 300, seq: 5, settings_version: 9, reports: reports.clone(), kind }.encode(Vec::new()));
-    assert_eq!((VERSION, xxh3_64(&frames.concat())), (4, 10_639_085_586_047_277_667));
+    assert_eq!((VERSION, xxh3_64(&frames.concat())), (5, 6_570_830_209_200_211_188));
 }
 
 #[test]
@@ -78,6 +78,6 @@ fn answers_keep_their_bytes() {
     let frame =
         Answer { seq: 5, verdicts: (1..).zip(verdicts).collect(), barred: vec![(None, Refusal::invalid_key())] }
             .encode(Some(&EncodedSettings::new(&settings)));
-    assert_eq!((VERSION, xxh3_64(&frame)), (4, 12_284_523_562_002_357_245));
+    assert_eq!((VERSION, xxh3_64(&frame)), (5, 17_206_283_429_974_021_106));
     assert_eq!(Settings::decode(Answer::decode(&frame).unwrap().1).unwrap().1, settings);
 }

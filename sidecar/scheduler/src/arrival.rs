@@ -3,15 +3,16 @@
 use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use usher_api::{Account, OVERFLOW_HEADER, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
+use usher_api::{Account, Api, OVERFLOW_HEADER, RANK_HEADER, Refusal, SESSION_HEADER, request::Plan};
 use usher_picker::{
-    Directions, Pick, Picker, Prefiller, PriorityOrder, RANKED,
+    Abilities, Directions, Pick, Picker, Prefiller, PriorityOrder, RANKED,
     cache::{Tag, Tagging},
 };
 use usher_wire::{Route, Verdict};
 
 use crate::{
     annotations,
+    model_list::Substitute,
     pairing::{Pairing, Protocol},
     parcel::Parcel,
     request::{Prefill, RequestState},
@@ -30,8 +31,7 @@ pub struct Draft {
     /// Kept if a compressed body may have to change.
     pub(crate) inflated: Option<Inflated>,
     pub parcel: Option<Parcel>,
-    /// The body for the client, in place of the endpoint's.
-    pub reply: Option<String>,
+    pub substitute: Option<Substitute>,
     pub(crate) annotate: bool,
     pub(crate) uses_engine: bool,
     pub(crate) pairing: Option<Arc<Pairing>>,
@@ -82,7 +82,11 @@ impl Draft {
         if self.plan.fallback.is_some() {
             self.plan.model = tracked.request.model.as_deref().map(String::from);
         }
-        let mut route = Route { reading: self.plan.reading(), reply: self.reply.take(), ..Route::default() };
+        let mut route = Route { reading: self.plan.reading(), ..Route::default() };
+        if let Some(Substitute { body, path }) = self.substitute.take() {
+            route.reply = Some(body);
+            path.into_iter().for_each(|path| route.set_header(":path", path));
+        }
         self.address(tracked, &mut pick, picker, &mut route);
         self.pair(tracked, &mut pick, &mut route);
         self.direct(tracked, pick.directions, &mut route);
@@ -118,7 +122,7 @@ impl Draft {
 
     fn pair(&self, tracked: &mut RequestState, pick: &mut Pick, route: &mut Route) {
         let Some((pairing, prefiller)) = self.pairing.as_ref().zip(pick.prefiller.take()) else { return };
-        if pairing.add(&prefiller, self.plan.api, &tracked.request.prompt, route).is_some() {
+        if pairing.add(&prefiller, &self.plan, &tracked.request.prompt, route).is_some() {
             // llm-d's sidecar would pass the decoder's rank on to the prefiller.
             pick.directions.rank.take_if(|_| pairing.protocol == Protocol::LlmD);
             let Prefiller { candidate, directions, .. } = *prefiller;
@@ -129,12 +133,9 @@ impl Draft {
     }
 
     /// Pins the request to its rank, and gives it the tag by which the engine's events will name it.
-    fn direct(
-        &self,
-        tracked: &RequestState,
-        Directions { rank, tagging, priority_order }: Directions,
-        route: &mut Route,
-    ) {
+    fn direct(&self, tracked: &RequestState, directions: Directions, route: &mut Route) {
+        let Directions { tagging, abilities: Abilities { priority_order, rank_member, .. }, .. } = directions;
+        let rank = directions.rank_number();
         rank.into_iter().for_each(|rank| route.set_header(RANK_HEADER, rank));
         let tag = |place| Tag::of(tagging.filter(|&tagging| tagging == place).map(|_| &tracked.request.prompt)?);
         tag(Tagging::Header).into_iter().for_each(|tag| route.set_header(SESSION_HEADER, tag));
@@ -144,7 +145,9 @@ impl Draft {
                 let value = if order == PriorityOrder::LowFirst { priority.saturating_neg() } else { priority };
                 ("priority", value.to_string())
             });
-            route.edits = self.plan.edits(route.first_destination(), session.into_iter().chain(priority));
+            let member = rank_member.filter(|_| self.plan.api == Api::Generate);
+            let rank = member.zip(rank).map(|(member, rank)| (member, rank.to_string()));
+            route.edits = self.plan.edits(route.first_destination(), [session, priority, rank].into_iter().flatten());
         }
         route.headers.extend(self.plan.headers(route.first_destination()));
     }

@@ -1,15 +1,16 @@
 //! Tells a front end how to give a request to its prefiller and its decoder.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
 use serde_json::json;
 use usher_api::{
-    Api, PREFILLER_HEADER, RANK_HEADER, SESSION_HEADER,
-    pairing::{Handover, LONGEST_PREFILL_MS, Prefill},
+    PREFILLER_HEADER, SESSION_HEADER,
+    pairing::{Handover, LONGEST_PREFILL_MS, Prefill, Prefiller as Target},
+    request::Plan,
 };
 use usher_picker::{
-    Prefiller, Prompt,
+    Abilities, Candidate, Directions, Prefiller, Prompt,
     cache::{Tag, Tagging},
 };
 use usher_wire::Route;
@@ -58,23 +59,17 @@ impl Protocol {
 
 impl Pairing {
     /// None if the prefiller cannot be used yet.
-    pub(crate) fn add(&self, prefiller: &Prefiller, api: Api, prompt: &Prompt, route: &mut Route) -> Option<()> {
-        let address = prefiller.candidate.address;
-        let directions = prefiller.directions;
+    pub(crate) fn add(&self, prefiller: &Prefiller, plan: &Plan, prompt: &Prompt, route: &mut Route) -> Option<()> {
+        let Prefiller { candidate: Candidate { ref name, address, .. }, directions, ranks, expected } = *prefiller;
+        let target = self.target(name, address, directions.abilities, ranks);
         let mut prefill = match self.protocol {
             Protocol::LlmD => {
                 route.set_header(PREFILLER_HEADER, address);
                 return Some(());
             }
-            Protocol::Vllm => self.in_turn(prefiller, api)?,
-            Protocol::Sglang => {
-                // The room chooses the prefiller's rank.
-                let ranks = u64::from(prefiller.ranks);
-                let room = fastrand::u64(..1 << 62) / ranks * ranks + u64::from(directions.rank.unwrap_or(0));
-                Prefill::at_once(api, address.to_string(), self.bootstrap_port, room)
-            }
+            Protocol::Vllm => self.in_turn(&target, directions, expected, plan)?,
+            Protocol::Sglang => Prefill::at_once(plan.api, &target, directions.rank.unwrap_or(0), fastrand::u64(..)),
         };
-        prefill.headers.extend(directions.rank.map(|rank| (RANK_HEADER.into(), rank.to_string())));
         match directions.tagging.and_then(|tagging| Some((tagging, Tag::of(prompt)?))) {
             Some((Tagging::Header, tag)) => prefill.headers.push((SESSION_HEADER.into(), tag.to_string())),
             Some((Tagging::Body, tag)) => prefill.members += &format!(r#","session_id":"{tag}""#),
@@ -84,9 +79,19 @@ impl Pairing {
         Some(())
     }
 
-    fn in_turn(&self, prefiller: &Prefiller, api: Api) -> Option<Prefill> {
-        let address = prefiller.candidate.address;
-        let mut prefill = Prefill::default();
+    /// A server's own word on its port beats the operator's.
+    pub(crate) fn target(&self, name: &str, address: SocketAddr, abilities: Abilities, ranks: u16) -> Target {
+        Target {
+            name: name.into(),
+            address,
+            bootstrap_port: abilities.bootstrap_port.unwrap_or(self.bootstrap_port),
+            ranks,
+        }
+    }
+
+    fn in_turn(&self, target: &Target, directions: Directions, expected: Duration, plan: &Plan) -> Option<Prefill> {
+        let address = target.address;
+        let mut prefill = Prefill::to(target, directions.rank_number());
         let mut parameters = json!({"do_remote_decode": true, "do_remote_prefill": false});
         if self.connector == Connector::Mooncake {
             let transfer_id = format!("xfer-{:032x}", fastrand::u128(..));
@@ -95,15 +100,15 @@ impl Pairing {
                 "do_remote_prefill": true,
                 "transfer_id": transfer_id,
                 "remote_bootstrap_addr": format!("http://{}", SocketAddr::new(address.ip(), self.bootstrap_port)),
-                "remote_engine_id": self.engine_ids.get(&address)?.get(&prefiller.directions.rank.unwrap_or(0))?,
+                "remote_engine_id": self.engine_ids.get(&address)?.get(&directions.rank.unwrap_or(0))?,
             });
             parameters["transfer_id"] = transfer_id.into();
             prefill.handover = Handover::Afterwards(format!(r#""kv_transfer_params":{for_decoder}"#));
         }
-        let expected_ms = u32::try_from(prefiller.expected.as_millis()).unwrap_or(u32::MAX);
+        let expected_ms = u32::try_from(expected.as_millis()).unwrap_or(u32::MAX);
         prefill.timeout_ms = expected_ms.saturating_mul(TIMEOUT_FACTOR).clamp(MIN_TIMEOUT_MS, LONGEST_PREFILL_MS);
-        prefill.members = format!(r#"{},{},"kv_transfer_params":{parameters}"#, api.one_token()?, api.prefill_only());
-        prefill.endpoint = address.to_string();
+        prefill.members =
+            format!(r#"{},{},"kv_transfer_params":{parameters}"#, plan.one_token()?, plan.api.prefill_only());
         Some(prefill)
     }
 }

@@ -89,7 +89,7 @@ impl Rules {
             ..self.track(incoming.head, Request { body_bytes, ..request }, arrived)
         };
         let pairing = self.pairing.clone();
-        let draft = Draft { plan, inflated, parcel, reply: None, annotate, uses_engine, pairing };
+        let draft = Draft { plan, inflated, parcel, substitute: None, annotate, uses_engine, pairing };
         Arrival { tracked, draft: Ok(draft) }
     }
 

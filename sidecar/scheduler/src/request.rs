@@ -184,6 +184,7 @@ impl From<End> for Finish {
                 usage: end.usage,
                 estimated_output_tokens: end.estimated_output_tokens,
                 called_tool: end.called_tool,
+                lacks_rank: end.cause == Some(Cause::NoSuchRank),
             },
             status: Some(end.status).filter(|&status| status > 0),
             response_bytes: end.reply_bytes,
@@ -206,7 +207,7 @@ impl Finish {
     /// What may count for or against the endpoint.
     pub(crate) fn evidence(&self) -> Outcome {
         match self.cause {
-            Some(Cause::TooLong) => Outcome { status: None, ..self.outcome },
+            Some(Cause::TooLong | Cause::NoSuchRank) => Outcome { status: None, ..self.outcome },
             // To the endpoint this is a client that has left.
             Some(Cause::RequestTimeout) => Outcome { ending: Ending::Abandoned, status: None, ..self.outcome },
             Some(Cause::ModelNotFound) | None => self.outcome,

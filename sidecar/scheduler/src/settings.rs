@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use usher_picker::Snapshot;
-use usher_wire::{EncodedSettings, Settings};
+use usher_picker::{EndpointView, Snapshot};
+use usher_wire::{EncodedSettings, Pair, Settings};
 
 use crate::reader::Rules;
 
@@ -13,14 +13,27 @@ pub fn encode(rules: &Rules, pool: &Snapshot) -> EncodedSettings {
     let place = |address| Some(decoders.binary_search(&address).ok()? as u32);
     let model =
         |(name, addresses): (Arc<str>, Vec<_>)| (name.to_string(), addresses.into_iter().filter_map(place).collect());
-    let prefillers = pool.prefillers().filter(|_| rules.intake.rules.always_splits);
     EncodedSettings::new(&Settings {
         rules: rules.intake.rules.clone(),
         endpoints: decoders.iter().map(ToString::to_string).collect(),
         models: pool.model_map().into_iter().map(model).collect(),
-        prefillers: prefillers
-            .map(|it| (it.address.to_string(), it.models.names().map(ToString::to_string).collect()))
-            .collect(),
-        bootstrap_port: rules.pairing.as_ref().map_or(0, |pairing| pairing.bootstrap_port),
+        pairs: pairs(rules, pool).collect(),
+    })
+}
+
+/// A prefiller of a revision that has no decoder is left out.
+fn pairs(rules: &Rules, pool: &Snapshot) -> impl Iterator<Item = Pair> {
+    let pairing = rules.pairing.as_ref().filter(|_| rules.intake.rules.always_splits);
+    pool.prefillers().filter_map(move |view| {
+        let prefiller = pairing?.target(&view.name, view.address, view.abilities, view.ranks.len().max(1) as u16);
+        let decoders = view.revision.as_ref().map(|own| {
+            let suits = |other: &EndpointView| {
+                other.revision.as_ref().is_none_or(|revision| revision == own)
+                    && other.models.bases().next() == view.models.bases().next()
+            };
+            Vec::from_iter(pool.decoders().zip(0..).filter(|(other, _)| suits(other)).map(|(_, place)| place))
+        });
+        let models = view.models.names().map(ToString::to_string).collect();
+        decoders.as_ref().is_none_or(|places| !places.is_empty()).then_some(Pair { prefiller, models, decoders })
     })
 }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt as _, Full};
 use hyper::body::{Body, Incoming};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
@@ -126,11 +126,15 @@ impl Client {
     }
 
     /// Gets a page of metrics, or whatever else is there.
-    pub async fn fetch(&self, url: &Uri, authorization: Option<HeaderValue>) -> Result<Bytes, Error> {
+    pub async fn fetch(
+        &self,
+        url: &Uri,
+        headers: impl IntoIterator<Item = (HeaderName, HeaderValue)>,
+    ) -> Result<Bytes, Error> {
         let mut request = Request::default();
         *request.uri_mut() = url.clone();
         request.headers_mut().insert(header::ACCEPT, PROMETHEUS_TEXT);
-        request.headers_mut().extend(authorization.map(|value| (header::AUTHORIZATION, value)));
+        request.headers_mut().extend(headers);
         self.send(request).await
     }
 

@@ -4,6 +4,7 @@ use std::{fs, net::SocketAddr};
 
 use serde::Deserialize as _;
 use serde_json::{Value, json};
+use usher_api::host_of;
 use usher_picker::{Endpoint, Role};
 
 use super::{Dir, dir::replace};
@@ -11,10 +12,12 @@ use super::{Dir, dir::replace};
 /// The endpoints that only prefill have the lower priority, so that a header reaches them and least request does not.
 /// Envoy would turn to them if there were no others, so then they are left out.
 pub fn write(dir: &Dir, endpoints: &[Endpoint]) -> anyhow::Result<()> {
-    let entry = |Endpoint { name, address, incarnation, role }: &Endpoint| {
+    let entry = |Endpoint { name, address, incarnation, role, revision }: &Endpoint| {
+        let socket = json!({"address": address.ip(), "port_value": address.port()});
+        let ours = json!({"name": name, "incarnation": incarnation.to_string(), "role": role, "revision": revision});
         json!({
-            "endpoint": {"address": {"socket_address": {"address": address.ip(), "port_value": address.port()}}},
-            "metadata": {"filter_metadata": {"usher": {"name": name, "incarnation": incarnation.to_string(), "role": role}}},
+            "endpoint": {"address": {"socket_address": socket}, "hostname": host_of(name).unwrap_or_default()},
+            "metadata": {"filter_metadata": {"usher": ours}},
         })
     };
     let [decoders, prefillers] = [true, false]
@@ -42,6 +45,7 @@ pub fn read(dir: &Dir) -> Option<Vec<Endpoint>> {
             address: SocketAddr::new(socket["address"].as_str()?.parse().ok()?, port),
             incarnation: ours["incarnation"].as_str()?.parse().ok()?,
             role: Role::deserialize(&ours["role"]).unwrap_or_default(),
+            revision: ours["revision"].as_str().map(Into::into),
         })
     };
     let file: Value = serde_json::from_slice(&fs::read(&dir.endpoints).ok()?).ok()?;
@@ -63,6 +67,7 @@ mod tests {
             address: address.parse().unwrap(),
             incarnation: u64::MAX,
             role,
+            revision: Some("r1".into()),
         };
         let endpoints = vec![endpoint("127.0.0.1:80", Role::Decode), endpoint("[::1]:8000", Role::Prefill)];
         write(&dir, &endpoints).unwrap();

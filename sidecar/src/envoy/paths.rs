@@ -1,6 +1,7 @@
 //! `--path`: the paths that the traffic port forwards.
 
 use serde_json::{Value, json};
+use usher_api::engines::LLAMA_CPP;
 
 const ALL: &str = "*";
 
@@ -13,8 +14,9 @@ pub fn parse(path: &str) -> Result<String, String> {
         .ok_or_else(|| "a path starts with /, has no query, and may have * at its end or as a whole part".into())
 }
 
+/// Whether llama.cpp's routes are there as they are by default, so that nobody has chosen to forward `/models` itself.
 pub fn are_default(paths: &[String]) -> bool {
-    paths.is_empty() || usher_api::default_paths().all(|default| paths.iter().any(|path| path == default))
+    paths.is_empty() || LLAMA_CPP.routes.iter().all(|(default, _)| paths.iter().any(|path| path == default))
 }
 
 /// The matchers on `:path`, which includes the query, that together admit these paths. None if all are admitted.

@@ -17,7 +17,8 @@ use tokio::sync::{Notify, watch};
 use usher_api::request::{Compression, Occasion};
 use usher_picker::{Event, Explanation, QueueView, RequestId, Snapshot};
 use usher_scheduler::{
-    Action, Arrival, Decision, Incoming, Parcel, RequestState, Rules, State, budgets::LimitTable, model_list, settings,
+    Action, Arrival, Decision, Incoming, Parcel, RequestState, Rules, State, budgets::LimitTable,
+    model_list::ModelLists, settings,
 };
 use usher_wire::{EncodedSettings, Report};
 
@@ -47,9 +48,9 @@ pub struct Scheduler {
     inflater: Inflater,
     /// Each request's own number is the sum of these. The first is secret.
     occasions: (u128, AtomicU64),
-    /// The union of the endpoints' lists of models, and the response to `GET /v1/models` that is made of it.
-    listed: RwLock<Option<Arc<str>>>,
-    model_list: RwLock<Option<Arc<str>>>,
+    /// The union of the endpoints' lists of models, and the lists for clients that are made of it.
+    listed: RwLock<ModelLists>,
+    model_lists: RwLock<ModelLists>,
 }
 
 impl Scheduler {
@@ -86,7 +87,7 @@ impl Scheduler {
             inflater: Inflater::default(),
             occasions,
             listed: RwLock::default(),
-            model_list: RwLock::default(),
+            model_lists: RwLock::default(),
         }))
     }
 
@@ -144,15 +145,10 @@ impl Scheduler {
         let this = self.clone();
         let rules = self.rules();
         let occasion = self.occasion(incoming.hides_response);
-        let model_list = incoming.head.lists_models().then(|| self.model_list.read().clone()).flatten();
-        let work = incoming.body.len() + model_list.as_deref().map_or(0, str::len);
-        let read = move |incoming, inflated: Result<Option<_>, _>| {
-            let Incoming { head, .. } = &incoming;
-            let reply = rules
-                .intake
-                .rules
-                .own_model_list(head, model_list.as_deref())
-                .or(model_list.as_deref().map(String::from));
+        let lists = incoming.head.listing().map(|_| self.model_lists.read().clone()).unwrap_or_default();
+        let work = incoming.body.len() + lists.bytes();
+        let read = move |incoming: Incoming, inflated: Result<Option<_>, _>| {
+            let substitute = lists.substitute(&rules.intake.rules, &incoming.head);
             let mut arrival = match inflated {
                 Ok(inflated) => {
                     rules.read(incoming, inflated, occasion, arrived, |key| Ok(this.state.lock().writer_of(key)))
@@ -160,7 +156,7 @@ impl Scheduler {
                 Err(refusal) => rules.refuse(incoming, refusal, arrived),
             };
             if let Ok(draft) = &mut arrival.draft {
-                draft.reply = reply;
+                draft.substitute = substitute;
             }
             this.overflows.consider(&mut arrival);
             arrival
@@ -251,8 +247,8 @@ impl Scheduler {
         self.model_refresh.subscribe()
     }
 
-    pub fn set_model_list(&self, body: Option<Arc<str>>) {
-        replace(&self.listed, body);
+    pub fn set_model_lists(&self, lists: ModelLists) {
+        replace(&self.listed, lists);
         self.settings_are_stale.notify_one();
     }
 }
@@ -309,7 +305,7 @@ impl Scheduler {
                 let listed = self.listed.read().clone();
                 let settings = Some(Arc::new(settings::encode(&rules, &pool)));
                 self.settings.send_if_modified(|old| std::mem::replace(old, settings) != *old);
-                replace(&self.model_list, model_list::complete(listed.as_deref(), &rules.intake.rules.rewrites, &pool));
+                replace(&self.model_lists, listed.completed(&rules.intake.rules, &pool));
             })
             .await;
             self.settings_are_stale.notified().await;

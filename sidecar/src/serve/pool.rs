@@ -138,6 +138,12 @@ fn addresses(endpoints: &[Endpoint]) -> BTreeSet<SocketAddr> {
     endpoints.iter().map(|endpoint| endpoint.address).collect()
 }
 
-fn endpoint(member @ Member { name, incarnation, role, .. }: &Member) -> Option<Endpoint> {
-    Some(Endpoint { name: name.clone(), address: member.eligible()?, incarnation: *incarnation, role: *role })
+fn endpoint(member @ Member { name, incarnation, role, revision, .. }: &Member) -> Option<Endpoint> {
+    Some(Endpoint {
+        name: name.clone(),
+        address: member.eligible()?,
+        incarnation: *incarnation,
+        role: *role,
+        revision: revision.clone(),
+    })
 }

@@ -180,9 +180,9 @@ impl Sidecar {
         tasks.spawn(scheduler.clone().keep_settings());
         tasks.spawn(rules::keep_server_keys(scheduler.clone(), scrapers.clone()));
         let to_scheduler = scheduler.clone();
-        tasks.spawn(scrapers.clone().keep_model_list(move |body, keep_billing_line| {
+        tasks.spawn(scrapers.clone().keep_model_list(move |lists, keep_billing_line| {
             to_scheduler.edit_rules(|rules| rules.intake.keeps_billing_line = keep_billing_line);
-            to_scheduler.set_model_list(body);
+            to_scheduler.set_model_lists(lists);
         }));
         if let Some(replicas) = replicas {
             telemetry.follow_sharing(replicas.sharing());

@@ -1,4 +1,4 @@
-//! Routers in turn in front of three official vLLM servers, whose forward pass sleeps by a formula.
+//! Routers in turn in front of three official vLLM servers, or SGLang's with `engine=sglang`, whose forward pass sleeps by a formula.
 //!
 //! Arguments: `traces=DIR` and `results=FILE`, both absolute; and to run a part, `seeds=1,2`, `workloads=A,B` and
 //! `routers=A,B`. The Go picker takes part if `$GO_PICKER_BIN` names it. `simulated` runs the same workloads in the
@@ -16,15 +16,14 @@ mod workloads;
 use std::path::Path;
 
 use futures::future::join_all;
-use http::Method;
-use usher_harness::{client, engines::installed, go_picker::GoPicker, isolation, process::argument, tool, vllm::Vllm};
+use usher_harness::{engines::installed, go_picker::GoPicker, isolation, process::argument, tool};
 use usher_picker::Policy;
 use usher_sim::{Setup, Summary, replay};
 
 use self::{
     results::{Results, Run},
     routers::{FlowControl, GO_PICKER, Router},
-    scale::Scale,
+    scale::{Scale, empty_caches},
     workloads::PODS,
 };
 
@@ -44,7 +43,7 @@ async fn main() {
         return simulate(Path::new(&traces()), &workloads, &seeds);
     }
     if !isolation::is_isolated() {
-        drop((tool("envoy"), installed("model"), installed("vllm")));
+        drop((tool("envoy"), installed("model"), installed(&scale::engine())));
         routers.iter().filter_map(|name| routers::peer(name)).for_each(|peer| drop(peer.install()));
         return isolation::run_isolated(std::env::args().skip(1));
     }
@@ -88,13 +87,6 @@ async fn main() {
         }
     }
     results.print();
-}
-
-async fn empty_caches(servers: &[Vllm]) {
-    for server in servers {
-        let request = client::request(Method::POST, "/reset_prefix_cache", &[], client::full(""));
-        assert_eq!(client::send(server.address, request).await.status, 200);
-    }
 }
 
 fn simulate(traces: &Path, workloads: &[String], seeds: &[u64]) {

@@ -77,7 +77,7 @@ async fn send(turn: &Turn, scale: Scale, router: SocketAddr) -> Result<Response,
     });
     let (request, sent) = (client::post(&body, &[]), Instant::now());
     let mut stream = client::open(router, request).await?;
-    // vLLM sends nothing before it has the first token.
+    // The engines send nothing before they have the first token.
     stream.chunk().await?;
     let first_token = sent.elapsed();
     let (status, text) = stream.finish().await.map(|reply| (reply.status, reply.text()))?;

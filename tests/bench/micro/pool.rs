@@ -44,12 +44,7 @@ impl Pool {
             routed_to: None,
         };
         let addresses = (1..=pods as u16).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
-        let endpoint = |address: SocketAddr| Endpoint {
-            name: address.to_string().into(),
-            address,
-            incarnation: 0,
-            role: Default::default(),
-        };
+        let endpoint = |address: SocketAddr| Endpoint::new(address.to_string(), address);
         pool.tell(Event::Endpoints(addresses.clone().map(endpoint).collect()));
         for address in addresses {
             let (waiting, running) = (Some(0), Some(0));

@@ -1,4 +1,4 @@
-//! Both pods get the request at once. SGLang itself is not run: the mocks wait for each other as its source says.
+//! Both pods get the request at once. The mocks wait for each other, as SGLang does.
 
 use serde_json::json;
 use usher_harness::{Gateway, MockPod, chat, client, until};
@@ -22,7 +22,7 @@ async fn meet(pair: &Pair, path: &str, body: &serde_json::Value) -> u64 {
     let decode = if path == "/v1/responses" { with(decode, json!({"store": false})) } else { decode };
     assert_eq!(
         (prefill, &*headers["authorization"]),
-        (with(decode, json!({"stream": false, "stream_options": null})), "key")
+        (with(decode, json!({"stream": false, "stream_options": null, "routed_dp_rank": null})), "key")
     );
     room
 }
@@ -130,4 +130,39 @@ async fn a_request_that_would_go_wrong_when_split_is_refused_with_the_sidecar_an
         }
     }
     assert_eq!(pair.prefiller.received() + pair.decoder.received(), 0);
+}
+
+#[tokio::test]
+async fn a_pair_is_of_one_revision_and_names_the_prefillers_own_port_and_rank_with_the_sidecar_and_without() {
+    let prefillers = [7001, 7002]
+        .map(|port| MockPod::sglang(&json!({"disaggregation_bootstrap_port": port, "disable_radix_cache": false}), 2));
+    let (decoders, list) = ([(); 2].map(|()| MockPod::serving("mock")), tempfile::NamedTempFile::new().unwrap());
+    let lines = [("prefill", &prefillers), ("decode", &decoders)].map(|(role, pods)| {
+        [0, 1].map(|at| format!("{} role={role} disaggregatedset.x-k8s.io/revision=r{at}\n", pods[at].address)).concat()
+    });
+    std::fs::write(&list, lines.concat()).unwrap();
+    let flags = ["--disaggregation=sglang".into(), format!("--endpoints-file={}", list.path().display())];
+    let mut gateway = Gateway::builder().serve(flags).start().await.knows_models().await;
+    for pod in &prefillers {
+        until("its settings to be read", async || gateway.endpoint(pod.address).await["prefix_caching"] == true).await;
+    }
+    for is_alive in [true, false] {
+        let mut seen = std::collections::BTreeSet::new();
+        until("each rank of each revision to serve", async || {
+            let before = prefillers.each_ref().map(MockPod::received);
+            let decoder = gateway.post(&chat([fastrand::u64(..).to_string()])).await.pod();
+            let at = usize::from(decoder == decoders[1].address);
+            until("its prefiller to have it", async || prefillers[at].received() > before[at]).await;
+            let [(prefill, _), (decode, _)] = [&prefillers[at], &decoders[at]].map(last);
+            assert_eq!([&prefill["bootstrap_port"], &decode["bootstrap_port"]], [7001 + at; 2]);
+            let rank = prefill["routed_dp_rank"].as_u64().unwrap();
+            assert_eq!([&prefill["disagg_prefill_dp_rank"], &decode["disagg_prefill_dp_rank"]], [rank; 2]);
+            seen.insert((at, rank));
+            seen.len() == 4
+        })
+        .await;
+        if is_alive {
+            gateway.lose_sidecar().await;
+        }
+    }
 }

@@ -10,6 +10,24 @@ fn parameters() -> Value {
 }
 
 #[tokio::test]
+async fn a_thinking_budget_and_the_token_apis_limits_give_way_to_one_token() {
+    let pair = Pair::start("vllm").await;
+    let messages =
+        |thinking| json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4096, "thinking": thinking});
+    let tokens = json!({"token_ids": [1, 2, 3], "sampling_params": {"max_tokens": 2000, "seed": 7}});
+    for (path, body, member, for_prefill) in [
+        ("/v1/messages", messages(json!({"type": "enabled", "budget_tokens": 2048})), "thinking", json!(null)),
+        ("/v1/messages", messages(json!({"type": "disabled"})), "thinking", json!({"type": "disabled"})),
+        ("/inference/v1/generate", tokens, "sampling_params", json!({"max_tokens": 1})),
+    ] {
+        pair.gateway.send(client::post_to(path, &body, &[])).await.pod();
+        let [(prefill, _), (decode, _)] = [&pair.prefiller, &pair.decoder].map(last);
+        assert_eq!([&prefill[member], &decode[member]], [&for_prefill, &body[member]]);
+        assert!(decode["kv_transfer_params"].is_object());
+    }
+}
+
+#[tokio::test]
 async fn each_api_is_prefilled_for_one_token_and_decoded_with_the_prefiller_s_parameters() {
     let builder = Gateway::builder().config("modelRewrites: [{rules: [{targets: [{modelRewrite: mock}]}]}]");
     let pair =

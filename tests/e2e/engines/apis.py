@@ -1,6 +1,6 @@
 """Holds conversations on each API through the official clients, and prints a line of JSON for each turn.
 
-Turns alternate between the gateways. Usage: apis.py MODEL GATEWAY_URL...
+Turns alternate between the gateways. Usage: apis.py MODEL API,API... GATEWAY_URL...
 """
 
 import json
@@ -18,6 +18,7 @@ from openai import OpenAI
 CONVERSATIONS = 3
 TURNS = 4
 MAX_TOKENS = 16
+TENANT = {"x-usher-tenant": "search"}
 TOOL = {"name": "look_up", "description": "Finds a fact.", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -35,7 +36,7 @@ class Turn:
     sent: float = field(default_factory=time.monotonic)
 
     def headers(self) -> dict[str, str]:
-        return {"x-request-id": self.request_id, "x-usher-tenant": "search"}
+        return {"x-request-id": self.request_id, **TENANT}
 
     def saw_output(self) -> None:
         self.ttft_ms = self.ttft_ms or (time.monotonic() - self.sent) * 1000
@@ -68,18 +69,19 @@ def chat(gateways: list[Gateway], api: str = "chat", **extra: Any) -> Iterator[T
         ):
             turn.saw_output()
             text += "".join(choice.delta.content or "" for choice in chunk.choices)
-            if chunk.usage and chunk.usage.prompt_tokens_details:
+            if chunk.usage:
                 turn.prompt_tokens, turn.output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+            if chunk.usage and chunk.usage.prompt_tokens_details:
                 turn.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens or 0
         messages.append({"role": "assistant", "content": text})
         yield turn
 
 
-def messages(gateways: list[Gateway]) -> Iterator[Turn]:
+def messages(gateways: list[Gateway], has_billing_line: bool = True) -> Iterator[Turn]:
     history: list[Any] = []
     for number, gateway in enumerate(gateways):
         history.append({"role": "user", "content": question()})
-        billing = f"x-anthropic-billing-header: cch={uuid.uuid4().hex[:5]};"
+        billing = f"x-anthropic-billing-header: cch={uuid.uuid4().hex[:5]};" if has_billing_line else "Hello."
         turn = Turn("messages", number)
         with gateway.anthropic.messages.stream(
             model=gateway.model,
@@ -100,7 +102,7 @@ def messages(gateways: list[Gateway]) -> Iterator[Turn]:
 def responses(gateways: list[Gateway]) -> Iterator[Turn]:
     previous = None
     for number, gateway in enumerate(gateways):
-        if previous and gateway.openai.responses.retrieve(previous).id != previous:
+        if previous and gateway.openai.responses.retrieve(previous, extra_headers=TENANT).id != previous:
             sys.exit("another response was retrieved")
         turn = Turn("responses", number)
         for event in gateway.openai.responses.create(
@@ -119,7 +121,7 @@ def responses(gateways: list[Gateway]) -> Iterator[Turn]:
         yield turn
 
 
-def main(model: str, *urls: str) -> None:
+def main(model: str, names: str, *urls: str) -> None:
     gateways = [
         Gateway(
             model,
@@ -129,8 +131,14 @@ def main(model: str, *urls: str) -> None:
         for url in urls
     ]
     tools = partial(chat, api="tools", tools=[{"type": "function", "function": TOOL}])
-    apis: list[Callable[[list[Gateway]], Iterator[Turn]]] = [chat, tools, messages, responses]
-    for api in apis * CONVERSATIONS:
+    apis: dict[str, Callable[[list[Gateway]], Iterator[Turn]]] = {
+        "chat": chat,
+        "tools": tools,
+        "messages": messages,
+        "plain_messages": partial(messages, has_billing_line=False),
+        "responses": responses,
+    }
+    for api in [apis[name] for name in names.split(",")] * CONVERSATIONS:
         for turn in api((gateways * TURNS)[:TURNS]):
             print(json.dumps(asdict(turn)))
 

@@ -3,7 +3,10 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod clients;
 mod llama_cpp;
+mod sglang;
+mod traffic;
 mod vllm;
 mod vllm_apis;
 mod vllm_caches;

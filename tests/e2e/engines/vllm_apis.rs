@@ -1,28 +1,15 @@
 //! The official `openai` and `anthropic` clients, through two gateways, to two real vLLMs.
 
-use std::process::Command;
-
 use futures::future::join_all;
-use serde::Deserialize;
 use usher_harness::{
     Gateway,
     valkey::Valkey,
     vllm::{BLOCK_TOKENS, Vllm},
 };
 
-use crate::{MODEL, here, installed, output_of};
+use crate::clients::{hold_conversations, pick_of};
 
-/// A line from `apis.py`.
-#[derive(Debug, Deserialize)]
-struct Turn {
-    api: String,
-    turn: u32,
-    request_id: String,
-    ttft_ms: f64,
-    prompt_tokens: u32,
-    cached_tokens: u32,
-    output_tokens: u32,
-}
+const APIS: [&str; 4] = ["chat", "tools", "messages", "responses"];
 
 #[tokio::test]
 #[ignore = "downloads vLLM, torch and a model: 3.5 GB on disk"]
@@ -34,16 +21,11 @@ async fn follow_ups_hit_their_cache_and_usher_counts_as_the_clients_do_on_each_a
         Gateway::builder().endpoints(servers.iter().map(|server| server.address)).serve(["--trust-headers=tenant"]);
     let gateways = join_all([(); 2].map(|()| replica.clone().env("USHER_STATE_URL", store.url()).start())).await;
 
-    let mut clients = Command::new(installed("client").join("bin/python"));
-    clients.env_clear().arg(here().join("apis.py")).arg(MODEL);
-    let lines = output_of(clients.args(gateways.iter().map(|gateway| format!("http://{}", gateway.listen))));
-    let turns: Vec<Turn> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(turns.len(), 48);
+    let turns = hold_conversations(&APIS, &Vec::from_iter(&gateways));
     join_all(gateways.iter().map(Gateway::settled)).await;
     let picks = join_all(gateways.iter().map(Gateway::picks)).await.concat();
-    let pick_of = |turn: &Turn| picks.iter().find(|pick| pick["request_id"] == turn.request_id).unwrap();
     for (before, turn) in turns.iter().zip(&turns[1..]).filter(|(_, turn)| turn.turn > 0) {
-        assert!(turn.cached_tokens + 2 * BLOCK_TOKENS >= before.prompt_tokens, "{turn:?}: {}", pick_of(turn));
+        assert!(turn.cached_tokens + 2 * BLOCK_TOKENS >= before.prompt_tokens, "{turn:?}: {}", pick_of(&picks, turn));
     }
 
     let ours = [
@@ -59,10 +41,10 @@ async fn follow_ups_hit_their_cache_and_usher_counts_as_the_clients_do_on_each_a
         println!("{kind}: {billed} tokens billed, and {counted} counted by vLLM");
         assert_eq!(billed, counted);
     }
-    for api in ["chat", "tools", "messages", "responses"] {
+    for api in APIS {
         let mut ratios = Vec::new();
         for turn in turns.iter().filter(|turn| turn.api == api) {
-            let pick = pick_of(turn);
+            let pick = pick_of(&picks, turn);
             let counts =
                 ["input_tokens", "cached_tokens", "output_tokens"].map(|name| pick[name].as_u64().unwrap_or(0));
             assert_eq!(counts, [turn.prompt_tokens, turn.cached_tokens, turn.output_tokens].map(u64::from), "{pick}");

@@ -1,91 +1,19 @@
 //! What usher predicts of real vLLM's caches, with its KV events and without, and whether follow-ups find their rank.
 
-use std::{cell::RefCell, net::SocketAddr};
-
 use futures::future::join_all;
-use serde_json::{Value, json};
+use http::Method;
+use serde_json::json;
 use usher_harness::{Gateway, chat, client, until, vllm::Vllm};
 
-use crate::{MODEL, isolated};
+use crate::{
+    MODEL, isolated,
+    traffic::{Client, cached, error, words},
+};
 
 /// Port 0 binds a free port on the server's own address alone.
 const EVENTS: &str =
     r#"--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}"#;
-const WORDS: [&str; 12] =
-    ["harbor", "of", "yellow", "island", "a", "follows", "beside", "1984", "winter,", "quietly", "stone", "the"];
 const CLIENTS: u64 = 12;
-const TURNS: u32 = 5;
-
-/// A client that keeps several conversations, and continues one at a time.
-struct Client {
-    rng: fastrand::Rng,
-    conversations: Vec<Vec<String>>,
-}
-
-/// The cached tokens that were predicted, those that were reported, and all tokens of the prompt.
-type Counts = [u64; 3];
-
-impl Client {
-    fn new(seed: u64) -> Self {
-        Self { rng: fastrand::Rng::with_seed(seed), conversations: vec![Vec::new(); 3] }
-    }
-
-    /// The next request, and which conversation it is of.
-    fn next(&mut self) -> (usize, Value) {
-        let at = self.rng.usize(..self.conversations.len());
-        let (rng, turns) = (&mut self.rng, &mut self.conversations[at]);
-        if turns.is_empty() || turns.len() > 2 * TURNS as usize {
-            *turns = vec![words(&mut fastrand::Rng::with_seed(rng.u64(..3)), 300)];
-        }
-        let length = rng.usize(if turns.len() == 1 { 400..1200 } else { 50..400 });
-        turns.push(words(rng, length));
-        let mut body = chat(&*turns);
-        (body["model"], body["max_tokens"]) = (json!(MODEL), json!(16));
-        (at, body)
-    }
-
-    /// Returns the request's id, its usage, and whether it was a follow-up.
-    async fn ask(&mut self, address: SocketAddr) -> (String, Value, bool) {
-        let ((at, body), id) = (self.next(), format!("{:x}", self.rng.u64(..)));
-        let mut reply = client::send(address, client::post(&body, &[("x-request-id", &id)])).await.json();
-        self.conversations[at].push(reply["choices"][0]["message"]["content"].as_str().unwrap().into());
-        (id, reply["usage"].take(), self.conversations[at].len() > 3)
-    }
-}
-
-fn words(rng: &mut fastrand::Rng, count: usize) -> String {
-    (0..count).map(|_| WORDS[rng.usize(..WORDS.len())]).collect::<Vec<_>>().join(" ")
-}
-
-fn cached(usage: &Value) -> u64 {
-    usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0)
-}
-
-/// Each client sends so many requests, all through the gateway but for the first `bypassing` clients. Returns the error.
-async fn error(gateway: &Gateway, server: &Vllm, clients: &mut [Client], requests: usize, bypassing: usize) -> f64 {
-    let replies = RefCell::new(Vec::new());
-    let converse = async |(number, client): (usize, &mut Client)| {
-        for _ in 0..requests {
-            let reply = client.ask(if number < bypassing { server.address } else { gateway.listen }).await;
-            replies.borrow_mut().push(reply);
-        }
-    };
-    join_all(clients.iter_mut().enumerate().map(converse)).await;
-    gateway.settled().await;
-    let picks = gateway.picks().await;
-    let counts = |(id, usage, _): &(String, Value, bool)| -> Option<Counts> {
-        let pick = picks.iter().find(|pick| pick["request_id"] == *id)?;
-        Some([
-            pick["candidates"][0]["cached_tokens"].as_u64().unwrap(),
-            cached(usage),
-            usage["prompt_tokens"].as_u64()?,
-        ])
-    };
-    let counts: Vec<_> = replies.take().iter().filter_map(counts).collect();
-    let sum = |of: fn(&Counts) -> u64| counts.iter().map(of).sum::<u64>() as f64;
-    assert!((0.2..0.9).contains(&(sum(|it| it[1]) / sum(|it| it[2]))), "the cache must both hit and evict");
-    sum(|it| it[0].abs_diff(it[1])) / sum(|it| it[2])
-}
 
 #[tokio::test]
 #[ignore = "downloads vLLM, torch and a model: 3.5 GB on disk"]
@@ -94,13 +22,13 @@ async fn events_predict_the_cached_tokens_when_warm_when_bypassed_and_after_a_co
     for (has_events, seeds) in [(true, 0..CLIENTS), (false, 100..100 + CLIENTS)] {
         let builder = Gateway::builder().endpoints([server.address]).serve((!has_events).then_some("--no-kv-events"));
         let (mut gateway, mut clients) = (builder.start().await, Vec::from_iter(seeds.map(Client::new)));
-        error(&gateway, &server, &mut clients, 8, 0).await;
-        let warm = error(&gateway, &server, &mut clients, 25, 0).await;
+        error(&gateway, server.address, &mut clients, 8, 0).await;
+        let warm = error(&gateway, server.address, &mut clients, 25, 0).await;
         gateway.restart_sidecar().await;
         gateway.ready().await;
         until("the replay", async || gateway.metric("usher_endpoint_cache_known").await == f64::from(has_events)).await;
-        let cold = error(&gateway, &server, &mut clients, 4, 0).await;
-        let bypassed = error(&gateway, &server, &mut clients, 25, CLIENTS as usize / 2).await;
+        let cold = error(&gateway, server.address, &mut clients, 4, 0).await;
+        let bypassed = error(&gateway, server.address, &mut clients, 25, CLIENTS as usize / 2).await;
         let percent = [warm, bypassed, cold].map(|error| 100.0 * error);
         println!(
             "events {has_events}: errors of {percent:.2?} percent when warm, when bypassed and after a cold start"
@@ -136,4 +64,39 @@ async fn follow_ups_find_their_rank() {
     }
     println!("follow-ups that hit, through usher and directly: {shares:.3?}");
     assert!(shares[0] >= 0.95);
+}
+
+#[tokio::test]
+#[ignore = "downloads vLLM, torch and a model: 3.5 GB on disk"]
+async fn an_eviction_by_other_traffic_is_seen_also_after_the_sidecar_restarts() {
+    let server = Vllm::with(&[EVENTS, "--num-gpu-blocks-override=1024"], &[]).await;
+    let mut gateway = Gateway::builder().endpoints([server.address]).start().await;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut prompts = |count| {
+        let prompt =
+            |_| json!({"model": MODEL, "max_tokens": 1, "messages": chat([words(&mut rng, 1000)])["messages"]});
+        Vec::from_iter((0..count).map(prompt))
+    };
+    for restarts in [false, true] {
+        let ours = prompts(4);
+        until("its events", async || {
+            gateway.endpoints().await[0]["cache"]["reason"] != "no KV events are read from it"
+        })
+        .await;
+        join_all(ours.iter().map(|body| gateway.post(body))).await;
+        if restarts {
+            gateway.restart_sidecar().await;
+            gateway.ready().await;
+        }
+        let expected = async |body: &serde_json::Value| {
+            let request = client::request(Method::POST, "/debug/explain", &[], client::full(body.to_string()));
+            client::send(gateway.debug, request).await.json()["candidates"][0]["cached_tokens"].as_u64().unwrap()
+        };
+        let all_are = async |test: fn(&u64) -> bool| join_all(ours.iter().map(expected)).await.iter().all(test);
+        until("them to be known", async || all_are(|&tokens| tokens > 900).await).await;
+        // They are cached whole, so the engine stores nothing for them.
+        join_all(ours.iter().map(|body| gateway.post(body))).await;
+        join_all(prompts(24).iter().map(|body| client::send(server.address, client::post(body, &[])))).await;
+        until("the eviction to be seen", async || all_are(|&tokens| tokens < 100).await).await;
+    }
 }

@@ -9,6 +9,9 @@ use crate::{MODEL, isolated};
 
 const NEEDS: [&str; 3] = ["vllm", "model", "nixl"];
 
+/// Without this vLLM takes no budget for thinking.
+const REASONING: &str = r#"--reasoning-config={"reasoning_start_str":"<think>","reasoning_end_str":"</think>"}"#;
+
 async fn start(role: &str) -> Vllm {
     let connector = json!({"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu", "kv_connector_extra_config": {"num_threads": 0}});
     let port = free_address().port().to_string();
@@ -19,7 +22,8 @@ async fn start(role: &str) -> Vllm {
         ("UCX_NET_DEVICES", "lo"),
         ("UCX_TCP_AF_PRIO", "inet"),
     ];
-    Vllm::with(&[&format!("--kv-transfer-config={connector}"), "--max-num-batched-tokens=8192"], &variables).await
+    Vllm::with(&[&format!("--kv-transfer-config={connector}"), "--max-num-batched-tokens=8192", REASONING], &variables)
+        .await
 }
 
 fn gateway(protocol: &str, prefiller: &Vllm, decoder: SocketAddr) -> Builder {
@@ -39,6 +43,13 @@ async fn ask(gateway: &Gateway, decoder: &Vllm, path: &str, stream: bool) -> [u3
     let mut body = match path {
         "/v1/completions" => json!({"prompt": text, "max_tokens": 4}),
         "/v1/responses" => json!({"input": text, "max_output_tokens": 4}),
+        "/inference/v1/generate" => {
+            json!({"token_ids": Vec::from_iter((0..500).map(|_| fastrand::u16(..40_000))), "sampling_params": {"max_tokens": 4}})
+        }
+        "/v1/messages" if stream => {
+            let thinking = json!({"type": "enabled", "budget_tokens": 1024});
+            json!({"messages": [{"role": "user", "content": text}], "max_tokens": 1025, "thinking": thinking})
+        }
         _ => json!({"messages": [{"role": "user", "content": text}], "max_tokens": 4}),
     };
     (body["model"], body["stream"]) = (json!(MODEL), json!(stream));
@@ -68,8 +79,8 @@ async fn the_decoder_gets_the_right_cache_on_each_api_and_works_alone_without_it
     }
     let (prefiller, decoder) = tokio::join!(start("kv_producer"), start("kv_consumer"));
     let gateway = gateway("vllm", &prefiller, decoder.address).start().await;
-    exchange_on(&gateway, &decoder, &["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"])
-        .await;
+    let paths = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/inference/v1/generate"];
+    exchange_on(&gateway, &decoder, &paths).await;
     drop(prefiller);
     assert_eq!(ask(&gateway, &decoder, "/v1/completions", true).await[1], 0);
 }

@@ -14,6 +14,7 @@ mod failing_pods;
 mod logs;
 mod models;
 mod requests;
+mod servers;
 mod several_models;
 mod stored;
 mod uploads;

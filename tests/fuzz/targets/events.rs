@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (address, now) = (SocketAddr::from(([127, 0, 0, 1], 1)), Instant::now());
     let mut picker = Picker::new(Config::default());
     let mut tell = |input: Event| picker.handle(input, now).count();
-    tell(Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }]));
+    tell(Event::Endpoints(vec![Endpoint::new("pod", address)]));
     tell(Event::Cache { address, rank: 0, news: News::Following(Tagging::Header) });
 
     // The seeds name their stores so.

@@ -15,6 +15,7 @@ pub mod pages;
 pub mod peers;
 pub mod process;
 pub mod publisher;
+pub mod sglang;
 mod sim;
 pub mod tls;
 pub mod valkey;

@@ -29,12 +29,17 @@ use crate::{client::Error, free_address, publisher::Publisher};
 pub const POD_HEADER: &str = "x-mock-pod";
 /// On a request: `headers` waits for [`MockPod::release`] before any reply, `stream` sends [`FIRST_CHUNK`] and waits
 /// before [`LAST_CHUNK`], and `reset` breaks the connection in place of that. `opens` sends the headers of a stream
-/// and then waits, `pings` sends [`FIRST_CHUNK`] and then comments for ever, and `error` a stream that has only an error. A number is the status to answer.
+/// and then waits, `pings` sends [`FIRST_CHUNK`] and then comments for ever, and `error` a stream that has only an error. `lines` is like `stream`, with [`LINES`]. A number is the status to answer.
 pub const SCRIPT_HEADER: &str = "x-mock";
 
 pub const FIRST_CHUNK: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Hello there\"}}]}\n\n";
 const ERROR_CHUNK: &str = "data: {\"error\":{\"message\":\"The engine died.\",\"code\":500}}\n\n";
 pub const LAST_CHUNK: &str = "data: [DONE]\n\n";
+/// A stream of Ollama's.
+pub const LINES: [&str; 2] = [
+    "{\"message\":{\"content\":\"Hello\"},\"done\":false}\n",
+    "{\"message\":{\"content\":\"\"},\"done\":true,\"prompt_eval_count\":700,\"eval_count\":12}\n",
+];
 /// What a WebSocket is sent when it is released.
 pub const CLOSE_FRAME: &[u8] = b"\x88\x02\x03\xe8";
 pub const REPLY: &str = r#"{"choices":[{"message":{"role":"assistant","content":"Hello"}}]}"#;
@@ -61,6 +66,9 @@ pub struct State {
     pub models: Option<Vec<String>>,
     /// The engine that the list of models names as their owner.
     pub owner: Option<&'static str>,
+    pub context_length: Option<u32>,
+    /// If set, a request for another `Host` gets 404.
+    pub host: Option<String>,
     /// Other pages that the sidecar may ask for, by path.
     pub pages: BTreeMap<&'static str, String>,
     /// The status of every inference reply, if not 200.
@@ -114,6 +122,18 @@ impl MockPod {
         let pod = Self::serving("mock");
         pod.state().owner = Some("vllm");
         pod.state().pages.insert("/kv_event_sources", serde_json::json!({"0": source}).to_string());
+        pod
+    }
+
+    /// An idle SGLang with these settings, whose page shows so many ranks.
+    pub fn sglang(server_info: &serde_json::Value, ranks: u16) -> Self {
+        let pod = Self::serving("mock");
+        let mut state = pod.state();
+        state.owner = Some("sglang");
+        state.metrics =
+            Some((0..ranks).map(|rank| format!("sglang:num_running_reqs{{dp_rank=\"{rank}\"}} 0\n")).collect());
+        state.pages.insert("/server_info", server_info.to_string());
+        drop(state);
         pod
     }
 
@@ -190,10 +210,11 @@ impl Shared {
             let mut state = self.state.lock();
             let key = request.headers().get("authorization").and_then(|key| key.to_str().ok());
             let (status, text) = match path.as_str() {
+                _ if state.host.as_ref().is_some_and(|host| request.headers()["host"] != host) => (Some(404), None),
                 "/metrics" if state.metrics_key.is_some() && state.metrics_key != key => (Some(401), None),
                 "/metrics" if state.is_overloaded => (None, Some(vllm_page(20 + state.scrapes as u32 % 2, 8, 0.5))),
                 "/metrics" => (None, state.metrics.clone()),
-                "/v1/models" => (None, state.models.as_deref().map(|names| model_list(names, state.owner))),
+                "/v1/models" => (None, state.models.as_deref().map(|names| model_list(names, &state))),
                 path if state.pages.contains_key(path) => (None, state.pages.get(path).cloned()),
                 _ => match state.responder.as_mut().map(|respond| respond(&request)) {
                     Some((status, text)) => (Some(status), Some(text)),
@@ -234,23 +255,28 @@ impl Shared {
                 .header("content-type", "text/event-stream")
                 .body(StreamBody::new(chunks).boxed_unsync())?);
         }
-        if ["stream", "reset", "opens"].contains(&script.as_str()) {
-            let first = (script != "opens").then_some(Ok(FIRST_CHUNK));
+        if ["stream", "reset", "opens", "lines"].contains(&script.as_str()) {
+            let ([first, last], media_type) = if script == "lines" {
+                (LINES, "application/x-ndjson")
+            } else {
+                ([FIRST_CHUNK, LAST_CHUNK], "text/event-stream")
+            };
+            let first = (script != "opens").then_some(Ok(first));
             let last = async move {
                 released.changed().await?;
-                if script == "reset" { Err("reset".into()) } else { Ok(LAST_CHUNK) }
+                if script == "reset" { Err("reset".into()) } else { Ok(last) }
             };
             let chunks = stream::iter(first).chain(stream::once(last));
             let body = StreamBody::new(chunks.map(|chunk| chunk.map(|text| Frame::data(Bytes::from(text)))));
-            return Ok(reply.header("content-type", "text/event-stream").body(body.boxed_unsync())?);
+            return Ok(reply.header("content-type", media_type).body(body.boxed_unsync())?);
         }
         let status = status.unwrap_or(if text.is_some() { 200 } else { 404 });
         Ok(reply.status(status).body(whole(text.unwrap_or_default()))?)
     }
 }
 
-fn model_list(names: &[String], owner: Option<&str>) -> String {
+fn model_list(names: &[String], state: &State) -> String {
     let data: Vec<_> =
-        names.iter().map(|name| serde_json::json!({"id": name, "object": "model", "owned_by": owner})).collect();
+        names.iter().map(|name| serde_json::json!({"id": name, "object": "model", "owned_by": state.owner, "max_model_len": state.context_length})).collect();
     serde_json::json!({"object": "list", "data": data}).to_string()
 }

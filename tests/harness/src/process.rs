@@ -115,13 +115,18 @@ impl Process {
     }
 
     pub fn children(&self) -> Vec<Pid> {
-        let stats =
-            fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_to_string(entry.ok()?.path().join("stat")).ok());
-        let child = |stat: String| {
-            let parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
-            Pid::from_raw(stat.split(' ').next()?.parse().ok()?).filter(|_| parent == self.id().to_string())
-        };
-        stats.filter_map(child).collect()
+        children_of(&self.id().to_string())
+    }
+
+    /// For a program whose processes would outlive it.
+    pub fn kill_with_descendants(&mut self) {
+        let (mut all, mut next) = (if self.is_running() { self.children() } else { Vec::new() }, 0);
+        while let Some(pid) = all.get(next) {
+            all.extend(children_of(&pid.to_string()));
+            next += 1;
+        }
+        self.kill();
+        all.into_iter().for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -169,6 +174,16 @@ impl Drop for Process {
             eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(40)..].join("\n"));
         }
     }
+}
+
+fn children_of(parent: &str) -> Vec<Pid> {
+    let stats =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_to_string(entry.ok()?.path().join("stat")).ok());
+    let child = |stat: String| {
+        let own_parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
+        Pid::from_raw(stat.split(' ').next()?.parse().ok()?).filter(|_| own_parent == parent)
+    };
+    stats.filter_map(child).collect()
 }
 
 /// Lets this process open as many files as it may.

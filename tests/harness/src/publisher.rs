@@ -1,6 +1,6 @@
 //! A ZeroMQ publisher of KV events that a test drives, with a socket for replays.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -17,6 +17,8 @@ pub struct Publisher {
     pub replays: SocketAddr,
     /// What a replay gives, by number.
     pub kept: Arc<Mutex<BTreeMap<u64, Vec<u8>>>>,
+    /// The places of the messages that each replay leaves out, as ZeroMQ does for a slow reader.
+    pub dropped: Arc<Mutex<Range<usize>>>,
     listener: TcpListener,
     subscriber: Option<TcpStream>,
     _replayer: JoinSet<()>,
@@ -27,18 +29,23 @@ impl Publisher {
         let (live, replays, kept) = (free_address(), free_address(), Arc::<Mutex<BTreeMap<u64, Vec<u8>>>>::default());
         let (listener, mut replayer, batches) =
             (TcpListener::bind(replays).await.unwrap(), JoinSet::new(), kept.clone());
+        let dropped = Arc::new(Mutex::new(0..0));
+        let left_out = dropped.clone();
         replayer.spawn(async move {
             loop {
                 let (mut stream, request) = accept(&listener, "ROUTER").await;
                 let first = u64::from_be_bytes(request.try_into().unwrap());
                 let answer = |number: u64, payload: &[u8]| zmtp::message(&[&[], &[], &number.to_be_bytes(), payload]);
-                let found: Vec<_> =
-                    batches.lock().range(first..).flat_map(|(&number, it)| answer(number, it)).collect();
-                let _ = stream.write_all(&[found, answer(u64::MAX, &[])].concat()).await;
+                let mut found: Vec<_> = batches.lock().range(first..).map(|(&number, it)| answer(number, it)).collect();
+                found.push(answer(u64::MAX, &[]));
+                let sent = found.into_iter().zip(0..).filter(|(_, place)| !left_out.lock().contains(place));
+                let _ = stream.write_all(&Vec::from_iter(sent.flat_map(|(message, _)| message))).await;
+                // An engine leaves the connection open.
+                let _ = stream.read_u8().await;
             }
         });
         let listener = TcpListener::bind(live).await.unwrap();
-        Self { live, replays, kept, listener, subscriber: None, _replayer: replayer }
+        Self { live, replays, kept, dropped, listener, subscriber: None, _replayer: replayer }
     }
 
     /// Drops the subscriber that there is, and waits for the next.

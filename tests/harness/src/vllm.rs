@@ -1,14 +1,13 @@
 //! An official vLLM server, whose forward pass is replaced by the plugin in `no_gpu`.
 
-use std::{collections::BTreeSet, fs, net::SocketAddr, process::Command, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use tempfile::TempDir;
 
 use crate::{
     Process,
-    engines::{MODEL, healthy, here, installed},
+    engines::{MODEL, healthy, installed, python_command},
     free_address, get,
-    process::Signal,
 };
 
 pub const ADAPTERS: [&str; 2] = ["poet", "lawyer"];
@@ -28,19 +27,11 @@ impl Vllm {
 
     pub async fn with(flags: &[&str], variables: &[(&str, &str)]) -> Self {
         let (address, home, environment) = (free_address(), TempDir::new().unwrap(), installed("vllm"));
-        // vLLM finds plugins among installed packages, and this is the least that counts as one.
-        let package = home.path().join("no_gpu-0.dist-info");
-        fs::create_dir(&package).unwrap();
-        fs::write(package.join("METADATA"), "Name: no_gpu\nVersion: 0\n").unwrap();
-        fs::write(package.join("entry_points.txt"), "[vllm.platform_plugins]\nno_gpu = no_gpu:platform\n").unwrap();
-
-        let mut command = Command::new(environment.join("bin/vllm"));
-        command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", home.path()).env("OMP_NUM_THREADS", "1");
         let nixl = flags.iter().any(|flag| flag.contains("NixlConnector")).then(|| installed("nixl"));
-        command.env("PYTHONPATH", std::env::join_paths([home.path().into(), here()].into_iter().chain(nixl)).unwrap());
-        command.env("PYTHONPYCACHEPREFIX", environment.join("pycache"));
-        // Without these it reports its use, asks the model hub, and finds its own address by a route to the internet.
-        command.envs([("VLLM_NO_USAGE_STATS", "1"), ("HF_HUB_OFFLINE", "1")]);
+        let plugin = "[vllm.platform_plugins]\nno_gpu = no_gpu:platform\n";
+        let mut command = python_command(&environment, "vllm", home.path(), plugin, nixl);
+        // Without these it reports its use, and finds its own address by a route to the internet.
+        command.env("VLLM_NO_USAGE_STATS", "1");
         command.env("VLLM_HOST_IP", address.ip().to_string());
 
         command.arg("serve").arg(installed("model")).args(["--served-model-name", MODEL]);
@@ -68,16 +59,8 @@ impl Vllm {
     }
 }
 
-/// SIGKILL would leave its engine process behind.
 impl Drop for Vllm {
     fn drop(&mut self) {
-        if self.process.is_running() {
-            self.process.signal(Signal::TERM);
-        }
-        for _ in 0..300 {
-            if self.process.is_running() {
-                std::thread::sleep(Duration::from_millis(100));
-            }
-        }
+        self.process.kill_with_descendants();
     }
 }

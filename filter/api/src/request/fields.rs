@@ -8,9 +8,15 @@ use super::{compression::Compression, edit::Edit};
 use crate::json::{self, Braces, Member, Scanner};
 
 /// An engine connects to whatever host these name.
-const TRANSFER: [&str; 5] =
-    ["kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"];
-const OTHERS: [&str; 19] = [
+const TRANSFER: [&str; 6] = [
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "disagg_prefill_dp_rank",
+];
+const OTHERS: [&str; 21] = [
     "model",
     "lora_path",
     "stream",
@@ -21,6 +27,8 @@ const OTHERS: [&str; 19] = [
     "background",
     "session_id",
     "priority",
+    "routed_dp_rank",
+    "thinking",
     "n",
     "best_of",
     "use_beam_search",
@@ -45,6 +53,8 @@ enum Field {
     SamplingParams,
     /// SGLang's `n` on its own route.
     SamplingChoices,
+    /// The `prompt_logprobs` of vLLM's token API.
+    SamplingScores,
     /// vLLM copies what is in here to where it looks for the fields of a transfer.
     ExtraArgs,
     NestedTransfer,
@@ -58,6 +68,7 @@ impl json::Field for Field {
             (None | Some(Self::SamplingParams), b"extra_args" | b"vllm_xargs") => Some(Self::ExtraArgs),
             (None, _) => among(&OTHERS).or_else(|| among(&TRANSFER)).map(Self::Outermost),
             (Some(Self::SamplingParams), b"n") => Some(Self::SamplingChoices),
+            (Some(Self::SamplingParams), b"prompt_logprobs") => Some(Self::SamplingScores),
             (Some(Self::ExtraArgs), _) => among(&TRANSFER).and(Some(Self::NestedTransfer)),
             _ => None,
         }
@@ -81,6 +92,7 @@ struct Found {
     /// Of two equal names the last counts, as it does for the engines.
     outermost: Vec<(&'static str, Value)>,
     samples_several: bool,
+    scores_prompt: bool,
     has_nested_transfer: bool,
 }
 
@@ -100,6 +112,7 @@ impl Found {
                 self.outermost.push((name, Value { span: member.value.clone(), text }));
             }
             Field::SamplingChoices => self.samples_several |= !is_neutral(member.text),
+            Field::SamplingScores => self.scores_prompt |= member.text != b"null",
             Field::NestedTransfer => self.has_nested_transfer = true,
             Field::SamplingParams | Field::ExtraArgs => {}
         }
@@ -190,7 +203,8 @@ impl Fields {
     /// Whether the response is to have the logprobs of its prompt, which only the pod that prefills it computes.
     pub(super) fn scores_prompt(&self) -> bool {
         let has_start = self.get("logprob_start_len").is_some_and(|start| start != b"-1");
-        self.has("prompt_logprobs")
+        self.found.scores_prompt
+            || self.has("prompt_logprobs")
             || (self.is_true("return_logprob") && has_start)
             || (self.is_true("echo") && self.get("logprobs").is_some_and(|logprobs| logprobs != b"false"))
     }

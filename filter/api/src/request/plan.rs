@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     Account, Api, ENCODING_HEADERS, HEADER_BYTES, Head, Refusal, VLLM_PRIORITY_HEADER, Work, apis,
+    engines::OLLAMA_STREAMS,
     response::{Hidden, Reading},
     stored::{Reference, ResponseId, ResponseKey},
     tenants::ServerKeys,
@@ -122,9 +123,12 @@ impl Rules {
         let has_owners = self.classifier.knows_tenants();
         // With an id of its own choosing, a client could write over another tenant's response.
         let names_response = api == Api::Responses && (has_owners || !fields.has("request_id"));
+        if has_owners && head.method == "GET" && Api::of("POST", &head.path) == Api::Media {
+            return Err(Refusal::new(403, "list_not_allowed", "Jobs cannot be listed here. Ask for each by its id."));
+        }
         let tenant = self.classifier.tenant(head);
         let grant = self.classifier.tenants.grant(tenant);
-        access::check_rest(grant, head, &fields, in_body.is_some() || head.query_model.is_some())?;
+        access::check_rest(grant, &self.rewrites, head, &fields, in_body.is_some() || head.query_model.is_some())?;
         let (objective_name, objective) = self.classifier.objective(head, grant);
         let mut plan = Plan {
             api,
@@ -135,7 +139,7 @@ impl Rules {
             asked_model: in_body.clone().or_else(|| head.query_model.clone()),
             model: None,
             fallback: None,
-            streams: api != Api::Auxiliary && (fields.is_true("stream") || head.path.ends_with("_stream")),
+            streams: api != Api::Auxiliary && streams(&head.path, &fields),
             reference: None,
             fields,
             form_model,
@@ -169,9 +173,9 @@ impl Rules {
         Ok(plan)
     }
 
-    /// The list of models for a tenant that has only some, if it asks for that. `whole` is the pool's.
+    /// The list of models for a tenant that has only some. `whole` is the pool's.
     pub fn own_model_list(&self, head: &Head, whole: Option<&str>) -> Option<String> {
-        let grant = head.lists_models().then(|| self.classifier.tenants.grant(self.classifier.tenant(head)))?;
+        let grant = self.classifier.tenants.grant(self.classifier.tenant(head));
         access::model_list(grant, &self.rewrites, whole)
     }
 
@@ -184,16 +188,34 @@ impl Rules {
         self.models.iter().map(|rule| &rule.name).chain(plain).map(String::as_str).collect()
     }
 
-    /// Every model that may serve a request for `asked`, whatever its weight.
+    /// The models that may get a new request for an `alias`.
+    pub fn models_behind(&self, alias: &str) -> impl Iterator<Item = &str> {
+        let targets = self.targets(alias).filter(|target| target.weight != Some(0));
+        targets.flat_map(|target| self.with_fallback(&target.model_rewrite))
+    }
+
+    /// Every model that may have served a request for `asked`.
     fn names_for<'a>(&'a self, asked: &'a str) -> impl Iterator<Item = &'a str> {
-        let targets = rewrite::rule_for(&self.rewrites, asked).into_iter().flat_map(|rule| &rule.targets);
-        let first = targets.map(|target| target.model_rewrite.as_str()).chain([asked]);
-        first.flat_map(|model| [Some(model), self.rule_of(model).and_then(|rule| rule.fallback.as_deref())]).flatten()
+        let first = self.targets(asked).map(|target| target.model_rewrite.as_str()).chain([asked]);
+        first.flat_map(|model| self.with_fallback(model))
+    }
+
+    fn targets(&self, asked: &str) -> impl Iterator<Item = &rewrite::Target> {
+        rewrite::rule_for(&self.rewrites, asked).into_iter().flat_map(|rule| &rule.targets)
+    }
+
+    fn with_fallback<'a>(&'a self, model: &'a str) -> impl Iterator<Item = &'a str> {
+        [model].into_iter().chain(self.rule_of(model).and_then(|rule| rule.fallback.as_deref()))
     }
 
     fn rule_of(&self, model: &str) -> Option<&ModelRule> {
         self.models.iter().find(|rule| rule.name == model && rule.fallback.is_some())
     }
+}
+
+fn streams(path: &str, fields: &Fields) -> bool {
+    let is_usual = || !fields.has("stream") && OLLAMA_STREAMS.iter().any(|route| path.ends_with(route));
+    fields.is_true("stream") || path.ends_with("_stream") || is_usual()
 }
 
 /// Refuses a body in which something could hide.
@@ -218,7 +240,7 @@ impl Plan {
         has_owners: bool,
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Result<Writer, Refusal> {
-        let in_path = apis::response_in(&head.path);
+        let in_path = apis::id_in(&head.path);
         let is_continued = in_path.is_none();
         let Some(text) = in_path.or_else(|| self.fields.name("previous_response_id")).filter(|id| !id.is_empty())
         else {
@@ -283,6 +305,21 @@ impl Plan {
         let needs_prompt =
             self.fields.scores_prompt() || self.fields.is_true("echo") || self.fields.has("prompt_embeds");
         !(needs_prompt || self.fields.wants_several_choices() || self.reference.is_some() || self.is_background())
+    }
+
+    /// The members that ask for one token, on the APIs whose requests vLLM can hand from one pod to another.
+    pub fn one_token(&self) -> Option<&'static str> {
+        let has_budget = || self.fields.parse::<Value>("thinking").is_some_and(|it| it["type"] == "enabled");
+        match self.api {
+            Api::Chat => Some(r#""max_tokens":1,"max_completion_tokens":1,"min_tokens":0"#),
+            Api::Completions => Some(r#""max_tokens":1,"min_tokens":0"#),
+            Api::Responses => Some(r#""max_output_tokens":1"#),
+            // A budget must be below the limit. Unlike the other types of thinking, it has no part in the prompt.
+            Api::Messages if has_budget() => Some(r#""max_tokens":1,"thinking":null"#),
+            Api::Messages => Some(r#""max_tokens":1"#),
+            Api::Tokens => Some(r#""sampling_params":{"max_tokens":1}"#),
+            _ => None,
+        }
     }
 
     /// Whether the choice cannot be left to Envoy: the response's id will name the endpoint, or the key depends on it.
@@ -376,7 +413,8 @@ impl Plan {
         Reading {
             hidden: self.hidden(),
             choices: self.fields.parse("n").unwrap_or(1),
-            is_stored: (self.api == Api::Responses && self.fields.parse("store") != Some(false))
+            is_stored: self.api == Api::Media
+                || (self.api == Api::Responses && self.fields.parse("store") != Some(false))
                 || self.reference.is_some_and(|reference| !reference.is_continued),
         }
     }

@@ -48,8 +48,21 @@ impl Document {
         self.scanner.read(chunk, |member| self.facts.add(&member, self.reads_names));
     }
 
-    pub fn is_done(&self) -> bool {
-        self.scanner.is_done()
+    /// The same, and the facts of an object that follows on a later line add to those of the first.
+    pub fn read_lines(&mut self, chunk: &[u8]) {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', chunk).chain([chunk.len()]) {
+            let line = &chunk[std::mem::replace(&mut start, end)..end];
+            if self.scanner.braces().closing.is_some() && line.starts_with(b"\n") {
+                self.scanner.restart();
+            }
+            self.read(line);
+        }
+    }
+
+    /// Whether no further byte can add a fact.
+    pub fn is_settled(&self) -> bool {
+        self.scanner.is_done() && self.scanner.braces().closing.is_none()
     }
 
     /// Gives the facts, and gets ready for another document.
@@ -72,7 +85,9 @@ impl Facts {
                 self.has_choices = true;
                 self.choice = self.choice.or(is_filled.then_some(0));
             }
-            ResponseField::Text | ResponseField::Delta if is_filled && !member.text.is_empty() => {
+            ResponseField::Text | ResponseField::Delta | ResponseField::Envelope
+                if is_filled && !member.text.is_empty() =>
+            {
                 self.has_output = true;
                 self.tokens = self.tokens.saturating_add(estimate(member));
             }

@@ -2,20 +2,15 @@
 
 use serde_json::Value;
 
+use crate::engines::ENGINES;
+
 /// The status of an error that gives none.
 pub const UNKNOWN: u16 = 500;
 /// The status of a stream that stops before its last event.
 pub const CUT_SHORT: u16 = 502;
 
-/// The words in which vLLM, SGLang, llama.cpp and OpenAI refuse a prompt for its length.
-const TOO_LONG: [&str; 6] = [
-    "maximum context length",
-    "longer than the maximum model length",
-    "longer than the model's context length",
-    "exceeds the maximum allowed length",
-    "exceeds the available context size",
-    "context_length_exceeded",
-];
+/// The code with which OpenAI refuses a prompt for its length.
+const TOO_LONG: &str = "context_length_exceeded";
 
 /// Whether JSON that begins with these bytes is an error.
 pub fn is_error(json: &[u8]) -> bool {
@@ -37,7 +32,15 @@ pub fn status(json: &[u8]) -> u16 {
 
 /// Whether an error says that the prompt is longer than the model takes. An older vLLM says so with a 500.
 pub fn is_too_long(json: &[u8]) -> bool {
-    TOO_LONG.iter().any(|words| memchr::memmem::find(json, words.as_bytes()).is_some())
+    let mut all = ENGINES.iter().flat_map(|engine| engine.too_long).chain([&TOO_LONG]);
+    all.any(|words| memchr::memmem::find(json, words.as_bytes()).is_some())
+}
+
+/// Whether an error says that the server lacks the request's rank. A client cannot choose how a message begins.
+pub fn is_no_such_rank(json: &[u8]) -> bool {
+    let whole: Value = serde_json::from_slice(json).unwrap_or_default();
+    let message = innermost(&whole).get("message").and_then(Value::as_str).unwrap_or_default();
+    ENGINES.iter().filter_map(|engine| engine.no_such_rank).any(|start| message.starts_with(start))
 }
 
 /// Whether the body of a 404 says that `model` does not exist, and not some other that the client has named. Its message

@@ -57,7 +57,9 @@ pub(super) enum Ending {
 
 impl Ending {
     fn of_error(json: &[u8]) -> Self {
-        Self::Failed { status: errors::status(json), is_too_long: errors::is_too_long(json) }
+        // SGLang's responses API calls even that a server's error.
+        let is_too_long = errors::is_too_long(json);
+        Self::Failed { status: if is_too_long { 400 } else { errors::status(json) }, is_too_long }
     }
 }
 

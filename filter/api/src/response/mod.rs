@@ -63,6 +63,8 @@ pub enum Cause {
     ModelNotFound,
     /// The prompt is longer than the model takes.
     TooLong,
+    /// The server lacks the data-parallel rank that the request names.
+    NoSuchRank,
     /// The gateway ended a request that may only have been long.
     RequestTimeout,
 }
@@ -110,7 +112,7 @@ enum Body {
     #[default]
     NotBegun,
     Events(Box<Events>),
-    /// Anything else that is not an error. It is output from its first byte.
+    /// Anything else that is not an error, such as one JSON document or one on each line. It is output from its first byte.
     Whole(Box<Document>),
     WebSocket(Box<WebSocket>),
     /// With its start.
@@ -145,7 +147,7 @@ impl Tracker {
         self.end.reply_bytes += size as u64;
         self.end.complete |= is_last;
         let had_output = self.end.has_output;
-        let is_settled = matches!(&self.body, Body::Whole(document) if document.is_done());
+        let is_settled = matches!(&self.body, Body::Whole(document) if document.is_settled());
         let bytes = (size > 0 && !is_settled).then(read);
         let bytes = bytes.as_ref().map_or(&[][..], AsRef::as_ref);
         if matches!(self.body, Body::NotBegun) && !bytes.is_empty() {
@@ -166,7 +168,7 @@ impl Tracker {
                 self.end.has_output = events.has_output;
             }
             Body::Whole(document) => {
-                document.read(bytes);
+                document.read_lines(bytes);
                 self.end.has_output = true;
             }
             Body::WebSocket(socket) => {
@@ -233,6 +235,7 @@ impl Tracker {
                 let lacks_model = model.is_some_and(|model| errors::is_model_not_found(text, model));
                 end.cause = lacks_model.then_some(Cause::ModelNotFound);
             }
+            Body::Error(text) if errors::is_no_such_rank(text) => end.cause = Some(Cause::NoSuchRank),
             Body::Error(text) => end.cause = errors::is_too_long(text).then_some(Cause::TooLong),
         }
         match ending {

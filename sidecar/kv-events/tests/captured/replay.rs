@@ -36,7 +36,7 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
     };
     let lines: Vec<Value> = recording.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let ranks = lines.iter().filter_map(|line| line["rank"].as_u64()).max().unwrap() as u16 + 1;
-    tell(Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation: 0, role: Default::default() }]));
+    tell(Event::Endpoints(vec![Endpoint::new("pod", address)]));
     tell(Event::Scraped { address, pages: vec![Default::default(); ranks.into()] });
     (0..ranks).for_each(|rank| drop(tell(Event::Cache { address, rank, news: News::Following(Tagging::Header) })));
 

@@ -20,6 +20,27 @@ pub struct Endpoint {
     /// Changes when the server behind the address does, so that its cache is gone.
     pub incarnation: u64,
     pub role: Role,
+    /// Servers of different revisions cannot exchange caches. One that has none suits all.
+    pub revision: Option<Arc<str>>,
+}
+
+impl Endpoint {
+    pub fn new(name: impl Into<Arc<str>>, address: SocketAddr) -> Self {
+        Self { name: name.into(), address, incarnation: 0, role: Role::default(), revision: None }
+    }
+}
+
+/// What a server's engine and its settings allow a request to say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Abilities {
+    /// Set if it schedules by the `priority` of a request's body.
+    pub priority_order: Option<PriorityOrder>,
+    /// The member of a body that names a rank on its own route for generating.
+    pub rank_member: Option<&'static str>,
+    /// Where decoders meet it, if it prefills for them.
+    pub bootstrap_port: Option<u16>,
+    /// Whether it refuses a model that it lacks and cannot load.
+    pub checks_model: bool,
 }
 
 /// One scrape of a rank's metrics. `None` is unknown: neither idle nor full.
@@ -36,6 +57,8 @@ pub struct Metrics {
     pub adapters: Option<Adapters>,
     /// How many engines the page counts, or 0 if that is unknown. It is above 1 where a request cannot choose a rank.
     pub engines: u32,
+    /// The number by which the page knows the rank.
+    pub rank: u16,
     /// The engine has put its weights away, and would park requests until it is woken.
     pub asleep: bool,
     /// When the server's process started, in seconds since 1970.
@@ -60,6 +83,14 @@ pub struct Model {
     pub name: Arc<str>,
     /// Set for an adapter: the model that it adapts.
     pub parent: Option<Arc<str>>,
+    /// The most tokens that a prompt and its response may have together.
+    pub context_length: Option<u32>,
+}
+
+impl Model {
+    pub fn named(name: impl Into<Arc<str>>) -> Self {
+        Self { name: name.into(), parent: None, context_length: None }
+    }
 }
 
 /// Which values of a body's `priority` an engine serves first.

@@ -110,6 +110,8 @@ pub struct Outcome {
     /// From the response's text, for when `usage` does not say.
     pub estimated_output_tokens: u32,
     pub called_tool: bool,
+    /// The server has said that it lacks the request's rank.
+    pub lacks_rank: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

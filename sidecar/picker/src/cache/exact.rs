@@ -63,6 +63,22 @@ impl Cache {
         Match::of(anchor, bytes, self.feed.reach(anchor, bytes).unwrap_or_default(), reuse)
     }
 
+    /// Takes the engine's counts of a prompt that events know by this `key`.
+    pub fn learn_size(&mut self, key: u64, prompt: &Prompt, tokens: u32, cached: Option<u32>) {
+        self.feed.correct(key, tokens, cached).into_iter().for_each(|anchor| self.bind(prompt, anchor));
+    }
+
+    fn bind(&mut self, prompt: &Prompt, end: Anchor) {
+        self.index.anchor(prompt, |_, bytes| Some(self.feed.mirror.earlier(end, bytes)));
+    }
+
+    /// Gives the runs of a prompt that have no anchor that of one of its marks.
+    pub fn adopt(&mut self, prompt: &Prompt, mark: Anchor) {
+        let Self { index, feed, .. } = self;
+        let at = |bytes| if bytes < mark.bytes { feed.mirror.earlier(mark, bytes) } else { mark };
+        index.anchor(prompt, |old, bytes| old.or(Some(at(bytes))));
+    }
+
     /// The engine has just computed this prompt, and no event has said where. What earlier ones said is gone is back.
     pub fn drop_stale_anchors(&mut self, prompt: &Prompt) {
         let Self { index, feed, .. } = self;
@@ -98,9 +114,7 @@ impl Cache {
         let mut marks = Vec::new();
         for binding in bindings {
             match binding {
-                Binding::Prompt(prompt, anchor) => {
-                    self.index.anchor(&prompt, |_, bytes| Some(self.feed.mirror.earlier(anchor, bytes)))
-                }
+                Binding::Prompt(prompt, anchor) => self.bind(&prompt, anchor),
                 Binding::Marks(tag, anchor) => {
                     marks
                         .extend(tag.marks().iter().map(|mark| (mark.hash, self.feed.mirror.earlier(anchor, mark.end))));

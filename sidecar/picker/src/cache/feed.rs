@@ -14,7 +14,7 @@ use crate::base::{Moment, Prompt, Tokens};
 /// A request's last stores may come this long after its end.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_SESSIONS: usize = 16_384;
-/// The feed is no longer believed after so many new prompts in a row were served with no store of theirs.
+/// The feed is no longer believed after so many new prompts in a row were served with no store at all.
 const MAX_UNECHOED: u32 = 8;
 /// An engine stores blocks for a prompt with so many new tokens, unless its blocks are nearly as large.
 const SURELY_STORED: Tokens = Tokens(256.0);
@@ -40,8 +40,8 @@ struct Expected {
     prompt: Option<Arc<Prompt>>,
     open: u32,
     until: Moment,
-    /// The last block so far, and the tokens up to it.
-    bound: Option<(u64, u32)>,
+    /// The last block so far, and where it is.
+    bound: Option<(u64, Anchor)>,
 }
 
 /// Where a prompt ends among the engine's blocks.
@@ -104,6 +104,13 @@ impl Feed {
         Some(key)
     }
 
+    /// Takes the engine's counts for that request. Returns its anchor if that has moved.
+    pub fn correct(&mut self, key: u64, tokens: u32, cached: Option<u32>) -> Option<Anchor> {
+        let (_, anchor) = self.sessions.get_mut(&key).filter(|expected| expected.prompt.is_some())?.bound.as_mut()?;
+        *anchor = self.mirror.correct(*anchor, tokens, cached)?;
+        Some(*anchor)
+    }
+
     /// That request has ended, after the engine `computed` so much of it. Returns whether its prompt has been bound.
     pub fn release(&mut self, key: u64, computed: Tokens, now: Moment) -> bool {
         let Some(expected) = self.sessions.get_mut(&key) else { return false };
@@ -127,6 +134,10 @@ impl Feed {
 
     /// A prompt ends at its first store, or at its last of several blocks. Single blocks after those are the response.
     fn store(&mut self, store: &Store, tokens_per_byte: f64, now: Moment) -> Option<Binding> {
+        if self.has_echoed {
+            // The feed is alive, and some of an engine's routes may drop the tag.
+            self.unechoed = 0;
+        }
         let key = store.session.as_ref().map(Session::key);
         let tag = if let Some(Session::Tag(tag)) = &store.session { Some(tag) } else { None };
         let prompt = key.and_then(|key| self.sessions.get(&key)?.prompt.as_ref());
@@ -138,15 +149,15 @@ impl Feed {
         let has_room = self.sessions.len() < MAX_SESSIONS || self.sessions.contains_key(&key?);
         let expected = self.sessions.entry(key.filter(|_| has_room)?).or_default();
         expected.until = now + GRACE;
-        if let Some((end, tokens)) = expected.bound {
+        if let Some((end, Anchor { tokens, .. })) = expected.bound {
             // Where a block is a token, a response comes as several blocks too. It leads away from the prompt's size.
-            let is_closer = anchor.tokens.abs_diff(likely_tokens) < tokens.abs_diff(likely_tokens);
+            let is_closer = anchor.tokens.abs_diff(likely_tokens) <= tokens.abs_diff(likely_tokens);
             let is_prefill = store.hashes.len() > 1 && (store.block_tokens > 1 || is_closer);
             if !is_prefill || store.parent != Some(end) {
                 return None;
             }
         }
-        expected.bound = store.hashes.last().map(|&hash| (hash, anchor.tokens));
+        expected.bound = store.hashes.last().map(|&hash| (hash, anchor));
         self.has_echoed = true;
         self.unechoed = 0;
         match &expected.prompt {

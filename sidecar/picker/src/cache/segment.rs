@@ -59,8 +59,8 @@ pub struct Segment {
     pub parent: Option<SegmentId>,
     /// How many blocks come before the first.
     pub depth: u32,
-    /// False if the chain's first blocks were stored before the events that are known.
-    pub has_root: bool,
+    /// False while that is only estimated, since the chain begins at a block that is not known.
+    pub is_exact: bool,
     /// Once its tail has gone, what follows may be another text, and starts a segment of its own.
     pub is_closed: bool,
     /// For each tier, how many of the first blocks are within it.
@@ -68,8 +68,8 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub fn new(serial: u32, parent: Option<SegmentId>, depth: u32, has_root: bool) -> Self {
-        Self { serial, parent, depth, has_root, ..Self::default() }
+    pub fn new(serial: u32, parent: Option<SegmentId>, depth: u32, is_exact: bool) -> Self {
+        Self { serial, parent, depth, is_exact, ..Self::default() }
     }
 
     pub fn head(&self, tier: Tier) -> u32 {

@@ -40,10 +40,9 @@ impl<'a> Body<'a> {
     }
 
     pub fn max_output_tokens(&self) -> Option<u32> {
-        str::from_utf8(MAX_TOKENS_FIELDS.into_iter().find_map(|name| self.0.root().get(name))?.source())
-            .ok()?
-            .parse()
-            .ok()
+        let mut objects = [self.0.root()].into_iter().chain(self.0.root().get("sampling_params"));
+        let limit = objects.find_map(|object| MAX_TOKENS_FIELDS.into_iter().find_map(|name| object.get(name)))?;
+        str::from_utf8(limit.source()).ok()?.parse().ok()
     }
 
     /// The prompt, if `model` serves the request. Unless the engine `keeps_billing_line`, that is left out as vLLM leaves it out.

@@ -99,7 +99,7 @@ impl Intake {
 }
 
 fn generation(plan: &Plan, prompt: &Prompt) -> Generation {
-    if plan.api.one_token().is_some() && plan.wants_single_response() && prompt.unindexed == 0 {
+    if plan.one_token().is_some() && plan.wants_single_response() && prompt.unindexed == 0 {
         Generation::Single
     } else if plan.api.generates() {
         Generation::Other

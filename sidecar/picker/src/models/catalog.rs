@@ -27,6 +27,8 @@ pub(crate) struct Catalog {
     pub routes_by_model: bool,
     /// A server has served a name that it does not list, as llama.cpp does.
     pub any_name_will_do: bool,
+    /// A server that checks names has served one that nobody listed, so servers load adapters when they are asked for.
+    pub loads_on_demand: bool,
 }
 
 #[derive(Debug, Default)]
@@ -35,6 +37,8 @@ struct Entry {
     listed_by: Vec<SocketAddr>,
     /// How many lists call the model an adapter.
     as_adapter: usize,
+    /// The model that the last of those says it adapts.
+    base: Option<Arc<str>>,
 }
 
 /// The models that exist although no server lists them. Their requests wait for a pod, or get 503, and not another
@@ -59,6 +63,8 @@ pub(crate) enum Serving<'a> {
     Any,
     Listed {
         by: &'a [SocketAddr],
+        /// The servers of its base model, if they may load it.
+        of_base: &'a [SocketAddr],
         /// Set if some servers do not say what they serve. It tells whether those must have been asked first.
         silent_once_asked: Option<bool>,
     },
@@ -69,9 +75,14 @@ impl Catalog {
         let silent = |once_asked| (self.known < self.servers).then_some(once_asked);
         match model {
             Some(model) if self.routes_by_model && self.serves(model) => {
-                Serving::Listed { by: &self.entries[model].listed_by, silent_once_asked: silent(self.is_mixed) }
+                let Entry { listed_by, base, .. } = &self.entries[model];
+                let base = base.as_ref().filter(|_| self.loads_on_demand).and_then(|base| self.entries.get(base));
+                let of_base = base.map_or(&[][..], |base| &base.listed_by);
+                Serving::Listed { by: listed_by, of_base, silent_once_asked: silent(self.is_mixed) }
             }
-            Some(model) if self.is_absent(model) => Serving::Listed { by: &[], silent_once_asked: silent(true) },
+            Some(model) if self.is_absent(model) => {
+                Serving::Listed { by: &[], of_base: &[], silent_once_asked: silent(true) }
+            }
             _ => Serving::Any,
         }
     }
@@ -146,6 +157,7 @@ impl Catalog {
         for (name, base) in models.with_bases() {
             let entry = self.entries.entry(name.clone()).or_default();
             entry.as_adapter += usize::from(name != base);
+            entry.base = (name != base).then(|| base.clone());
             if let Err(position) = entry.listed_by.binary_search(&address) {
                 entry.listed_by.insert(position, address);
                 self.listings += 1;

@@ -14,6 +14,8 @@ const DENIAL_LIFE: Duration = Duration::from_secs(60);
 pub struct ServedModels {
     /// The server's `/v1/models`, which is complete.
     list: Option<Arc<[Model]>>,
+    /// The longest that the list gives.
+    pub context_length: Option<u32>,
     /// The names on its metrics, which stand in for a list.
     labels: Arc<[Arc<str>]>,
     /// When the server last answered a request for its list, with or without one.
@@ -76,6 +78,7 @@ impl ServedModels {
         let list = list.filter(|list| !list.is_empty());
         let changed = self.answered.replace(now).is_none() || self.list.as_deref() != list.as_deref();
         if changed {
+            self.context_length = list.iter().flatten().filter_map(|model| model.context_length).max();
             self.list = list.map(Arc::from);
             self.denials.clear();
         }

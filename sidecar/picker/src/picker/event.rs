@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    base::{Endpoint, Metrics, Model, Outcome, PriorityOrder, Request, RequestId},
+    base::{Abilities, Endpoint, Metrics, Model, Outcome, Request, RequestId},
     cache::News,
 };
 
@@ -20,8 +20,8 @@ pub enum Event {
     Refusing { address: SocketAddr, refusing: bool },
     /// The server's list of models and adapters, or `None` if it gives none.
     Models { address: SocketAddr, models: Option<Vec<Model>> },
-    /// Whether the server schedules by the `priority` of a request's body, and how.
-    Priorities { address: SocketAddr, order: Option<PriorityOrder> },
+    /// What the server's engine and its settings allow.
+    Described { address: SocketAddr, abilities: Abilities },
     /// These models exist even while no server lists them.
     NamedModels(Vec<Arc<str>>),
     /// These endpoints are now over an operator's ceiling: avoid them while others are not.

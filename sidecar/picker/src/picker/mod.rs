@@ -111,8 +111,8 @@ impl Picker {
             Event::Cache { address, rank, news } => self.pools.fleet(address).hear(address, rank, news, now),
             Event::Refusing { address, refusing } => self.pools.fleet(address).set_refusing(address, refusing, now),
             Event::Models { address, models } => self.listed(address, models, now),
-            Event::Priorities { address, order } => {
-                self.pools.fleet(address).member_mut(address).into_iter().for_each(|it| it.priority_order = order);
+            Event::Described { address, abilities } => {
+                self.pools.fleet(address).member_mut(address).into_iter().for_each(|it| it.abilities = abilities);
             }
             Event::NamedModels(names) => self.pools.name_models(names, now),
             Event::Avoid(addresses) => self.pools.avoid(addresses),

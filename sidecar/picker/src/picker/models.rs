@@ -8,6 +8,7 @@ use crate::{
     health::ServerChange,
     models::{MODEL_WAIT, Parked},
     policy::Policy,
+    server::InFlight,
 };
 
 const MAX_PARKED: usize = 256;
@@ -37,7 +38,7 @@ impl Picker {
         self.review_parked(now);
     }
 
-    fn is_unlisted(&self, request: &Request) -> bool {
+    pub(super) fn is_unlisted(&self, request: &Request) -> bool {
         let catalog = &self.pools.catalog;
         request.model.as_ref().is_some_and(|model| !catalog.serves(model) && !catalog.is_absent(model))
     }
@@ -66,18 +67,24 @@ impl Picker {
         }
     }
 
-    /// A request for `model` has ended so on the server at `address`.
-    pub(super) fn learn_model(&mut self, address: SocketAddr, model: &Arc<str>, ending: Ending, now: Moment) {
+    /// A request for `model` has ended so.
+    pub(super) fn learn_model(&mut self, in_flight: &InFlight, model: &Arc<str>, ending: Ending, now: Moment) {
+        let InFlight { address, was_unlisted, .. } = *in_flight;
         let is_listed = self.pools.catalog.serves(model);
         let Some(server) = self.pools.fleet(address).member(address) else { return };
         let is_stranger = || server.models.has_list() && server.models.names().all(|own| own != model);
         match ending {
+            Ending::Served if was_unlisted && !model.is_empty() && server.abilities.checks_model => {
+                self.pools.catalog.loads_on_demand = true;
+                self.lookup.wants_refresh |= !is_listed;
+            }
             Ending::Served if !is_listed && !model.is_empty() && is_stranger() => {
                 self.pools.catalog.any_name_will_do = true
             }
             Ending::ModelNotFound => {
                 let name = server.endpoint.name.clone();
                 self.pools.catalog.any_name_will_do = false;
+                self.pools.catalog.loads_on_demand &= !is_listed;
                 if self.pools.update_models(address, now, |models| models.deny(model, now)) && is_listed {
                     self.effects.push(Effect::Changed {
                         name,

@@ -138,6 +138,7 @@ impl ModelPool {
             is_adapter: request.model.as_ref().is_some_and(|model| catalog.may_be_adapter(model)),
             kind,
             part: Default::default(),
+            revision: None,
             size: estimates.size_of(request),
             failed: self.fleet.retries.failures_of(&request.prompt),
             queued: self.queue.len(),

@@ -67,7 +67,7 @@ impl Pools {
             return 0;
         }
         let model = request.model.as_deref();
-        if let Serving::Listed { by: [first, rest @ ..], silent_once_asked: None } = self.catalog.serving(model)
+        if let Serving::Listed { by: [first, rest @ ..], silent_once_asked: None, .. } = self.catalog.serving(model)
             && rest.iter().all(|other| self.homes[other] == self.homes[first])
         {
             return self.homes[first];
@@ -142,6 +142,7 @@ impl Pools {
         self.last_serial += 1;
         let serial = self.last_serial;
         self.fleet(address).set_ranks(address, count, serial, now);
+        self.map_has_changed |= self.fleet(address).has_prefillers();
         self.reconsider_stranded(now);
     }
 

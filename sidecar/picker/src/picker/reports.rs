@@ -26,6 +26,9 @@ impl Picker {
         now: Moment,
     ) {
         let Assignment { mut pick, rank, prefiller, is_drawn_by_cache, is_late } = assignment;
+        let has_list =
+            || self.pools.all[at].fleet.member(pick.candidates[0].address).is_some_and(|it| it.models.has_list());
+        let was_unlisted = self.is_unlisted(&request) && has_list();
         let pool = &mut self.pools.all[at];
         let size = pool.fleet.estimates(Role::Decode).size_of(&request);
         let is_pinned = request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || request.rank.is_some();
@@ -35,6 +38,7 @@ impl Picker {
             ..request
         };
         let mut in_flight = InFlight::new(request, pick.candidates[0].address, Source::Picked(kind), size, now);
+        in_flight.was_unlisted = was_unlisted;
         in_flight.waited = pick.waited.into();
         in_flight.tie = match (is_pinned, is_drawn_by_cache) {
             (true, _) => Tie::Pinned,
@@ -139,7 +143,7 @@ impl Picker {
             if let Some(model) =
                 request.model.as_ref().filter(|_| kind != Kind::Auxiliary && in_flight.rank(&mut pool.fleet).is_some())
             {
-                self.learn_model(address, model, outcome.ending, now);
+                self.learn_model(&in_flight, model, outcome.ending, now);
             }
         }
         if request.is_background && outcome.ending == Ending::Served {

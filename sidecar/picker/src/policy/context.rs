@@ -21,6 +21,8 @@ pub(crate) struct Context<'a> {
     pub is_adapter: bool,
     pub kind: Kind,
     pub part: Part,
+    /// If set, servers of other revisions are left out.
+    pub revision: Option<&'a str>,
     pub size: Size,
     /// Where the same prompt has just failed.
     pub failed: &'a [Attempt],
@@ -63,7 +65,10 @@ impl<'a> Context<'a> {
     /// The servers that have the request's model and the role for its part.
     pub fn servers(&self) -> impl Iterator<Item = &'a Server> {
         let model = self.request.model.as_deref().unwrap_or_default();
-        self.fleet.serving(self.serving, model).filter(|server| self.part.suits(server.endpoint.role))
+        self.fleet.serving(self.serving, model).filter(|Server { endpoint, .. }| {
+            self.part.suits(endpoint.role)
+                && self.revision.zip(endpoint.revision.as_deref()).is_none_or(|(a, b)| a == b)
+        })
     }
 
     /// Only a request that will show whether an engine works is a probe, and none that has failed already.

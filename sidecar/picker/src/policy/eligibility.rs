@@ -1,16 +1,23 @@
 //! Which ranks a request may go to, under any policy.
 
 use super::context::{Context, Prospect};
-use crate::{base::Part, cache::Match};
+use crate::{base::Part, cache::Match, server::Server};
+
+/// The tokens of a prompt are only estimated, so a context is taken to be enough if it has room for so many times those.
+const PROMPT_MARGIN: f64 = 1.25;
 
 /// Only the model, the role and the subset are binding. Every other condition gives way rather than leave no rank.
 pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
     let Context { request, fleet, part, .. } = *context;
     let mut all = Vec::with_capacity(context.estimates.peers.ranks);
+    let needed = ((context.size.tokens * PROMPT_MARGIN).whole()).saturating_add(request.max_output_tokens.unwrap_or(0));
+    let mut may_be_too_long = false;
     let mut are_all_usable = context.failed.is_empty();
     for server in context.servers().filter(|server| part == Part::Prefill || request.allows(server.endpoint.address)) {
         are_all_usable &= !server.health.is_ejected() && !server.is_avoided;
-        all.extend(server.ranks.iter().map(|rank| Prospect { server, rank, overlap: Default::default(), known: None }));
+        may_be_too_long |= !fits(server, needed);
+        let ranks = server.ranks.iter().take(server.numbering.usable(context.now));
+        all.extend(ranks.map(|rank| Prospect { server, rank, overlap: Default::default(), known: None }));
     }
     if let Some(model) = &request.model {
         prefer(&mut all, |it| !it.server.models.denies(model));
@@ -26,6 +33,12 @@ pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
         if !prefer(&mut all, |it| !it.server.health.is_ejected() || context.is_probe(it)) {
             prefer(&mut all, |it| !it.server.health.is_down());
         }
+    }
+    if may_be_too_long {
+        let longest = all.iter().filter_map(|it| it.server.models.context_length).max();
+        all.retain(|it| fits(it.server, needed.min(longest.unwrap_or(0))));
+    }
+    if !are_all_usable {
         prefer(&mut all, |it| !context.has_failed_on(it.server));
         prefer(&mut all, |it| !it.server.is_avoided);
     }
@@ -34,6 +47,10 @@ pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
         Match { overlap: prospect.overlap, known: prospect.known, .. } = search(prospect.server, prospect.rank);
     }
     all
+}
+
+fn fits(server: &Server, tokens: u32) -> bool {
+    server.models.context_length.is_none_or(|length| tokens <= length)
 }
 
 /// Keeps only the good prospects if there are any, and returns whether there are.

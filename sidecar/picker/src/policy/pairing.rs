@@ -1,5 +1,7 @@
 //! Choosing between one server for a whole request, and a prefiller with a decoder.
 
+use std::cmp::Ordering;
+
 use super::{context::Context, name::Policy, ranking::Ranking, term::Term};
 use crate::{
     base::{Disaggregation, Handover, Millis, Part, RemotePrefill, Tokens},
@@ -21,8 +23,7 @@ pub(crate) fn choose(
     let Some(mode) = mode.filter(|mode| mode.covers(context.request.generation) && whole.best.is_some()) else {
         return (whole, None);
     };
-    let prefill = Ranking::new(policy, context.for_part(Part::Prefill));
-    let decode = Ranking::new(policy, context.for_part(Part::Decode));
+    let [prefill, decode] = best_pair(policy, context);
     let is_pair_closed = prefill.is_closed() || decode.is_closed();
     let is_better =
         || if is_pair_closed == whole.is_closed() { pays(policy, &whole, &prefill, &decode) } else { !is_pair_closed };
@@ -44,6 +45,20 @@ pub(crate) fn choose(
         (Some(_), decoder) if decoder.is_none() || prefill.is_closed() => (prefill, None),
         _ => (decode, None),
     }
+}
+
+/// The rankings of prefillers and of decoders, within the revision that has the best pair.
+fn best_pair(policy: Policy, context: Context<'_>) -> [Ranking<'_>; 2] {
+    let within = |revision| {
+        [Part::Prefill, Part::Decode].map(|part| Ranking::new(policy, Context { revision, ..context.for_part(part) }))
+    };
+    let merit = |[prefill, decode]: &[Ranking; 2]| match prefill.merit().zip(decode.merit()) {
+        Some((prefill, decode)) => (prefill.0 || decode.0, prefill.1 + decode.1),
+        // The request must wait for what is missing, or do without a prefiller.
+        None => (true, if decode.best.is_some() { f64::MAX } else { f64::INFINITY }),
+    };
+    let pairs = context.fleet.revisions.iter().map(|revision| within(Some(revision)));
+    pairs.min_by(|a, b| merit(a).partial_cmp(&merit(b)).unwrap_or(Ordering::Equal)).unwrap_or_else(|| within(None))
 }
 
 fn pays(policy: Policy, whole: &Ranking, prefill: &Ranking, decode: &Ranking) -> bool {

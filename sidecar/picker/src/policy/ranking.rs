@@ -13,7 +13,7 @@ use super::{
     term::Term,
 };
 use crate::{
-    base::{Millis, Moment, Part, PriorityOrder, WaitReason},
+    base::{Abilities, Millis, Moment, Part, WaitReason},
     cache::{Match, Tagging},
     server::Kind,
 };
@@ -38,10 +38,18 @@ pub struct Candidate {
 pub struct Directions {
     /// The data-parallel rank that is to serve it. Every candidate of its pick has that rank.
     pub rank: Option<u16>,
+    /// What the server adds to the index of a rank to get its number.
+    pub first_rank: u16,
     /// Where to put its [`Tag`](crate::cache::Tag).
     pub tagging: Option<Tagging>,
-    /// Set if its body is to have its priority.
-    pub priority_order: Option<PriorityOrder>,
+    pub abilities: Abilities,
+}
+
+impl Directions {
+    /// The number by which the request names its rank.
+    pub fn rank_number(&self) -> Option<u16> {
+        self.rank.map(|index| index.saturating_add(self.first_rank))
+    }
 }
 
 /// Ranks are ordered by tier first, and by cost only within a tier.
@@ -165,6 +173,12 @@ impl<'a> Ranking<'a> {
         prospect.server.health.run.spares_until(|| now - waited).filter(|&until| now < until)
     }
 
+    /// Whether its best rank is one to avoid, and what that costs. `None` if it has no rank.
+    pub(super) fn merit(&self) -> Option<(bool, f64)> {
+        let best = self.scores.iter().min_by(|a, b| a.order(b)).filter(|_| self.best.is_some())?;
+        Some((best.tier > Tier::Usual, if best.tier == Tier::Probe { 0.0 } else { best.cost }))
+    }
+
     /// Whether no rank can take the request without somebody's being late.
     pub fn is_closed(&self) -> bool {
         self.outlook.is_closed()
@@ -193,10 +207,11 @@ impl<'a> Ranking<'a> {
 
     /// The best `count` servers, with their reasons. A retry keeps the rank of the first, so the others have that rank too.
     pub fn candidates(&mut self, count: usize) -> Vec<Candidate> {
-        let index = |score: &Score| self.prospects[score.at].rank.id.index;
-        if self.scores.iter().any(|score| index(score) > 0) {
-            let first = self.scores.iter().min_by(|a, b| a.order(b)).map(index);
-            self.scores.retain(|score| Some(index(score)) == first);
+        let number =
+            |&Score { at, .. }: &Score| (self.prospects[at].server.numbering.first(), self.prospects[at].rank.id.index);
+        if self.scores.iter().any(|score| number(score) != (0, 0)) {
+            let first = self.scores.iter().min_by(|a, b| a.order(b)).map(number);
+            self.scores.retain(|score| Some(number(score)) == first);
         }
         if self.scores.len() > count {
             self.scores.select_nth_unstable_by(count, Score::order);
@@ -236,7 +251,8 @@ impl<'a> Ranking<'a> {
         let client_chose_rank = request.rank.is_some() && part != Part::Prefill;
         Directions {
             rank: (server.ranks.len() > 1 && !client_chose_rank && kind != Kind::Auxiliary).then_some(rank.id.index),
-            priority_order: server.priority_order,
+            first_rank: server.numbering.first(),
+            abilities: server.abilities,
             tagging: rank.cache.feed.tagging.filter(|_| request.session.is_none() && kind != Kind::Auxiliary),
         }
     }

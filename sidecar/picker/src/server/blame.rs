@@ -2,7 +2,7 @@
 
 use super::{
     fleet::{Fleet, peer_set},
-    in_flight::{InFlight, Source, Tie},
+    in_flight::{InFlight, Kind, Source, Tie},
     state::Server,
 };
 use crate::{
@@ -14,6 +14,7 @@ impl Fleet {
     /// Counts the end of a request for its server or against it.
     pub fn judge(&mut self, in_flight: &InFlight, outcome: &Outcome, now: Moment) {
         let Some(id) = self.server_of(in_flight).filter(|_| in_flight.source != Source::Remote) else { return };
+        self.learn_numbering(in_flight, outcome, now);
         match (self.failure(in_flight, outcome, now), outcome.ending) {
             (Some(failure), _) => self.blame(in_flight, failure, now),
             (None, Ending::Served) if in_flight.is_inference() => {
@@ -31,6 +32,18 @@ impl Fleet {
                 }
             }
             (None, _) => {}
+        }
+    }
+
+    /// Only a request whose rank the picker has named shows anything.
+    fn learn_numbering(&mut self, in_flight: &InFlight, outcome: &Outcome, now: Moment) {
+        let is_named = in_flight.source == Source::Picked(Kind::Inference) && in_flight.tie != Tie::Pinned;
+        let Some(id) = in_flight.rank_id.filter(|_| is_named) else { return };
+        let Some((Server { numbering, .. }, _)) = self.server(id) else { return };
+        if outcome.ending == Ending::Served {
+            numbering.note_served(in_flight.sent);
+        } else if outcome.lacks_rank || outcome.status == Some(400) {
+            numbering.note_refused(id.index, outcome.lacks_rank, in_flight.sent, now);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The servers of one pool, and what is learnt of them as a whole.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
@@ -24,6 +24,8 @@ pub(crate) struct Fleet {
     pub(super) by_id: HashMap<RankId, usize>,
     /// Of the servers that decode, and of those that only prefill. The two differ in their traffic, and are not peers.
     pub(super) by_role: [Estimates; 2],
+    /// Those of the members, each once.
+    pub revisions: BTreeSet<Arc<str>>,
     pub conversations: Conversations,
     pub(super) marks: Marks,
     pub retries: Retries,
@@ -98,15 +100,17 @@ impl Fleet {
 
     /// The members that may get a request for `model`.
     pub fn serving<'a>(&'a self, serving: Serving<'a>, model: &'a str) -> impl Iterator<Item = &'a Server> {
-        let (all, listing, silent_once_asked) = match serving {
-            Serving::Any => (self.members(), &[][..], None),
-            Serving::Listed { by, silent_once_asked } => (&[][..], by, silent_once_asked),
+        let (all, listing, of_base, silent_once_asked) = match serving {
+            Serving::Any => (self.members(), &[][..], &[][..], None),
+            Serving::Listed { by, of_base, silent_once_asked } => (&[][..], by, of_base, silent_once_asked),
         };
         let silent = silent_once_asked.into_iter().flat_map(|once_asked| {
             self.members().iter().filter(move |server| server.models.may_serve_anything(once_asked))
         });
         let listed = listing.iter().filter_map(|&address| self.member(address));
-        all.iter().chain(listed.chain(silent).filter(|server| !server.models.denies(model)))
+        let others = of_base.iter().filter(|address| listing.binary_search(address).is_err());
+        let loading = others.filter_map(|&address| self.member(address)).filter(|server| server.abilities.checks_model);
+        all.iter().chain(listed.chain(loading).chain(silent).filter(|server| !server.models.denies(model)))
     }
 
     /// Gives a function that says how much of a prompt any rank has.
@@ -119,6 +123,14 @@ impl Fleet {
             let own =
                 marks[marks.partition_point(|&(id, _)| id < rank.id)..].iter().take_while(|(id, _)| *id == rank.id);
             rank.cache.find(prompt, own.map(|(_, anchor)| anchor), &self.estimates(server.endpoint.role).reuse)
+        }
+    }
+
+    /// A prompt that only its tag had shown is now in a rank's index, which must not take it to last for ever.
+    pub(super) fn adopt_marks(&mut self, id: RankId, prompt: &Prompt) {
+        let marks = self.marks.of(prompt).into_iter().filter(|&(rank, _)| rank == id);
+        if let Some(((_, deepest), (rank, _))) = marks.max_by_key(|(_, anchor)| anchor.bytes).zip(self.rank(id)) {
+            rank.cache.adopt(prompt, deepest);
         }
     }
 
@@ -149,6 +161,7 @@ impl Fleet {
         let positions = || self.servers.iter().zip(0..);
         self.by_address = positions().map(|(server, at)| (server.endpoint.address, at)).collect();
         self.by_id = positions().flat_map(|(server, at)| server.ranks.iter().map(move |rank| (rank.id, at))).collect();
+        self.revisions = self.members().iter().filter_map(|server| server.endpoint.revision.clone()).collect();
         self.conversations.retain_running_on(|id| self.by_id.contains_key(&id));
         for (estimates, decodes) in self.by_role.iter_mut().zip([true, false]) {
             let peers = self.servers[..self.members].iter().filter(|server| server.endpoint.role.decodes() == decodes);

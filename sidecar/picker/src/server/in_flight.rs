@@ -60,6 +60,8 @@ pub(crate) struct InFlight {
     pub address: SocketAddr,
     pub source: Source,
     pub tie: Tie,
+    /// Whether its model was on no list when it was sent, though its server had given one.
+    pub was_unlisted: bool,
     pub part: Part,
     pub size: Size,
     /// How long it waited for its pick.
@@ -84,6 +86,7 @@ impl InFlight {
             address,
             source,
             tie: Tie::None,
+            was_unlisted: false,
             part: Part::Whole,
             size,
             waited: Millis::ZERO,
@@ -140,6 +143,7 @@ impl InFlight {
         let own = self.turn.and_then(|turn| turn.tokens_per_byte);
         let size = Size { tokens: own.map_or(self.size.tokens, |own| self.size.bytes.to_tokens(own)), ..self.size };
         self.placement = Some(rank.admit((&self.request, size), stage, found, estimates, now));
+        fleet.adopt_marks(id, &self.request.prompt);
     }
 
     /// Takes the request off its rank. Its prompt stays in the index only if it was `computed`.

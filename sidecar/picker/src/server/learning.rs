@@ -44,6 +44,7 @@ impl Rank {
     /// Learns from a request's token counts.
     pub(super) fn learn_usage(&mut self, prompt: &Prompt, placement: &Placement, usage: Usage, reuse: &mut Reuse) {
         let Some(tokens @ 1..) = usage.prompt_tokens else { return };
+        placement.session.into_iter().for_each(|key| self.cache.learn_size(key, prompt, tokens, usage.cached_tokens));
         let bytes = f64::from(prompt.bytes()) + f64::from(prompt.unindexed);
         if bytes >= FULL_SAMPLE_BYTES / 8.0 {
             let weight = (bytes / FULL_SAMPLE_BYTES).min(1.0);

@@ -4,6 +4,7 @@ mod estimates;
 mod fleet;
 mod in_flight;
 mod learning;
+mod numbering;
 mod placement;
 mod rank;
 mod state;

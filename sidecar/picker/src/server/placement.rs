@@ -30,7 +30,7 @@ pub(super) struct Placement {
     pub found: Match,
     pub predicted_cached_tokens: u32,
     /// The key under which the engine's events will name the request.
-    session: Option<u64>,
+    pub session: Option<u64>,
     /// None if the engine is not expected to prefill the request.
     pub ticket: Option<Ticket>,
     promise: Option<PromiseId>,

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{estimates::Estimates, rank::Rank};
+use super::{estimates::Estimates, numbering::Numbering, rank::Rank};
 use crate::{
-    base::{Endpoint, Metrics, Moment, PriorityOrder, RankId},
+    base::{Abilities, Endpoint, Metrics, Moment, RankId},
     health::{Health, Peers},
     latency::OwnTiming,
     models::ServedModels,
@@ -20,7 +20,8 @@ pub(crate) struct Server {
     pub models: ServedModels,
     /// Whether the server is over an operator's ceiling.
     pub is_avoided: bool,
-    pub priority_order: Option<PriorityOrder>,
+    pub abilities: Abilities,
+    pub numbering: Numbering,
     /// Never empty.
     pub ranks: Vec<Rank>,
     pub(super) timing: OwnTiming,
@@ -35,7 +36,8 @@ impl Server {
             health: Health::default(),
             models: ServedModels::default(),
             is_avoided: false,
-            priority_order: None,
+            abilities: Abilities::default(),
+            numbering: Numbering::default(),
             timing: OwnTiming::default(),
         }
     }
@@ -71,6 +73,7 @@ impl Server {
     /// The server has turned out to have so many ranks. What was known of its one cache was of several.
     pub(super) fn set_ranks(&mut self, count: u16, serial: u64, now: Moment) {
         self.ranks.truncate(1);
+        self.numbering = Numbering::default();
         self.ranks[0].cache.forget(now);
         self.ranks[0].gauges = Default::default();
         self.ranks.extend((1..count).map(|index| Rank::new(RankId { serial, index }, self.endpoint.address)));
@@ -78,6 +81,7 @@ impl Server {
 
     /// There is a page for each rank.
     pub(super) fn scraped(&mut self, pages: Vec<Metrics>, estimates: &Estimates, now: Moment, staleness: Duration) {
+        self.numbering.first_on_page = pages.first().map_or(0, |page| page.rank);
         let was_asleep = std::mem::replace(&mut self.health.is_asleep, pages.iter().any(|page| page.asleep));
         for (rank, page) in self.ranks.iter_mut().zip(pages) {
             if rank.has_restarted(&page) || (was_asleep && !self.health.is_asleep) {
@@ -92,6 +96,7 @@ impl Server {
     pub(super) fn set_refusing(&mut self, is_refusing: bool, now: Moment) {
         if std::mem::replace(&mut self.health.is_refusing, is_refusing) && !is_refusing {
             self.ranks.iter_mut().for_each(|rank| rank.cache.forget(now));
+            self.numbering = Numbering::default();
             self.health.start_afresh();
         }
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{estimates::Estimates, rank::Rank, state::Server};
 use crate::{
-    base::{Millis, Moment, Role, Tokens, mean},
+    base::{Abilities, Millis, Moment, Role, Tokens, mean},
     latency::{Timing, Work},
     models::ServedModels,
 };
@@ -19,6 +19,8 @@ pub struct EndpointView {
     pub name: Arc<str>,
     pub address: SocketAddr,
     pub role: Role,
+    pub revision: Option<Arc<str>>,
+    pub abilities: Abilities,
     pub models: ServedModels,
     /// Why the server is ejected, if it is.
     pub ejected: Option<String>,
@@ -106,6 +108,8 @@ impl Server {
             name: self.endpoint.name.clone(),
             address: self.endpoint.address,
             role: self.endpoint.role,
+            revision: self.endpoint.revision.clone(),
+            abilities: self.abilities,
             models: self.models.clone(),
             ejected: self.health.ejection_reason().map(str::to_owned),
             failing: self.health.failing_reason().map(str::to_owned),

@@ -227,3 +227,57 @@ fn the_error_of_the_predictions_is_measured() {
     rig.tell(Event::End { id, outcome: Outcome { ending: Ending::Served, usage, ..Outcome::default() } });
     assert_eq!(rig.cache().prediction_error, Some(0.25));
 }
+
+#[test]
+fn a_prompt_from_before_the_start_that_is_served_again_is_gone_once_it_is_evicted() {
+    let (mut rig, request) = (Rig::following(1), document(1));
+    rig.publish(0, tagged(&request));
+    rig.serve(request.clone());
+    assert_eq!(rig.cached_on(0, &request), 2048);
+    rig.publish(0, removed(&hashes(&request)));
+    assert_eq!(rig.cached_on(0, &request), 0);
+}
+
+#[test]
+fn evictions_are_still_seen_while_one_route_drops_its_tags() {
+    let mut rig = Rig::following(1);
+    rig.serve_and_store(0, &document(0));
+    for text in 1..=12 {
+        let id = rig.send(document(text));
+        rig.publish(0, stored(&document(text), None));
+        rig.end(id, Ending::Served);
+    }
+    rig.publish(0, removed(&hashes(&document(0))));
+    assert_eq!([0, 1].map(|text| rig.cached_on(0, &document(text))), [0, 2048]);
+}
+
+#[test]
+fn blocks_of_one_token_are_known_to_within_sixteen_across_stores_of_any_length() {
+    let (mut rig, request) = (Rig::following(1), chat(&[(1, 4000)]));
+    let (id, session) = (rig.send(request.clone()), Tag::of(&request.prompt).map(Session::Tag));
+    for tokens in [0..503, 503..509, 509..1000] {
+        let (parent, hashes) = (u64::checked_sub(tokens.start, 1), tokens.collect());
+        let store = Store { hashes, parent, block_tokens: 1, session: session.clone(), ..Store::default() };
+        rig.publish(0, CacheEvent::Stored(store));
+    }
+    rig.end(id, Ending::Served);
+    assert_eq!(rig.cached_on(0, &request), 992);
+    rig.publish(0, removed(&Vec::from_iter(700..1000)));
+    assert!(rig.cached_on(0, &request).abs_diff(700) < 16);
+}
+
+#[test]
+fn a_chain_that_begins_at_an_unknown_block_takes_its_length_from_the_engines_count() {
+    let (mut rig, request) = (Rig::following(1), chat(&[(1, 4000)]));
+    let (id, session) = (rig.send(request.clone()), Tag::of(&request.prompt).map(Session::Tag));
+    for tokens in [400..800, 800..1280] {
+        let (parent, hashes) = (Some(tokens.start - 1), tokens.collect());
+        let store = Store { hashes, parent, block_tokens: 1, session: session.clone(), ..Store::default() };
+        rig.publish(0, CacheEvent::Stored(store));
+    }
+    let usage = usher_api::response::Usage { prompt_tokens: Some(1280), cached_tokens: Some(400), output_tokens: None };
+    rig.tell(Event::End { id, outcome: Outcome { usage, ..Ending::Served.into() } });
+    assert_eq!(rig.cached_on(0, &request), 1280);
+    rig.publish(0, removed(&Vec::from_iter(800..1280)));
+    assert_eq!(rig.cached_on(0, &request), 800);
+}

@@ -5,7 +5,7 @@ use crate::rig::*;
 
 /// All but the first name are adapters of the first.
 fn list(rig: &mut Rig, pod: usize, names: &[&str]) {
-    let model = |(at, name): (usize, &&str)| Model { name: (*name).into(), parent: (at > 0).then(|| names[0].into()) };
+    let model = |(at, name): (usize, &&str)| Model { parent: (at > 0).then(|| names[0].into()), ..Model::named(*name) };
     rig.tell(Event::Models { address: address(pod), models: Some(names.iter().enumerate().map(model).collect()) });
 }
 
@@ -298,4 +298,42 @@ fn a_model_whose_pods_have_left_is_forgotten_after_an_hour_with_all_that_was_lea
     rig.set_pool([0, 2]);
     list(&mut rig, 2, &["small"]);
     assert_eq!(tokens(&rig), assumed);
+}
+
+#[test]
+fn a_long_request_goes_only_to_pods_that_have_room_for_its_prompt_and_its_response() {
+    let mut rig = Rig::new(3);
+    for (pod, length) in [4096, 32_768, 131_072].into_iter().enumerate() {
+        let model = Model { context_length: Some(length), ..Model::named("m") };
+        rig.tell(Event::Models { address: address(pod), models: Some(vec![model]) });
+    }
+    let pods = |(bytes, output)| rig.eligible(&Request { max_output_tokens: Some(output), ..chat(&[(1, bytes)]) });
+    let sizes = [(4000, 100), (4000, 4000), (200_000, 100), (900_000, 100)];
+    assert_eq!(sizes.map(pods), [vec![0, 1, 2], vec![1, 2], vec![2], vec![2]]);
+}
+
+#[test]
+fn an_adapter_that_was_loaded_on_demand_may_go_to_any_pod_of_its_base_that_would_refuse_it_otherwise() {
+    for checks_model in [true, false] {
+        let mut rig = Rig::new(3);
+        for pod in 0..3 {
+            list(&mut rig, pod, &["llama"]);
+            rig.tell(Event::Described {
+                address: address(pod),
+                abilities: Abilities { checks_model, ..Abilities::default() },
+            });
+        }
+        let first = rig.send(ask("sql"));
+        rig.wait(MODEL_WAIT);
+        let pod = rig.pod_of(first);
+        list(&mut rig, pod, &["llama", "sql"]);
+        assert_eq!(rig.eligible(&ask("sql")), [pod]);
+        rig.end(first, Ending::Served);
+        assert_eq!(rig.eligible(&ask("sql")).len(), if checks_model { 3 } else { 1 });
+
+        if checks_model {
+            rig.run(only_on((pod + 1) % 3, ask("sql")), Ending::ModelNotFound);
+            assert_eq!(rig.eligible(&ask("sql")), [pod]);
+        }
+    }
 }

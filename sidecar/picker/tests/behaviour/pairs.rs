@@ -110,10 +110,7 @@ fn a_prefill_whose_end_nothing_reports_ends_by_the_clock() {
 fn a_model_with_only_prefillers_is_refused_and_not_sent_to_another_model() {
     let mut rig = Rig::split(1, 1, Handover::InTurn, RemotePrefill::Always);
     for (pod, name) in ["big", "small"].into_iter().enumerate() {
-        rig.tell(Event::Models {
-            address: address(pod),
-            models: Some(vec![Model { name: name.into(), parent: None }]),
-        });
+        rig.tell(Event::Models { address: address(pod), models: Some(vec![Model::named(name)]) });
     }
     let [big, small] =
         ["big", "small"].map(|name| rig.generate(Request { model: Some(name.into()), ..chat(&[(1, 100)]) }));

@@ -62,6 +62,7 @@ fn step() -> impl Strategy<Value = Step> {
             duration: Some(ms(7)),
             estimated_output_tokens: 3,
             status: None,
+            lacks_rank: cached_tokens.is_none(),
             called_tool: false,
             usage: Usage { prompt_tokens, cached_tokens, output_tokens },
         });
@@ -163,8 +164,7 @@ impl Model {
             Step::Show(pod, metrics) => rig.show(pod, metrics),
             Step::Refusing(pod, refusing) => rig.tell(Event::Refusing { address: address(pod), refusing }),
             Step::List(pod, names) => {
-                let models =
-                    names.iter().map(|&name| usher_picker::Model { name: name.into(), parent: None }).collect();
+                let models = names.iter().map(|&name| usher_picker::Model::named(name)).collect();
                 rig.tell(Event::Models { address: address(pod), models: Some(models) });
                 if rig.views().iter().any(|view| view.address == address(pod)) {
                     self.lists[pod] = names;

@@ -84,3 +84,42 @@ fn counts_return_to_zero_when_a_server_comes_back_with_fewer_ranks() {
     before.iter().chain(&after).for_each(|&id| rig.end(id, Ending::Served));
     assert_eq!((rig.in_flight(), rig.picker.in_flight()), (vec![0], 0));
 }
+
+#[test]
+fn ranks_that_the_server_has_lost_are_left_out_for_a_while() {
+    let mut rig = Rig::with_ranks(&[4]);
+    let ranks_of_next = |rig: &mut Rig, exist: u16| {
+        let sent = rig.send_unrelated(8, 100);
+        let ranks = std::collections::BTreeSet::from_iter(sent.iter().filter_map(|&id| rig.rank_of(id)));
+        for id in sent {
+            let lacks_rank = rig.rank_of(id) >= Some(exist);
+            let ending = if lacks_rank { Ending::Rejected } else { Ending::Served };
+            rig.tell(Event::End { id, outcome: Outcome { lacks_rank, ..ending.into() } });
+        }
+        ranks.len()
+    };
+    assert_eq!([2, 2, 4].map(|exist| ranks_of_next(&mut rig, exist)), [4, 2, 2]);
+    rig.now += 61 * SECOND;
+    assert_eq!(ranks_of_next(&mut rig, 4), 4);
+}
+
+#[test]
+fn a_server_whose_page_starts_past_zero_is_numbered_as_it_turns_out_to_want() {
+    for wanted in [0..2, 4..6] {
+        let mut rig = Rig::new(1);
+        let pages = [4, 5].map(|rank| Metrics { rank, ..page(0, 0, 0.0) }).into();
+        rig.tell(Event::Scraped { address: address(0), pages });
+        // The third round has a client's own mistakes.
+        let failures = [false, false, true, false].map(|is_bad| {
+            rig.now += ms(1);
+            let sent = rig.send_unrelated(4, 100);
+            rig.now += ms(1);
+            let fails = |id: &&RequestId| is_bad || !wanted.contains(&rig.routes[id].directions.rank_number().unwrap());
+            let (failed, served): (Vec<_>, Vec<_>) = sent.iter().partition(fails);
+            failed.iter().for_each(|&id| rig.fail(id, 400));
+            served.into_iter().for_each(|id| rig.end(id, Ending::Served));
+            failed.len()
+        });
+        assert_eq!(failures, [if wanted.start == 0 { 0 } else { 4 }, 0, 4, 0]);
+    }
+}

@@ -33,7 +33,7 @@ pub fn number(address: SocketAddr) -> usize {
 }
 
 pub fn endpoint(pod: usize) -> Endpoint {
-    Endpoint { name: format!("llm/pod-{pod}").into(), address: address(pod), incarnation: 0, role: Default::default() }
+    Endpoint::new(format!("llm/pod-{pod}"), address(pod))
 }
 
 /// A prompt made of messages, each given as what it says and its size in bytes.

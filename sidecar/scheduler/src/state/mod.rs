@@ -141,7 +141,8 @@ impl State {
     /// Tells the picker of something that is not one of this gateway's requests.
     pub fn tell(&mut self, event: Event, now: Instant) {
         self.now = self.now.max(now);
-        self.actions.extend(matches!(event, Event::Endpoints(_)).then_some(Action::UpdateSettings));
+        self.actions
+            .extend(matches!(event, Event::Endpoints(_) | Event::Described { .. }).then_some(Action::UpdateSettings));
         let effects: Vec<_> = self.picker.handle(event, self.now).collect();
         effects.into_iter().for_each(|effect| self.apply(effect));
         while let Some(id) = self.unused_prefills.pop() {

@@ -134,15 +134,13 @@ impl Run<'_> {
     pub(super) fn discover(&mut self, found: Range<usize>) {
         for replica in (0..self.setup.replicas).filter(|_| self.setup.has_filter()) {
             let endpoint = |&pod: &usize| Endpoint {
-                name: format!("pod-{pod}").into(),
-                address: address_of(pod),
-                incarnation: 0,
                 role: self.pods[pod].server.role,
+                ..Endpoint::new(format!("pod-{pod}"), address_of(pod))
             };
             let members = self.members.iter().map(endpoint).collect();
             self.gateways.tell(replica, Event::Endpoints(members), &mut self.agenda);
             for pod in found.clone() {
-                let models = Some(vec![Model { name: self.pods[pod].server.model.to_string().into(), parent: None }]);
+                let models = Some(vec![Model::named(self.pods[pod].server.model.to_string())]);
                 self.gateways.tell(replica, Event::Models { address: address_of(pod), models }, &mut self.agenda);
                 self.read_page(replica, pod);
             }

@@ -1,4 +1,4 @@
-//! Azure's and BurstGPT's traces: CSV tables of times and sizes, which say nothing of what prompts share.
+//! Azure's, BurstGPT's and Vidur's traces: CSV tables of times and sizes, which say nothing of what prompts share.
 
 use super::{
     arrivals::{Arrival, Arrivals},
@@ -10,6 +10,8 @@ use crate::Content;
 /// The columns for the time, the prompt's tokens and the response's.
 const AZURE: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
 const BURST_GPT: [&str; 3] = ["Timestamp", "Request tokens", "Response tokens"];
+const VIDUR: [&str; 3] = ["arrived_at", "num_prefill_tokens", "num_decode_tokens"];
+const FORMATS: [[&str; 3]; 3] = [AZURE, BURST_GPT, VIDUR];
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// A spreadsheet may put a title above the header.
 const HEADER_WITHIN_ROWS: usize = 20;
@@ -35,8 +37,8 @@ pub(super) fn parse(text: &str) -> Result<Arrivals, Flaw> {
         let note = failed.map(|failed| format!("failed requests, which have no response, are left out: {failed}"));
         return Ok(Arrivals { requests, usual_unit: TimeUnit::Seconds, notes: note.into_iter().collect() });
     }
-    let [azure, burst_gpt] = [AZURE, BURST_GPT].map(|names| names.join(", "));
-    Err(Flaw::at(1, format!("expected JSON Lines, or a CSV header with the columns {azure} or {burst_gpt}")))
+    let columns = FORMATS.map(|names| names.join(", ")).join(" or ");
+    Err(Flaw::at(1, format!("expected JSON Lines, or a CSV header with the columns {columns}")))
 }
 
 /// The reader places a row before the blank lines that precede it.
@@ -57,7 +59,7 @@ impl Header {
             text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
         }
         let find = |name: &str| row.iter().position(|cell| letters(cell).eq(letters(name)));
-        [AZURE, BURST_GPT].into_iter().find_map(|names| {
+        FORMATS.into_iter().find_map(|names| {
             let [time, input, output] = names.map(find);
             Some(Self { names, columns: [time?, input?, output?], model: find("Model") })
         })

@@ -152,6 +152,13 @@ fn burstgpt_counts_in_seconds_and_lists_its_failures_and_models() {
 }
 
 #[test]
+fn vidur_counts_in_seconds() {
+    let (turns, _) =
+        read("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,3000,12\n7.5,41,7\n", &Reading::default()).unwrap();
+    assert_eq!(outline(&turns), [(0, 3000, 12), (7500, 41, 7)]);
+}
+
+#[test]
 fn an_agent_pauses_for_as_long_as_is_allowed_and_may_call_a_tool() {
     let text = r#"{"requests": [{"in": 64, "out": 1, "hash_ids": [1], "think_time": "99", "stop": "tool_use"},
         {"in": 64, "out": 1, "hash_ids": [1], "think_time": 1e30, "stop": null}]}"#;

@@ -21,6 +21,8 @@ const ENDINGS: &[(&[&str], Role)] = &[
     (&["file-discovery"], Role::FileDiscovery),
     (&["request-attribute-reporter"], Role::Reporter),
     (&["header-profile-handler"], Role::Replaced),
+    // These only name a session, place it, or report its latency.
+    (&["agent-identity", "thunder-agent", "latency-reporter"], Role::Replaced),
     (&["single-profile-handler", "single-profile", "global-strict-fairness-policy"], Role::Replaced),
     (&["fairness-policy", "fairness"], Role::Fairness),
     (&["metrics-data-source"], Role::MetricsSource),

@@ -246,3 +246,8 @@ fn a_config_that_needs_more_or_is_wrong_is_refused_by_name() {
     }
     assert!(run(&["serve", "--config-text", "objectives: {}"], &[]).unwrap_err().contains("goes in --config"));
 }
+
+#[test]
+fn plugins_that_only_name_a_session_place_it_or_report_on_it_are_accepted() {
+    assert!(config("plugins: [{type: agent-identity}, {type: thunder-agent}, {type: latency-reporter}]").is_ok());
+}

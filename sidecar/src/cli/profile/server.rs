@@ -107,6 +107,12 @@ impl Server {
 
     async fn get(&self, route: &str) -> anyhow::Result<bytes::Bytes> {
         let authorization = self.headers.get(header::AUTHORIZATION).cloned();
-        Ok(self.client.fetch(&format!("{}{route}", self.base).parse()?, authorization).await?)
+        Ok(self
+            .client
+            .fetch(
+                &format!("{}{route}", self.base).parse()?,
+                authorization.map(|key| (http::header::AUTHORIZATION, key)),
+            )
+            .await?)
     }
 }

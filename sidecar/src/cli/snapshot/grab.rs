@@ -70,7 +70,12 @@ impl Grabber {
 
     /// Call this under [`Self::in_time`]: the client's own deadline is put out of the way.
     pub async fn fetch(&self, client: &Client, url: &Uri, token: Option<HeaderValue>) -> Result<Bytes, client::Error> {
-        client.clone().with_deadline(2 * self.timeout).with_limit_mib(PAGE_MIB).fetch(url, token).await
+        client
+            .clone()
+            .with_deadline(2 * self.timeout)
+            .with_limit_mib(PAGE_MIB)
+            .fetch(url, token.map(|token| (http::header::AUTHORIZATION, token)))
+            .await
     }
 }
 

@@ -41,12 +41,7 @@ impl Rig {
     fn new() -> Self {
         let charges = Arc::new(Charges::default());
         let scheduler = Scheduler::new(Config::default(), false, vec![charges.clone()]).unwrap();
-        let endpoint = |pod: &str| Endpoint {
-            name: pod.into(),
-            address: pod.parse().unwrap(),
-            incarnation: 0,
-            role: Default::default(),
-        };
+        let endpoint = |pod: &str| Endpoint::new(pod, pod.parse().unwrap());
         scheduler.tell(Event::Endpoints(PODS.map(endpoint).into()));
         Self { frontend: Frontend::new(scheduler.clone()), scheduler, charges, now: Instant::now() }
     }
@@ -165,9 +160,7 @@ fn a_final_report_counts_once_however_often_and_however_late_it_comes() {
 fn a_release_does_not_touch_the_next_server_at_the_same_address() {
     let mut rig = Rig::new();
     let address: SocketAddr = PODS[0].parse().unwrap();
-    let pool = |incarnation| {
-        Event::Endpoints(vec![Endpoint { name: "pod".into(), address, incarnation, role: Default::default() }])
-    };
+    let pool = |incarnation| Event::Endpoints(vec![Endpoint { incarnation, ..Endpoint::new("pod", address) }]);
     rig.scheduler.tell(pool(1));
     rig.call(&ask(1, 1));
     rig.scheduler.tell(pool(2));

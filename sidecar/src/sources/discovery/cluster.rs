@@ -82,7 +82,7 @@ impl Pods {
         pods.sort_by_key(|(_, pod)| Reverse(pod.created));
         let members = pods.into_iter().flat_map(|(name, pod)| {
             let role = publisher.roles.of(&pod.labels, labels);
-            pod.members(name, ports).map(move |member| member.cast(role))
+            pod.members(name, ports).map(move |member| member.cast(role, &pod.labels))
         });
         let members = members.collect();
         publisher.publish(members, problem, format_args!("no pod in namespace {namespace} matches {labels}"));

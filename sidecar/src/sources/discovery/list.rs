@@ -188,7 +188,7 @@ async fn resolve<F: Future<Output = Found>>(
         if listed {
             let members = hosts.values().zip(entries.values()).flat_map(|(host, labels)| {
                 let role = publisher.roles.of(labels, "");
-                host.members().into_iter().map(move |member| member.cast(role))
+                host.members().into_iter().map(move |member| member.cast(role, labels))
             });
             publisher.publish(members.collect(), problem, "the file lists no endpoints");
         } else {

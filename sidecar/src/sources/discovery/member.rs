@@ -4,6 +4,11 @@ use std::{net::SocketAddr, sync::Arc};
 
 use usher_picker::Role;
 
+use super::selector::Labels;
+
+/// A DisaggregatedSet gives all the pods of one rollout the same.
+const REVISION_LABEL: &str = "disaggregatedset.x-k8s.io/revision";
+
 /// Everything that a source knows at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listing {
@@ -27,12 +32,19 @@ pub struct Member {
     /// Which of the gateway's sources lists it.
     pub source: usize,
     pub role: Role,
+    pub revision: Option<Arc<str>>,
 }
 
 impl Member {
-    /// Gives it a role, or excludes it for having none.
-    pub(super) fn cast(self, role: Result<Role, &str>) -> Self {
-        Self { role: role.unwrap_or_default(), excluded: role.err().map(Into::into).or(self.excluded), ..self }
+    /// Gives it a role, or excludes it for having none, and the revision that its labels name.
+    pub(super) fn cast(self, role: Result<Role, &str>, labels: &Labels) -> Self {
+        let revision = labels.get(REVISION_LABEL).map(|revision| revision.as_str().into());
+        Self {
+            revision,
+            role: role.unwrap_or_default(),
+            excluded: role.err().map(Into::into).or(self.excluded),
+            ..self
+        }
     }
 
     /// The member's address, if it may get requests.

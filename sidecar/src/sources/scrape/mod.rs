@@ -1,13 +1,13 @@
 //! Keeps reading each model server's metrics and list of models.
 
 mod args;
-mod engines;
 mod kv_events;
 mod models;
 pub mod parser;
-mod priorities;
+mod profile;
 mod scrapers;
 mod server;
+mod settings;
 mod shared;
 mod spec;
 

@@ -2,19 +2,28 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+use usher_api::engines::Engine;
 use usher_picker::Model;
-
-use super::kv_events::Engine;
+use usher_scheduler::model_list::ModelLists;
 
 /// One server's list.
 #[derive(Debug)]
 pub struct ModelList {
     models: Vec<Model>,
-    /// Each entry as the server wrote it, by id.
-    entries: Vec<(Arc<str>, Box<RawValue>)>,
-    pub engine: Option<Engine>,
+    entries: Vec<Written>,
+    /// Those of Ollama's own list.
+    tags: Vec<Written>,
+    pub engine: Option<&'static Engine>,
+}
+
+/// An entry as its server wrote it.
+#[derive(Debug)]
+struct Written {
+    id: Arc<str>,
+    context_length: Option<u32>,
+    text: Box<RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -23,33 +32,53 @@ struct List {
 }
 
 #[derive(Deserialize)]
+struct Tags {
+    models: Vec<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct Tag {
+    name: Arc<str>,
+}
+
+#[derive(Deserialize)]
 struct Entry {
     id: Arc<str>,
     parent: Option<Arc<str>>,
     #[serde(default)]
-    owned_by: serde_json::Value,
+    owned_by: Value,
+    #[serde(default)]
+    max_model_len: Value,
     /// llama.cpp lists its model's other names here.
     aliases: Option<Vec<Arc<str>>>,
-}
-
-#[derive(Serialize)]
-struct Union<'a> {
-    object: &'a str,
-    data: Vec<&'a RawValue>,
 }
 
 impl ModelList {
     /// `None` unless the body lists a model. An entry that cannot be read is left out.
     pub fn parse(body: &[u8]) -> Option<Self> {
-        let mut list = Self { models: Vec::new(), entries: Vec::new(), engine: None };
-        for raw in serde_json::from_slice::<List>(body).ok()?.data {
-            let Ok(Entry { id, parent, owned_by, aliases }) = serde_json::from_str(raw.get()) else { continue };
-            list.engine = list.engine.or(owned_by.as_str().and_then(Engine::named));
-            let names = [id.clone()].into_iter().chain(aliases.into_iter().flatten().filter(|alias| *alias != id));
-            list.models.extend(names.map(|name| Model { name, parent: parent.clone() }));
-            list.entries.push((id, raw));
+        let mut list = Self { models: Vec::new(), entries: Vec::new(), tags: Vec::new(), engine: None };
+        for text in serde_json::from_slice::<List>(body).ok()?.data {
+            let Ok(Entry { id, parent, owned_by, max_model_len, aliases }) = serde_json::from_str(text.get()) else {
+                continue;
+            };
+            list.engine = list.engine.or(owned_by.as_str().and_then(Engine::owning));
+            let context_length = max_model_len.as_u64().and_then(|length| length.try_into().ok());
+            let short = list.engine.and_then(|engine| id.strip_suffix(engine.implied_tag?)).map(Arc::from);
+            let others = aliases.into_iter().flatten().filter(|alias| *alias != id).chain(short);
+            let names = [id.clone()].into_iter().chain(others);
+            list.models.extend(names.map(|name| Model { name, parent: parent.clone(), context_length }));
+            list.entries.push(Written { id, context_length, text });
         }
         (!list.models.is_empty()).then_some(list)
+    }
+
+    /// Takes the body of Ollama's own list.
+    pub fn add_tags(&mut self, body: &[u8]) {
+        let written = |text: Box<RawValue>| {
+            Some(Written { id: serde_json::from_str::<Tag>(text.get()).ok()?.name, context_length: None, text })
+        };
+        self.tags
+            .extend(serde_json::from_slice::<Tags>(body).into_iter().flat_map(|tags| tags.models).filter_map(written));
     }
 
     pub fn models(&self) -> &[Model] {
@@ -57,17 +86,31 @@ impl ModelList {
     }
 }
 
-/// A response that lists each model once, or `None` if no list is known. Clients take the first entry for the
-/// default model, so entries keep their place in their server's list, where base models come before adapters.
-pub fn union(lists: &[Arc<ModelList>]) -> Option<Arc<str>> {
+/// Responses that list each model once.
+pub fn union(lists: &[Arc<ModelList>]) -> ModelLists {
+    let entries = join(lists.iter().map(|list| &list.entries));
+    let tags = join(lists.iter().map(|list| &list.tags));
+    ModelLists {
+        openai: entries.map(|data| format!(r#"{{"object":"list","data":{data}}}"#).into()),
+        ollama: tags.map(|models| format!(r#"{{"models":{models}}}"#).into()),
+    }
+}
+
+/// A JSON array, unless it would be empty. Clients take the first entry for the default model, so entries keep their place
+/// in their server's list, where base models come before adapters. Of one model's entries, that with the longest context
+/// counts, since long requests go to its server.
+fn join<'a>(lists: impl Iterator<Item = &'a Vec<Written>>) -> Option<String> {
     let mut by_id = BTreeMap::new();
-    for (place, (id, raw)) in lists.iter().flat_map(|list| list.entries.iter().enumerate()) {
-        by_id.entry(id).or_insert((place, &**raw));
+    for (place, entry) in lists.flat_map(|list| list.iter().enumerate()) {
+        let (_, kept) = by_id.entry(&entry.id).or_insert((place, entry));
+        if entry.context_length > kept.context_length {
+            *kept = entry;
+        }
     }
     let mut entries: Vec<_> = by_id.into_values().collect();
     entries.sort_by_key(|(place, _)| *place);
-    let union = Union { object: "list", data: entries.into_iter().map(|(_, raw)| raw).collect() };
-    serde_json::to_string(&union).ok().filter(|_| !lists.is_empty()).map(Arc::from)
+    let texts: Vec<_> = entries.into_iter().map(|(_, entry)| &entry.text).collect();
+    serde_json::to_string(&texts).ok().filter(|_| !texts.is_empty())
 }
 
 #[cfg(test)]
@@ -93,7 +136,10 @@ mod tests {
     fn the_union_has_each_model_once_as_its_server_wrote_it() {
         let bodies = [r#"{"data":[{"id":"m","x":1.0},{"id":"a"}]}"#, r#"{"data":[{"id":"z"},{"id":"a","x":2}]}"#];
         let lists = bodies.map(|body| Arc::new(ModelList::parse(body.as_bytes()).unwrap()));
-        assert_eq!(&*union(&lists).unwrap(), r#"{"object":"list","data":[{"id":"m","x":1.0},{"id":"z"},{"id":"a"}]}"#);
-        assert_eq!(union(&[]), None);
+        assert_eq!(
+            &*union(&lists).openai.unwrap(),
+            r#"{"object":"list","data":[{"id":"m","x":1.0},{"id":"z"},{"id":"a"}]}"#
+        );
+        assert_eq!(union(&[]).openai, None);
     }
 }

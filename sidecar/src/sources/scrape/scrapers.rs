@@ -10,9 +10,9 @@ use tokio::{
 };
 use usher_api::tenants::ServerKeys;
 use usher_picker::Endpoint;
+use usher_scheduler::model_list::ModelLists;
 
 use super::{
-    kv_events::Engine,
     models, parser,
     server::Server,
     shared::{Access, Shared, Sink},
@@ -102,13 +102,13 @@ impl Scrapers {
         }
     }
 
-    /// Passes `publish` the response to `GET /v1/models` for the whole pool, or `None` while no server gives a list. It also
-    /// says whether all the servers keep Claude Code's billing line.
-    pub async fn keep_model_list(self: Arc<Self>, publish: impl Fn(Option<Arc<str>>, bool)) -> Infallible {
+    /// Passes `publish` the lists of models of the whole pool, and whether all the servers keep Claude Code's billing line.
+    pub async fn keep_model_list(self: Arc<Self>, publish: impl Fn(ModelLists, bool)) -> Infallible {
         loop {
             let _ = tokio::time::timeout(MODEL_DETAILS_PERIOD, self.shared.lists_changed.notified()).await;
             let lists: Vec<_> = self.tasks.lock().values().filter_map(|task| task.server.model_list()).collect();
-            let keep_billing_line = !lists.is_empty() && lists.iter().all(|list| list.engine == Some(Engine::Sglang));
+            let keep_billing_line =
+                !lists.is_empty() && lists.iter().all(|list| list.engine.is_some_and(|it| it.keeps_billing_line));
             offload::paced(|| publish(models::union(&lists), keep_billing_line)).await;
         }
     }

@@ -3,28 +3,36 @@
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{StatusCode, Uri};
+use http::{
+    StatusCode, Uri,
+    header::{AUTHORIZATION, HOST},
+};
 use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
+use usher_api::{
+    engines::{OLLAMA, OLLAMA_LIST},
+    host_of,
+};
 use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, cache::News};
 
 use super::{
-    kv_events::{self, Engine},
     models::ModelList,
-    priorities,
+    profile::{self, Profile},
+    settings::Settings,
     shared::{Access, Observation, Shared},
 };
-use crate::base::{client::Error, token::Token};
+use crate::base::{
+    client::{Client, Error},
+    token::Token,
+};
 
 const MODELS_PERIOD: Duration = Duration::from_secs(5);
 /// How often a serving port that refuses connections is tried, if no scrape does that.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
-/// How often a server that publishes no events is asked again, if nothing shows a restart.
-const SETTINGS_PERIOD: Duration = Duration::from_secs(600);
 const PAGE_MIB: usize = 4;
 const MODELS_MIB: usize = 2;
 const UNRECOGNISED: &str =
@@ -37,23 +45,14 @@ pub struct Server {
     state: Mutex<State>,
     /// The port has opened again, perhaps for another model.
     reopened: Notify,
-    profile: watch::Sender<Profile>,
-}
-
-/// A change in this is a reason to look for KV events again.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Profile {
-    engine: Option<Engine>,
-    /// 0 until a scrape has been tried.
-    ranks: u16,
-    started: Option<f64>,
-    refusing: bool,
+    pub profile: watch::Sender<Profile>,
 }
 
 #[derive(Default)]
 struct State {
     list: Option<Arc<ModelList>>,
     refusing: bool,
+    settings: Option<Settings>,
     prefix_caching: Option<bool>,
     /// Aborting a task does not stop it at once, and a late report would be taken for the next server at this address.
     retired: bool,
@@ -92,12 +91,7 @@ impl Server {
         let address = self.endpoint.address;
         match (location.metrics_url(address), self.serving_url("/v1/models")) {
             (Ok(metrics), Ok(models)) => {
-                tokio::join!(
-                    self.follow_metrics(&metrics),
-                    self.follow_models(&models),
-                    self.follow_events(),
-                    self.follow_priorities()
-                );
+                tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models), profile::follow(&self));
             }
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
         }
@@ -107,31 +101,16 @@ impl Server {
         self.access.location.serving_url(self.endpoint.address, self.access.serving_client.is_some(), path)
     }
 
-    async fn follow_events(&self) {
-        if self.access.follows_events {
-            kv_events::follow(self).await;
-        }
+    /// Gets a page from the serving port, with the servers' API key.
+    pub async fn get(&self, path: &str) -> Result<Bytes, Error> {
+        let url = self.serving_url(path).map_err(|error| Error::Transport(error.to_string()))?;
+        let client = self.access.serving_client.as_ref().unwrap_or(&self.access.client).clone();
+        self.fetch(&client.with_limit_mib(MODELS_MIB), &url, self.access.api_key.as_ref()).await
     }
 
-    async fn follow_priorities(&self) -> Infallible {
-        use kv_events::Server as _;
-        let mut told = None;
-        loop {
-            let page = match self.engine().await {
-                (engine @ Engine::Sglang, _) => self.get(engine.route()).await,
-                (Engine::Vllm, _) => Ok(Bytes::new()),
-            };
-            if matches!(page, Err(Error::Deadline(_) | Error::Transport(_))) {
-                sleep(MODELS_PERIOD).await;
-                continue;
-            }
-            let order = page.ok().and_then(|page| priorities::order(&page));
-            if std::mem::replace(&mut told, order) != order {
-                let event = self.unless_retired(|_| Event::Priorities { address: self.endpoint.address, order });
-                event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
-            }
-            self.restart().await;
-        }
+    async fn fetch(&self, client: &Client, url: &Uri, token: Option<&Token>) -> Result<Bytes, Error> {
+        let host = host_of(&self.endpoint.name).and_then(|host| Some((HOST, host.parse().ok()?)));
+        client.fetch(url, host.into_iter().chain(token.map(|token| (AUTHORIZATION, token.header())))).await
     }
 
     async fn follow_metrics(&self, url: &Uri) -> Infallible {
@@ -141,7 +120,11 @@ impl Server {
         let client = access.client.clone().with_limit_mib(PAGE_MIB);
         let mut token = access.token.as_ref();
         loop {
-            let page = client.fetch(url, token.map(Token::header)).await;
+            let other_path = self.state.lock().settings.as_ref().and_then(|settings| settings.metrics_path);
+            let page = match other_path {
+                Some(path) => self.get(path).await,
+                None => self.fetch(&client, url, token).await,
+            };
             // llama.cpp guards its page with its API key.
             let key = access.api_key.as_ref().filter(|_| access.location.is_on_serving_port(address));
             if matches!(page, Err(Error::Status(StatusCode::UNAUTHORIZED))) && token.is_none() && key.is_some() {
@@ -151,17 +134,25 @@ impl Server {
             if access.location.is_on_serving_port(address) && self.note_port(&page).await {
                 self.reopened.notify_one();
             }
+            if matches!(page, Err(Error::Status(StatusCode::NOT_FOUND))) && self.has_no_page().await {
+                shared.scrapes.lock().clear(&address);
+                sleep(jittered(MODELS_PERIOD)).await;
+                continue;
+            }
             let parser = shared.parser.read().clone();
             let metrics = page.map_err(explain).and_then(|page| parser.parse_ranks(&page).ok_or(UNRECOGNISED.into()));
             let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].started));
             let observation = self.unless_retired(|state| match metrics {
-                Ok(pages) => {
+                Ok(mut pages) => {
+                    let told = state.settings.as_ref().and_then(|settings| settings.prefix_caching);
+                    pages.iter_mut().for_each(|page| page.prefix_caching = page.prefix_caching.or(told));
                     state.prefix_caching = pages[0].prefix_caching;
                     tracing::trace!(pod = &*self.endpoint.name, ?pages, "scraped");
                     shared.scrapes.lock().clear(&address);
                     Observation::Event(Event::Scraped { address, pages })
                 }
                 Err(cause) => {
+                    let url = other_path.map_or_else(|| url.to_string(), String::from);
                     shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
                     Observation::Failed
                 }
@@ -172,19 +163,31 @@ impl Server {
         }
     }
 
+    /// Whether its engine is one that has no metrics to turn on.
+    async fn has_no_page(&self) -> bool {
+        let mut profile = self.profile.subscribe();
+        let engine = profile.wait_for(|profile| profile.was_asked).await.ok().and_then(|profile| profile.engine);
+        engine.is_some_and(|engine| engine.gauges.is_empty())
+    }
+
     async fn follow_models(&self, url: &Uri) -> Infallible {
         let shared = &*self.shared;
         let access = &*self.access;
-        let client = access.serving_client.as_ref().unwrap_or(&access.client).clone().with_limit_mib(MODELS_MIB);
         let mut asked = shared.refresh.clone();
         loop {
             asked.mark_unchanged();
-            let response = client.fetch(url, access.api_key.as_ref().map(Token::header)).await;
+            let response = self.get("/v1/models").await;
             self.note_port(&response).await;
             // Where the metrics page is on another port, nothing else would notice that the serving port has opened.
             let is_probe =
                 matches!(response, Err(Error::Refused)) && !access.location.is_on_serving_port(self.endpoint.address);
-            self.note_models(url, response.map(|body| ModelList::parse(&body)));
+            let mut response = response.map(|body| ModelList::parse(&body));
+            if let Ok(Some(list)) = &mut response
+                && list.engine == Some(&OLLAMA)
+            {
+                list.add_tags(&self.get(OLLAMA_LIST).await.unwrap_or_default());
+            }
+            self.note_models(url, response);
             tokio::select! {
                 () = next_reading(if is_probe { PROBE_PERIOD } else { MODELS_PERIOD }, &mut asked) => {}
                 () = self.reopened.notified() => {}
@@ -219,7 +222,32 @@ impl Server {
         });
         event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
         let engine = self.model_list().and_then(|list| list.engine);
-        self.note_profile(|profile| profile.engine = engine.or(self.access.events_port.map(|_| Engine::Vllm)));
+        self.note_profile(|profile| *profile = Profile { was_asked: true, engine, ..*profile });
+    }
+
+    /// Settings that the server has not `given` itself are only its engine's defaults, and replace none that it has.
+    pub fn note_settings(&self, settings: &Settings, given: bool) {
+        let is_news = self.unless_retired(|state| {
+            (given || state.settings.is_none()) && state.settings.replace(settings.clone()).as_ref() != Some(settings)
+        });
+        if is_news == Some(true) {
+            let event = Event::Described { address: self.endpoint.address, abilities: settings.abilities };
+            (self.shared.sink)(Observation::Event(event));
+        }
+    }
+
+    pub fn tell_cache(&self, rank: u16, news: News) {
+        let event = self.unless_retired(|_| Event::Cache { address: self.endpoint.address, rank, news });
+        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+    }
+
+    /// Why its events cannot be followed, or that they can.
+    pub fn report_events(&self, fault: Option<&str>) {
+        let Endpoint { address, name, .. } = &self.endpoint;
+        self.unless_retired(|_| match fault {
+            Some(cause) => self.shared.feeds.lock().fail(address, name, cause),
+            None => self.shared.feeds.lock().clear(address),
+        });
     }
 
     fn note_profile(&self, update: impl FnOnce(&mut Profile)) {
@@ -244,6 +272,10 @@ impl Server {
         if changed {
             (self.shared.sink)(Observation::Event(Event::Refusing { address: self.endpoint.address, refusing }));
         }
+        if refusing {
+            // The next process may have others.
+            self.state.lock().settings = None;
+        }
         self.note_profile(|profile| profile.refusing = refusing);
         changed && !refusing
     }
@@ -252,51 +284,6 @@ impl Server {
     fn unless_retired<T>(&self, update: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         (!state.retired).then(|| update(&mut state))
-    }
-}
-
-impl kv_events::Server for Server {
-    fn address(&self) -> SocketAddr {
-        self.endpoint.address
-    }
-
-    fn usual_port(&self) -> Option<u16> {
-        self.access.events_port
-    }
-
-    async fn engine(&self) -> (Engine, u16) {
-        let mut profile = self.profile.subscribe();
-        loop {
-            if let Profile { engine: Some(engine), ranks: ranks @ 1.., refusing: false, .. } =
-                *profile.borrow_and_update()
-            {
-                return (engine, ranks);
-            }
-            let _ = profile.changed().await;
-        }
-    }
-
-    async fn restart(&self) {
-        let _ = timeout(SETTINGS_PERIOD, self.profile.subscribe().changed()).await;
-    }
-
-    async fn get(&self, path: &str) -> Result<Bytes, Error> {
-        let url = self.serving_url(path).map_err(|error| Error::Transport(error.to_string()))?;
-        let client = self.access.serving_client.as_ref().unwrap_or(&self.access.client).clone();
-        client.with_limit_mib(MODELS_MIB).fetch(&url, self.access.api_key.as_ref().map(Token::header)).await
-    }
-
-    fn tell(&self, rank: u16, news: News) {
-        let event = self.unless_retired(|_| Event::Cache { address: self.endpoint.address, rank, news });
-        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
-    }
-
-    fn report(&self, fault: Option<&str>) {
-        let Endpoint { address, name, .. } = &self.endpoint;
-        self.unless_retired(|_| match fault {
-            Some(cause) => self.shared.feeds.lock().fail(address, name, cause),
-            None => self.shared.feeds.lock().clear(address),
-        });
     }
 }
 

@@ -1,6 +1,5 @@
 """The forward pass, replaced by a pause."""
 
-import os
 import time
 
 import torch
@@ -11,15 +10,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, Manage
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from . import costs
 from .device import MEMORY_BYTES
-
-# What a forward pass costs, in milliseconds: for a step; for a prompt token, and for each token before it; for
-# a decoding sequence, and for each token of its context.
-STEP, PER_TOKEN, PER_PAIR, PER_SEQUENCE, PER_CONTEXT = map(
-    float, os.environ.get("NO_GPU_COSTS", "10,0.1,0,0.1,0").split(",")
-)
-# Any token will do that does not end a reply.
-TOKEN = 1000
 
 
 class Sleeper(WorkerBase):
@@ -40,17 +32,17 @@ class Sleeper(WorkerBase):
 
         batch = scheduler_output.num_scheduled_tokens
         if batch:
-            milliseconds = STEP + sum(self.compute(name, tokens) for name, tokens in batch.items())
+            milliseconds = costs.STEP + sum(self.compute(name, tokens) for name, tokens in batch.items())
             self.pause(milliseconds / 1000, follows_on=len(batch) > len(scheduler_output.scheduled_new_reqs))
-        sampled = [[TOKEN] if self.computed[name] >= self.prompts[name] else [] for name in batch]
+        sampled = [[costs.TOKEN] if self.computed[name] >= self.prompts[name] else [] for name in batch]
         return ModelRunnerOutput(req_ids=list(batch), sampled_token_ids=sampled)
 
     def compute(self, name: str, tokens: int) -> float:
         context = self.computed[name]
         self.computed[name] += tokens
         if context >= self.prompts[name]:
-            return PER_SEQUENCE + PER_CONTEXT * context
-        return tokens * (PER_TOKEN + PER_PAIR * (context + tokens / 2))
+            return costs.decode(context)
+        return costs.prefill(tokens, context)
 
     def pause(self, seconds: float, follows_on: bool) -> None:
         """On a GPU the scheduler works while the last step runs, so a step that follows on counts from that one's end."""

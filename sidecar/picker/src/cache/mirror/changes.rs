@@ -1,6 +1,6 @@
 //! What events do to a mirror.
 
-use super::{Mirror, hash_at, spread};
+use super::{Anchor, Mirror, hash_at, spread};
 use crate::cache::{
     event::{Store, Tier},
     segment::{MAX_BLOCKS, MAX_SEGMENTS, Position, Segment, SegmentId, Slot},
@@ -29,6 +29,9 @@ impl Mirror {
             self.window_groups |= bit(store.group.index);
             self.window = self.window.max(window);
             self.edit_each(&store.hashes, |slot| slot.windows |= bit(store.group.index));
+        } else if store.block_tokens == 1 {
+            let sampled = self.sample(store);
+            return self.store(&sampled, likely_tokens).or_else(|| self.find(sampled.parent?));
         } else if (1..=MAX_BLOCK_TOKENS).contains(&store.block_tokens)
             && *self.main_group.get_or_insert(store.group.index) == store.group.index
         {
@@ -51,6 +54,9 @@ impl Mirror {
             self.edit_each(hashes, |slot| slot.windows &= !bit(group));
         } else if self.main_group == Some(group) {
             self.edit_each(hashes, |slot| slot.copies = slot.copies.saturating_sub(1));
+            if !self.tails.is_empty() {
+                hashes.iter().for_each(|hash| _ = self.tails.remove(hash));
+            }
         }
         // A table that is cluttered with the marks of removed entries doubles itself, although it holds no more.
         if self.by_hash.capacity() > 3 * self.by_hash.len() + MAX_BLOCKS {
@@ -59,6 +65,7 @@ impl Mirror {
     }
 
     pub fn clear(&mut self, all_tiers: bool) {
+        self.tails.clear();
         let lower = |slot: &Slot| Slot { copies: 0, windows: 0, ..*slot };
         for number in 0..self.segments.len() {
             for offset in (0..self.segments[number].slots.len()).rev() {
@@ -68,6 +75,23 @@ impl Mirror {
                 self.edit(Position::new(number, offset), clear);
             }
         }
+    }
+
+    /// The engine has counted so many `tokens` in the anchor's prompt, and found some `cached`. Returns the anchor anew if
+    /// its depth was only estimated.
+    pub fn correct(&mut self, anchor: Anchor, tokens: u32, cached: Option<u32>) -> Option<Anchor> {
+        let segment = self.get(anchor.segment).filter(|segment| !segment.is_exact && segment.parent.is_none())?;
+        let blocks = tokens.min(1 << 30) / self.block_tokens;
+        let depth = match cached {
+            // Another request may have stored a further part first.
+            Some(cached) => {
+                (cached / self.block_tokens).clamp(blocks.saturating_sub(segment.slots.len() as u32), blocks)
+            }
+            None => (segment.depth + blocks).checked_sub(anchor.tokens / self.block_tokens)?,
+        };
+        let segment = &mut self.segments[anchor.segment.number as usize];
+        (segment.depth, segment.is_exact) = (depth, true);
+        Some(Anchor { tokens: blocks * self.block_tokens, ..anchor })
     }
 
     fn extend_chain(&mut self, store: &Store, likely_tokens: u32) -> Option<Position> {
@@ -115,14 +139,14 @@ impl Mirror {
             parent.segment()
         } else {
             let depth = (segment.depth + next as u32).min(u32::MAX / self.block_tokens - MAX_BLOCKS as u32);
-            self.open_segment(Some(self.id(parent.segment())), depth, segment.has_root)
+            self.open_segment(Some(self.id(parent.segment())), depth, segment.is_exact)
         };
         self.push(number, hash)
     }
 
-    fn open_segment(&mut self, parent: Option<SegmentId>, depth: u32, has_root: bool) -> usize {
+    fn open_segment(&mut self, parent: Option<SegmentId>, depth: u32, is_exact: bool) -> usize {
         self.last_serial = self.last_serial.wrapping_add(1);
-        let segment = Segment::new(self.last_serial, parent, depth, has_root);
+        let segment = Segment::new(self.last_serial, parent, depth, is_exact);
         let has_spare = self.vacant.len() > KEPT_VACANT;
         let number = self.vacant.pop_front_if(|_| has_spare).map_or(self.segments.len(), |number| number as usize);
         self.segments.resize_with(self.segments.len().max(number + 1), Segment::default);
@@ -142,7 +166,7 @@ impl Mirror {
         for &hash in hashes {
             let Some(last) = self.find(hash).filter(|_| self.window_groups & bit(group) == 0) else { continue };
             let segment = &self.segments[last.segment()];
-            if is_stored && segment.has_root {
+            if is_stored && segment.is_exact {
                 // Chunks end at multiples of their size.
                 self.chunk = gcd(self.chunk, segment.depth + last.offset() as u32 + 1);
             }

@@ -4,9 +4,11 @@
 //! left takes a step for each branch, and none for each block.
 
 mod changes;
+mod sampling;
 
 use std::collections::VecDeque;
 
+use foldhash::HashMap;
 use hashbrown::HashTable;
 
 use super::{
@@ -46,6 +48,8 @@ pub(crate) struct Mirror {
     window: u32,
     /// A lower tier may keep chunks of so many blocks, each named by its last. 0 until one is seen.
     chunk: u32,
+    /// Where blocks are sampled: by the last block of each store, if that was passed over.
+    tails: HashMap<u64, sampling::Tail>,
 }
 
 /// Engines' hashes need not be well mixed.

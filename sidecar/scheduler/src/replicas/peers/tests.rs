@@ -14,12 +14,7 @@ impl Listener {
     fn new() -> Self {
         let mut listener =
             Self { peers: Peers::default(), picker: Picker::new(Config::default()), now: Instant::now() };
-        let pods = [0, 1].map(|pod| Endpoint {
-            name: "pod".into(),
-            address: address(pod),
-            incarnation: 7,
-            role: Default::default(),
-        });
+        let pods = [0, 1].map(|pod| Endpoint { incarnation: 7, ..Endpoint::new("pod", address(pod)) });
         listener.tell(vec![Event::Endpoints(pods.into())]);
         listener
     }

@@ -1,103 +1,84 @@
 //! Keeps a subscriber on each rank of one server.
 
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::io;
 
-use bytes::Bytes;
 use futures::future::select_all;
-use http::StatusCode;
-use tokio::time::{Instant, sleep};
-use usher_picker::cache::News;
+use usher_api::engines::Engine;
+use usher_picker::cache::{News, Tagging};
 
-use super::{
-    sources::{Engine, Source},
-    subscriber::Subscriber,
+use super::subscriber::{Source, Subscriber};
+use crate::sources::scrape::{
+    server::Server,
+    settings::{Feed, Settings},
 };
-use crate::base::client::Error;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 pub const NO_EVENTS: &str = "its engine publishes no KV events";
 const OTHER_RANKS: &str = "its metrics and its KV events show different numbers of ranks";
+const OTHER_NODE: &str = "some of its ranks publish their KV events on other nodes";
 const SESSIONS_HAVE_MEANING: &str = "its engine gives session ids a meaning, so requests cannot be tagged";
 
-/// What is needed of a server.
-pub trait Server {
-    fn address(&self) -> SocketAddr;
-    /// The port that the operator has named, for a server that does not say.
-    fn usual_port(&self) -> Option<u16>;
-    /// Waits until the server is known to be one of these, and the picker knows its ranks.
-    async fn engine(&self) -> (Engine, u16);
-    /// Waits until it may have been started with other settings.
-    async fn restart(&self);
-    async fn get(&self, path: &str) -> Result<Bytes, Error>;
-    fn tell(&self, rank: u16, news: News);
-    /// Why its events cannot be followed, or that they can.
-    fn report(&self, fault: Option<&str>);
+/// It outlasts the connections, so that a new one goes on where the last stopped.
+pub struct Follower<'a> {
+    server: &'a Server,
+    subscribers: Vec<Subscriber>,
 }
 
-pub async fn follow(server: &impl Server) -> Infallible {
-    let mut subscribers = Vec::new();
-    let mut pause = FIRST_PAUSE;
-    loop {
-        let (engine, ranks) = server.engine().await;
-        let began = Instant::now();
-        let pause_all = |reason: &str| (0..ranks).for_each(|rank| server.tell(rank, News::Paused(reason.into())));
-        match discover(server, engine, ranks).await {
-            Ok(sources) if sources.len() == usize::from(ranks) && sources.iter().all(|it| it.tagging.is_some()) => {
-                subscribers.resize_with(sources.len(), Subscriber::default);
-                let fault = subscribe(server, &sources, &mut subscribers).await;
-                server.report(Some(&fault));
-                pause_all(&fault);
-            }
-            Ok(sources) => {
-                server.report(None);
-                pause_all(match &sources[..] {
-                    [] => NO_EVENTS,
-                    [first, ..] if first.tagging.is_none() => SESSIONS_HAVE_MEANING,
-                    _ => OTHER_RANKS,
-                });
-                server.restart().await;
-            }
-            Err(error) => pause_all(&format!("{} failed: {error}", engine.route())),
-        }
-        pause = if began.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
-        tokio::select! {
-            () = sleep(pause) => {}
-            () = server.restart() => pause = FIRST_PAUSE,
-        }
+impl<'a> Follower<'a> {
+    pub fn new(server: &'a Server) -> Self {
+        Self { server, subscribers: Vec::new() }
     }
-}
 
-async fn discover(server: &impl Server, engine: Engine, ranks: u16) -> Result<Vec<Source>, Error> {
-    let is_absent = |status: StatusCode| status == StatusCode::NOT_FOUND || status == StatusCode::METHOD_NOT_ALLOWED;
-    let page = match server.get(engine.route()).await {
-        Ok(page) => page,
-        Err(Error::Status(status))
-            if is_absent(status) || (status.is_client_error() && server.usual_port().is_some()) =>
-        {
-            Bytes::new()
-        }
-        Err(error) => return Err(error),
-    };
-    let sources = engine.sources(&page);
-    Ok(server.usual_port().filter(|_| sources.is_empty()).map_or(sources, |port| engine.at(port, ranks, &page)))
-}
-
-/// Runs until one rank fails, since the ports of all may then have changed. Returns why it did.
-async fn subscribe(server: &impl Server, sources: &[Source], subscribers: &mut [Subscriber]) -> String {
-    let follow = async |((subscriber, &source), rank): ((&mut Subscriber, &Source), u16)| {
-        let tell = |news| {
-            if matches!(news, News::Following(_)) && usize::from(rank) + 1 == sources.len() {
-                server.report(None);
+    /// Returns when a feed fails, since the ports of all may then have changed, or at once with `false` if these settings
+    /// leave nothing to follow.
+    pub async fn follow(&mut self, engine: &Engine, settings: &Settings, ranks: u16) -> bool {
+        let local_ranks = ranks.saturating_sub(settings.remote_ranks);
+        // An old server does not name its ports.
+        let feeds = match self.server.access.events_port.filter(|_| settings.feeds.is_empty()) {
+            Some(first) => {
+                (first..=u16::MAX).take(local_ranks.into()).map(|port| Feed { port, replay_port: None }).collect()
             }
-            server.tell(rank, news);
+            None => settings.feeds.clone(),
         };
-        let Some(tagging) = source.tagging else { return SESSIONS_HAVE_MEANING.into() };
-        let Err(error) = subscriber.follow(server.address().ip(), source, tagging, &tell).await;
-        let is_refused =
-            error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::ConnectionRefused);
-        let fix = if is_refused { "; the engine listens only if its endpoint is tcp://*:PORT" } else { "" };
-        format!("its KV events on port {} failed: {error:#}{fix}", source.port)
-    };
-    select_all(subscribers.iter_mut().zip(sources).zip(0..).map(|rank| Box::pin(follow(rank)))).await.0
+        let reason = match settings.tagging {
+            _ if feeds.is_empty() => NO_EVENTS,
+            None => SESSIONS_HAVE_MEANING,
+            Some(_) if feeds.len() != usize::from(local_ranks) => OTHER_RANKS,
+            Some(tagging) => {
+                self.pause(local_ranks..ranks, OTHER_NODE);
+                let fault = self.subscribe(engine, &feeds, tagging).await;
+                self.server.report_events(Some(&fault));
+                self.pause(0..local_ranks, &fault);
+                return true;
+            }
+        };
+        self.server.report_events(None);
+        self.pause(0..ranks, reason);
+        false
+    }
+
+    pub fn pause(&self, ranks: std::ops::Range<u16>, reason: &str) {
+        ranks.for_each(|rank| self.server.tell_cache(rank, News::Paused(reason.into())));
+    }
+
+    /// Returns why the first feed to fail did so.
+    async fn subscribe(&mut self, engine: &Engine, feeds: &[Feed], tagging: Tagging) -> String {
+        let server = self.server;
+        let follow = async |((subscriber, &feed), rank): ((&mut Subscriber, &Feed), u16)| {
+            let tell = |news| {
+                if matches!(news, News::Following(_)) && usize::from(rank) + 1 == feeds.len() {
+                    server.report_events(None);
+                }
+                server.tell_cache(rank, news);
+            };
+            let ip = server.endpoint.address.ip();
+            let source = Source { ip, feed, tagging, clears_all_tiers: engine.clears_all_tiers };
+            let Err(error) = subscriber.follow(source, &tell).await;
+            let is_refused =
+                error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+            let fix = if is_refused { "; the engine listens only if its endpoint is tcp://*:PORT" } else { "" };
+            format!("its KV events on port {} failed: {error:#}{fix}", feed.port)
+        };
+        self.subscribers.resize_with(feeds.len(), Subscriber::default);
+        select_all(self.subscribers.iter_mut().zip(feeds).zip(0..).map(|rank| Box::pin(follow(rank)))).await.0
+    }
 }

@@ -1,12 +1,8 @@
-//! Finds a server's KV events, and follows them for as long as it has any.
+//! Follows a server's KV events for as long as it has any.
 
 mod follow;
-mod sources;
 mod subscriber;
 #[cfg(test)]
 mod tests;
 
-pub use self::{
-    follow::{NO_EVENTS, Server, follow},
-    sources::Engine,
-};
+pub use self::follow::{Follower, NO_EVENTS};

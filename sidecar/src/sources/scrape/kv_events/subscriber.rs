@@ -13,12 +13,13 @@ use usher_kv_events::{decode, zmtp};
 use usher_picker::cache::{News, Tagging};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::sources::{Engine, Source};
-use crate::base::zeromq::Socket;
+use crate::{base::zeromq::Socket, sources::scrape::settings::Feed};
 
 const PAUSE_PER_FEED: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-const REPLAY_SILENCE: Duration = Duration::from_secs(5);
+/// How long a replay may take to begin, and then to go on.
+const REPLAY_START: Duration = Duration::from_secs(5);
+const REPLAY_SILENCE: Duration = Duration::from_millis(500);
 
 /// How many ranks this process follows.
 static FEEDS: AtomicU32 = AtomicU32::new(0);
@@ -27,6 +28,23 @@ static FEEDS: AtomicU32 = AtomicU32::new(0);
 /// at once, and many are read several batches at a time.
 fn read_pause() -> Duration {
     (PAUSE_PER_FEED * FEEDS.load(Relaxed)).min(LONGEST_PAUSE)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub ip: IpAddr,
+    pub feed: Feed,
+    pub tagging: Tagging,
+    pub clears_all_tiers: bool,
+}
+
+/// How a replay has ended.
+enum Replay {
+    Whole,
+    /// An engine drops what a reader has not taken in time, even the mark of the end.
+    CutShort,
+    /// The batch that was asked for again is not what it was.
+    OtherHistory,
 }
 
 /// It outlasts its connections.
@@ -38,14 +56,8 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    pub async fn follow(
-        &mut self,
-        ip: IpAddr,
-        source: Source,
-        tagging: Tagging,
-        tell: &impl Fn(News),
-    ) -> anyhow::Result<Infallible> {
-        let mut socket = Socket::connect(SocketAddr::new(ip, source.port), "SUB").await?;
+    pub async fn follow(&mut self, source: Source, tell: &impl Fn(News)) -> anyhow::Result<Infallible> {
+        let mut socket = Socket::connect(SocketAddr::new(source.ip, source.feed.port), "SUB").await?;
         socket.send(&zmtp::subscription()).await?;
         FEEDS.fetch_add(1, Relaxed);
         scopeguard::defer! { FEEDS.fetch_sub(1, Relaxed); }
@@ -53,29 +65,29 @@ impl Subscriber {
             // A pod that comes back to the pool has its old mirror, and a new subscriber.
             tell(News::Gap);
         }
-        let replays = source.replay_port.map(|port| SocketAddr::new(ip, port));
-        if !self.catch_up(replays, source.engine, tell).await && self.last.take().is_some() {
+        if !self.catch_up(source, tell).await && self.last.take().is_some() {
             tell(News::Gap);
         }
-        tell(News::Following(tagging));
+        tell(News::Following(source.tagging));
         loop {
             socket.pause = read_pause();
             let message = socket.receive().await?;
             let Some((number, payload)) = message.batch() else { continue };
             if self.last.is_some_and(|(last, _)| number > last.saturating_add(1)) {
-                self.catch_up(replays, source.engine, tell).await;
+                self.catch_up(source, tell).await;
             }
-            self.take(number, payload, source.engine, tell);
+            self.take(number, payload, source.clears_all_tiers, tell);
         }
     }
 
     /// Returns whether the engine answered. One that has restarted is replayed from its start.
-    async fn catch_up(&mut self, replays: Option<SocketAddr>, engine: Engine, tell: &impl Fn(News)) -> bool {
-        let Some(address) = replays else { return false };
+    async fn catch_up(&mut self, source: Source, tell: &impl Fn(News)) -> bool {
+        let Some(address) = source.feed.replay_port.map(|port| SocketAddr::new(source.ip, port)) else { return false };
         loop {
-            match self.replay(address, engine, tell).await {
-                Ok(true) => return true,
-                Ok(false) => {
+            match self.replay(address, source.clears_all_tiers, tell).await {
+                Ok(Replay::Whole) => return true,
+                Ok(Replay::CutShort) => {}
+                Ok(Replay::OtherHistory) => {
                     self.last = None;
                     tell(News::Restarted);
                 }
@@ -87,33 +99,47 @@ impl Subscriber {
         }
     }
 
-    /// Asks for the last batch again, and all after it. Returns false if that batch is not what it was.
-    async fn replay(&mut self, address: SocketAddr, engine: Engine, tell: &impl Fn(News)) -> anyhow::Result<bool> {
+    /// Asks for the last batch again, and all after it.
+    async fn replay(
+        &mut self,
+        address: SocketAddr,
+        clears_all_tiers: bool,
+        tell: &impl Fn(News),
+    ) -> anyhow::Result<Replay> {
         let mut socket = Socket::connect(address, "DEALER").await?;
-        let mut expected = self.last;
+        let before = self.last;
+        let mut expected = before;
         socket.send(&zmtp::message(&[&[], &expected.map_or(0, |(number, _)| number).to_be_bytes()])).await?;
         loop {
-            let message = timeout(REPLAY_SILENCE, socket.receive()).await.context("the replay fell silent")??;
+            // Only a replay that has brought news is asked for again, so the asking ends.
+            let has_news = self.last != before;
+            let message = match timeout(if has_news { REPLAY_SILENCE } else { REPLAY_START }, socket.receive()).await {
+                Err(_) if has_news => return Ok(Replay::CutShort),
+                message => message.context("the replay fell silent")??,
+            };
             let Some((number, payload)) = message.batch() else { continue };
             match expected.take() {
                 Some((last, hash)) if payload.is_empty() || (number == last && xxh3_64(payload) != hash) => {
-                    return Ok(false);
+                    return Ok(Replay::OtherHistory);
                 }
-                _ if payload.is_empty() => return Ok(true),
-                _ => self.take(number, payload, engine, tell),
+                _ if payload.is_empty() => return Ok(Replay::Whole),
+                _ if has_news && self.last.is_some_and(|(last, _)| number > last.saturating_add(1)) => {
+                    return Ok(Replay::CutShort);
+                }
+                _ => self.take(number, payload, clears_all_tiers, tell),
             }
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    fn take(&mut self, number: u64, payload: &[u8], engine: Engine, tell: &impl Fn(News)) {
+    fn take(&mut self, number: u64, payload: &[u8], clears_all_tiers: bool, tell: &impl Fn(News)) {
         match self.last {
             Some((last, _)) if number <= last => return,
             Some((last, _)) if number > last + 1 => tell(News::Gap),
             _ => {}
         }
         self.last = Some((number, xxh3_64(payload)));
-        match decode(payload, engine == Engine::Sglang) {
+        match decode(payload, clears_all_tiers) {
             Ok(events) => News::of_batch(events).into_iter().for_each(tell),
             Err(_) => tell(News::Gap),
         }
@@ -133,7 +159,7 @@ mod tests {
         // In MessagePack: `[0, [["BlockRemoved", [1, 1, ...]]]]`.
         let payload = [&b"\x92\x00\x91\x92\xacBlockRemoved\xdc\xea\x60"[..], &[1; 60_000]].concat();
         let sizes = RefCell::new(Vec::new());
-        Subscriber::default().take(0, &payload, Engine::Vllm, &|news| {
+        Subscriber::default().take(0, &payload, false, &|news| {
             let News::Events(events) = news else { panic!("{news:?}") };
             let size =
                 |event: &CacheEvent| if let CacheEvent::Removed { hashes, .. } = event { hashes.len() } else { 0 };

@@ -10,11 +10,8 @@ use tokio::{
 use usher_harness::{publisher::Publisher, wait::PATIENCE};
 use usher_picker::cache::{CacheEvent, News, Tagging, Tier};
 
-use super::{
-    sources::{Engine, Source},
-    subscriber::Subscriber,
-};
-use crate::base::zeromq::Socket;
+use super::subscriber::{Source, Subscriber};
+use crate::{base::zeromq::Socket, sources::scrape::settings::Feed};
 
 const FOLLOWING: News = News::Following(Tagging::Header);
 
@@ -39,10 +36,10 @@ impl Scene {
             (Publisher::bind().await, mpsc::unbounded_channel(), JoinSet::new());
         let (ip, port, replay_port) =
             (publisher.live.ip(), publisher.live.port(), replays.then(|| publisher.replays.port()));
-        let source = Source { engine: Engine::Vllm, port, replay_port, tagging: None };
+        let source = Source { ip, feed: Feed { port, replay_port }, tagging: Tagging::Header, clears_all_tiers: false };
         task.spawn(async move {
             let (mut subscriber, tell) = (Subscriber::default(), |news| drop(sender.send(news)));
-            while subscriber.follow(ip, source, Tagging::Header, &tell).await.is_err() {}
+            while subscriber.follow(source, &tell).await.is_err() {}
         });
         let mut scene = Self { publisher, news, _subscriber: task };
         scene.keep(0..2, 0);
@@ -87,6 +84,17 @@ async fn a_gap_is_told_if_there_is_no_replay_or_it_starts_too_late() {
         scene.keep(8..10, 0);
         scene.publish(&[2, 8, 9]).await;
         scene.hears(&[told(2), News::Gap, told(8), told(9)]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replay_that_drops_its_end_or_its_middle_is_asked_for_again() {
+    for dropped in [3..usize::MAX, 3..5] {
+        let mut scene = Scene::new(true).await;
+        scene.keep(0..9, 0);
+        *scene.publisher.dropped.lock() = dropped;
+        scene.publish(&[9]).await;
+        scene.hears(&Vec::from_iter((2..10).map(told))).await;
     }
 }
 

@@ -1,23 +1,22 @@
 //! Turns a model server's page into [`Metrics`], whichever engine wrote it. No IO.
 
+mod sources;
 #[cfg(test)]
 mod tests;
 
 use std::{hash::BuildHasher as _, ops::Range, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, fast::FixedState};
+use usher_api::engines::{Quantity, VLLM};
 use usher_picker::{Adapters, Metrics};
 use usher_promtext::{Labels, Sample};
 
-use super::{
-    Config,
-    engines::{self, Combine, Field, Source},
-};
+use self::sources::{Combine, Source};
+use super::Config;
 
 /// How many engines, models or adapters of one page are kept.
 const MOST: usize = 256;
 const LONGEST_NAME: usize = 1024;
-const RANK_LABELS: [(&str, &str); 2] = [("vllm", "engine"), ("sglang", "dp_rank")];
 
 #[derive(Debug)]
 pub struct Parser {
@@ -38,7 +37,7 @@ impl Default for Parser {
 
 impl Parser {
     pub fn new(config: &Config) -> Self {
-        let sources = engines::sources(config);
+        let sources = sources::all(config);
         let names = || sources.iter().map(|source| source.spec.name.as_bytes());
         let mask = head(&[0xff; 8][..names().map(<[u8]>::len).fold(8, usize::min)]);
         let mut heads: Vec<_> = names().map(|name| head(name) & mask).collect();
@@ -52,31 +51,32 @@ impl Parser {
     /// The page of each data-parallel rank, or one for the whole server. `None` if nothing on it is known.
     pub fn parse_ranks(&self, page: &[u8]) -> Option<Vec<Metrics>> {
         let (tallies, models) = self.tally(page);
-        let Some((label, ranks)) = self.ranks(&tallies) else { return Some(vec![self.combine(&tallies, models)?]) };
-        let of_rank = |rank| {
-            self.combine(&tallies.iter().map(|tally| tally.of_rank(label, rank)).collect::<Vec<_>>(), models.clone())
+        let Some((label, ranks)) = self.ranks(&tallies) else {
+            return Some(vec![self.combine(&tallies, models, 1).or_else(|| self.parse(&as_vllms(page)?))?]);
         };
-        ranks.map(of_rank).collect()
+        let of_rank = |rank: u16| {
+            let own: Vec<_> = tallies.iter().map(|tally| tally.of_rank(label, rank)).collect();
+            Some(Metrics { rank, ..self.combine(&own, models.clone(), ranks.len())? })
+        };
+        ranks.clone().map(of_rank).collect()
     }
 
     /// The whole server as one.
-    #[cfg(test)]
-    pub fn parse(&self, page: &[u8]) -> Option<Metrics> {
+    fn parse(&self, page: &[u8]) -> Option<Metrics> {
         let (tallies, models) = self.tally(page);
-        self.combine(&tallies, models)
+        self.combine(&tallies, models, 1)
     }
 
     /// The label that numbers the ranks, and its values, if the server is one that can be told which rank to use.
-    fn ranks(&self, tallies: &[Tally<'_>]) -> Option<(&'static str, Range<u32>)> {
-        let mut running = self.sources.iter().zip(tallies).filter(|(source, _)| source.field == Field::Running);
+    fn ranks(&self, tallies: &[Tally<'_>]) -> Option<(&'static str, Range<u16>)> {
+        let mut running = self.sources.iter().zip(tallies).filter(|(source, _)| source.quantity == Quantity::Running);
         let (source, tally) =
             running.find(|(_, tally)| !tally.engines.is_empty()).filter(|(_, tally)| tally.engines.len() > 1)?;
-        let &(engine, label) = RANK_LABELS.iter().find(|(engine, _)| source.spec.name.starts_with(engine))?;
+        let label = source.rank_label?;
         let mut ranks: Vec<_> = tally.engines.iter().map(|reading| reading.rank(label)).collect::<Option<_>>()?;
         ranks.sort_unstable();
-        // The ranks of a vLLM may be some of a larger group's, and its header then counts from the first of them.
-        let first = if engine == "vllm" { ranks[0] } else { 0 };
-        let all = first..first.checked_add(ranks.len() as u32)?;
+        // They may be some of a larger group's.
+        let all = ranks[0]..ranks[0].checked_add(ranks.len() as u16)?;
         all.clone().eq(ranks).then_some((label, all))
     }
 
@@ -89,7 +89,7 @@ impl Parser {
             let Some(sample) = Sample::parse(line) else { continue };
             for &position in positions.iter().filter(|&&position| self.sources[position].spec.admits(sample.labels)) {
                 tallies[position].add(&self.sources[position], sample);
-                if matches!(self.sources[position].field, Field::Waiting | Field::Running) {
+                if matches!(self.sources[position].quantity, Quantity::Waiting | Quantity::Running) {
                     remember(&mut models, &sample.labels.get("model_name").unwrap_or_default());
                 }
             }
@@ -97,33 +97,37 @@ impl Parser {
         (tallies, models)
     }
 
-    fn combine(&self, tallies: &[Tally<'_>], models: Vec<Arc<str>>) -> Option<Metrics> {
-        let found = |field| {
+    /// The tallies are of one of so many `ranks`.
+    fn combine(&self, tallies: &[Tally<'_>], models: Vec<Arc<str>>, ranks: usize) -> Option<Metrics> {
+        let found = |quantity| {
             let mut found = self.sources.iter().zip(tallies);
-            found.find(|(source, tally)| source.field == field && !tally.engines.is_empty())
+            found.find(|(source, tally)| source.quantity == quantity && !tally.engines.is_empty())
         };
-        let value = |field| found(field).map(|(source, tally)| tally.total(source.combine));
-        let kv_tokens = value(Field::KvTokens).or_else(|| Some(value(Field::BlockSize)? * value(Field::Blocks)?));
+        let value = |quantity| found(quantity).map(|(source, tally)| tally.total(source.combine, ranks));
+        let count = |quantity, more| Some((value(quantity)? + value(more).unwrap_or(0.0)).round() as u32);
+        let kv_tokens =
+            value(Quantity::KvTokens).or_else(|| Some(value(Quantity::BlockSize)? * value(Quantity::Blocks)?));
         let metrics = Metrics {
-            waiting: value(Field::Waiting).map(|count| count.round() as u32),
-            running: value(Field::Running).map(|count| count.round() as u32),
-            kv_usage: value(Field::KvUsage)
-                .or_else(|| Some(value(Field::UsedBlocks)? / value(Field::Blocks)?))
+            waiting: count(Quantity::Waiting, Quantity::AlsoWaiting),
+            running: count(Quantity::Running, Quantity::AlsoRunning),
+            kv_usage: value(Quantity::KvUsage)
+                .or_else(|| Some(value(Quantity::UsedBlocks)? / value(Quantity::Blocks)?))
                 .map(|share| share.min(1.0)),
-            kv_tokens: kv_tokens.filter(|&tokens| Field::KvTokens.is_plausible(tokens)).map(|tokens| tokens as u64),
+            kv_tokens: kv_tokens.filter(|&tokens| Quantity::KvTokens.is_plausible(tokens)).map(|tokens| tokens as u64),
             models,
             // vLLM leaves a series behind for every set of adapters, and its value is the time when it was last true.
-            adapters: found(Field::LoraInfo).and_then(|(_, tally)| adapters(tally.engines.first()?.labels)),
+            adapters: found(Quantity::LoraInfo).and_then(|(_, tally)| adapters(tally.engines.first()?.labels)),
             ..Metrics::default()
         };
-        let prefill_time = value(Field::PrefillSeconds).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let prefill_time =
+            value(Quantity::PrefillSeconds).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         (metrics != Metrics::default()).then(|| Metrics {
-            engines: found(Field::Running).map_or(0, |(_, tally)| tally.engines.len() as u32),
-            asleep: value(Field::Awake).is_some_and(|share| share < 1.0),
-            prefix_caching: value(Field::PrefixCaching).map(|flag| flag > 0.0),
-            started: value(Field::Started),
-            generated_tokens: value(Field::GeneratedTokens),
-            prefilled: value(Field::PrefilledTokens).zip(prefill_time),
+            engines: found(Quantity::Running).map_or(0, |(_, tally)| tally.engines.len() as u32),
+            asleep: value(Quantity::Awake).is_some_and(|share| share < 1.0),
+            prefix_caching: value(Quantity::PrefixCaching).map(|flag| flag > 0.0),
+            started: value(Quantity::Started),
+            generated_tokens: value(Quantity::GeneratedTokens),
+            prefilled: value(Quantity::PrefilledTokens).zip(prefill_time),
             ..metrics
         })
     }
@@ -143,14 +147,14 @@ struct Reading<'a> {
 }
 
 impl Reading<'_> {
-    fn rank(&self, label: &str) -> Option<u32> {
+    fn rank(&self, label: &str) -> Option<u16> {
         self.labels.get(label)?.parse().ok()
     }
 }
 
 impl<'a> Tally<'a> {
     /// A value that only one series gives, such as the process's start, holds for every rank.
-    fn of_rank(&self, label: &str, rank: u32) -> Self {
+    fn of_rank(&self, label: &str, rank: u16) -> Self {
         let is_own =
             |reading: &&Reading<'_>| self.engines.len() == 1 || reading.rank(label).is_none_or(|own| own == rank);
         Self { engines: self.engines.iter().filter(is_own).cloned().collect() }
@@ -158,8 +162,8 @@ impl<'a> Tally<'a> {
 
     fn add(&mut self, source: &Source, sample: Sample<'a>) {
         let value = source.label.map_or(Some(sample.value), |label| number(&sample.labels.get(label)?));
-        let Some(value) = value.filter(|&value| source.field.is_plausible(value)) else { return };
-        let engine = if source.combine == Combine::Max { 0 } else { engine(sample) };
+        let Some(value) = value.filter(|&value| source.quantity.is_plausible(value)) else { return };
+        let engine = if matches!(source.combine, Combine::Max | Combine::Total) { 0 } else { engine(sample) };
         let reading = Reading { engine, value, labels: sample.labels };
         match self.engines.iter().position(|known| known.engine == engine) {
             Some(at) if value >= self.engines[at].value => self.engines[at] = reading,
@@ -168,9 +172,13 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn total(&self, combine: Combine) -> f64 {
+    fn total(&self, combine: Combine, ranks: usize) -> f64 {
         let sum: f64 = self.engines.iter().map(|reading| reading.value).sum();
-        if combine == Combine::Mean { sum / self.engines.len() as f64 } else { sum }
+        match combine {
+            Combine::Sum | Combine::Max => sum,
+            Combine::Mean => sum / self.engines.len() as f64,
+            Combine::Total => sum / ranks as f64,
+        }
     }
 }
 
@@ -182,6 +190,16 @@ fn engine(sample: Sample<'_>) -> u64 {
     };
     let labels = sample.labels.iter().filter(|(name, _)| !repeats(name));
     labels.map(|pair| FixedState::default().hash_one(pair)).fold(0, u64::wrapping_add)
+}
+
+/// The samples of a page that has vLLM's gauges under another prefix, with vLLM's prefix.
+fn as_vllms(page: &[u8]) -> Option<Vec<u8>> {
+    let running = VLLM.gauges.iter().find(|gauge| gauge.quantity == Quantity::Running)?;
+    let samples = || usher_promtext::lines(page).filter_map(|line| Some((line, Sample::parse(line)?)));
+    let prefix = samples().find_map(|(_, sample)| sample.name.strip_suffix(running.name))?;
+    let renamed =
+        samples().filter_map(|(line, _)| Some([VLLM.prefix.as_bytes(), line.strip_prefix(prefix.as_bytes())?, b"\n"]));
+    Some(renamed.flatten().flatten().copied().collect())
 }
 
 /// A label's value, which may be one of Python's booleans.

@@ -64,7 +64,8 @@ fn only_the_ranks_of_vllm_and_sglang_are_told_apart() {
     };
     assert_eq!(running("vllm:num_requests_running", "engine", [5, 4]), [4, 5]);
     assert_eq!(running("sglang:num_running_reqs", "dp_rank", [0, 1]), [0, 1]);
-    assert_eq!(running("sglang:num_running_reqs", "dp_rank", [1, 2]), [3]);
+    assert_eq!(running("sglang:num_running_reqs", "dp_rank", [1, 3]), [4]);
+    assert_eq!(running("other:num_requests_running", "engine", [1, 2]), [3]);
     assert_eq!(running("lmdeploy:num_requests_running", "engine", [0, 1]), [1]);
 }
 
@@ -177,4 +178,30 @@ fn whole_captured_pages_give_the_right_values() {
     let after = read("vllm-0.35-stub-metrics-dp2-lora-after.txt").unwrap();
     assert_eq!(after.adapters, Some(Adapters { slots: 2, active: Vec::new() }));
     assert_eq!(read("kube-apiserver-metrics.txt"), None);
+}
+
+#[test]
+fn queues_outside_the_usual_gauges_count() {
+    let sglang = "sglang:num_queue_reqs 1\nsglang:num_running_reqs 8\n\
+                  sglang:num_decode_prealloc_queue_reqs 40\nsglang:num_decode_transfer_queue_reqs 2\n";
+    assert_eq!(load(&parse(sglang)), (Some(41), Some(10), None, None));
+    assert_eq!(parse("lmdeploy:num_requests_waiting 2\nlmdeploy:num_api_requests_waiting 40\n").waiting, Some(42));
+}
+
+#[test]
+fn vllms_gauges_are_read_under_any_prefix() {
+    let page = b"# HELP x\nnew:num_requests_waiting 2\nnew:num_requests_running 5\nnew:kv_cache_usage_perc 0.25";
+    assert_eq!(load(&Parser::default().parse_ranks(page).unwrap()[0]), (Some(2), Some(5), Some(0.25), None));
+}
+
+#[test]
+fn an_old_vllms_blocks_are_shared_among_its_ranks() {
+    let rank = |rank| {
+        format!(
+            "vllm:num_requests_running{{engine=\"{rank}\"}} 0\n\
+             vllm:cache_config_info{{engine=\"{rank}\",block_size=\"16\",num_gpu_blocks=\"8000\"}} 1\n"
+        )
+    };
+    let pages = Parser::default().parse_ranks([0, 1, 2, 3].map(rank).concat().as_bytes()).unwrap();
+    assert_eq!(Vec::from_iter(pages.iter().map(|page| page.kv_tokens)), [Some(32_000); 4]);
 }
