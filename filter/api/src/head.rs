@@ -5,11 +5,7 @@ use std::{borrow::Cow, net::SocketAddr};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    apis::{self, Api},
-    engines::OLLAMA_LIST,
-    tenants::KeyHash,
-};
+use crate::{Api, apis, engines::OLLAMA_LIST, tenants::KeyHash};
 
 /// Longer values are cut, so that a client cannot make usher keep much.
 pub const HEADER_BYTES: usize = 256;

@@ -5,6 +5,7 @@
 //! the sidecar is up. It does no IO. It runs inside Envoy, where nothing may panic.
 
 mod account;
+mod api;
 pub mod apis;
 pub mod engines;
 mod head;
@@ -18,7 +19,8 @@ pub mod tenants;
 
 pub use self::{
     account::{Account, Count, Counts, Pace, Work},
-    apis::{Api, default_paths},
+    api::Api,
+    apis::default_paths,
     head::*,
     refusal::{Form, Refusal, Reply},
 };

@@ -5,27 +5,19 @@ use std::{convert::Infallible, time::Duration};
 use bytes::Bytes;
 use http::StatusCode;
 use tokio::time::{Instant, timeout};
-use usher_api::engines::{Engine, VLLM};
+use usher_api::engines::VLLM;
 
-use super::{kv_events::Follower, server::Server, settings::Settings};
+use super::{
+    kv_events::Follower,
+    server::{Profile, Server},
+    settings::Settings,
+};
 use crate::base::client::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How often a server that publishes no events is asked again, if nothing shows a restart.
 const SETTINGS_PERIOD: Duration = Duration::from_secs(600);
-
-/// What a server's other pages show of it. A change in this is a reason to read its settings again.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Profile {
-    /// Whether it has been asked for its models, which name its engine.
-    pub was_asked: bool,
-    pub engine: Option<&'static Engine>,
-    /// 0 until a scrape has been tried.
-    pub ranks: u16,
-    pub started: Option<f64>,
-    pub refusing: bool,
-}
 
 pub async fn follow(server: &Server) -> Infallible {
     let mut profile = server.profile.subscribe();

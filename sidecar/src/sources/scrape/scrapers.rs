@@ -13,7 +13,7 @@ use usher_picker::Endpoint;
 use usher_scheduler::model_list::ModelLists;
 
 use super::{
-    models, parser,
+    models, parser, profile,
     server::Server,
     shared::{Access, Shared, Sink},
     spec::Config,
@@ -97,7 +97,9 @@ impl Scrapers {
         for (address, endpoint) in wanted {
             tasks.entry(address).or_insert_with(|| {
                 let server = Arc::new(Server::new(endpoint.clone(), access_of(address).clone(), self.shared.clone()));
-                Task { handle: self.runtime.spawn(server.clone().run()).abort_handle(), server }
+                let watched = server.clone();
+                let watch = async move { tokio::join!(watched.run(), profile::follow(&watched)) };
+                Task { handle: self.runtime.spawn(watch).abort_handle(), server }
             });
         }
     }

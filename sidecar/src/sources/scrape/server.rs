@@ -14,14 +14,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 use usher_api::{
-    engines::{OLLAMA, OLLAMA_LIST},
+    engines::{Engine, OLLAMA, OLLAMA_LIST},
     host_of,
 };
 use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, cache::News};
 
 use super::{
     models::ModelList,
-    profile::{self, Profile},
     settings::Settings,
     shared::{Access, Observation, Shared},
 };
@@ -46,6 +45,18 @@ pub struct Server {
     /// The port has opened again, perhaps for another model.
     reopened: Notify,
     pub profile: watch::Sender<Profile>,
+}
+
+/// What a server's other pages show of it. A change in this is a reason to read its settings again.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Profile {
+    /// Whether it has been asked for its models, which name its engine.
+    pub was_asked: bool,
+    pub engine: Option<&'static Engine>,
+    /// 0 until a scrape has been tried.
+    pub ranks: u16,
+    pub started: Option<f64>,
+    pub refusing: bool,
 }
 
 #[derive(Default)]
@@ -86,12 +97,12 @@ impl Server {
         self.shared.keys.lock().forget(&self.endpoint.address);
     }
 
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(&self) {
         let location = &self.access.location;
         let address = self.endpoint.address;
         match (location.metrics_url(address), self.serving_url("/v1/models")) {
             (Ok(metrics), Ok(models)) => {
-                tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models), profile::follow(&self));
+                tokio::join!(self.follow_metrics(&metrics), self.follow_models(&models));
             }
             (Err(error), _) | (_, Err(error)) => self.shared.scrapes.lock().fail(&address, &self.endpoint.name, error),
         }

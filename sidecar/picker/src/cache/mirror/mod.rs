@@ -48,8 +48,9 @@ pub(crate) struct Mirror {
     window: u32,
     /// A lower tier may keep chunks of so many blocks, each named by its last. 0 until one is seen.
     chunk: u32,
-    /// Where blocks are sampled: by the last block of each store, if that was passed over.
-    tails: HashMap<u64, sampling::Tail>,
+    /// Where blocks are sampled: by the last block of each store, if that was passed over. Each has the last block that was
+    /// kept of the store, or else of its parent, and how many were passed over after that.
+    tails: HashMap<u64, (Option<u64>, u32)>,
 }
 
 /// Engines' hashes need not be well mixed.

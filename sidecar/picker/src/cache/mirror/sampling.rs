@@ -8,9 +8,6 @@ use crate::cache::{event::Store, segment::MAX_SEGMENTS};
 
 const STRIDE: u32 = 16;
 
-/// How a store ends: its last block that was kept, or else that of its parent, and how many were passed over after that.
-pub(super) type Tail = (Option<u64>, u32);
-
 impl Mirror {
     pub(super) fn sample(&mut self, store: &Store) -> Store {
         let tail = store.parent.and_then(|parent| self.tails.get(&parent).copied());
