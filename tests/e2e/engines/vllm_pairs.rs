@@ -22,8 +22,8 @@ async fn start(role: &str) -> Vllm {
         ("UCX_NET_DEVICES", "lo"),
         ("UCX_TCP_AF_PRIO", "inet"),
     ];
-    Vllm::with(&[&format!("--kv-transfer-config={connector}"), "--max-num-batched-tokens=8192", REASONING], &variables)
-        .await
+    let transfer = format!("--kv-transfer-config={connector}");
+    Vllm::with(&[&transfer, "--max-num-batched-tokens=8192", "--enable-scale-out", REASONING], &variables).await
 }
 
 fn gateway(protocol: &str, prefiller: &Vllm, decoder: SocketAddr) -> Builder {
