@@ -12,7 +12,7 @@ step() {
 [[ -z ${CI:-} ]] || export CARGO_INCREMENTAL=0
 
 step "Tools"
-for tool in envoy etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm valkey-server promtool curl jq; do
+for tool in envoy etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm valkey-server promtool curl jq envoy-wheel pip wheel; do
   tests/tools.sh "$tool"
 done
 cargo fmt --version || rustup component add rustfmt
@@ -22,13 +22,14 @@ step "Formatting"
 cargo fmt --all --check
 cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 
-step "Shell and Python"
+step "Shell, Python and workflows"
 ours() {
   find . \( -name target -o -name .tools -o -name .git \) -prune -o -name "$1" -print
 }
 mapfile -t scripts < <(ours '*.sh')
 mapfile -t python < <(ours '*.py')
 "$(tests/tools.sh shellcheck)" .ci/run "${scripts[@]}"
+"$(tests/tools.sh actionlint)" -shellcheck "$(tests/tools.sh shellcheck)" .github/workflows/*.yaml
 ruff=$(tests/tools.sh ruff)
 "$ruff" check --no-cache --line-length 120 "${python[@]}"
 "$ruff" format --no-cache --line-length 120 --check "${python[@]}"

@@ -241,9 +241,14 @@ readinessProbe:
   httpGet: {path: /ready, port: envoy-health}
   periodSeconds: 2
   timeoutSeconds: 2
+# The kernel would accept a connection for a frozen Envoy. This page needs a worker and the main thread.
 livenessProbe:
-  tcpSocket: {port: envoy-health}
+  httpGet: {path: "/stats/prometheus?filter=server.live", port: envoy-health}
+  periodSeconds: 5
+  timeoutSeconds: 5
   failureThreshold: 6
+  # It could not drain, and would otherwise get the pod's whole grace period.
+  terminationGracePeriodSeconds: 5
 lifecycle:
   preStop:
     exec:

@@ -191,7 +191,7 @@ impl Error {
 }
 
 #[allow(deprecated, reason = "it takes ring, the only provider that is compiled in")]
-fn tls() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+pub fn tls() -> ConfigBuilder<ClientConfig, WantsVerifier> {
     ClientConfig::builder()
 }
 

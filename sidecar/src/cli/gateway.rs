@@ -90,7 +90,7 @@ pub struct Gateway {
 impl Gateway {
     /// Returns when Envoy takes requests.
     pub async fn start(source: &discovery::Args, options: &Options, format: log::Format) -> anyhow::Result<Self> {
-        let program = Program::find().await?;
+        let program = Program::get().await?;
         // Held until the sidecar has its own ports, so that any clash is reported here and not in Envoy's words.
         let ports = (
             listener::bind(options.envoy.listen, "--listen")?,

@@ -47,7 +47,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let dir = Dir::open(&args.dir)?;
     let version = match args.envoy_version {
         Some(version) => version,
-        None => Program::find().await.map_or(ROUTE_BUFFER_VERSION, |envoy| envoy.version),
+        None => Program::find().await.ok().flatten().map_or(ROUTE_BUFFER_VERSION, |envoy| envoy.version),
     };
     write(&dir, &args.options, version)?;
     if args.copy_binary {

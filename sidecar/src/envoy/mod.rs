@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod dir;
+mod download;
 pub mod endpoints;
 mod extensions;
 pub mod filter_config;

@@ -1,11 +1,18 @@
 //! Envoy as a child of `usher gateway`.
 
-use std::{ffi::OsString, io, process::Stdio};
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    process::{Output, Stdio},
+};
 
-use anyhow::{Context as _, anyhow, ensure};
-use tokio::process::{Child, Command};
+use anyhow::{Context as _, ensure};
+use tokio::{
+    process::{Child, Command},
+    sync::oneshot,
+};
 
-use super::{Dir, MIN_VERSION, Version};
+use super::{Dir, MIN_VERSION, Version, download};
 use crate::base::{child, log};
 
 const JSON_LOG: &str = r#"{"timestamp":"%Y-%m-%dT%T.%e%z","level":"%l","target":"envoy","message":"%j"}"#;
@@ -18,18 +25,32 @@ pub struct Program {
 }
 
 impl Program {
+    /// The user's own, else one that is fetched once.
+    pub async fn get() -> anyhow::Result<Self> {
+        if let Some(own) = Self::find().await? {
+            return Ok(own);
+        }
+        // On a thread that nothing waits for, so that Ctrl-C ends a download.
+        let (sender, fetched) = oneshot::channel();
+        std::thread::spawn(move || sender.send(download::cached()));
+        let path = fetched.await??;
+        Self::check(path.clone().into(), ask_version(path.as_os_str()).await)
+    }
+
     /// `$ENVOY_BIN`, else `envoy` on the `PATH`.
-    pub async fn find() -> anyhow::Result<Self> {
+    pub async fn find() -> anyhow::Result<Option<Self>> {
         let named = std::env::var_os("ENVOY_BIN").filter(|path| !path.is_empty());
         let program = named.clone().unwrap_or_else(|| "envoy".into());
+        match ask_version(&program).await {
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => Ok(None),
+            output => Self::check(program, output).map(Some),
+        }
+    }
+
+    fn check(program: OsString, output: io::Result<Output>) -> anyhow::Result<Self> {
         let (major, minor) = MIN_VERSION;
-        let output = Command::new(&program).arg("--version").stdin(Stdio::null()).output().await;
-        let output = output.map_err(|error| match named {
-            None if error.kind() == io::ErrorKind::NotFound => {
-                anyhow!("Envoy was not found: put Envoy {major}.{minor} or later on the PATH, or name it in ENVOY_BIN")
-            }
-            _ => anyhow!("cannot run Envoy at {} (ENVOY_BIN, else the PATH): {error}", program.display()),
-        })?;
+        let output =
+            output.with_context(|| format!("cannot run Envoy at {}; ENVOY_BIN names another", program.display()))?;
         let found = version(&String::from_utf8_lossy(&output.stdout)).with_context(|| {
             let said = String::from_utf8_lossy(&output.stderr);
             format!("{} did not give an Envoy version for --version. {}", program.display(), said.trim())
@@ -57,6 +78,10 @@ impl Program {
         }
         envoy.spawn().context("cannot start Envoy")
     }
+}
+
+async fn ask_version(program: &OsStr) -> io::Result<Output> {
+    Command::new(program).arg("--version").stdin(Stdio::null()).output().await
 }
 
 /// From `envoy  version: 0123abc/1.36.4/Clean/RELEASE/BoringSSL`.

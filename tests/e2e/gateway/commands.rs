@@ -84,7 +84,6 @@ fn each_mistake_gets_one_clear_message() {
         refuses(gateway().args([flag, &address]), &[&address, "already in use", flag]);
     }
 
-    refuses(gateway().env_remove("ENVOY_BIN").env("PATH", dir.path()), &["Envoy was not found", "ENVOY_BIN"]);
     refuses(gateway().env("ENVOY_BIN", "/no/envoy"), &["/no/envoy", "ENVOY_BIN"]);
     // Written by another process: a file that this one has had open for writing may still be busy in a fork.
     let old = dir.path().join("envoy");

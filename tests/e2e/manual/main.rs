@@ -11,14 +11,14 @@ mod prose;
 mod reader;
 mod terminal;
 
-use self::{cluster::Cluster, page::Page, reader::follow};
+use self::{cluster::Cluster, page::Page, reader::follow, terminal::Terminal};
 
 /// The other guides use the pool that this one starts.
 const FIRST_GUIDE: &str = "docs/guides/kubernetes.md";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_tutorial_does_what_it_shows() {
-    follow(&Page::open("docs/tutorial.md"), None).await;
+    follow(&Page::open("docs/tutorial.md"), Terminal::open(None), async |command, _| command.into()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -28,6 +28,7 @@ async fn every_guide_does_what_it_shows() {
     guides.sort_by_key(|page| !page.path.ends_with(FIRST_GUIDE));
     let mut cluster = Cluster::start().await;
     for guide in &guides {
-        follow(guide, Some(&mut cluster)).await;
+        let terminal = Terminal::open(Some(&cluster.plane.kubeconfig()));
+        follow(guide, terminal, async |command, ip| cluster.stand_in(command, ip).await).await;
     }
 }

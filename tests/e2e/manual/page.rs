@@ -8,7 +8,7 @@ use std::{
 use usher_harness::root;
 
 /// These need a GPU, a container engine or a build, so a block of them is only shown.
-const NOT_RUN: [&str; 4] = ["vllm serve ", "python -m sglang.", "docker build ", "cargo build "];
+const NOT_RUN: [&str; 4] = ["vllm serve ", "python -m sglang.", "docker buildx build ", "cargo build "];
 
 pub struct Page {
     /// From the root of the checkout.

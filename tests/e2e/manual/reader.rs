@@ -1,26 +1,26 @@
 //! Follows a page step by step, as its reader would.
 
+use std::net::IpAddr;
+
 use usher_harness::{eventually, until};
 
 use crate::{
-    cluster::Cluster,
     output::shows,
     page::{Page, Step},
     terminal::Terminal,
 };
 
-pub async fn follow(page: &Page, mut cluster: Option<&mut Cluster>) {
-    let mut terminal = Terminal::open(cluster.as_ref().map(|cluster| cluster.plane.kubeconfig()).as_deref());
+/// `stand_in` gives what to run for a command, in a terminal at an IP.
+pub async fn follow(page: &Page, mut terminal: Terminal, mut stand_in: impl AsyncFnMut(&str, IpAddr) -> String) {
     let steps = page.steps();
     assert!(!steps.is_empty(), "{} has nothing to run", page.path.display());
     for step in steps {
-        match (step, &mut cluster) {
-            (Step::Save { name, content }, _) => terminal.save(&name, &content),
-            (Step::Run { command, shown }, Some(cluster)) => {
-                let command = cluster.stand_in(&command, terminal.ip).await;
+        match step {
+            Step::Save { name, content } => terminal.save(&name, &content),
+            Step::Run { command, shown } => {
+                let command = stand_in(&command, terminal.ip).await;
                 run(&mut terminal, &command, &shown).await;
             }
-            (Step::Run { command, shown }, None) => run(&mut terminal, &command, &shown).await,
         }
     }
 }

@@ -26,7 +26,11 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn open(kubeconfig: Option<&Path>) -> Self {
-        let (ip, home) = (pod_addresses(1)[0].ip(), TempDir::new().unwrap());
+        Self::at(pod_addresses(1)[0].ip(), kubeconfig)
+    }
+
+    pub fn at(ip: IpAddr, kubeconfig: Option<&Path>) -> Self {
+        let home = TempDir::new().unwrap();
         for name in ["deploy", "envoy", "LICENSE"] {
             symlink(root().join(name), home.path().join(name)).unwrap();
         }

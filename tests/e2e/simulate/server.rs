@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 
 use http::Method;
 use serde_json::{Value, json};
-use usher_harness::{Gateway, Reply, SimServer, Stream, chat, client, get, until};
+use usher_harness::{Gateway, Reply, SimServer, Stream, chat, client, get, process::Signal, until};
 
 struct Server {
     address: SocketAddr,
@@ -168,4 +168,11 @@ async fn a_page_can_be_absent_or_stuck_and_a_fault_can_end() {
     Server::start(&["--page=stuck"]).await.reaches(2.0, 5.0).await;
     let server = Server::start(&["--fault=hang", "--fault-for=200ms"]).await;
     assert_eq!(server.post(client::CHAT, chat(["Hi"])).await.status, 200);
+}
+
+#[tokio::test]
+async fn sigterm_ends_it_cleanly() {
+    let mut server = SimServer::start(&[]).await.process;
+    server.signal(Signal::TERM);
+    assert!(server.exit().await.success());
 }

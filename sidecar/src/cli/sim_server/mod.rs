@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 
 pub use self::options::Options;
 use self::{machine::Machine, publisher::Publisher, routes::Server};
-use crate::base::{flags, listener};
+use crate::base::{flags, listener, signals::Signals};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -27,9 +27,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    // The first process of a container ignores every signal that it does not catch.
+    let mut signals = Signals::catch()?;
     let listener = listener::bind(args.listen, "--listen")?;
     tracing::info!(address = %listener.local_addr()?, model = args.options.model, "serving a simulated model");
-    match serve(listener, args.options).await {}
+    tokio::select! {
+        never = serve(listener, args.options) => match never {},
+        _ = signals.next() => Ok(()),
+    }
 }
 
 pub async fn serve(listener: TcpListener, options: Options) -> Infallible {

@@ -8,6 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub const BLOCK_TOKENS: u32 = 16;
 const MAX_TOKEN_LETTERS: usize = 6;
+/// A part whose type has one of these words takes so many tokens, whatever its size.
+const MEDIA: [&str; 4] = ["image", "audio", "video", "file"];
+const MEDIA_TOKENS: usize = 1000;
 const DEFAULT_OUTPUT_TOKENS: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +116,11 @@ fn append(text: &mut String, value: &Value) {
         Value::String(string) => *text += string,
         Value::Array(parts) => parts.iter().for_each(|part| append(text, part)),
         Value::Object(part) if part.contains_key("text") => append(text, &value["text"]),
+        Value::Object(_) if value["type"].as_str().is_some_and(|kind| MEDIA.iter().any(|it| kind.contains(it))) => {
+            // Five digits and their space are one token.
+            let mut rng = fastrand::Rng::with_seed(xxh3_64(value.to_string().as_bytes()));
+            text.extend((0..MEDIA_TOKENS).map(|_| format!(" {:05}", rng.u16(..))));
+        }
         other => *text += &format!(" {other}"),
     }
 }
@@ -140,6 +148,15 @@ mod tests {
         for (prompt, tokens) in [(json!("Hello, wonderful world "), 6), (json!([1, 22, 333]), 3), (json!(""), 1)] {
             assert_eq!(content(Api::Completions, json!({ "prompt": prompt })).tokens(), tokens, "{prompt}");
         }
+    }
+
+    #[test]
+    fn an_image_is_a_thousand_tokens_of_its_own() {
+        let image = |url: String| {
+            content(Api::Completions, json!({"prompt": {"type": "image_url", "image_url": {"url": url}}}))
+        };
+        assert_eq!(image("a/".repeat(100_000)).tokens(), 1000);
+        assert_ne!(image("a".into()), image("b".into()));
     }
 
     #[test]

@@ -12,6 +12,7 @@ use http::{HeaderMap, Method, StatusCode, header};
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
+use tokio::sync::Semaphore;
 use usher_api::{RANK_HEADER, SESSION_HEADER};
 use usher_picker::cache::Session;
 use usher_sim::engine::Job;
@@ -32,6 +33,9 @@ use super::{
 };
 
 const MAX_BODY_MIB: usize = 64;
+/// Only a few bodies beyond this size are read at once, so that a burst of them takes little memory.
+const LARGE_BODY_BYTES: usize = 1 << 20;
+static LARGE_BODIES: Semaphore = Semaphore::const_new(2);
 const MAX_ADAPTERS: usize = 1000;
 const MAX_ADAPTER_NAME_BYTES: usize = 256;
 
@@ -197,8 +201,12 @@ impl Server {
 async fn read<T: DeserializeOwned>(body: impl Stream<Item = Result<impl Buf, warp::Error>>) -> Result<T, Failure> {
     let mut body = pin!(body);
     let mut bytes = Vec::new();
+    let mut turn = None;
     while let Some(piece) = body.next().await {
         bytes.put(piece.map_err(Failure::bad_request)?);
+        if bytes.len() > LARGE_BODY_BYTES && turn.is_none() {
+            turn = LARGE_BODIES.acquire().await.ok();
+        }
         if bytes.len() > MAX_BODY_MIB << 20 {
             return Err(Failure(StatusCode::PAYLOAD_TOO_LARGE, format!("The body is over {MAX_BODY_MIB} MiB.")));
         }
