@@ -7,8 +7,8 @@ target=wasm32-unknown-unknown
 # A folder of its own: when the sidecar's build script runs this, the usual one is locked.
 target_dir=${USHER_WASM_TARGET_DIR:-$PWD/target/filter}
 
-# Flags meant for the host, such as its linker, are wrong for wasm. An empty value also beats those in config files.
-export CARGO_ENCODED_RUSTFLAGS=
+# This also beats flags meant for the host, such as its linker, which are wrong for wasm.
+export CARGO_ENCODED_RUSTFLAGS=-Ctarget-feature=+simd128
 
 has_target() {
   [[ -d $(rustc --print target-libdir --target $target 2>/dev/null) ]]

@@ -273,8 +273,8 @@ impl Host for Envoy {
         self.on(context, || envoy::set_map_value(MapType::HttpRequestHeaders, name, value));
     }
 
-    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8> {
-        self.buffer(context, BufferType::HttpRequestBody, 0..length)
+    fn request_body(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8> {
+        self.buffer(context, BufferType::HttpRequestBody, range)
     }
 
     fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]) {

@@ -76,8 +76,7 @@ pub trait Host {
     fn request_headers(&mut self, context: ContextId) -> Vec<(String, Vec<u8>)>;
     fn request_header(&mut self, context: ContextId, name: &str) -> Option<String>;
     fn set_request_header(&mut self, context: ContextId, name: &str, value: Option<&str>);
-    /// The first `length` bytes of the body.
-    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8>;
+    fn request_body(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8>;
     /// Replaces the first `length` bytes of the body. Envoy cannot replace a range in the middle.
     fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]);
     fn resume(&mut self, context: ContextId);

@@ -12,6 +12,7 @@ mod annotations;
 mod closers;
 mod config;
 mod deadline;
+mod excerpt;
 mod finals;
 mod gate;
 mod host;

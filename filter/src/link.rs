@@ -76,6 +76,11 @@ impl Link {
         !self.is_failing && self.finals.unsent().next().is_some()
     }
 
+    /// Whether the sidecar can do without the long strings of a body. That is not known until it has sent its settings.
+    pub fn abridges(&self) -> bool {
+        self.settings_version != 0 && !self.settings.needs_text
+    }
+
     pub fn is_bypassed(&self) -> bool {
         self.failures >= FAILURES_BEFORE_BYPASS
     }

@@ -14,6 +14,7 @@ use crate::{
     Config, ContextId, Host,
     annotations::Annotator,
     deadline::{Deadline, TIMEOUT_STATUS, Timeout},
+    excerpt::Excerpt,
     link::Token,
     prefill::PrefillCall,
 };
@@ -32,6 +33,7 @@ pub struct Request {
     /// The value of `buffered`, and when [`Request::is_stalled`] first saw that value.
     progress: (usize, u64),
     pub upload: Upload,
+    pub excerpt: Excerpt,
     /// The request's `content-length`.
     pub declared_bytes: Option<u64>,
     /// Whether Envoy may still have that much after the request has left.
@@ -127,7 +129,7 @@ impl Request {
     pub fn count(&self) -> Counted {
         let body = self.buffered as u64;
         let memory_bytes = match self.report.phase {
-            Phase::Receiving => body,
+            Phase::Receiving => body + self.excerpt.bytes(),
             // The call to the sidecar has a copy.
             Phase::Asking => 2 * body,
             Phase::Waiting | Phase::Refused => 0,
@@ -154,7 +156,7 @@ impl Request {
     }
 
     pub fn body(&self, host: &mut impl Host) -> Vec<u8> {
-        if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, self.buffered) }
+        if self.buffered == 0 { Vec::new() } else { host.request_body(self.context, 0..self.buffered) }
     }
 
     /// Does all that a route says, but for its prefill. A destination that the client sent is gone either way.
@@ -184,7 +186,7 @@ impl Request {
             [.., last] if last.end > self.buffered || last.end == 0 => {}
             [Edit { start: 0, end, text }] => self.replace_start(host, *end, text.as_bytes()),
             [.., last] => {
-                let mut start = host.request_body(self.context, last.end);
+                let mut start = host.request_body(self.context, 0..last.end);
                 api::apply(&mut start, edits);
                 self.replace_start(host, last.end, &start);
             }

@@ -86,6 +86,12 @@ pub const MEDIA_KEYS: [&str; 9] = [
     "multimodal_data",
 ];
 
+/// Claude Code opens its system prompt with a line that begins so, and changes at each request.
+pub const BILLING_LINE: &[u8] = b"\"x-anthropic-billing-header";
+/// A string that begins so is media if it names its encoding within so many bytes.
+pub const DATA_URL: &[u8] = b"\"data:";
+pub const DATA_URL_HEAD_BYTES: usize = 128;
+
 /// The reasons to stop, and the types of an item, that show a call of a tool.
 pub(crate) const TOOL_CALLS: [&[u8]; 3] = [br#""tool_calls""#, br#""tool_use""#, br#""function_call""#];
 
@@ -291,7 +297,8 @@ pub(crate) fn redacted(path: &str) -> Cow<'_, str> {
 }
 
 fn id_in_decoded(path: &str) -> Option<&str> {
-    COLLECTIONS.iter().find_map(|(collection, routes)| {
+    // Nearly every path has none, and to test for that takes a fraction of the time of a split.
+    COLLECTIONS.iter().filter(|(collection, _)| path.contains(collection)).find_map(|(collection, routes)| {
         let id = path.split_once(collection)?.1.split('/').find(|part| !part.is_empty());
         id.filter(|id| !routes.contains(id))
     })

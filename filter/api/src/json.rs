@@ -5,7 +5,7 @@
 use std::{mem, ops::Range};
 
 /// So much of a value's text is kept.
-const TEXT_BYTES: usize = 2048;
+pub(crate) const TEXT_BYTES: usize = 2048;
 
 /// The members that a [`Scanner`] looks for.
 pub trait Field: Copy {

@@ -16,6 +16,7 @@ pub mod request;
 pub mod response;
 pub mod stored;
 pub mod tenants;
+pub mod text;
 
 pub use self::{
     account::{Account, Count, Counts, Pace, Work},

@@ -102,8 +102,8 @@ impl Host for Envoy {
         headers.extend(value.map(|value| (name.into(), value.into())));
     }
 
-    fn request_body(&mut self, context: ContextId, length: usize) -> Vec<u8> {
-        self.held(context).body[..length].into()
+    fn request_body(&mut self, context: ContextId, range: Range<usize>) -> Vec<u8> {
+        self.held(context).body[range].into()
     }
 
     fn replace_request_start(&mut self, context: ContextId, length: usize, with: &[u8]) {

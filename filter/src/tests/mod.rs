@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use proptest::prelude::*;
 use usher_api::request::Edit;
-use usher_wire::{Answer, Call, CallKind, DESTINATION_HEADER, Phase, Route, Verdict};
+use usher_wire::{Answer, Call, CallKind, DESTINATION_HEADER, EncodedSettings, Phase, Route, Settings, Verdict};
 
 use self::envoy::{Envoy, Exchange};
 use crate::{Config, ContextId, Counter, Flow, Worker};
@@ -350,4 +350,23 @@ fn the_first_requests_keep_their_tenant_session_and_rank_before_the_sidecar_has_
     rig.worker.request_headers(&mut rig.envoy, 1, true);
     let CallKind::Ask(ask) = rig.last(is_ask).1.kind else { unreachable!() };
     assert_eq!(BTreeMap::from_iter(ask.head.headers), own.into());
+}
+
+#[test]
+fn a_large_body_is_abridged_as_it_arrives_unless_the_sidecar_needs_its_text() {
+    let body = format!(r#"{{"messages":[{{"content":"{}"}}],"model":"m"}}"#, "A line\\n".repeat(40_000));
+    for needs_text in [false, true] {
+        let mut rig = Rig::new("");
+        rig.tick();
+        let settings = EncodedSettings::new(&Settings { needs_text, ..Settings::default() });
+        let token = rig.last(is_heartbeat).0;
+        rig.worker.answered(&mut rig.envoy, token, &Answer::default().encode(Some(&settings)));
+
+        rig.open(1);
+        body.as_bytes().chunks(50_001).for_each(|chunk| rig.upload(1, chunk, false));
+        rig.upload(1, b"", true);
+        let sent = &rig.envoy.calls[rig.last(is_ask).0 as usize].1;
+        assert_eq!(sent, if needs_text { &body } else { r#"{"messages":[{"content":""}],"model":"m"}"# }.as_bytes());
+        assert_eq!(rig.envoy.exchange(1).body, body.as_bytes());
+    }
 }

@@ -8,7 +8,6 @@ use super::Worker;
 use crate::{
     ContextId, Flow, Host,
     link::{Incoming, Purpose, Token},
-    request::Request,
     stream::Stream,
 };
 
@@ -110,7 +109,7 @@ impl Worker {
 
     /// Takes a step for a held request from outside its own callbacks, and resumes it if the step lets it go.
     pub(super) fn release<H: Host>(&mut self, host: &mut H, context: ContextId, step: impl FnOnce(&mut Self, &mut H)) {
-        if self.requests.get(&context).is_some_and(Request::is_held) {
+        if self.requests.get(&context).is_some_and(|request| request.is_held()) {
             step(self, host);
             if self.flow(context) == Flow::Continue {
                 host.resume(context);

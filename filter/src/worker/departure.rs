@@ -93,7 +93,7 @@ impl Worker {
     pub(super) fn watch(&mut self, host: &mut impl Host, context: ContextId, size: usize) {
         let Some(request) = self.requests.get_mut(&context).filter(|_| size > 0) else { return };
         let Some(remainder) = &mut request.remainder else { return };
-        let mut chunk = host.request_body(context, size);
+        let mut chunk = host.request_body(context, 0..size);
         let endpoint = request.report.endpoint.as_deref().unwrap_or_default();
         match remainder.pass(&self.link.settings.rules, &request.head, endpoint, &mut chunk) {
             Ok(None) => {}

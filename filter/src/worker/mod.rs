@@ -7,14 +7,15 @@ mod departure;
 mod pairs;
 mod ticks;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
-use usher_api::{Form, Head, Refusal};
+use usher_api::{Form, Head, Refusal, request::Omissions};
 use usher_wire::{Ask, CallKind, Phase, Report, SMALL_BODY_BYTES, Unpicked};
 
 use crate::{
     Config, ContextId, Counter, Flow, Host,
     closers::SilentClosers,
+    excerpt::Excerpt,
     link::{Link, Purpose, Token},
     memory::Memory,
     request::{Request, Upload},
@@ -24,7 +25,7 @@ use crate::{
 pub struct Worker {
     config: Config,
     link: Link,
-    requests: BTreeMap<ContextId, Request>,
+    requests: BTreeMap<ContextId, Box<Request>>,
     /// The requests that the sidecar has been asked about and has not decided, by id.
     undecided: BTreeMap<u64, ContextId>,
     /// The requests whose prefiller has been called, by the token of that call.
@@ -86,7 +87,7 @@ impl Worker {
             request.report.body_bytes = request.declared_bytes.unwrap_or(0);
         }
         let checked = self.check_key(host, &request.head);
-        self.requests.insert(context, request);
+        self.requests.insert(context, Box::new(request));
         if let Err(refusal) = checked {
             self.refuse(host, context, &refusal);
         } else if ask_now {
@@ -119,6 +120,8 @@ impl Worker {
             self.fall_back(host, context, Unpicked::BufferFull);
         } else if end_of_stream && receiving {
             self.ask(host, context);
+        } else if let Some(request) = self.requests.get_mut(&context).filter(|_| receiving && self.link.abridges()) {
+            request.excerpt.follow(host, context, size, false);
         }
         self.flow(context)
     }
@@ -134,7 +137,7 @@ impl Worker {
 
     pub fn response_headers(&mut self, host: &mut impl Host, context: ContextId, end_of_stream: bool) -> Flow {
         // Envoy answers by itself on a timeout, even while the request is held.
-        if self.requests.get(&context).is_some_and(Request::is_held) {
+        if self.requests.get(&context).is_some_and(|request| request.is_held()) {
             self.set_phase(host, context, Phase::Refused);
         }
         let Some(request) = self.requests.get_mut(&context) else { return Flow::Continue };
@@ -213,12 +216,16 @@ impl Worker {
         if self.link.is_bypassed() {
             return self.fall_back(host, context, Unpicked::SidecarBypassed);
         }
+        let excerpt = self.requests.get_mut(&context).map(|request| mem::take(&mut request.excerpt));
         self.set_phase(host, context, Phase::Asking);
         let reports = self.take_reports();
         let Some(request) = self.requests.get_mut(&context) else { return };
         let Report { id, body_bytes, .. } = request.report;
-        let ask = Ask { id, head: request.head.clone(), body_bytes, annotate: self.config.annotate };
-        let message = (CallKind::Ask(ask), reports, request.body(host));
+        let abridged =
+            excerpt.filter(|_| self.link.abridges()).and_then(|it| it.finish(host, context, request.buffered));
+        let (body, omissions) = abridged.unwrap_or_else(|| (request.body(host), Omissions::default()));
+        let ask = Ask { id, head: request.head.clone(), body_bytes, omissions, annotate: self.config.annotate };
+        let message = (CallKind::Ask(ask), reports, body);
         request.call.into_iter().for_each(|token| self.link.abandon(token));
         request.call = self.link.call(host, &self.config, Purpose::Ask(context), message);
         if request.call.is_none() {
@@ -235,6 +242,7 @@ impl Worker {
     fn set_phase(&mut self, host: &mut impl Host, context: ContextId, phase: Phase) {
         let Some(request) = self.requests.get_mut(&context) else { return };
         request.report.phase = phase;
+        request.excerpt = Excerpt::default();
         if matches!(phase, Phase::Asking | Phase::Waiting) {
             self.undecided.insert(request.report.id, context);
         } else {
@@ -247,7 +255,7 @@ impl Worker {
     fn recount(&mut self, host: &mut impl Host, context: ContextId) {
         let Some(request) = self.requests.get_mut(&context) else { return };
         let now = request.count();
-        let before = std::mem::replace(&mut request.counted, now);
+        let before = mem::replace(&mut request.counted, now);
         self.waiting = self.waiting + now.waiting - before.waiting;
         self.inspected_bytes = self.inspected_bytes + now.inspected_bytes - before.inspected_bytes;
         self.memory.change(host, before.memory_bytes, now.memory_bytes);
@@ -259,11 +267,11 @@ impl Worker {
 
     fn flow(&self, context: ContextId) -> Flow {
         let stays = |request: &Request| request.is_held() || request.report.phase == Phase::Refused;
-        if self.requests.get(&context).is_some_and(stays) { Flow::Hold } else { Flow::Continue }
+        if self.requests.get(&context).is_some_and(|request| stays(request)) { Flow::Hold } else { Flow::Continue }
     }
 
     fn changed(&mut self, host: &mut impl Host, context: ContextId) {
-        if self.requests.get_mut(&context).is_some_and(|request| !std::mem::replace(&mut request.dirty, true)) {
+        if self.requests.get_mut(&context).is_some_and(|request| !mem::replace(&mut request.dirty, true)) {
             self.outbox.changed.push(context);
             self.clock.report_soon(host);
         }

@@ -95,6 +95,8 @@ pub struct Settings {
     pub models: Vec<(String, Vec<u32>)>,
     /// Empty unless [`Rules::always_splits`].
     pub pairs: Vec<Pair>,
+    /// Whether no body may be abridged.
+    pub needs_text: bool,
 }
 
 /// A prefiller, and what it can be paired for.

@@ -1,7 +1,7 @@
 //! What the filter says.
 
 use serde::{Deserialize, Serialize};
-use usher_api::{Account, Head, response::End, stored::ResponseKey};
+use usher_api::{Account, Head, request::Omissions, response::End, stored::ResponseKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
@@ -23,6 +23,7 @@ impl Call {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "calls are not kept")]
 pub enum CallKind {
     /// Only the reports.
     #[default]
@@ -41,6 +42,8 @@ pub struct Ask {
     pub head: Head,
     /// The body's size. Without the body itself, this is what the client declared.
     pub body_bytes: u64,
+    /// What has been taken out of the body that travels with the call.
+    pub omissions: Omissions,
     /// Whether the verdict should carry [`Annotations`](crate::Annotations).
     pub annotate: bool,
 }

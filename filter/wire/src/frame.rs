@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{Answer, Call, Settings};
 
 /// Changes with any change to the messages.
-pub const VERSION: u8 = 5;
+pub const VERSION: u8 = 6;
 
 /// Never a byte of UTF-8, so an error page cannot pass for a frame.
 const MAGIC: u8 = 0xf5;

@@ -35,7 +35,7 @@
 //! # use usher_api::Head;
 //! # use usher_wire::*;
 //! let head = Head { method: "POST".into(), path: "/p".into(), ..Head::default() };
-//! let ask = CallKind::Ask(Ask { id: 7, head, body_bytes: 2, annotate: false });
+//! let ask = CallKind::Ask(Ask { id: 7, head, body_bytes: 2, ..Ask::default() });
 //! let frame = Call { vm: 300, seq: 5, settings_version: 0, reports: vec![], kind: ask }.encode(b"{}".to_vec());
 //! assert_eq!(frame, [
 //!     b'{', b'}',                      // the body
@@ -43,8 +43,8 @@
 //!     1, 7,                            // an ask, and its id
 //!     4, b'P', b'O', b'S', b'T',       // the method
 //!     2, b'/', b'p', 0, 0, 0,          // the path, no model in the query, no request id, no headers
-//!     0, 0, 2, 0,                      // no keys, the size of the body, no annotations
-//!     22, 0, 0, 0, 0xf5, 4,            // the length of the message, the magic byte, the version
+//!     0, 0, 2, 0, 0, 0,                // no keys, the size of the body, no omissions, no annotations
+//!     24, 0, 0, 0, 0xf5, 6,            // the length of the message, the magic byte, the version
 //! ]);
 //! ```
 //!

@@ -43,13 +43,13 @@ fn calls_keep_their_bytes() {
     );
     let kinds = [
         CallKind::Report,
-        CallKind::Ask(Ask { id: 7, head, body_bytes: 2, annotate: true }),
+        CallKind::Ask(Ask { id: 7, head, body_bytes: 2, annotate: true, ..Ask::default() }),
         CallKind::Poll { received: vec![7, 8] },
         CallKind::Heartbeat(Heartbeat { generation: 6, siblings: 2 }),
     ];
     let frames = kinds
         .map(|kind| Call { vm: 300, seq: 5, settings_version: 9, reports: reports.clone(), kind }.encode(Vec::new()));
-    assert_eq!((VERSION, xxh3_64(&frames.concat())), (5, 6_570_830_209_200_211_188));
+    assert_eq!((VERSION, xxh3_64(&frames.concat())), (6, 16_350_873_397_971_031_867));
 }
 
 #[test]
@@ -78,6 +78,6 @@ fn answers_keep_their_bytes() {
     let frame =
         Answer { seq: 5, verdicts: (1..).zip(verdicts).collect(), barred: vec![(None, Refusal::invalid_key())] }
             .encode(Some(&EncodedSettings::new(&settings)));
-    assert_eq!((VERSION, xxh3_64(&frame)), (5, 17_206_283_429_974_021_106));
+    assert_eq!((VERSION, xxh3_64(&frame)), (6, 11_321_813_081_296_887_307));
     assert_eq!(Settings::decode(Answer::decode(&frame).unwrap().1).unwrap().1, settings);
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 use bytes::Bytes;
 use usher_api::{
     Head, Refusal,
-    request::{Compression, NotInflated, Occasion, Writer},
+    request::{Compression, NotInflated, Occasion, Omissions, Writer},
     stored::ResponseKey,
 };
 use usher_picker::{
@@ -36,6 +36,7 @@ pub struct Incoming {
     pub head: Head,
     /// The whole body, its start, or nothing.
     pub body: Bytes,
+    pub omissions: Omissions,
     /// The size of the whole body, as far as is known.
     pub body_bytes: u64,
     /// Whether the verdict should carry annotations.
@@ -63,7 +64,7 @@ impl Rules {
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Arrival {
         let Inspected { plan, request, outline } =
-            match self.intake.inspect(&incoming.head, &incoming.body, occasion, record) {
+            match self.intake.inspect(&incoming.head, (&incoming.body, &incoming.omissions), occasion, record) {
                 Ok(inspected) => inspected,
                 Err(refusal) => return self.refuse(incoming, refusal, arrived),
             };

@@ -18,6 +18,7 @@ pub fn encode(rules: &Rules, pool: &Snapshot) -> EncodedSettings {
         endpoints: decoders.iter().map(ToString::to_string).collect(),
         models: pool.model_map().into_iter().map(model).collect(),
         pairs: pairs(rules, pool).collect(),
+        needs_text: rules.intake.rules.reads_text() || !rules.overflow_names.is_empty(),
     })
 }
 

@@ -3,17 +3,18 @@
 use std::{
     convert::Infallible,
     fmt,
+    net::SocketAddr,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering},
     },
-    time::{Instant, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use anyhow::anyhow;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use usher_api::request::{Compression, Occasion};
 use usher_picker::{Event, Explanation, QueueView, RequestId, Snapshot};
 use usher_scheduler::{
@@ -34,6 +35,9 @@ pub struct Scheduler {
     state: Mutex<State>,
     /// Locked only while the state is.
     waiting: Mutex<HashMap<RequestId, Later>>,
+    /// Each is dropped when its server is picked.
+    idle_servers: Mutex<HashMap<SocketAddr, oneshot::Sender<Infallible>>>,
+    metrics_staleness: Duration,
     observers: Vec<Arc<dyn Observer>>,
     alarm_has_moved: Notify,
     settings_are_stale: Notify,
@@ -73,8 +77,10 @@ impl Scheduler {
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             overflows: Arc::default(),
+            metrics_staleness: config.metrics_staleness,
             state: Mutex::new(State::new(config, shares.then(|| fastrand::u64(..)), Instant::now())),
             waiting: Mutex::default(),
+            idle_servers: Mutex::default(),
             observers,
             alarm_has_moved: Notify::new(),
             settings_are_stale: Notify::new(),
@@ -114,6 +120,9 @@ impl Scheduler {
             Action::Charged(charge) => self.observers.iter().for_each(|observer| observer.charged(&charge)),
             Action::ServerChanged { name, address, change } => return Some(Notice::Change(name, address, change)),
             Action::Picked(tracked) => {
+                for address in tracked.endpoint.iter().chain(tracked.prefill.as_ref().map(|it| &it.on.address)) {
+                    self.idle_servers.lock().remove(address);
+                }
                 return tracing::enabled!(tracing::Level::TRACE).then_some(Notice::Picked(tracked));
             }
             Action::Finished(id, tracked, finish) => {
@@ -146,7 +155,8 @@ impl Scheduler {
         let rules = self.rules();
         let occasion = self.occasion(incoming.hides_response);
         let lists = incoming.head.listing().map(|_| self.model_lists.read().clone()).unwrap_or_default();
-        let work = incoming.body.len() + lists.bytes();
+        // The hashes of an abridged body take a part of the time of its text.
+        let work = incoming.body.len().max(incoming.body_bytes as usize / 4) + lists.bytes();
         let read = move |incoming: Incoming, inflated: Result<Option<_>, _>| {
             let substitute = lists.substitute(&rules.intake.rules, &incoming.head);
             let mut arrival = match inflated {
@@ -214,6 +224,22 @@ impl Scheduler {
     pub fn tell(&self, event: Event) {
         let now = Instant::now();
         self.update(|state| state.tell(event, now));
+    }
+
+    /// Puts off the next scrape of a server that has shown no requests, which is due after an `interval`, until the server
+    /// is picked. It waits two more intervals at most, and not so long that the metrics would go stale.
+    pub async fn rest_while_idle(&self, address: SocketAddr, interval: Duration) {
+        let (sender, picked) = oneshot::channel();
+        {
+            let state = self.state.lock();
+            if state.picker().is_in_use(address) {
+                return;
+            }
+            self.idle_servers.lock().insert(address, sender);
+        }
+        scopeguard::defer! { self.idle_servers.lock().remove(&address); }
+        let longest = (interval * 2).min((self.metrics_staleness * 3 / 4).saturating_sub(interval));
+        let _ = tokio::time::timeout(longest, picked).await;
     }
 
     pub fn rules(&self) -> Arc<Rules> {

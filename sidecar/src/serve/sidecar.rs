@@ -17,7 +17,6 @@ use tokio::{net::UnixListener, runtime, sync::watch, task::JoinSet};
 use super::{
     args::Options,
     ceilings, checks,
-    config::Config,
     config_file::{ConfigFile, Loaded},
     envoy_ready,
     pool::Pool,
@@ -46,7 +45,7 @@ use crate::{
         accounting::{Accounting, Book, Place},
         discovery::{self, Listing},
         replicas::Replicas,
-        scrape::{Observation, Scrapers},
+        scrape::Scrapers,
     },
 };
 
@@ -140,7 +139,9 @@ impl Sidecar {
             rules.retries_failures = setup.is_some_and(|setup| setup.retry_failed);
             rules.intake.rules.classifier.needs_key = dir.as_ref().is_some_and(filter_config::needs_key);
         });
-        let scrapers = scrapers(&scheduler, &telemetry, &pools, config)?;
+        let counter = telemetry.clone();
+        let (accesses, metrics) = (pools.accesses.clone(), &config.model_server_metrics);
+        let scrapers = Arc::new(Scrapers::new(accesses, metrics, scheduler.clone(), move || counter.scrape_failed())?);
 
         let mut tasks = JoinSet::new();
         let frontends = frontend_thread()?;
@@ -290,22 +291,6 @@ impl Sidecar {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
-}
-
-fn scrapers(
-    scheduler: &Arc<Scheduler>,
-    telemetry: &Arc<Telemetry>,
-    pools: &Pools,
-    config: &Config,
-) -> anyhow::Result<Arc<Scrapers>> {
-    let to_scheduler = scheduler.clone();
-    let telemetry = telemetry.clone();
-    let sink = move |observation| match observation {
-        Observation::Event(event) => to_scheduler.tell(event),
-        Observation::Failed => telemetry.scrape_failed(),
-    };
-    Scrapers::new(pools.accesses.clone(), &config.model_server_metrics, Arc::new(sink), scheduler.model_refreshes())
-        .map(Arc::new)
 }
 
 fn frontend_thread() -> anyhow::Result<runtime::Handle> {

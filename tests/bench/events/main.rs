@@ -35,7 +35,7 @@ async fn main() {
     tokio::time::sleep(Duration::from_secs(10)).await;
     println!("With no events: {:.1}% of a core", 100.0 * cores(before));
     let mut ticks = tokio::time::interval(STEP);
-    for report in 0..6 {
+    for report in 0..3 {
         let before = mark();
         for step in report * STEPS_A_REPORT..(report + 1) * STEPS_A_REPORT {
             ticks.tick().await;

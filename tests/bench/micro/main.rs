@@ -27,7 +27,7 @@ fn main() {
     for (ours, theirs) in [
         ("pick/100 pods", "pick/xxh3"),
         ("pick/1000 pods", "pick/xxh3"),
-        ("pick/1000 pods", "pick/100 pods"),
+        ("pick/1000 pods", "pick/8 pods"),
         ("pick/100 pods with events", "pick/100 pods"),
         ("fingerprint/3200 KB", "fingerprint/320 KB"),
         ("fingerprint/320 KB", "fingerprint/32 KB"),
@@ -65,7 +65,7 @@ fn pick(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("pick");
     let text = vec![b'a'; PROMPT_BYTES];
     group.bench_function("xxh3", |bench| bench.iter(|| xxhash_rust::xxh3::xxh3_64(black_box(&text))));
-    for (pods, events) in [(100, ""), (100, " with events"), (1000, "")] {
+    for (pods, events) in [(8, ""), (100, ""), (100, " with events"), (1000, "")] {
         let mut pool = None;
         group.bench_function(format!("{pods} pods{events}"), |bench| {
             let pool = pool.get_or_insert_with(|| Pool::warm(pods, !events.is_empty()));

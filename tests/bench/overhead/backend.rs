@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{StreamExt as _, stream};
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use http_body_util::{BodyExt as _, StreamBody};
 use hyper::{
     body::{Frame, Incoming},
@@ -57,7 +57,7 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<Body>> {
     let reply = |kind, body| Ok(Response::builder().header("content-type", kind).body(body).unwrap());
     let (head, mut body) = request.into_parts();
     match head.uri.path() {
-        "/v1/chat/completions" => {}
+        path if head.method == Method::POST && path.starts_with("/v1/") => {}
         "/health" => return reply("text/plain", full("")),
         "/metrics" => return reply("text/plain", full(vllm_page(0, 0, 0.0))),
         "/v1/models" => {
@@ -68,7 +68,7 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<Body>> {
     }
 
     // Routers that rebuild the body may move the field, but it stays near one end.
-    let (mut size, mut streamed, mut counted) = (0, false, false);
+    let (mut size, mut streamed, mut counted, mut is_prefill) = (0, false, false, false);
     while let Some(frame) = body.frame().await {
         let data = frame?.into_data().unwrap_or_default();
         let edge = data.len().min(400);
@@ -77,9 +77,11 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         };
         streamed |= has(r#""stream":true"#);
         counted |= has(r#""continuous_usage_stats":true"#);
+        is_prefill |= has(r#""do_remote_decode":true"#);
         size += data.len();
     }
-    PICKED.fetch_add(head.headers.contains_key(usher_wire::DESTINATION_HEADER).into(), Ordering::Relaxed);
+    let was_picked = head.headers.contains_key(usher_wire::DESTINATION_HEADER) && !is_prefill;
+    PICKED.fetch_add(was_picked.into(), Ordering::Relaxed);
     if streamed {
         let chunks = stream::iter(1..=CHUNKS).then(move |n| async move {
             tokio::time::sleep(CHUNK_GAP).await;
@@ -96,8 +98,10 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         return reply("text/event-stream", StreamBody::new(chunks).boxed_unsync());
     }
     let (prompt, total) = (size / 4, size / 4 + 1);
+    let transfer =
+        if is_prefill { r#","kv_transfer_params":{"do_remote_prefill":true,"remote_block_ids":[[5]]}"# } else { "" };
     let completion = format!(
-        r#"{{"id":"chatcmpl-0123456789abcdef","object":"chat.completion","created":1700000000,"model":"mock","choices":[{{"index":0,"message":{{"role":"assistant","content":"{TEXT}"}},"finish_reason":"stop"}}],"usage":{{"prompt_tokens":{prompt},"completion_tokens":1,"total_tokens":{total}}}}}"#
+        r#"{{"id":"chatcmpl-0123456789abcdef","object":"chat.completion","created":1700000000,"model":"mock","choices":[{{"index":0,"message":{{"role":"assistant","content":"{TEXT}"}},"finish_reason":"stop"}}],"usage":{{"prompt_tokens":{prompt},"completion_tokens":1,"total_tokens":{total}}}{transfer}}}"#
     );
     reply("application/json", full(completion))
 }

@@ -39,7 +39,7 @@ pub fn litellm() -> Option<PathBuf> {
     std::env::var_os("LITELLM_BIN").map(PathBuf::from)
 }
 
-fn tenants() -> Value {
+pub fn tenants() -> Value {
     let limits = ["tokensPerMinute", "tokensPerDay", "requestsPerMinute", "concurrent"].map(|name| (name, 1u64 << 50));
     let tenant = |number| {
         let hash = KeyHash::of(if number == 0 { KEY.into() } else { format!("{number}") }.as_bytes());
@@ -84,19 +84,9 @@ impl Contender {
         let (address, processes, dir) = match name {
             DIRECT => (pods[0], Vec::new(), None),
             ENVOY => peer(Peer::EnvoyLeastRequest).await,
-            USHER | WITH_KEYS | BASELINE => {
-                let binary = baseline().filter(|_| name == BASELINE).unwrap_or_else(usher_path);
-                let builder = Gateway::builder().binary(binary).endpoints(pods.to_vec()).real_timeout();
-                let gateway = if name == WITH_KEYS { builder.config(tenants()) } else { builder }.start().await;
-                (gateway.listen, vec![gateway.envoy, gateway.sidecar], Some(gateway.dir))
-            }
+            USHER | BASELINE | EXT_PROC => return Self::usher(name, pods, &json!({}), &[]).await,
+            WITH_KEYS => return Self::usher(name, pods, &tenants(), &[]).await,
             LITELLM => start_litellm(pods).await,
-            EXT_PROC => {
-                let list = pods.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-                let picker = Picker::start(["--secure-serving=false", "--endpoints", &list]).await;
-                let proxy = Host::default().start(picker.grpc).await;
-                (proxy.listen, vec![proxy.envoy, picker.process], None)
-            }
             GO_PICKER => {
                 let picker = GoPicker::start(pods).await;
                 let proxy = Host::default().start(picker.grpc).await;
@@ -105,6 +95,24 @@ impl Contender {
             _ => peer(if name == PEERS[0] { Peer::SglangRouter } else { Peer::Smg }).await,
         };
         Self { name, address, processes, _dir: dir }
+    }
+
+    /// With this config file, and these flags for `usher serve`.
+    pub async fn usher(name: &'static str, pods: &[SocketAddr], config: &Value, flags: &[String]) -> Self {
+        if name == EXT_PROC {
+            let dir = TempDir::new().unwrap();
+            let file = dir.path().join("config.yaml");
+            std::fs::write(&file, config.to_string()).unwrap();
+            let list = pods.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+            let own = ["--secure-serving=false", "--endpoints", &list, "--config", file.to_str().unwrap()];
+            let picker = Picker::start(own.into_iter().chain(flags.iter().map(String::as_str))).await;
+            let proxy = Host::default().start(picker.grpc).await;
+            return Self { name, address: proxy.listen, processes: vec![proxy.envoy, picker.process], _dir: Some(dir) };
+        }
+        let binary = baseline().filter(|_| name == BASELINE).unwrap_or_else(usher_path);
+        let builder = Gateway::builder().binary(binary).endpoints(pods.to_vec()).real_timeout();
+        let gateway = builder.config(config).serve(flags).start().await;
+        Self { name, address: gateway.listen, processes: vec![gateway.envoy, gateway.sidecar], _dir: Some(gateway.dir) }
     }
 
     pub fn cpu_times(&self) -> Vec<Duration> {

@@ -27,18 +27,32 @@ pub struct Load {
     client: Client<HttpConnector, Full<Bytes>>,
     chats: RefCell<Chats>,
     stream: bool,
+    api: &'static Api,
 }
+
+/// How a body of the chat API is turned into that of another.
+pub struct Api {
+    pub path: &'static str,
+    pub convert: fn(Bytes) -> Bytes,
+}
+
+pub const CHAT_API: Api = Api { path: CHAT, convert: std::convert::identity };
 
 impl Load {
     pub fn new(address: SocketAddr, bytes: usize, stream: bool) -> Self {
+        Self::of_api(&CHAT_API, address, bytes, stream)
+    }
+
+    pub fn of_api(api: &'static Api, address: SocketAddr, bytes: usize, stream: bool) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         let client = Client::builder(TokioExecutor::new()).build(connector);
         Self {
-            url: format!("http://{address}{CHAT}").parse().unwrap(),
+            url: format!("http://{address}{}", api.path).parse().unwrap(),
             client,
             chats: Chats::new(bytes, stream).into(),
             stream,
+            api,
         }
     }
 
@@ -64,7 +78,7 @@ impl Load {
     }
 
     async fn request(&self) -> Duration {
-        let body = Full::new(self.chats.borrow_mut().make());
+        let body = Full::new((self.api.convert)(self.chats.borrow_mut().make()));
         let request = Request::post(self.url.clone()).header("content-type", "application/json");
         let request = request.header("authorization", format!("Bearer {KEY}")).body(body).unwrap();
         let sent = Instant::now();

@@ -1,11 +1,13 @@
 //! What each router costs: CPU, latency and memory, in interleaved rounds on one machine.
 //!
-//! Arguments: `rounds=N`, `seconds=N` for each measurement, `routers=A,B`, and `only=cpu,stream,latency,mixed`.
+//! Arguments: `rounds=N`, `seconds=N` for each measurement, `routers=A,B`, `sizes=1,32,512`, and
+//! `only=cpu,stream,latency,mixed`. `features=all`, or a list of names, times each of usher's features instead.
 //! The Go picker takes part if `$GO_PICKER_BIN` names it, LiteLLM's proxy if `$LITELLM_BIN` does, and an earlier `usher`
 //! if `$USHER_BASELINE_BIN` does.
 
 mod backend;
 mod contender;
+mod features;
 mod load;
 mod report;
 
@@ -21,10 +23,13 @@ use self::{
 };
 
 const KB: usize = 1024;
-const SIZES: [(usize, f64); 3] = [(1, 1.25), (32, 0.9), (512, 0.5)];
+/// In KB, each with the most that it may cost against plain Envoy, and against the cheaper peer.
+const SIZES: [(usize, [f64; 2]); 3] = [(1, [1.8, 0.9]), (32, [2.4, 0.5]), (512, [4.0, 0.33])];
+const STREAM_LIMITS: [f64; 2] = [1.15, 0.97];
 const PODS: usize = 4;
 const CLIENTS: usize = 8;
 const STREAMS: usize = 24;
+const WARM_UP: Duration = Duration::from_millis(500);
 const RATE: u32 = 500;
 
 const STREAM_CPU: &str = "CPU µs, 300-chunk reply";
@@ -40,6 +45,9 @@ fn is_chosen(list: &str, name: &str) -> bool {
 async fn main() {
     let rounds: usize = argument("rounds").map_or(5, |rounds| rounds.parse().unwrap());
     let time = Duration::from_secs_f64(argument("seconds").map_or(2.0, |seconds| seconds.parse().unwrap()));
+    if let Some(chosen) = argument("features") {
+        return features::measure_each(&chosen, rounds, time).await;
+    }
     let mut names: Vec<_> =
         contender::ALL.into_iter().filter(|&name| name == DIRECT || is_chosen("routers", name)).collect();
     names.retain(|&name| name != GO_PICKER || GoPicker::path().is_some());
@@ -59,7 +67,7 @@ async fn main() {
     for &name in &names {
         let contender = Contender::start(name, &pods).await;
         for bytes in [KB, 32 * KB, 512 * KB] {
-            Load::new(contender.address, bytes, false).flat_out(CLIENTS, time / 2).await;
+            Load::new(contender.address, bytes, false).flat_out(CLIENTS, WARM_UP).await;
         }
         contenders.push(contender);
     }
@@ -88,7 +96,9 @@ struct Run {
 impl Bench {
     async fn round(&mut self, contenders: &[Contender]) {
         let time = self.time;
-        for (size, _) in SIZES.into_iter().filter(|_| is_chosen("only", "cpu")) {
+        for (size, _) in
+            SIZES.into_iter().filter(|(size, _)| is_chosen("only", "cpu") && is_chosen("sizes", &size.to_string()))
+        {
             for contender in contenders {
                 let load = Load::new(contender.address, size * KB, false);
                 let run = measure(contender, load.flat_out(CLIENTS, time)).await;
@@ -174,11 +184,12 @@ fn print_targets(figures: &Figures) {
         target(&name, figures.get(measure, USHER), &PEERS.map(|peer| figures.get(measure, peer)), limit);
     };
     println!("\n| usher's ratio, round by round | Median (least-most) | Target | |\n|---|---|---|---|");
-    for (size, limit) in SIZES {
-        against_peers(&format!("CPU µs, {size} KB"), limit);
+    let limits = SIZES.map(|(size, limits)| (format!("CPU µs, {size} KB"), limits));
+    for (measure, [over_envoy, over_peer]) in limits.into_iter().chain([(STREAM_CPU.into(), STREAM_LIMITS)]) {
+        let name = format!("{measure}, against plain Envoy");
+        target(&name, figures.get(&measure, USHER), &[figures.get(&measure, ENVOY)], over_envoy);
+        against_peers(&measure, over_peer);
     }
-    let name = format!("{STREAM_CPU}, against plain Envoy");
-    target(&name, figures.get(STREAM_CPU, USHER), &[figures.get(STREAM_CPU, ENVOY)], 1.2);
     against_peers(ADDED_P99, 1.0);
     for measure in SIZES.map(|(size, _)| format!("CPU µs, {size} KB")).into_iter().chain([STREAM_CPU.into()]) {
         for ours in [USHER, EXT_PROC] {
@@ -193,5 +204,5 @@ fn print_targets(figures: &Figures) {
         target(&name, figures.get(&measure, USHER), &[figures.get(&measure, BASELINE)], 1.05);
     }
     let name = format!("{BESIDE_LARGE}, against without them");
-    target(&name, figures.get(BESIDE_LARGE, USHER), &[figures.get(ALONE, USHER)], 3.0);
+    target(&name, figures.get(BESIDE_LARGE, USHER), &[figures.get(ALONE, USHER)], 1.5);
 }

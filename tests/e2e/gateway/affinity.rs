@@ -68,3 +68,22 @@ async fn all_pods_share_a_hot_prefix() {
     let shares = shares_when_held_at_once(bodies.collect()).await;
     assert!(shares.iter().all(|share| (20..=100).contains(share)), "{shares:?}");
 }
+
+#[tokio::test]
+async fn a_chat_keeps_its_cache_when_it_grows_large_enough_to_be_hashed_in_the_filter() {
+    let pods = MockPod::pool(4);
+    let gateway = Gateway::over(&pods).await;
+    gateway.hear_heartbeats(1).await;
+    let opening = prose("Übung\n\"quoted\"", 40_000);
+    gateway.post(&chat([opening.clone()])).await;
+    gateway.settled().await;
+    let sent = async || gateway.envoy_stat("cluster.usher_sidecar.upstream_cx_tx_bytes_total").await;
+    let before = sent().await;
+    gateway.post(&chat([opening, prose("more", 1 << 20)])).await;
+    assert!(sent().await - before < 100_000);
+
+    gateway.settled().await;
+    let picks = gateway.picks().await;
+    assert_eq!(picks[0]["endpoint"], picks[1]["endpoint"]);
+    assert!(picks[0]["predicted_cached_tokens"].as_u64().unwrap() > 9_000, "{}", picks[0]);
+}

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
-use usher_harness::{mock::vllm_page, pages::Pages};
+use usher_harness::{MockPod, chat, mock::vllm_page, pages::Pages, until};
 
 use crate::{gateway, row, waiting};
 
@@ -71,4 +71,23 @@ async fn the_first_scrape_does_not_wait_for_the_period_and_may_use_another_port_
     let gateway = gateway([serving.address], &flags).await;
     waiting(&gateway, serving.address, 3).await;
     assert_eq!((serving.seen("/metrics").requests, metrics.seen("/v1/models").requests), (0, 0));
+}
+
+#[tokio::test]
+async fn an_idle_server_is_read_a_third_as_often_until_it_is_picked() {
+    let [idle, busy] = [(); 2].map(|()| MockPod::start());
+    busy.state().metrics = Some(vllm_page(0, 1, 0.0));
+    let gateway = gateway([idle.address, busy.address], "--refresh-metrics-interval=40ms").await;
+    let share = async || {
+        let scrapes = || [&idle, &busy].map(|pod| pod.state().scrapes as f64);
+        let before = scrapes();
+        until("more scrapes", async || scrapes()[1] >= before[1] + 40.0).await;
+        (scrapes()[0] - before[0]) / (scrapes()[1] - before[1])
+    };
+    assert!(share().await < 0.7);
+    let mut streams = Vec::new();
+    while idle.received() == 0 {
+        streams.push(gateway.stream(&chat([streams.len().to_string()])).await);
+    }
+    assert!(share().await > 0.7);
 }

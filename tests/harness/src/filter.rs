@@ -45,7 +45,7 @@ impl Filter {
         let (id, words) = (self.last_id, "word ".repeat(110));
         let body = format!(r#"{{"model":"{model}","messages":[{{"role":"user","content":"{id} {words}"}}]}}"#);
         let head = Head { method: "POST".into(), path: CHAT.into(), request_id: id.to_string(), ..Head::default() };
-        let (ask, asked) = (Ask { id, head, body_bytes: body.len() as u64, annotate: false }, Instant::now());
+        let (ask, asked) = (Ask { id, head, body_bytes: body.len() as u64, ..Ask::default() }, Instant::now());
         let answer = self.call(CallKind::Ask(ask), reports, body).await;
         assert!(matches!(answer.verdicts[..], [(_, Verdict::Route(_))]), "{:?}", answer.verdicts);
         asked.elapsed()

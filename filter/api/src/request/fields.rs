@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 
-use super::{compression::Compression, edit::Edit};
+use super::{abridge::Omissions, compression::Compression, edit::Edit};
 use crate::json::{self, Braces, Member, Scanner};
 
 /// An engine connects to whatever host these name.
@@ -85,6 +85,8 @@ pub struct Fields {
     scanner: Scanner<Field>,
     start: Vec<u8>,
     found: Found,
+    /// How many bytes of the body the scanner was not shown.
+    omitted_bytes: usize,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -135,13 +137,25 @@ impl Fields {
         fields
     }
 
+    /// Turns the fields of an abridged body into those of the whole one.
+    pub fn unabridged(mut self, omissions: &Omissions) -> Self {
+        for (_, Value { span, text }) in &mut self.found.outermost {
+            let whole = omissions.place_in_whole(span.start)..omissions.place_in_whole(span.end);
+            if std::mem::replace(span, whole).len() != span.len() {
+                text.clear();
+            }
+        }
+        self.omitted_bytes = omissions.place_in_whole(self.scanner.offset()) - self.scanner.offset();
+        self
+    }
+
     pub(super) fn read(&mut self, chunk: &[u8]) {
         self.start.extend(chunk.iter().take(START_BYTES - self.start.len()));
         self.scanner.read(chunk, |member| self.found.add(&member));
     }
 
     pub(super) fn bytes_read(&self) -> usize {
-        self.scanner.offset()
+        self.scanner.offset() + self.omitted_bytes
     }
 
     pub(super) fn braces(&self) -> Braces {

@@ -1,5 +1,6 @@
 //! What a request asks for, and what must be changed in it before a model server gets it.
 
+mod abridge;
 mod access;
 mod classify;
 mod compression;
@@ -13,6 +14,7 @@ mod remainder;
 mod rewrite;
 
 pub use self::{
+    abridge::{Abridger, LONG_STRING_BYTES, Omissions, Omitted},
     classify::{Classifier, Trusted},
     compression::{Compression, NotInflated},
     edit::{Edit, append, apply},

@@ -2,12 +2,13 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::json::{self, Member, Scanner};
+use crate::{
+    apis::BILLING_LINE,
+    json::{self, Member, Scanner},
+};
 
 /// A shorter first message, such as "Hi", is shared by many conversations, so the system prompt counts with it.
 const TELLING_BYTES: usize = 24;
-/// Claude Code opens its system prompt with a line that begins so, and changes at each request.
-const BILLING_LINE: &[u8] = b"\"x-anthropic-billing-header";
 /// The search stops within so many bytes of the message's end.
 const STEP_BYTES: usize = 16 << 10;
 

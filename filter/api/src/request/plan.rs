@@ -173,6 +173,11 @@ impl Rules {
         Ok(plan)
     }
 
+    /// Whether a rewrite may depend on a request's conversation, which is known by the text of its first message.
+    pub fn reads_text(&self) -> bool {
+        self.rewrites.iter().flat_map(|rewrite| &rewrite.rules).any(|rule| rule.targets.len() > 1)
+    }
+
     /// The list of models for a tenant that has only some. `whole` is the pool's.
     pub fn own_model_list(&self, head: &Head, whole: Option<&str>) -> Option<String> {
         let grant = self.classifier.tenants.grant(self.classifier.tenant(head));

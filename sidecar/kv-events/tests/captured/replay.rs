@@ -53,7 +53,9 @@ pub fn replay(recording: &str, naming: Naming) -> BTreeMap<String, (u32, Option<
             let (path, body) = (line["path"].as_str().unwrap(), line["body"].to_string());
             let head = Head { method: "POST".into(), path: path.into(), headers, ..Head::default() };
             let Inspected { request, .. } = Intake::default()
-                .inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord))
+                .inspect(&head, (body.as_bytes(), &Default::default()), Occasion::default(), |_| {
+                    Ok(Writer::NotOnRecord)
+                })
                 .unwrap();
             tags.extend(Tag::of(&request.prompt).filter(|_| naming == Naming::Tag).map(|tag| (Session::of(name), tag)));
             let id = RequestId { origin: 1, serial: ids.len() as u64 };

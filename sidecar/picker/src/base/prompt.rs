@@ -1,7 +1,8 @@
 //! A prompt as the picker sees it: a chain of hashes, and no text.
 
 /// The usual length of a [`Block`]. A block is shorter at the end of a message.
-pub const BLOCK_BYTES: u32 = 512;
+pub use usher_api::text::BLOCK_BYTES;
+
 /// An image costs about a thousand tokens, however many bytes encode it.
 pub(crate) const MEDIA_BYTES: u32 = 4096;
 

@@ -3,7 +3,7 @@
 //! A conversation is filed under its anchor: the hash of a block about three quarters of the way into its last prompt.
 //! A prompt that has that block continues it. Anchors lie on a fixed grid of offsets, so a search tries few blocks.
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::LazyLock, time::Duration};
 
 use foldhash::HashMap;
 
@@ -76,14 +76,19 @@ impl Conversations {
     /// and only for one that is idle, since several agents may share a name.
     pub fn find(&self, Request { prompt, conversation, .. }: &Request) -> Option<u64> {
         let is_idle = |anchor: &u64| self.by_anchor.get(anchor).is_some_and(|it| it.idle_since.is_some());
-        let by_prompt = anchors(prompt, prompt.bytes()).filter(|anchor| self.by_anchor.contains_key(anchor)).last();
+        let by_prompt = anchors(prompt, prompt.bytes()).find(|anchor| self.by_anchor.contains_key(anchor));
         by_prompt.or_else(|| self.by_name.get(&(*conversation)?).copied().filter(is_idle))
+    }
+
+    /// The rank that served the last turn of the request's conversation.
+    pub fn rank_of(&self, request: &Request) -> Option<RankId> {
+        Some(self.by_anchor.get(&self.find(request)?)?.rank)
     }
 
     /// A request has been placed on a `rank` that had so much of its prompt `cached`.
     pub fn begin(&mut self, rank: RankId, request: &Request, cached: Bytes, now: Moment) -> Option<Turn> {
         let Request { ref prompt, conversation: name, priority, .. } = *request;
-        let anchor = anchors(prompt, (f64::from(prompt.bytes()) * ANCHOR_SHARE) as u32).last()?;
+        let anchor = anchors(prompt, (f64::from(prompt.bytes()) * ANCHOR_SHARE) as u32).next()?;
         let last = self.find(request).and_then(|anchor| self.forget(anchor));
         // An earlier branch of the same conversation may be in the way.
         self.forget(anchor);
@@ -183,10 +188,12 @@ impl Conversations {
     }
 }
 
-/// The hashes of the blocks that hold the grid's offsets, up to a `limit`.
+/// The hashes of the blocks that hold the grid's offsets, from a `limit` down.
 fn anchors(prompt: &Prompt, limit: u32) -> impl Iterator<Item = u64> {
-    let offsets = std::iter::successors(Some(FIRST_OFFSET), |offset| offset.checked_add(offset / 8));
+    static GRID: LazyLock<Vec<u32>> =
+        LazyLock::new(|| std::iter::successors(Some(FIRST_OFFSET), |offset| offset.checked_add(offset / 8)).collect());
     let blocks = prompt.blocks();
-    let block_at = move |offset| blocks.get(blocks.partition_point(|block| block.end < offset)).map(|block| block.hash);
-    offsets.take_while(move |&offset| offset <= limit).map_while(block_at)
+    let block_at =
+        move |&offset| blocks.get(blocks.partition_point(|block| block.end < offset)).map(|block| block.hash);
+    GRID[..GRID.partition_point(|&offset| offset <= limit)].iter().rev().filter_map(block_at)
 }

@@ -8,6 +8,7 @@ mod event;
 mod exact;
 mod feed;
 mod habits;
+mod holders;
 mod index;
 mod marks;
 mod mirror;
@@ -19,6 +20,7 @@ pub(crate) use self::{
     contents::{Cache, Reuse},
     conversations::{Conversations, Turn},
     exact::Match,
+    holders::Holders,
     index::{Hit, Overlap},
     marks::Marks,
 };

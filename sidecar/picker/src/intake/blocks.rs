@@ -1,17 +1,18 @@
 //! Turns the values of a prompt into blocks.
 
-use usher_api::apis::{MEDIA_KEYS, MEDIA_PARTS, TEXT_PARTS};
+use usher_api::{
+    apis::{BILLING_LINE, DATA_URL, DATA_URL_HEAD_BYTES, MEDIA_KEYS, MEDIA_PARTS, TEXT_PARTS},
+    text::Piece,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::json::{Kind, Piece, Value};
+use super::json::{Kind, Value};
 use crate::base::{BLOCK_BYTES, MEDIA_BYTES, chain_hash};
 
 /// A number in a prompt is a token id.
 pub const LITERAL_BYTES: u32 = 4;
 /// Past this many blocks none is cut short, or a list of tiny items would make a fingerprint larger than its body.
 pub const MAX_SHORT_BLOCKS: usize = 4096;
-/// Claude Code opens its system prompt with a line that begins so, and changes at each request.
-const BILLING_LINE: &[u8] = b"\"x-anthropic-billing-header";
 
 /// What an engine drops of a text that begins with the billing line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,7 +116,7 @@ impl Blocks {
 fn is_untyped_media(value: Value<'_>) -> bool {
     match value.kind() {
         Kind::String => {
-            let start = value.source().first_chunk::<128>().filter(|start| start.starts_with(b"\"data:"));
+            let start = value.source().first_chunk::<DATA_URL_HEAD_BYTES>().filter(|start| start.starts_with(DATA_URL));
             start.is_some_and(|start| start.windows(8).any(|part| part == b";base64,"))
         }
         Kind::Object => {

@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
-use usher_api::apis::{MAX_TOKENS_FIELDS, MEDIA_FIELDS, PROMPT_FIELDS, SEED_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS};
+use usher_api::{
+    apis::{MAX_TOKENS_FIELDS, MEDIA_FIELDS, PROMPT_FIELDS, SEED_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS},
+    request::{LONG_STRING_BYTES, Omissions},
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -17,8 +20,6 @@ use crate::base::{Prompt, chain_hash};
 
 /// No model has a longer name, and the picker keeps names.
 const MAX_MODEL_BYTES: usize = 1024;
-/// No field that is read for its text is longer.
-const LONG_STRING_BYTES: usize = 2048;
 
 /// A request's body that is a JSON object.
 #[derive(Debug)]
@@ -26,7 +27,11 @@ pub struct Body<'a>(Document<'a>);
 
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        Document::parse(bytes).filter(|document| document.root().kind() == Kind::Object).map(Self)
+        Self::abridged(bytes, &Omissions::default())
+    }
+
+    pub fn abridged(bytes: &'a [u8], omissions: &Omissions) -> Option<Self> {
+        Document::parse(bytes, omissions).filter(|document| document.root().kind() == Kind::Object).map(Self)
     }
 
     /// Where the long strings and lists of the outermost object stand.

@@ -1,11 +1,15 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
+use usher_api::{
+    Head,
+    request::{Abridger, Occasion, Writer},
+};
 
 use super::*;
 use crate::{
-    base::{BLOCK_BYTES, MEDIA_BYTES},
+    base::{BLOCK_BYTES, MEDIA_BYTES, Request},
     intake::{
-        MAX_DEPTH, MAX_VALUES,
+        Intake, MAX_DEPTH, MAX_VALUES,
         blocks::{LITERAL_BYTES, MAX_SHORT_BLOCKS},
     },
 };
@@ -183,5 +187,59 @@ proptest! {
         let expected = Prompt::chain(xxh3_64(b""), pieces.map(|piece| (chain_hash(0, xxh3_64(piece)), piece.len() as u32)));
         prop_assert_eq!(&fingerprint(json!({"prompt": text})), &expected);
         prop_assert_eq!(&fingerprint(format!(r#"{{"prompt":"{}"}}"#, ascii_escaped(&text))), &expected);
+    }
+}
+
+/// The body comes in chunks of this size.
+fn abridge(body: &[u8], chunk: usize) -> Option<(Vec<u8>, Omissions)> {
+    let mut abridger = Abridger::default();
+    for end in (chunk..body.len()).step_by(chunk).chain([body.len()]) {
+        abridger.read(&body[abridger.position()..end], end == body.len())?;
+    }
+    Some(abridger.finish())
+}
+
+/// All that the sidecar makes of a body, under an alias that has it edit the model.
+fn reading(body: (&[u8], &Omissions)) -> String {
+    let mut intake = Intake::default();
+    intake.rules.rewrites = serde_json::from_value(json!([{"rules": [{"targets": [{"modelRewrite": "b"}]}]}])).unwrap();
+    let head = Head { method: "POST".into(), path: "/v1/chat/completions".into(), ..Head::default() };
+    let it = intake.inspect(&head, body, Occasion::default(), |_| Ok(Writer::NotOnRecord)).unwrap();
+    let request = Request { body_bytes: 0, ..it.request };
+    format!("{:?}", (request, it.outline, it.plan.edits("a:1", None), it.plan.account(), it.plan.reading()))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn an_abridged_body_is_read_as_the_whole_one(
+        texts in prop::collection::vec("(?s)(data:image/png;base64,)?([a-z ]{0,300}|[\"\\\\\n\\[{]{1,9}|.{1,40}){0,30}", 4),
+        is_ascii: bool,
+        chunk in 1..6000usize,
+    ) {
+        let quoted = |text: &String| if is_ascii { format!("\"{}\"", ascii_escaped(text)) } else { json!(text).to_string() };
+        let [a, b, c, d] = [0, 1, 2, 3].map(|at| quoted(&texts[at]));
+        let body = format!(
+            r#"{{"system":{a},"messages":[{{"role":"user","content":{b}}},{{"content":[{{"url":{c}}}]}}],
+                "model":"a","stream":true,"stream_options":{{"x":{d}}},"kv_transfer_params":{{"y":{a}}}}}"#
+        );
+        let (text, omissions) = abridge(body.as_bytes(), chunk).unwrap();
+        prop_assert!(text.len() < 3 * LONG_STRING_BYTES + 700);
+        prop_assert_eq!(reading((&text, &omissions)), reading((body.as_bytes(), &Omissions::default())));
+    }
+}
+
+#[test]
+fn a_body_that_abridging_would_change_or_not_shorten_is_left_whole() {
+    let long = "x".repeat(5000);
+    for body in [
+        format!(r#"--form\r\n"{long}""#),
+        format!(r#"{{"prompt":"{long}"#),
+        format!(r#"{{"prompt":"{long}\uZZZZ"}}"#),
+        format!(r#"{{"system":"x-anthropic-billing-header: 1\n{long}"}}"#),
+        json!({"prompt": vec![1; 200_000]}).to_string(),
+    ] {
+        assert!(abridge(body.as_bytes(), 1000).is_none(), "{body:.40}");
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use usher_api::{
     Api, Head, RANK_HEADER, Refusal, SESSION_HEADER,
-    request::{Fields, Occasion, Plan, Rules, Writer, multipart},
+    request::{Fields, Occasion, Omissions, Plan, Rules, Writer, multipart},
     stored::ResponseKey,
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -44,12 +44,12 @@ impl Intake {
     pub fn inspect(
         &self,
         head: &Head,
-        bytes: &[u8],
+        (bytes, omissions): (&[u8], &Omissions),
         occasion: Occasion,
         record: impl FnOnce(ResponseKey) -> Result<Writer, Refusal>,
     ) -> Result<Inspected, Refusal> {
-        let body = Body::parse(bytes);
-        let fields = Fields::skipping(bytes, body.iter().flat_map(Body::long_values));
+        let body = Body::abridged(bytes, omissions);
+        let fields = Fields::skipping(bytes, body.iter().flat_map(Body::long_values)).unabridged(omissions);
         let plan = self.rules.plan(head, bytes, fields, occasion, record)?;
 
         let prompted = body.as_ref().filter(|_| plan.api.has_prompt());
@@ -116,7 +116,10 @@ mod tests {
 
     fn read(intake: &Intake, path: &str, body: &str) -> Request {
         let head = Head { method: "POST".into(), path: path.into(), ..Head::default() };
-        intake.inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord)).unwrap().request
+        intake
+            .inspect(&head, (body.as_bytes(), &Default::default()), Occasion::default(), |_| Ok(Writer::NotOnRecord))
+            .unwrap()
+            .request
     }
 
     #[test]

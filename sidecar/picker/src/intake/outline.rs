@@ -1,6 +1,7 @@
 //! A prompt's parts, each hashed by itself. This shows where two turns of one conversation differ.
 
-use super::json::Piece;
+use usher_api::text::Piece;
+
 use crate::base::chain_hash;
 
 /// How many messages a turn may add to the one before it.

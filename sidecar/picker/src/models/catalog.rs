@@ -70,6 +70,15 @@ pub(crate) enum Serving<'a> {
     },
 }
 
+impl Serving<'_> {
+    pub fn surely_includes(self, address: SocketAddr) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Listed { by, .. } => by.binary_search(&address).is_ok(),
+        }
+    }
+}
+
 impl Catalog {
     pub fn serving(&self, model: Option<&str>) -> Serving<'_> {
         let silent = |once_asked| (self.known < self.servers).then_some(once_asked);

@@ -146,7 +146,7 @@ impl Picker {
         let verdict = pool.decide(&self.config, &self.pools.catalog, pending, now);
         let context = pool.context(&self.config, &self.pools.catalog, pending, now);
         Explanation {
-            candidates: Ranking::new(self.config.policy, context).candidates(usize::MAX),
+            candidates: Ranking::of_all(self.config.policy, context).candidates(usize::MAX),
             would_wait: matches!(verdict, Verdict::Wait { .. } | Verdict::Late { .. }),
             refusal: if let Verdict::Refuse(reason) = verdict { Some(pool.refusal(reason, now)) } else { None },
             prompt_tokens: context.size.tokens.whole(),
@@ -156,6 +156,11 @@ impl Picker {
     /// The endpoints that take clients' requests for a model.
     pub fn addresses<'a>(&'a self, model: Option<&'a str>) -> impl Iterator<Item = SocketAddr> {
         self.pools.serving(model).map(|(_, server)| server.endpoint.address)
+    }
+
+    /// Whether the picker knows of a request on the server.
+    pub fn is_in_use(&self, address: SocketAddr) -> bool {
+        self.pools.all.iter().filter_map(|pool| pool.fleet.member(address)).any(|server| server.requests() > 0)
     }
 
     /// False when any endpoint will do for every model.

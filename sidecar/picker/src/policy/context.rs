@@ -65,10 +65,11 @@ impl<'a> Context<'a> {
     /// The servers that have the request's model and the role for its part.
     pub fn servers(&self) -> impl Iterator<Item = &'a Server> {
         let model = self.request.model.as_deref().unwrap_or_default();
-        self.fleet.serving(self.serving, model).filter(|Server { endpoint, .. }| {
-            self.part.suits(endpoint.role)
-                && self.revision.zip(endpoint.revision.as_deref()).is_none_or(|(a, b)| a == b)
-        })
+        self.fleet.serving(self.serving, model).filter(|server| self.has_part_for(server))
+    }
+
+    pub fn has_part_for(&self, Server { endpoint, .. }: &Server) -> bool {
+        self.part.suits(endpoint.role) && self.revision.zip(endpoint.revision.as_deref()).is_none_or(|(a, b)| a == b)
     }
 
     /// Only a request that will show whether an engine works is a probe, and none that has failed already.

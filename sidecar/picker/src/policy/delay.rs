@@ -173,6 +173,11 @@ impl Delay {
         Assessment { costs, obstacle: room.obstacle, outlook, defers: eviction.defers }
     }
 
+    /// Whether the request is drawn to a rank on which all replicas agree.
+    pub fn has_home(&self) -> bool {
+        self.home.is_some() && self.away > self.least * NEAR_EQUAL
+    }
+
     /// The prefill that a rank with so much `cached` would do and the one with the longest match would not.
     #[inline]
     fn repeated(&self, context: &Context, cached: Tokens) -> Millis {

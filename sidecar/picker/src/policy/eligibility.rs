@@ -7,13 +7,13 @@ use crate::{base::Part, cache::Match, server::Server};
 const PROMPT_MARGIN: f64 = 1.25;
 
 /// Only the model, the role and the subset are binding. Every other condition gives way rather than leave no rank.
-pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
+pub(super) fn prospects<'a>(context: &Context<'a>, servers: impl Iterator<Item = &'a Server>) -> Vec<Prospect<'a>> {
     let Context { request, fleet, part, .. } = *context;
-    let mut all = Vec::with_capacity(context.estimates.peers.ranks);
-    let needed = ((context.size.tokens * PROMPT_MARGIN).whole()).saturating_add(request.max_output_tokens.unwrap_or(0));
+    let mut all = Vec::with_capacity(servers.size_hint().1.unwrap_or(0));
+    let needed = needed_tokens(context);
     let mut may_be_too_long = false;
     let mut are_all_usable = context.failed.is_empty();
-    for server in context.servers().filter(|server| part == Part::Prefill || request.allows(server.endpoint.address)) {
+    for server in servers.filter(|server| part == Part::Prefill || request.allows(server.endpoint.address)) {
         are_all_usable &= !server.health.is_ejected() && !server.is_avoided;
         may_be_too_long |= !fits(server, needed);
         let ranks = server.ranks.iter().take(server.numbering.usable(context.now));
@@ -47,6 +47,19 @@ pub(super) fn prospects<'a>(context: &Context<'a>) -> Vec<Prospect<'a>> {
         Match { overlap: prospect.overlap, known: prospect.known, .. } = search(prospect.server, prospect.rank);
     }
     all
+}
+
+/// Whether the request may go to a server, and would not rather go to any other.
+pub(super) fn is_choice(context: &Context, server: &Server) -> bool {
+    let model = context.request.model.as_deref().unwrap_or_default();
+    context.serving.surely_includes(server.endpoint.address)
+        && context.has_part_for(server)
+        && fits(server, needed_tokens(context))
+        && !(server.is_avoided || server.models.denies(model) || context.has_failed_on(server))
+}
+
+fn needed_tokens(context: &Context) -> u32 {
+    (context.size.tokens * PROMPT_MARGIN).whole().saturating_add(context.request.max_output_tokens.unwrap_or(0))
 }
 
 fn fits(server: &Server, tokens: u32) -> bool {

@@ -25,6 +25,8 @@ pub enum Mechanism {
     /// The two departures from first come, first served.
     ShortFirst,
     NewestFirst,
+    /// Pricing only a few servers of a large pool. It saves CPU, and must cost no latency.
+    Shortlist,
 }
 
 impl Mechanism {

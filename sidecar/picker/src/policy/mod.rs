@@ -12,6 +12,7 @@ mod pairing;
 mod ranking;
 mod residence;
 mod room;
+mod shortlist;
 mod survey;
 mod term;
 

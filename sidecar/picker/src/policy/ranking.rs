@@ -10,12 +10,13 @@ use super::{
     eligibility,
     name::Policy,
     room::SLACK,
+    shortlist,
     term::Term,
 };
 use crate::{
     base::{Abilities, Millis, Moment, Part, WaitReason},
     cache::{Match, Tagging},
-    server::Kind,
+    server::{Kind, Server},
 };
 
 /// A waiter whose time has nearly run out is looked at no more often than this.
@@ -101,8 +102,26 @@ pub(crate) struct Ranking<'a> {
 }
 
 impl<'a> Ranking<'a> {
+    /// Of a shortlist if the request can go at once to a sound rank on it, and else of the whole pool.
     pub fn new(policy: Policy, context: Context<'a>) -> Self {
-        let prospects = eligibility::prospects(&context);
+        let of_shortlist = (policy == Policy::Usher).then(|| shortlist::of(&context)).flatten().map(|servers| {
+            let queued = context.queued * servers.len() / context.fleet.members().len();
+            Self::among(policy, Context { queued, ..context }, servers.into_iter())
+        });
+        let will_do = |ranking: &Self| {
+            ranking.wait.is_none()
+                && ranking.merit().is_some_and(|(is_bad, _)| !is_bad)
+                && matches!(&ranking.rule, Rule::Delay(delay) if !delay.has_home())
+        };
+        of_shortlist.filter(will_do).unwrap_or_else(|| Self::of_all(policy, context))
+    }
+
+    pub fn of_all(policy: Policy, context: Context<'a>) -> Self {
+        Self::among(policy, context, context.servers())
+    }
+
+    fn among(policy: Policy, context: Context<'a>, servers: impl Iterator<Item = &'a Server>) -> Self {
+        let prospects = eligibility::prospects(&context, servers);
         let rule = Baseline::new(policy, &context, &prospects)
             .map_or_else(|| Rule::Delay(Delay::new(&context, &prospects)), Rule::Baseline);
         let mut this = Self {

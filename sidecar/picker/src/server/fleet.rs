@@ -1,13 +1,13 @@
 //! The servers of one pool, and what is learnt of them as a whole.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 
 use super::{estimates::Estimates, rank::Rank, state::Server};
 use crate::{
-    base::{Endpoint, Metrics, Moment, Prompt, RankId, Role},
-    cache::{Conversations, Marks, Match, News},
+    base::{Endpoint, Metrics, Moment, Prompt, RankId, Request, Role},
+    cache::{Conversations, Holders, Marks, Match, News},
     health::{Retries, ServerChange},
     models::Serving,
 };
@@ -28,6 +28,9 @@ pub(crate) struct Fleet {
     pub revisions: BTreeSet<Arc<str>>,
     pub conversations: Conversations,
     pub(super) marks: Marks,
+    pub(super) holders: Holders,
+    /// For each server, the kilobytes of prompts in flight on its lightest rank. They lie together for a quick search.
+    loads: Vec<u32>,
     pub retries: Retries,
     /// What has yet to be told to the operator.
     pub changes: Vec<(Endpoint, ServerChange)>,
@@ -40,6 +43,15 @@ impl Fleet {
 
     pub fn members_mut(&mut self) -> &mut [Server] {
         &mut self.servers[..self.members]
+    }
+
+    /// In the order of the members.
+    pub fn loads(&self) -> &[u32] {
+        &self.loads[..self.members]
+    }
+
+    pub(super) fn note_load(&mut self, id: RankId) {
+        self.by_id.get(&id).into_iter().for_each(|&at| self.loads[at] = load_of(&self.servers[at]));
     }
 
     /// Members and departed alike.
@@ -126,6 +138,15 @@ impl Fleet {
         }
     }
 
+    /// The members that may have a part of the request's prompt, the likeliest first. One may come several times.
+    pub fn likely_holders(&self, request: &Request) -> impl Iterator<Item = &Server> {
+        let mut marks = self.marks.of(&request.prompt);
+        marks.sort_by_key(|(_, anchor)| Reverse(anchor.bytes));
+        let marked = marks.into_iter().map(|(id, _)| id).take(2);
+        let ids = self.conversations.rank_of(request).into_iter().chain(marked).chain(self.holders.of(&request.prompt));
+        ids.filter_map(|id| self.members().get(*self.by_id.get(&id)?))
+    }
+
     /// A prompt that only its tag had shown is now in a rank's index, which must not take it to last for ever.
     pub(super) fn adopt_marks(&mut self, id: RankId, prompt: &Prompt) {
         let marks = self.marks.of(prompt).into_iter().filter(|&(rank, _)| rank == id);
@@ -161,6 +182,8 @@ impl Fleet {
         let positions = || self.servers.iter().zip(0..);
         self.by_address = positions().map(|(server, at)| (server.endpoint.address, at)).collect();
         self.by_id = positions().flat_map(|(server, at)| server.ranks.iter().map(move |rank| (rank.id, at))).collect();
+        self.loads = self.servers.iter().map(load_of).collect();
+        self.holders.reserve(self.by_id.len());
         self.revisions = self.members().iter().filter_map(|server| server.endpoint.revision.clone()).collect();
         self.conversations.retain_running_on(|id| self.by_id.contains_key(&id));
         for (estimates, decodes) in self.by_role.iter_mut().zip([true, false]) {
@@ -209,6 +232,10 @@ impl Fleet {
         self.count_lost_requests(now);
         self.retries.expire(now);
     }
+}
+
+fn load_of(server: &Server) -> u32 {
+    server.ranks.iter().map(|rank| rank.load.context.0.div_ceil(1024) as u32).min().unwrap_or(0)
 }
 
 /// The place in [`Fleet::by_role`] of the servers with a role.

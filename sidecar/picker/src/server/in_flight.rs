@@ -133,6 +133,7 @@ impl InFlight {
         };
         let server = &fleet.servers[fleet.by_id[&id]];
         let found = fleet.search(&self.request.prompt)(server, &server.ranks[usize::from(id.index)]);
+        fleet.holders.insert(&self.request.prompt, server.id());
         self.rank_id = Some(id);
         let Some((rank, estimates)) = fleet.rank(id) else { return };
         let tokens = estimates.tokens(self.request.prompt.bytes());
@@ -143,6 +144,7 @@ impl InFlight {
         let own = self.turn.and_then(|turn| turn.tokens_per_byte);
         let size = Size { tokens: own.map_or(self.size.tokens, |own| self.size.bytes.to_tokens(own)), ..self.size };
         self.placement = Some(rank.admit((&self.request, size), stage, found, estimates, now));
+        fleet.note_load(id);
         fleet.adopt_marks(id, &self.request.prompt);
     }
 
@@ -152,6 +154,7 @@ impl InFlight {
         if let Some(((rank, estimates), placement)) = self.rank(fleet).zip(self.placement.take()) {
             rank.release(&self.request.prompt, placement, computed, estimates, now);
         }
+        self.rank_id.into_iter().for_each(|id| fleet.note_load(id));
         self.rank_id.take_if(|_| self.part != Part::Prefill);
     }
 

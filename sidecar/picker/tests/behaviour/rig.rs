@@ -53,7 +53,9 @@ pub fn inspect(rules: Rules, path: &str, headers: &[(&str, &str)], body: &str) -
     let headers = [(":method", "POST"), (":path", path)].into_iter().chain(headers.iter().copied());
     let head = Head::read(headers.map(|(name, value)| (name, value.as_bytes())));
     let intake = Intake { rules, ..Intake::default() };
-    intake.inspect(&head, body.as_bytes(), Occasion::default(), |_| Ok(Writer::NotOnRecord)).unwrap()
+    intake
+        .inspect(&head, (body.as_bytes(), &Default::default()), Occasion::default(), |_| Ok(Writer::NotOnRecord))
+        .unwrap()
 }
 
 pub fn for_path(path: &str, request: Request) -> Request {

@@ -203,3 +203,33 @@ fn a_turn_that_overtakes_the_report_of_the_last_one_stays_on_its_pod() {
     let next = rig.send(chat(&[(1, 16_000), (2, 4_000)]));
     assert_eq!(rig.pod_of(next), rig.pod_of(last));
 }
+
+#[test]
+fn a_large_pool_is_filled_evenly_and_every_chat_returns_to_its_pod() {
+    let mut rig = Rig::new(200);
+    let opening = |user| [(0, 2_000), (user, 8_000)];
+    let start = |user| {
+        let id = rig.send(chat(&opening(user)));
+        rig.tell(Event::FirstByte { id, after: None });
+        id
+    };
+    let ids: Vec<_> = (1..=600).map(start).collect();
+    assert!(rig.in_flight().iter().all(|count| (2..=4).contains(count)), "{:?}", rig.in_flight());
+    for (user, id) in (1..).zip(ids) {
+        rig.end(id, Ending::Served);
+        assert_eq!(rig.serve(chat(&[&opening(user)[..], &[(1000, 50)]].concat())), rig.pod_of(id));
+    }
+}
+
+#[test]
+fn the_one_pod_of_a_large_pool_that_has_room_is_found() {
+    let mut rig = Rig::new(200);
+    for waiting in [20, 21, 20, 21] {
+        (0..200).for_each(|pod| rig.show(pod, if pod == 77 { page(0, 0, 0.0) } else { page(8, waiting, 0.99) }));
+        rig.wait(ms(500));
+    }
+    for _ in 0..20 {
+        let request = rig.unrelated(4_000);
+        assert_eq!(rig.serve(request), 77);
+    }
+}

@@ -7,6 +7,7 @@ mod caches;
 mod comparison;
 mod engines;
 mod goodput;
+mod large;
 mod overload;
 mod pairs;
 
@@ -21,7 +22,7 @@ usage: yardstick TRACES_DIR [ROW]... [--seeds N] [--cache DIR] [--verbose]
 
 TRACES_DIR   holds mooncake_conversation_trace.jsonl, azure2023_conv.csv and the folder agents
 ROW          runs only the rows whose name or group (engines, goodput, main, other, robust, flow, replicas, events, pairs)
-               starts with this. The row ablation runs only if it is named
+               starts with this. The rows ablation and large run only if they are named
 --seeds N    averages over this many seeds (3)
 --cache DIR  keeps the other policies' results, and reuses them: empty it when they or the simulator change
 --verbose    shows every policy's figures, and time to first token by prompt size";
@@ -117,5 +118,6 @@ fn main() -> ExitCode {
     comparison::replicas(&options);
     caches::events(&options);
     pairs::disaggregation(&options);
+    large::shortlist(&options);
     ExitCode::SUCCESS
 }

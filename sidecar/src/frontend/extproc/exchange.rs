@@ -218,7 +218,7 @@ impl Exchange {
         let hides_response = self.response_mode == BodyMode::None;
         let is_partial = matches!(seen, Seen::Body { end_of_stream: false } | Seen::Headers { body_follows: true });
         let kept_head = is_partial.then(|| head.clone());
-        let incoming = Incoming { head, body: body.clone(), body_bytes, annotate: false, hides_response };
+        let incoming = Incoming { head, body: body.clone(), body_bytes, hides_response, ..Incoming::default() };
         let mut arrival = frontend.scheduler.read(incoming).await.ok_or(Stop::Closed)?;
         arrival.tracked.request.subset = subset;
         let unread = kept_head.and_then(|head| self.rest_of(&mut arrival, head, seen));

@@ -96,9 +96,15 @@ impl Frontend {
         let is_unwanted = !call.is_answered();
         let mut barred = Vec::new();
         match call.kind {
-            CallKind::Ask(Ask { id, head, body_bytes, annotate }) => {
-                let incoming =
-                    Incoming { head, body: frame.slice_ref(body), body_bytes, annotate, hides_response: false };
+            CallKind::Ask(Ask { id, head, body_bytes, omissions, annotate }) => {
+                let incoming = Incoming {
+                    head,
+                    body: frame.slice_ref(body),
+                    omissions,
+                    body_bytes,
+                    annotate,
+                    hides_response: false,
+                };
                 if let Some(arrival) = self.scheduler.read(incoming).await {
                     let mut sessions = self.sessions.lock();
                     let now = clock();

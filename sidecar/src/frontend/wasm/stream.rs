@@ -1,6 +1,6 @@
 //! The stream that a VM keeps open: gRPC's framing, on one HTTP/1.1 exchange that flows both ways at once.
 
-use std::{convert::Infallible, sync::Arc, time::Instant};
+use std::{convert::Infallible, future::poll_fn, mem, pin::Pin, sync::Arc, task::Poll, time::Instant};
 
 use bytes::{Buf as _, BufMut as _, Bytes, BytesMut};
 use futures::stream;
@@ -12,6 +12,8 @@ use super::frontend::Frontend;
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
+/// The answers to a dozen calls or so.
+const MAX_BATCH_BYTES: usize = 2048;
 
 /// The answers to the calls in `body`. They end when `body` ends or makes no sense.
 pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes, Error = Infallible> {
@@ -19,8 +21,15 @@ pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes,
         (frontend, body, Messages::default()),
         async |(frontend, mut body, mut messages)| {
             let mut answers = Vec::new();
-            while answers.is_empty() {
-                let mut piece = body.frame().await?.ok()?.into_data().ok()?;
+            // Calls that came together are answered with one write.
+            while answers.len() < MAX_BATCH_BYTES {
+                let frame = if answers.is_empty() {
+                    body.frame().await?
+                } else {
+                    let Some(frame) = frame_at_hand(&mut body).await else { break };
+                    frame
+                };
+                let mut piece = frame.ok()?.into_data().ok()?;
                 while let Some(message) = messages.next(&mut piece).ok()? {
                     let outgoing = frontend.answer(message, Instant::now).await;
                     if !outgoing.is_unwanted {
@@ -34,6 +43,20 @@ pub fn serve(frontend: Arc<Frontend>, body: Incoming) -> impl Body<Data = Bytes,
             Some((Ok(Frame::data(answers.into())), (frontend, body, messages)))
         },
     ))
+}
+
+/// The next frame, if it has been received. hyper decodes one each time that its task runs.
+async fn frame_at_hand(body: &mut Incoming) -> Option<hyper::Result<Frame<Bytes>>> {
+    let mut has_yielded = false;
+    poll_fn(|context| match Pin::new(&mut *body).poll_frame(context) {
+        Poll::Pending if mem::replace(&mut has_yielded, true) => Poll::Ready(None),
+        Poll::Pending => {
+            context.waker().wake_by_ref();
+            Poll::Pending
+        }
+        ready => ready,
+    })
+    .await
 }
 
 /// Cuts the pieces of a body into messages. One that lies within a piece is not copied.

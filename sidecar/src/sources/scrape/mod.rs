@@ -17,6 +17,6 @@ pub use self::{
     models::ModelList,
     scrapers::{Scrapers, Status},
     server::{explain, jittered},
-    shared::{Access, Observation},
+    shared::Access,
     spec::{Config, Spec},
 };

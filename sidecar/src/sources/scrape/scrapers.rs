@@ -3,11 +3,7 @@
 use std::{collections::BTreeMap, convert::Infallible, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{
-    runtime,
-    sync::{Notify, watch},
-    task::AbortHandle,
-};
+use tokio::{runtime, sync::Notify, task::AbortHandle};
 use usher_api::tenants::ServerKeys;
 use usher_picker::Endpoint;
 use usher_scheduler::model_list::ModelLists;
@@ -15,10 +11,13 @@ use usher_scheduler::model_list::ModelLists;
 use super::{
     models, parser, profile,
     server::Server,
-    shared::{Access, Shared, Sink},
+    shared::{Access, Shared},
     spec::Config,
 };
-use crate::base::{offload, outages::Outages};
+use crate::{
+    base::{offload, outages::Outages},
+    scheduler::Scheduler,
+};
 
 /// How long the pool's list may lag behind a change in a model's details. A change of names shows at once.
 const MODEL_DETAILS_PERIOD: Duration = Duration::from_secs(30);
@@ -47,18 +46,17 @@ struct Task {
 }
 
 impl Scrapers {
-    /// The tasks will run on the current runtime. `sink` is called with no lock held. Each change of `refresh` has
-    /// every list of models read again within a second.
+    /// The tasks will run on the current runtime. `count_failure` is called for each scrape that fails.
     pub fn new(
         accesses: Vec<Arc<Access>>,
         config: &Config,
-        sink: Sink,
-        refresh: watch::Receiver<()>,
+        scheduler: Arc<Scheduler>,
+        count_failure: impl Fn() + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
         let shared = Shared {
             parser: Arc::new(parser::Parser::new(config)).into(),
-            sink,
-            refresh,
+            scheduler,
+            count_failure: Box::new(count_failure),
             lists_changed: Notify::new(),
             scrapes: Mutex::new(Outages::new("metrics scrape", 3, "more pods: see /debug/endpoints")),
             feeds: Mutex::new(Outages::new("following KV events", 3, "more pods: see /debug/endpoints")),

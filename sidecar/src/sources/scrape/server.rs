@@ -22,7 +22,7 @@ use usher_picker::{Endpoint, Event, MODEL_REFRESH_GAP, cache::News};
 use super::{
     models::ModelList,
     settings::Settings,
-    shared::{Access, Observation, Shared},
+    shared::{Access, Shared},
 };
 use crate::base::{
     client::{Client, Error},
@@ -153,24 +153,31 @@ impl Server {
             let parser = shared.parser.read().clone();
             let metrics = page.map_err(explain).and_then(|page| parser.parse_ranks(&page).ok_or(UNRECOGNISED.into()));
             let seen = metrics.as_ref().ok().map(|pages| (pages.len() as u16, pages[0].started));
-            let observation = self.unless_retired(|state| match metrics {
+            let is_idle = metrics
+                .as_ref()
+                .is_ok_and(|pages| pages.iter().all(|it| (it.running, it.waiting) == (Some(0), Some(0))));
+            let event = self.unless_retired(|state| match metrics {
                 Ok(mut pages) => {
                     let told = state.settings.as_ref().and_then(|settings| settings.prefix_caching);
                     pages.iter_mut().for_each(|page| page.prefix_caching = page.prefix_caching.or(told));
                     state.prefix_caching = pages[0].prefix_caching;
                     tracing::trace!(pod = &*self.endpoint.name, ?pages, "scraped");
                     shared.scrapes.lock().clear(&address);
-                    Observation::Event(Event::Scraped { address, pages })
+                    Some(Event::Scraped { address, pages })
                 }
                 Err(cause) => {
                     let url = other_path.map_or_else(|| url.to_string(), String::from);
                     shared.scrapes.lock().fail(&address, &self.endpoint.name, format_args!("{url}: {cause}"));
-                    Observation::Failed
+                    (shared.count_failure)();
+                    None
                 }
             });
-            observation.into_iter().for_each(&*shared.sink);
+            self.tell(event.flatten());
             self.note_profile(|it| (it.ranks, it.started) = seen.unwrap_or((it.ranks.max(1), it.started)));
             sleep(jittered(access.interval)).await;
+            if is_idle {
+                shared.scheduler.rest_while_idle(address, access.interval).await;
+            }
         }
     }
 
@@ -184,7 +191,7 @@ impl Server {
     async fn follow_models(&self, url: &Uri) -> Infallible {
         let shared = &*self.shared;
         let access = &*self.access;
-        let mut asked = shared.refresh.clone();
+        let mut asked = shared.scheduler.model_refreshes();
         loop {
             asked.mark_unchanged();
             let response = self.get("/v1/models").await;
@@ -231,7 +238,7 @@ impl Server {
             }
             Event::Models { address, models: models.map(Vec::from) }
         });
-        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+        self.tell(event);
         let engine = self.model_list().and_then(|list| list.engine);
         self.note_profile(|profile| *profile = Profile { was_asked: true, engine, ..*profile });
     }
@@ -243,13 +250,13 @@ impl Server {
         });
         if is_news == Some(true) {
             let event = Event::Described { address: self.endpoint.address, abilities: settings.abilities };
-            (self.shared.sink)(Observation::Event(event));
+            self.tell(Some(event));
         }
     }
 
     pub fn tell_cache(&self, rank: u16, news: News) {
         let event = self.unless_retired(|_| Event::Cache { address: self.endpoint.address, rank, news });
-        event.map(Observation::Event).into_iter().for_each(&*self.shared.sink);
+        self.tell(event);
     }
 
     /// Why its events cannot be followed, or that they can.
@@ -281,7 +288,7 @@ impl Server {
         };
         let changed = self.unless_retired(|state| std::mem::replace(&mut state.refusing, refusing)) == Some(!refusing);
         if changed {
-            (self.shared.sink)(Observation::Event(Event::Refusing { address: self.endpoint.address, refusing }));
+            self.tell(Some(Event::Refusing { address: self.endpoint.address, refusing }));
         }
         if refusing {
             // The next process may have others.
@@ -291,7 +298,11 @@ impl Server {
         changed && !refusing
     }
 
-    /// The sink is never called from inside this, so that the sink may take the lock under which the pool is set.
+    fn tell(&self, event: Option<Event>) {
+        event.into_iter().for_each(|event| self.shared.scheduler.tell(event));
+    }
+
+    /// The scheduler is never told anything from inside this, since the pool is set under its lock.
     fn unless_retired<T>(&self, update: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         (!state.retired).then(|| update(&mut state))

@@ -4,25 +4,16 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Notify, watch};
-use usher_picker::Event;
+use tokio::sync::Notify;
 
 use super::{
     args::{Args, Location},
     parser,
 };
-use crate::base::{client::Client, outages::Outages, token::Token};
-
-#[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "it is passed on at once")]
-pub enum Observation {
-    /// A page of metrics, a list of models, or a change in whether the port refuses connections.
-    Event(Event),
-    /// A scrape failed.
-    Failed,
-}
-
-pub type Sink = Arc<dyn Fn(Observation) + Send + Sync>;
+use crate::{
+    base::{client::Client, outages::Outages, token::Token},
+    scheduler::Scheduler,
+};
 
 /// How the servers of one source are read.
 #[derive(Debug)]
@@ -57,9 +48,8 @@ impl Access {
 
 pub struct Shared {
     pub parser: RwLock<Arc<parser::Parser>>,
-    pub sink: Sink,
-    /// Changes when the lists of models are wanted afresh.
-    pub refresh: watch::Receiver<()>,
+    pub scheduler: Arc<Scheduler>,
+    pub count_failure: Box<dyn Fn() + Send + Sync>,
     /// A server lists other models than it did, or has left.
     pub lists_changed: Notify,
     pub scrapes: Mutex<Outages<SocketAddr>>,

@@ -98,10 +98,10 @@ impl Mirror {
         let mut last = store.parent.and_then(|parent| self.find(parent));
         // A request may ask for its whole prompt to be reported, which makes no copies. A hybrid model does make them.
         let is_held = |at: Position| self.segments[at.segment()].slots[at.offset()].copies > 0;
-        let is_report =
-            store.hashes.len() > 1 && self.window_groups == 0 && self.find(store.hashes[0]).is_some_and(is_held);
-        for &hash in &store.hashes {
-            let at = match (self.find(hash), last) {
+        let found = self.find_all(&store.hashes);
+        let is_report = found.len() > 1 && self.window_groups == 0 && found[0].is_some_and(is_held);
+        for (&hash, known) in store.hashes.iter().zip(found) {
+            let at = match (known, last) {
                 (Some(known), Some(parent)) if known.offset() == 0 && self.is_after(known, parent) => {
                     self.segments[known.segment()].parent = Some(self.id(parent.segment()));
                     known
@@ -191,14 +191,12 @@ impl Mirror {
     }
 
     fn edit_each(&mut self, hashes: &[u64], edit: impl Fn(&mut Slot)) {
-        self.find_all(hashes).into_iter().for_each(|at| self.edit(at, &edit));
+        self.find_all(hashes).into_iter().flatten().for_each(|at| self.edit(at, &edit));
     }
 
     /// In a large pool each search waits for memory. With no other work between them, the CPU waits for several at once.
-    fn find_all(&self, hashes: &[u64]) -> Vec<Position> {
-        let mut found = Vec::with_capacity(hashes.len());
-        found.extend(hashes.iter().filter_map(|&hash| self.find(hash)));
-        found
+    fn find_all(&self, hashes: &[u64]) -> Vec<Option<Position>> {
+        hashes.iter().map(|&hash| self.find(hash)).collect()
     }
 
     /// Blocks that are in no tier go from the end of their segment, and a segment goes with its last.
