@@ -102,7 +102,7 @@ pub(crate) struct Ranking<'a> {
 }
 
 impl<'a> Ranking<'a> {
-    /// Of a shortlist if the request can go at once to a sound rank on it, and else of the whole pool.
+    /// Of a shortlist if the request can go at once to a sound rank on it that has room, and else of the whole pool.
     pub fn new(policy: Policy, context: Context<'a>) -> Self {
         let of_shortlist = (policy == Policy::Usher).then(|| shortlist::of(&context)).flatten().map(|servers| {
             let queued = context.queued * servers.len() / context.fleet.members().len();
@@ -111,6 +111,7 @@ impl<'a> Ranking<'a> {
         let will_do = |ranking: &Self| {
             ranking.wait.is_none()
                 && ranking.merit().is_some_and(|(is_bad, _)| !is_bad)
+                && ranking.best_costs().is_some_and(|costs| costs.contains(&(Term::Saturation, Millis::ZERO)))
                 && matches!(&ranking.rule, Rule::Delay(delay) if !delay.has_home())
         };
         of_shortlist.filter(will_do).unwrap_or_else(|| Self::of_all(policy, context))
