@@ -45,6 +45,7 @@ pub use usher_api::{
 pub use self::{
     base::{disaggregation::*, endpoint::*, prompt::*, request::*},
     health::ServerChange,
+    latency::Prediction,
     models::{MODEL_REFRESH_GAP, MODEL_WAIT, ServedModels},
     picker::*,
     policy::{Candidate, Directions, Mechanism, Policy, Term, UnknownPolicy},

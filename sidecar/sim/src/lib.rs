@@ -16,7 +16,7 @@ mod turn;
 mod workload;
 
 pub use content::Content;
-pub use replay::{Balancer, Change, ChangeKind, Delays, Habits, Replay, Setup, replay};
+pub use replay::{Balancer, Change, ChangeKind, Delays, Habits, Interruption, Replay, Setup, interrupt, replay};
 pub use server::{Fault, Page, Server};
 pub use stats::{geometric_mean, quantile};
 pub use summary::{Fate, Response, Sample, SizeClass, Summary};

@@ -14,16 +14,13 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
 }
 
 pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16, rest: &[u8]| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => utf16(u16::from_be_bytes, rest),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is not text: save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = io::read_to_string(as_utf8(&*bytes));
+    let text = text.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not text: save it as UTF-8"))?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub fn as_utf8(bytes: impl io::Read) -> impl io::Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
 }
 
 /// Parses YAML or JSON. An error is one line that names the field and its place.

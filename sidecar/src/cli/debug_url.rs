@@ -9,7 +9,7 @@ use crate::{
     base::client::Client,
     observe::{
         findings::Finding,
-        telemetry::{Pool, Recent},
+        telemetry::{Outcomes, Pool, Recent, Tenant},
     },
 };
 
@@ -21,6 +21,10 @@ pub struct Overview {
     pub findings: Option<Vec<Finding>>,
     #[serde(default)]
     pub recent: Recent,
+    #[serde(default)]
+    pub outcomes: Outcomes,
+    #[serde(default)]
+    pub tenants: Vec<Tenant>,
 }
 
 impl BaseUrl {

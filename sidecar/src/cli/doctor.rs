@@ -9,7 +9,10 @@ use super::{
     debug_url::Overview,
     terminal::{harmless, harmless_json, show},
 };
-use crate::observe::findings::{Finding, Severity};
+use crate::observe::{
+    findings::{Finding, Severity},
+    telemetry::{Outcomes, Times, spoken},
+};
 
 /// 1 is a gateway that could not be asked, and 2 a wrong flag.
 const FOUND_SOMETHING: u8 = 3;
@@ -33,7 +36,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.json {
         show(&harmless_json(&format!("{:#}\n", json["findings"])))?;
     } else {
-        show(&(findings.iter().map(describe).collect::<String>() + &summary(&overview, findings.len())))?;
+        show(
+            &(findings.iter().map(describe).collect::<String>()
+                + &summary(&overview, findings.len())
+                + &times(&overview)),
+        )?;
     }
     Ok(if findings.is_empty() { ExitCode::SUCCESS } else { FOUND_SOMETHING.into() })
 }
@@ -58,4 +65,24 @@ fn summary(Overview { pool, recent, .. }: &Overview, findings: usize) -> String 
         recent.seconds,
         recent.sums.requests,
     )
+}
+
+/// Where the time of the slowest requests went, for each model and tenant that has any.
+fn times(Overview { pool, outcomes, tenants, .. }: &Overview) -> String {
+    let models = pool.models.iter().map(|model| (format!(" for {}", model.name), &model.outcomes));
+    let mut groups = if pool.models.len() > 1 { models.collect() } else { vec![(String::new(), outcomes)] };
+    let named = tenants.iter().filter(|tenant| !tenant.name.is_empty() && tenant.outcomes.late > 0);
+    groups.extend(named.map(|tenant| (format!(" of {}", tenant.name), &tenant.outcomes)));
+    let describe = |(whose, Outcomes { slowest, advice, .. }): (String, &Outcomes)| {
+        let times @ Times { usher_wait_ms, engine_wait_ms, prefill_ms, cache_miss_ms, decode_ms, .. } = (*slowest)?;
+        let [total, usher, engine, prefill, miss, decode] =
+            [times.total_ms(), usher_wait_ms, engine_wait_ms, prefill_ms, cache_miss_ms, decode_ms].map(spoken);
+        let advice: String = advice.iter().map(|advice| format!("  {}\n", harmless(advice))).collect();
+        Some(format!(
+            "\nThe slowest tenth of the requests{} took {total}:\n  {usher} waiting in usher, {engine} waiting in the \
+             engine, {prefill} of prefill ({miss} for cache misses), {decode} of decoding.\n{advice}",
+            harmless(&whose)
+        ))
+    };
+    groups.into_iter().filter_map(describe).collect()
 }

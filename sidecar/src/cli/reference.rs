@@ -8,8 +8,8 @@ const PAGE: &str = "../docs/reference/flags.md";
 const INTRODUCTION: &str = "\
 # Flags
 
-This page is generated from the program, whose `--help` says the same. Each flag is also a variable: `--pool-name` is
-`USHER_POOL_NAME`. [Configuration](configuration.md) says how to write values.
+This page is generated from the program, whose `--help` says the same. Defaults are in brackets.
+[Configuration](configuration.md) says how to write values, and how to give a flag as a variable.
 ";
 /// The commands that are made of others, and so come last.
 const WHOLES: [(&str, &str); 2] = [
@@ -23,23 +23,18 @@ const WHOLES: [(&str, &str); 2] = [
 fn entry(flag: &Arg) -> Option<String> {
     let mut text = format!("- `--{}", flag.get_long().filter(|_| !flag.is_hide_set())?);
     let takes_value = flag.get_action().takes_values();
+    let choices = Vec::from_iter(flag.get_possible_values().iter().map(|value| value.get_name().to_owned()));
     if let Some([value, ..]) = flag.get_value_names().filter(|_| takes_value) {
-        write!(text, " {value}").unwrap();
+        let list = if value.ends_with(",...") { ",..." } else { "" };
+        write!(text, " {}", if choices.is_empty() { value.to_string() } else { choices.join("|") + list }).unwrap();
     }
     let help = flag.get_help().unwrap_or_else(|| panic!("{text} has no help")).to_string();
-    match help.split_once(" [default: ") {
-        Some((help, default)) => write!(text, "`: {help}. The default is {}.", default.trim_end_matches(']')).unwrap(),
-        None => write!(text, "`: {help}.").unwrap(),
-    }
-    let choices: Vec<_> = flag.get_possible_values().iter().map(|value| format!("`{}`", value.get_name())).collect();
-    if takes_value && !choices.is_empty() {
-        write!(text, " It takes {}.", choices.join(", ")).unwrap();
-    }
-    let defaults: Vec<_> = flag.get_default_values().iter().map(|value| value.to_string_lossy()).collect();
-    if takes_value && !defaults.is_empty() {
-        write!(text, " The default is `{}`.", defaults.join(",")).unwrap();
-    }
-    Some(text)
+    let values: Vec<_> = flag.get_default_values().iter().map(|value| value.to_string_lossy()).collect();
+    Some(match help.split_once(" [default: ") {
+        Some((help, default)) => format!("{text}` ({}): {help}.", default.trim_end_matches(']')),
+        None if takes_value && !values.is_empty() => format!("{text}` (`{}`): {help}.", values.join(",")),
+        None => format!("{text}`: {help}."),
+    })
 }
 
 fn page(program: &Command) -> String {

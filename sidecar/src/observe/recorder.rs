@@ -175,7 +175,7 @@ mod tests {
         drop(recorder);
 
         let (Trace::Arrivals(turns), _) =
-            Trace::open(file.path(), &Default::default(), |path| std::fs::read_to_string(path)).unwrap()
+            Trace::open(file.path(), &Default::default(), |path| std::fs::File::open(path)).unwrap()
         else {
             panic!("not arrivals")
         };

@@ -27,13 +27,7 @@ pub struct Namer {
 impl Namer {
     /// The id and the bytes of each block of the fingerprint. An id need only differ from those after the same prefix.
     pub fn text_blocks(&self, prompt: &Prompt) -> Vec<(u32, u32)> {
-        let starts = std::iter::once(0).chain(prompt.blocks().iter().map(|block| block.end));
-        prompt
-            .blocks()
-            .iter()
-            .zip(starts)
-            .map(|(block, start)| (self.salt.hash_one(block.hash) as u32, block.end - start))
-            .collect()
+        prompt.pieces().map(|(hash, bytes)| (self.salt.hash_one(hash) as u32, bytes)).collect()
     }
 
     pub fn name(&mut self, prompt: &Prompt, tokens: u32) -> Vec<u64> {

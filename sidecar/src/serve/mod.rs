@@ -5,6 +5,7 @@ mod ceilings;
 mod checks;
 mod config;
 mod config_file;
+mod departed;
 mod disaggregation;
 mod envoy_ready;
 mod objective;

@@ -18,7 +18,7 @@ use super::{
     args::Options,
     ceilings, checks,
     config_file::{ConfigFile, Loaded},
-    envoy_ready,
+    departed, envoy_ready,
     pool::Pool,
     pools::{Flags, Pools},
     reload::{self, Outputs, Reloader},
@@ -173,6 +173,9 @@ impl Sidecar {
         reloader.apply_rules();
         let accounting = Accounting::start(book, usage_place, scheduler.clone(), replicas.as_ref(), &mut tasks).await;
         tasks.spawn(reloader.run());
+        if let Some(dir) = &dir {
+            tasks.spawn(departed::keep(scheduler.clone(), dir));
+        }
         let pool = Pool::resume(scheduler.clone(), scrapers.clone(), dir.clone(), &readiness);
         let has_list = pool.has_written();
         let mut filter_has_called = watch::channel(false).1;

@@ -2,12 +2,14 @@
 //!
 //! Arguments: `traces=DIR` and `results=FILE`, both absolute; and to run a part, `seeds=1,2`, `workloads=A,B` and
 //! `routers=A,B`. The Go picker takes part if `$GO_PICKER_BIN` names it. `simulated` runs the same workloads in the
-//! simulator, `recording` tests the simulator on a recorded trace, and `goodput` overloads the servers.
+//! simulator, `recording` tests the simulator on a recorded trace, `report` tests its report on a log, and `goodput`
+//! overloads the servers.
 
 mod goodput;
 mod machine;
 mod play;
 mod recording;
+mod report;
 mod results;
 mod routers;
 mod scale;
@@ -49,6 +51,9 @@ async fn main() {
     }
     if has("goodput") {
         return goodput::compare(Path::new(&traces()), &routers, &seeds).await;
+    }
+    if has("report") {
+        return report::compare(Path::new(&traces()), &workloads, &seeds).await;
     }
     if has("recording") {
         return recording::compare(&seeds).await;

@@ -5,7 +5,7 @@ use std::{
     fs,
     net::SocketAddr,
     sync::LazyLock,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use fastrand::Rng;
@@ -30,13 +30,18 @@ static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
 
 /// The samples are in the model's tokens and time. A request that fails counts as refused.
 pub async fn play(workload: &Workload, scale: Scale, router: SocketAddr) -> Vec<Sample> {
+    play_and_log(workload, scale, router, &drop).await
+}
+
+/// Gives `log` a record of each request that is served, as a gateway would write it.
+pub async fn play_and_log(workload: &Workload, scale: Scale, router: SocketAddr, log: &dyn Fn(Value)) -> Vec<Sample> {
     LazyLock::force(&WORDS);
     let start = Instant::now();
     let user = async |Client { turns, .. }: &Client| {
         let mut samples = vec![];
         for turn in turns {
             tokio::time::sleep(scale.real_time(turn.pause)).await;
-            let (arrived, response) = (start.elapsed().mul_f64(scale.time), send(turn, scale, router).await);
+            let (arrived, response) = (start.elapsed().mul_f64(scale.time), send(turn, scale, router, log).await);
             let is_news = |error: &&client::Error| !error.to_string().starts_with("429");
             response.as_ref().err().filter(is_news).into_iter().for_each(|error| eprintln!("  {error}"));
             let fate = response.map_or(Fate::Refused, Fate::Served);
@@ -66,7 +71,7 @@ fn text(turn: &Turn, scale: Scale) -> String {
     text
 }
 
-async fn send(turn: &Turn, scale: Scale, router: SocketAddr) -> Result<Response, client::Error> {
+async fn send(turn: &Turn, scale: Scale, router: SocketAddr, log: &dyn Fn(Value)) -> Result<Response, client::Error> {
     let output_tokens = scale.real_tokens(turn.output_tokens);
     let body = json!({
         "model": MODEL,
@@ -75,7 +80,7 @@ async fn send(turn: &Turn, scale: Scale, router: SocketAddr) -> Result<Response,
         "stream": true,
         "stream_options": {"include_usage": true},
     });
-    let (request, sent) = (client::post(&body, &[]), Instant::now());
+    let (request, sent, time) = (client::post(&body, &[]), Instant::now(), UNIX_EPOCH.elapsed()?.as_secs_f64());
     let mut stream = client::open(router, request).await?;
     // The engines send nothing before they have the first token.
     stream.chunk().await?;
@@ -90,6 +95,7 @@ async fn send(turn: &Turn, scale: Scale, router: SocketAddr) -> Result<Response,
         return Err("the response is not whole".into());
     }
     let hit = usage["prompt_tokens_details"]["cached_tokens"].as_f64().unwrap_or(0.0) / prompt_tokens;
+    log(json!({"time": time, "request": body, "response": {"usage": usage}}));
     let [first_token, end] = [first_token, end].map(|time: Duration| time.mul_f64(scale.time));
     Ok(Response { first_token, end, cached_tokens: (hit * f64::from(turn.prompt.tokens())) as u32 })
 }

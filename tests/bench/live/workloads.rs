@@ -54,5 +54,5 @@ fn agents(traces: &Path, users: f64, seed: u64) -> Workload {
 }
 
 fn open(traces: &Path, name: &str) -> Trace {
-    Trace::open(&traces.join(name), &Default::default(), |path| fs::read_to_string(path)).unwrap().0
+    Trace::open(&traces.join(name), &Default::default(), |path| fs::File::open(path)).unwrap().0
 }

@@ -1,4 +1,4 @@
-//! What one update of the debug page costs Chromium's main thread, with 200 pods whose figures all keep changing.
+//! What one update of the debug page costs Chromium's main thread, with 1,000 pods whose figures all keep changing.
 //!
 //! The page of another build is measured too if `$USHER_BASELINE_BIN` names it.
 
@@ -7,7 +7,7 @@ use std::{path::PathBuf, time::Duration};
 use serde_json::json;
 use usher_harness::{Gateway, MockPod, browser::Browser, chat, mock::vllm_page, usher_path};
 
-const PODS: usize = 200;
+const PODS: usize = 1000;
 /// The charts are full after a minute.
 const WARM_UP_SECONDS: u32 = 60;
 const MEASURED_SECONDS: u32 = 20;

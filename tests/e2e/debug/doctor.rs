@@ -9,7 +9,7 @@ use crate::*;
 
 const FAST: [&str; 2] = ["--prefill-speed=20", "--decode-speed=20"];
 
-async fn doctor(address: SocketAddr, flags: &[&str]) -> (i32, String) {
+pub async fn doctor(address: SocketAddr, flags: &[&str]) -> (i32, String) {
     let mut process =
         Process::spawn("doctor", usher().args(["doctor", "--debug-url", &address.to_string()]).args(flags));
     (process.exit().await.code().unwrap(), process.log())
@@ -21,7 +21,7 @@ async fn finding(gateway: &Gateway, code: &str) -> Option<Value> {
 }
 
 /// Waits for a finding that has these words, and sees that the command gives it with its fix.
-async fn finds(gateway: &Gateway, code: &str, words: &str) {
+pub async fn finds(gateway: &Gateway, code: &str, words: &str) -> Value {
     let has_words = |found: &Value| found.to_string().contains(words);
     let found = eventually(code, async || finding(gateway, code).await.filter(has_words)).await;
     let fix = format!("\n  Fix: {}\n", found["fix"].as_str().unwrap());
@@ -30,6 +30,7 @@ async fn finds(gateway: &Gateway, code: &str, words: &str) {
         status == 3 && said.contains(words) && said.contains(&fix)
     })
     .await;
+    found
 }
 
 async fn clears(gateway: &Gateway, code: &str) {
@@ -153,6 +154,8 @@ async fn a_lopsided_pool() {
     pods[1].state().is_overloaded = true;
     let gateway = prompt_gateway().pods(&pods).start().await;
     finds(&gateway, "lopsided", &format!("requests on {}, against 0", pods[1].address)).await;
+    let warning = gateway.endpoint(pods[1].address).await["warning"].to_string();
+    assert!(warning.contains("against 0 on a usual pod"), "{warning}");
     pods[1].state().is_overloaded = false;
     clears(&gateway, "lopsided").await;
 }

@@ -4,6 +4,7 @@
 
 mod compat;
 mod doctor;
+mod incidents;
 mod limits;
 mod metrics;
 mod monitoring;

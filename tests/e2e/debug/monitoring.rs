@@ -42,7 +42,7 @@ fn page_with_custom_usage() -> String {
     let endpoints = serde_json::from_value(json!([endpoint(8000), endpoint(8001)])).unwrap();
     let telemetry = Telemetry::new(&TelemetryArgs::default(), None);
     telemetry.refresh(Pool { ready: Some(2), total: Some(2), endpoints, ..Pool::default() });
-    telemetry.metrics(&Scheduler::new(Default::default(), false, Vec::new()).unwrap())
+    telemetry.metrics(&Scheduler::new(Default::default(), false, Vec::new()).unwrap()).text()
 }
 
 #[test]
@@ -70,7 +70,12 @@ async fn promtool_accepts_the_metrics_and_all_that_are_used_exist_and_are_docume
     stream_through(&gateway, &pods, &essay("tides")).await;
     let own = eventually("every gauge", async || {
         let page = get(gateway.metrics, "/metrics").await;
-        let late = ["usher_endpoint_cache_hit_ratio", "usher_endpoint_kv_usage_ratio", "usher_model_saturation_ratio"];
+        let late = [
+            "usher_endpoint_cache_hit_ratio",
+            "usher_endpoint_kv_usage_ratio",
+            "usher_model_saturation_ratio",
+            "usher_finding",
+        ];
         late.iter().all(|name| page.metric(name).is_some()).then_some(page)
     })
     .await;

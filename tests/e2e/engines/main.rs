@@ -14,6 +14,7 @@ mod vllm_counts;
 mod vllm_faults;
 mod vllm_pairs;
 mod vllm_tenants;
+mod vllm_times;
 
 use std::process::Command;
 

@@ -20,7 +20,7 @@ pub fn results(trace: impl AsRef<Path>, flags: &str) -> Vec<Value> {
     serde_json::from_value(report["results"].take()).unwrap()
 }
 
-fn saved(name: &str, bytes: impl AsRef<[u8]>) -> (TempDir, std::path::PathBuf) {
+pub fn saved(name: &str, bytes: impl AsRef<[u8]>) -> (TempDir, std::path::PathBuf) {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join(name);
     fs::write(&path, bytes).unwrap();

@@ -4,5 +4,6 @@
 
 mod command;
 mod profiles;
+mod report;
 mod server;
 mod sizing;

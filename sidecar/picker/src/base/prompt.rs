@@ -50,9 +50,7 @@ impl Prompt {
     /// This prompt, then a response of so many bytes, then `next`.
     pub fn continued(&self, response_bytes: u32, next: &Self) -> Self {
         let last = self.blocks.last().copied().unwrap_or(Block { hash: 0, end: 0 });
-        let starts = std::iter::once(0).chain(next.blocks.iter().map(|block| block.end));
-        let pieces = next.blocks.iter().zip(starts).map(|(block, start)| (block.hash, block.end - start));
-        let added = Self::chain(last.hash, [(0, response_bytes)].into_iter().chain(pieces));
+        let added = Self::chain(last.hash, [(0, response_bytes)].into_iter().chain(next.pieces()));
         let added =
             added.blocks.iter().map_while(|block| Some(Block { end: block.end.checked_add(last.end)?, ..*block }));
         Self { blocks: self.blocks.iter().copied().chain(added).collect(), unindexed: next.unindexed }
@@ -60,6 +58,12 @@ impl Prompt {
 
     pub fn blocks(&self) -> &[Block] {
         &self.blocks
+    }
+
+    /// The hash and the length of each block.
+    pub fn pieces(&self) -> impl Iterator<Item = (u64, u32)> {
+        let starts = std::iter::once(0).chain(self.blocks.iter().map(|block| block.end));
+        self.blocks.iter().zip(starts).map(|(block, start)| (block.hash, block.end - start))
     }
 
     /// The size of the prompt's text. Images and token ids count as the text that would cost the same.

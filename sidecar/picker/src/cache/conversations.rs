@@ -85,6 +85,12 @@ impl Conversations {
         Some(self.by_anchor.get(&self.find(request)?)?.rank)
     }
 
+    /// How much of the request's prompt was in the last turn of its conversation.
+    pub fn repeated(&self, Request { prompt, .. }: &Request) -> Bytes {
+        let last = anchors(prompt, prompt.bytes()).find_map(|anchor| self.by_anchor.get(&anchor));
+        last.map_or(Bytes::ZERO, |last| last.size.min(prompt.bytes().into()))
+    }
+
     /// A request has been placed on a `rank` that had so much of its prompt `cached`.
     pub fn begin(&mut self, rank: RankId, request: &Request, cached: Bytes, now: Moment) -> Option<Turn> {
         let Request { ref prompt, conversation: name, priority, .. } = *request;

@@ -61,6 +61,10 @@ impl Backlog {
         oldest.map_or(Millis::ZERO, |oldest| now.ms_since(oldest.sent + oldest.late_after))
     }
 
+    pub fn first_unanswered(&self) -> Option<&Expectation> {
+        self.unconfirmed.front().map(|entry| &entry.expected)
+    }
+
     pub fn last_unanswered(&self) -> Option<&Expectation> {
         self.unconfirmed.back().map(|entry| &entry.expected)
     }

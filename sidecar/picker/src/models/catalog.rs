@@ -53,7 +53,11 @@ pub(crate) struct Absent {
 impl Absent {
     /// Each name, with its base model. A server may list a named one.
     pub fn models(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<str>)> {
-        self.departed.iter().map(|(name, (base, _))| (name, base)).chain(self.named.iter().map(|name| (name, name)))
+        self.departed().chain(self.named.iter().map(|name| (name, name)))
+    }
+
+    pub fn departed(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<str>)> {
+        self.departed.iter().map(|(name, (base, _))| (name, base))
     }
 }
 
@@ -138,11 +142,10 @@ impl Catalog {
         };
     }
 
-    /// A server with these `models` has been taken out. Any server of a base model may be able to load its adapters.
-    pub fn note_departure(&mut self, models: &ServedModels, now: Moment) {
+    /// A server with these `models` and their bases has been taken out. Any server of a base model may be able to load its adapters.
+    pub fn note_departure<'a>(&mut self, models: impl Iterator<Item = (&'a Arc<str>, &'a Arc<str>)>, now: Moment) {
         let departed = &mut Arc::make_mut(&mut self.absent).departed;
-        let gone =
-            models.with_bases().filter(|&(name, base)| self.entries.get(name).or(self.entries.get(base)).is_none());
+        let gone = models.filter(|&(name, base)| self.entries.get(name).or(self.entries.get(base)).is_none());
         departed
             .extend(gone.take(MAX_DEPARTED - departed.len()).map(|(name, base)| (name.clone(), (base.clone(), now))));
     }

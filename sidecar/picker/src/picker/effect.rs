@@ -7,6 +7,7 @@ use usher_api::Pace;
 use crate::{
     base::{Fallback, RequestId, WaitReason},
     health::ServerChange,
+    latency::Prediction,
     policy::{Candidate, Directions},
 };
 
@@ -41,6 +42,8 @@ pub struct Pick {
     /// Best first, and never empty. The first [`RANKED`] are the request's destinations.
     pub candidates: Vec<Candidate>,
     pub directions: Directions,
+    /// The best of the ranks that have another number than the chosen one, and so are not among the candidates.
+    pub other_rank: Option<Box<(u16, Candidate)>>,
     /// The endpoint that is to compute the prompt, if that is another.
     pub prefiller: Option<Box<Prefiller>>,
     /// How long the request waited in the picker.
@@ -49,6 +52,7 @@ pub struct Pick {
     pub prompt_tokens: u32,
     /// How long the response should take. `None` until the pool has been timed.
     pub pace: Option<Pace>,
+    pub prediction: Box<Prediction>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! What the picker is told.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
     base::{Abilities, Endpoint, Metrics, Model, Outcome, Request, RequestId},
@@ -24,6 +24,8 @@ pub enum Event {
     Described { address: SocketAddr, abilities: Abilities },
     /// These models exist even while no server lists them.
     NamedModels(Vec<Arc<str>>),
+    /// An earlier picker's [`departed_models`](crate::Picker::departed_models).
+    DepartedModels(BTreeMap<Arc<str>, Arc<str>>),
     /// These endpoints are now over an operator's ceiling: avoid them while others are not.
     Avoid(Vec<SocketAddr>),
     /// A request needs an endpoint. It gets exactly one verdict, now or later, unless it ends first.

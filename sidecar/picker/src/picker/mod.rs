@@ -115,6 +115,7 @@ impl Picker {
                 self.pools.fleet(address).member_mut(address).into_iter().for_each(|it| it.abilities = abilities);
             }
             Event::NamedModels(names) => self.pools.name_models(names, now),
+            Event::DepartedModels(models) => self.pools.recall_models(&models, now),
             Event::Avoid(addresses) => self.pools.avoid(addresses),
             Event::Arrive { id, request } => self.arrive(id, request, now),
             Event::Adopt { id, address, request, is_remote } => {

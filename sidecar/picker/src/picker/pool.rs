@@ -251,12 +251,13 @@ fn assign(ranking: &mut Ranking, prefill: Option<Ranking>, waited: Duration) -> 
         Some(Box::new(Prefiller { candidate, directions: prefill.directions(&best), ranks, expected: Duration::ZERO }))
     });
     let pick = Pick {
+        other_rank: ranking.other_rank().map(Box::new),
         candidates: ranking.candidates(CANDIDATES_KEPT),
         directions: ranking.directions(&best),
         prefiller,
         waited,
         prompt_tokens: ranking.tokens(&best).1,
-        pace: None,
+        ..Pick::default()
     };
     Some(Assignment {
         pick,

@@ -104,7 +104,7 @@ impl Pools {
             self.catalog.update(address, None, Some(&server.models));
             self.all[home].fleet.insert(server);
         }
-        leavers.iter().for_each(|models| self.catalog.note_departure(models, now));
+        leavers.iter().for_each(|models| self.catalog.note_departure(models.with_bases(), now));
         self.all.iter_mut().for_each(|pool| pool.fleet.settle());
         self.homes =
             self.all.iter().zip(0..).flat_map(|(pool, at)| pool.fleet.addresses().map(move |it| (it, at))).collect();
@@ -135,6 +135,11 @@ impl Pools {
 
     pub fn name_models(&mut self, names: Vec<Arc<str>>, now: Moment) {
         Arc::make_mut(&mut self.catalog.absent).named = names;
+        self.settle(now);
+    }
+
+    pub fn recall_models(&mut self, models: &BTreeMap<Arc<str>, Arc<str>>, now: Moment) {
+        self.catalog.note_departure(models.iter(), now);
         self.settle(now);
     }
 

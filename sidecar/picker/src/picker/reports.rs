@@ -32,6 +32,8 @@ impl Picker {
         let pool = &mut self.pools.all[at];
         let size = pool.fleet.estimates(Role::Decode).size_of(&request);
         let is_pinned = request.subset.as_ref().is_some_and(|subset| subset.len() == 1) || request.rank.is_some();
+        let repeated = pool.fleet.conversations.repeated(&request).share_of(size.bytes) * f64::from(pick.prompt_tokens);
+        let seen_tokens = pick.candidates.iter().map(|it| it.cached_tokens).fold(repeated as u32, u32::max);
         let request = Request {
             rank: Some(rank.index),
             is_late: request.is_late || (is_late && request.slo.is_some()),
@@ -55,6 +57,7 @@ impl Picker {
             pool.fleet.note_request(rank, now);
         }
         pick.pace = in_flight.pace(&mut pool.fleet);
+        *pick.prediction = in_flight.prediction(self.prefills.get(&id), seen_tokens, &mut pool.fleet);
         pool.queue.charge(FlowId::of(&in_flight.request), size.total_tokens().0 as i64);
         pool.turn += 1;
         self.requests.insert(id, in_flight);

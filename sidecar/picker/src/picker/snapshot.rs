@@ -163,6 +163,11 @@ impl Picker {
         self.pools.all.iter().filter_map(|pool| pool.fleet.member(address)).any(|server| server.requests() > 0)
     }
 
+    /// The models whose last server has left, each with its base model.
+    pub fn departed_models(&self) -> BTreeMap<Arc<str>, Arc<str>> {
+        self.pools.catalog.absent.departed().map(|(name, base)| (name.clone(), base.clone())).collect()
+    }
+
     /// False when any endpoint will do for every model.
     pub fn routes_by_model(&self) -> bool {
         self.pools.catalog.routes_by_model

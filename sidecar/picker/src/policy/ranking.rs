@@ -14,7 +14,7 @@ use super::{
     term::Term,
 };
 use crate::{
-    base::{Abilities, Millis, Moment, Part, WaitReason},
+    base::{Abilities, Endpoint, Millis, Moment, Part, WaitReason},
     cache::{Match, Tagging},
     server::{Kind, Server},
 };
@@ -102,7 +102,7 @@ pub(crate) struct Ranking<'a> {
 }
 
 impl<'a> Ranking<'a> {
-    /// Of a shortlist if the request can go at once to a sound rank on it that has room, and else of the whole pool.
+    /// Of a shortlist if the request can go at once to a sound rank on it, and else of the whole pool.
     pub fn new(policy: Policy, context: Context<'a>) -> Self {
         let of_shortlist = (policy == Policy::Usher).then(|| shortlist::of(&context)).flatten().map(|servers| {
             let queued = context.queued * servers.len() / context.fleet.members().len();
@@ -111,7 +111,6 @@ impl<'a> Ranking<'a> {
         let will_do = |ranking: &Self| {
             ranking.wait.is_none()
                 && ranking.merit().is_some_and(|(is_bad, _)| !is_bad)
-                && ranking.best_costs().is_some_and(|costs| costs.contains(&(Term::Saturation, Millis::ZERO)))
                 && matches!(&ranking.rule, Rule::Delay(delay) if !delay.has_home())
         };
         of_shortlist.filter(will_do).unwrap_or_else(|| Self::of_all(policy, context))
@@ -227,37 +226,40 @@ impl<'a> Ranking<'a> {
 
     /// The best `count` servers, with their reasons. A retry keeps the rank of the first, so the others have that rank too.
     pub fn candidates(&mut self, count: usize) -> Vec<Candidate> {
-        let number =
-            |&Score { at, .. }: &Score| (self.prospects[at].server.numbering.first(), self.prospects[at].rank.id.index);
-        if self.scores.iter().any(|score| number(score) != (0, 0)) {
-            let first = self.scores.iter().min_by(|a, b| a.order(b)).map(number);
-            self.scores.retain(|score| Some(number(score)) == first);
+        let mut scores = std::mem::take(&mut self.scores);
+        if scores.iter().any(|score| self.number(score) != (0, 0)) {
+            let first = scores.iter().min_by(|a, b| a.order(b)).map(|score| self.number(score));
+            scores.retain(|score| Some(self.number(score)) == first);
         }
-        if self.scores.len() > count {
-            self.scores.select_nth_unstable_by(count, Score::order);
-            self.scores.truncate(count);
+        if scores.len() > count {
+            scores.select_nth_unstable_by(count, Score::order);
+            scores.truncate(count);
         }
-        self.scores.sort_unstable_by(Score::order);
-        let candidate = |&Score { at, cost, .. }: &Score| {
-            let prospect = &self.prospects[at];
-            let terms = match &self.rule {
-                Rule::Delay(delay) => {
-                    delay.assess(&self.context, prospect).costs.map(|(term, cost)| (term, cost.0)).into()
-                }
-                Rule::Baseline(rule) => {
-                    rule.terms().iter().copied().zip(rule.costs(&self.context, prospect, at)).collect()
-                }
-            };
-            let endpoint = &prospect.server.endpoint;
-            Candidate {
-                name: endpoint.name.clone(),
-                address: endpoint.address,
-                cached_tokens: self.tokens(prospect).0,
-                cost,
-                terms,
-            }
+        scores.sort_unstable_by(Score::order);
+        self.scores = scores;
+        self.scores.iter().map(|score| self.candidate(score)).collect()
+    }
+
+    /// The best rank that [`Self::candidates`] will leave out for its number, with its index.
+    pub fn other_rank(&self) -> Option<(u16, Candidate)> {
+        let chosen = self.best.filter(|best| best.server.ranks.len() > 1)?.rank.id.index;
+        let other = self.scores.iter().filter(|score| self.number(score).1 != chosen).min_by(|a, b| a.order(b))?;
+        Some((self.number(other).1, self.candidate(other)))
+    }
+
+    /// The number of its server's first rank, and its index among that server's.
+    fn number(&self, &Score { at, .. }: &Score) -> (u16, u16) {
+        (self.prospects[at].server.numbering.first(), self.prospects[at].rank.id.index)
+    }
+
+    fn candidate(&self, &Score { at, cost, .. }: &Score) -> Candidate {
+        let prospect = &self.prospects[at];
+        let terms = match &self.rule {
+            Rule::Delay(delay) => delay.assess(&self.context, prospect).costs.map(|(term, cost)| (term, cost.0)).into(),
+            Rule::Baseline(rule) => rule.terms().iter().copied().zip(rule.costs(&self.context, prospect, at)).collect(),
         };
-        self.scores.iter().map(candidate).collect()
+        let Endpoint { name, address, .. } = &prospect.server.endpoint;
+        Candidate { name: name.clone(), address: *address, cached_tokens: self.tokens(prospect).0, cost, terms }
     }
 
     /// The prompt's tokens that a rank has cached, and all of them. Events may have shown the engine's own counts.

@@ -202,6 +202,7 @@ impl Fleet {
         if let Some((server, estimates)) = self.server(id) {
             server.scraped(pages, estimates, now, staleness);
         }
+        self.note_load(id);
         self.review(id, now);
     }
 
@@ -235,7 +236,13 @@ impl Fleet {
 }
 
 fn load_of(server: &Server) -> u32 {
-    server.ranks.iter().map(|rank| rank.load.context.0.div_ceil(1024) as u32).min().unwrap_or(0)
+    /// What a request of another sender is taken to have.
+    const OTHERS_KILOBYTES: u32 = 16;
+    let load = |rank: &Rank| {
+        (rank.load.context.0.div_ceil(1024) as u32)
+            .saturating_add(rank.gauges.external_requests.saturating_mul(OTHERS_KILOBYTES))
+    };
+    server.ranks.iter().map(load).min().unwrap_or(0)
 }
 
 /// The place in [`Fleet::by_role`] of the servers with a role.

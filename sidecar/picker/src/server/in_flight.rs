@@ -14,7 +14,7 @@ use super::{
 use crate::{
     base::{Ending, Millis, Moment, Outcome, Part, RankId, Request, Tokens, Usage},
     cache::Turn,
-    latency::Timing,
+    latency::{Prediction, Timing},
 };
 
 /// A longer response counts as this long in the mean.
@@ -236,6 +236,23 @@ impl InFlight {
                 .max_output_tokens
                 .unwrap_or((estimates.output_tokens.get() * LIKELY_LENGTHS) as u32),
         })
+    }
+
+    /// `prefill` is the request's own, if another server computes its prompt.
+    pub fn prediction(&self, prefill: Option<&Self>, seen_tokens: u32, fleet: &mut Fleet) -> Prediction {
+        let reader = prefill.unwrap_or(self);
+        let wait = reader.placement.as_ref().map_or(Millis::ZERO, |placement| placement.forecast.wait);
+        let step =
+            self.rank(fleet).map(|(rank, estimates)| rank.step(estimates) * estimates.stretch.known().unwrap_or(1.0));
+        let fit = self.rank(fleet).map(|(_, estimates)| &estimates.fit);
+        Prediction {
+            wait: wait.into(),
+            own_time: (self.handed_over + self.time_to_first_token() - wait).into(),
+            usual_per_token: fit.zip(step).map(|(fit, step)| fit.timing.of(step).into()).unwrap_or_default(),
+            seen_tokens,
+            is_timed: fit.is_some_and(|fit| fit.is_fitted()),
+            timing: fit.map(|fit| fit.timing).unwrap_or_default(),
+        }
     }
 
     pub fn close(mut self, fleet: &mut Fleet, outcome: &Outcome, lessons: Lessons, now: Moment) {

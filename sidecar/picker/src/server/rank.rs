@@ -14,6 +14,7 @@ use crate::{
 
 /// A process's start time is reckoned from the time of boot, which moves a little when the clock is adjusted.
 const START_TOLERANCE_SECONDS: f64 = 2.0;
+const MAX_SILENCE: Millis = Millis(10_000.0);
 
 #[derive(Debug, Default)]
 pub(crate) struct Rank {
@@ -117,6 +118,18 @@ impl Rank {
         let requests = f64::from(self.load.requests) + f64::from(self.gauges.external_requests);
         let slots = self.gauges.slots.current.map(|slots| requests / f64::from(slots));
         [page.kv_usage, slots, page.waiting.map(|_| 0.0)].into_iter().flatten().reduce(f64::max)
+    }
+
+    /// How long the engine has had work and shown no token for it, if that is too long. Only a stream or a count of
+    /// tokens can show that.
+    pub(super) fn silence(&self, now: Moment) -> Option<Duration> {
+        let page = self.gauges.page(now).filter(|page| page.generated_tokens.is_some());
+        let (since, expected) = match self.backlog.first_unanswered() {
+            Some(first) if first.streamed || page.is_some() => (first.sent.max(self.alive_at), first.late_after),
+            None if self.load.requests > 0 && page?.running > Some(0) => (self.alive_at, Millis::ZERO),
+            _ => return None,
+        };
+        (now.ms_since(since) > MAX_SILENCE.max(expected * 2.0)).then(|| now.since(since))
     }
 
     /// Evicts what the engine has evicted. A prompt that it may yet reject evicts nothing.

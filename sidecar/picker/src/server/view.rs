@@ -24,7 +24,7 @@ pub struct EndpointView {
     pub models: ServedModels,
     /// Why the server is ejected, if it is.
     pub ejected: Option<String>,
-    /// Why it is failing, if it fails its requests and yet is not ejected.
+    /// Why it is failing, if it fails its requests or seems to hang, and yet is not ejected.
     pub failing: Option<String>,
     /// Tracked requests, other replicas' included.
     pub in_flight: u32,
@@ -112,7 +112,10 @@ impl Server {
             abilities: self.abilities,
             models: self.models.clone(),
             ejected: self.health.ejection_reason().map(str::to_owned),
-            failing: self.health.failing_reason().map(str::to_owned),
+            failing: self.health.failing_reason().map(str::to_owned).or_else(|| {
+                let silence = self.ranks.iter().filter_map(|rank| rank.silence(now)).max()?;
+                Some(format!("it has requests, and has written no token for {} s", silence.as_secs()))
+            }),
             in_flight: rank.load.requests,
             waiting: page.and_then(|page| page.waiting),
             running: page.and_then(|page| page.running),

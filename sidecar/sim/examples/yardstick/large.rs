@@ -29,7 +29,7 @@ pub fn shortlist(options: &Options) {
             let run = |without| {
                 let mut setup = Setup::new(Policy::Usher, PODS, seed);
                 let other = Hardware { prefill_speed: speed, decode_speed: speed, ..Hardware::default() };
-                setup.servers.iter_mut().step_by(2).for_each(|server| *server = other.clone().into());
+                setup.servers.iter_mut().step_by(2).for_each(|server| *server = other.into());
                 setup.picker.without = without;
                 Summary::of(&replay(&workload, &setup).samples, &Default::default())
             };

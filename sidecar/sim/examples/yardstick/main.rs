@@ -71,7 +71,7 @@ impl Options {
                 "shared-prefix" | "multi-turn" => (name.into(), Reading::default()),
                 _ => (self.traces.join(name), Reading::default()),
             };
-            Trace::open(&path, &reading, |path| fs::read_to_string(path)).unwrap_or_else(|error| panic!("{error}")).0
+            Trace::open(&path, &reading, |path| fs::File::open(path)).unwrap_or_else(|error| panic!("{error}")).0
         })
     }
 

@@ -78,23 +78,23 @@ impl Scenario {
     }
 }
 
-struct Dice(Rng);
+pub(super) struct Dice(pub Rng);
 
 impl Dice {
-    fn chance(&mut self, probability: f64) -> bool {
+    pub fn chance(&mut self, probability: f64) -> bool {
         self.0.f64() < probability
     }
 
     /// Each factor of two in the range is as likely as any other.
-    fn between(&mut self, range: RangeInclusive<f64>) -> f64 {
+    pub fn between(&mut self, range: RangeInclusive<f64>) -> f64 {
         range.start() * (range.end() / range.start()).powf(self.0.f64())
     }
 
-    fn one_of<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
+    pub fn one_of<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
         choices[self.0.usize(..N)]
     }
 
-    fn traffic(&mut self) -> Traffic {
+    pub fn traffic(&mut self) -> Traffic {
         let is_embeddings = self.chance(0.1);
         let burst = self.0.u32(5..=100);
         Traffic {
@@ -225,14 +225,14 @@ impl Dice {
     }
 }
 
-struct Measure {
-    requests_per_second: f64,
+pub(super) struct Measure {
+    pub requests_per_second: f64,
     /// The time of a request on an idle server.
-    alone: Duration,
+    pub alone: Duration,
 }
 
 /// Runs some of the traffic through one engine of servers that are `alike`: a few requests one by one, and then many at once.
-fn measure(alike: &[Server], traffic: &Traffic, seed: u64) -> Measure {
+pub(super) fn measure(alike: &[Server], traffic: &Traffic, seed: u64) -> Measure {
     const FEW: u32 = 8;
     const MANY: u32 = 256;
     let server = alike[0];

@@ -14,7 +14,8 @@ use usher_api::{
 };
 use usher_picker::{Config, Disaggregation, Event, Request, RequestId};
 use usher_scheduler::{
-    Action, Connector, Decision, Incoming, Pairing, PredictionError, Protocol, Rules, State, replicas::Age,
+    Action, Connector, Decision, Finish, Incoming, Pairing, PredictionError, Protocol, RequestState, Rules, State,
+    replicas::Age,
 };
 use usher_wire::Report;
 
@@ -41,6 +42,8 @@ pub fn pod_at(address: &str) -> Option<usize> {
     Some((ip.to_bits() - FIRST_POD.to_bits()) as usize)
 }
 
+pub type Finished = (RequestId, Arc<RequestState>, Finish);
+
 struct Replica {
     state: State,
     /// When the filter next sends its reports, if that is still ahead.
@@ -54,6 +57,8 @@ pub struct Gateways {
     epoch: Instant,
     rng: Rng,
     pub errors: Vec<(Duration, PredictionError)>,
+    /// The requests that have ended, if they are to be kept.
+    pub finished: Option<Vec<Finished>>,
 }
 
 impl Gateways {
@@ -76,7 +81,12 @@ impl Gateways {
         };
         let replicas = (0..setup.replicas as u64).map(replica).collect();
         let rules = Rules { pairing: has_prefillers.then(|| pairing.into()), ..Rules::default() };
-        Self { replicas, rules, epoch, rng, errors: Vec::new() }
+        Self { replicas, rules, epoch, rng, errors: Vec::new(), finished: None }
+    }
+
+    /// With the start of the run by its clock.
+    pub fn into_first(mut self) -> (State, Instant) {
+        (self.replicas.swap_remove(0).state, self.epoch)
     }
 
     /// Asks for a verdict, which comes as a [`Happening::Verdict`]. A simulated prompt has no text, so the scheduler
@@ -136,8 +146,9 @@ impl Gateways {
             match action {
                 Action::Deliver(id, decision) => deliver(id, decision, agenda),
                 Action::ResetAlarm => self.set_alarm(replica, agenda),
-                Action::Finished(_, tracked, finish) => {
+                Action::Finished(id, tracked, finish) => {
                     self.errors.extend(tracked.prediction_error(&finish).map(|it| (tracked.arrived - self.epoch, it)));
+                    self.finished.iter_mut().for_each(|all| all.push((id, tracked.clone(), finish)));
                 }
                 Action::SendBatch => {
                     let batch = Arc::new(self.replicas[replica].state.take_batch(self.epoch + agenda.now()));

@@ -16,15 +16,15 @@ mod setup;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use usher_scheduler::PredictionError;
+use usher_scheduler::{PredictionError, State};
 
 pub use self::{
     delays::Delays,
     setup::{Balancer, Change, ChangeKind, Habits, Setup},
 };
-use self::{happening::Happening, run::Run};
+use self::{gateway::Finished, happening::Happening, run::Run};
 use crate::{Sample, Workload};
 
 #[derive(Clone, Debug)]
@@ -38,11 +38,39 @@ pub struct Replay {
     pub errors: Vec<(Duration, PredictionError)>,
 }
 
+/// The first gateway in the middle of a run.
+#[derive(Debug)]
+pub struct Interruption {
+    pub state: State,
+    pub now: Instant,
+    pub finished: Vec<Finished>,
+}
+
 pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
     let mut run = Run::new(workload, setup);
-    (0..workload.clients.len()).for_each(|client| run.plan_turn(client, 0));
-    let requests = workload.requests();
+    play(&mut run, Duration::MAX);
+    Replay {
+        samples: run.calls.iter().map(|call| call.sample).collect(),
+        turns: run.calls.iter().map(|call| (call.client, call.turn)).collect(),
+        delays: Delays::of(&run.calls, workload),
+        errors: run.gateways.errors,
+    }
+}
+
+pub fn interrupt(workload: &Workload, setup: &Setup, after: Duration) -> Interruption {
+    let mut run = Run::new(workload, setup);
+    run.gateways.finished = Some(Vec::new());
+    play(&mut run, after);
+    let finished = run.gateways.finished.take().unwrap_or_default();
+    let (state, epoch) = run.gateways.into_first();
+    Interruption { state, now: epoch + run.agenda.now(), finished }
+}
+
+fn play(run: &mut Run, until: Duration) {
+    (0..run.workload.clients.len()).for_each(|client| run.plan_turn(client, 0));
+    let requests = run.workload.requests();
     while run.ended < requests
+        && run.agenda.now() < until
         && let Some(happening) = run.agenda.advance()
     {
         match happening {
@@ -59,11 +87,5 @@ pub fn replay(workload: &Workload, setup: &Setup) -> Replay {
             Happening::Change(change) => run.change(change),
             Happening::Gateway { replica, message } => run.gateways.receive(replica, message, &mut run.agenda),
         }
-    }
-    Replay {
-        samples: run.calls.iter().map(|call| call.sample).collect(),
-        turns: run.calls.iter().map(|call| (call.client, call.turn)).collect(),
-        delays: Delays::of(&run.calls, workload),
-        errors: run.gateways.errors,
     }
 }

@@ -15,16 +15,16 @@ const PLAUSIBLE_RATE: std::ops::Range<f64> = 0.002..200.0;
 const MODELS_NAMED: usize = 5;
 
 /// A request, as its file has it.
-pub(super) struct Arrival {
+pub(super) struct Arrival<P = Content> {
     pub line: usize,
     pub timestamp: Timestamp,
     pub model: Option<String>,
-    pub prompt: Content,
+    pub prompt: P,
     pub output_tokens: u32,
 }
 
-pub(super) struct Arrivals {
-    pub requests: Vec<Arrival>,
+pub(super) struct Arrivals<P = Content> {
+    pub requests: Vec<Arrival<P>>,
     /// The unit of time that the file's format calls for.
     pub usual_unit: TimeUnit,
     /// What the user should know of how the file was read.
@@ -39,9 +39,9 @@ enum Certainty {
     Ambiguous,
 }
 
-impl Arrivals {
+impl<P> Arrivals<P> {
     /// Gives the requests in order of time, the first at zero, and the notes.
-    pub fn into_turns(mut self, reading: &Reading) -> Result<(Vec<Turn>, Vec<String>), Flaw> {
+    pub fn into_turns(mut self, reading: &Reading) -> Result<(Vec<Turn<P>>, Vec<String>), Flaw> {
         self.choose_model(reading.model.as_deref())?;
         let earliest = self.numbers().reduce(f64::min);
         let (unit, certainty) = reading.time_unit.map_or_else(|| self.unit(), |unit| (unit, Certainty::Known));
@@ -55,10 +55,11 @@ impl Arrivals {
             };
             Ok((line, Turn { pause, prompt, output_tokens }))
         });
-        let turns = rebase(timed.collect::<Result<_, _>>()?, earliest.map(|_| unit))?;
+        let mut turns = rebase(timed.collect::<Result<_, _>>()?, earliest.map(|_| unit))?;
         if let (Some(_), [_, .., last]) = (earliest, &turns[..]) {
             self.notes.push(describe(unit, certainty, turns.len(), last.pause));
         }
+        self.notes.extend(reading.most_requests.and_then(|most| keep_busiest(&mut turns, most)));
         Ok((turns, self.notes))
     }
 
@@ -101,20 +102,35 @@ impl Arrivals {
 }
 
 /// Takes turns in any order and from any epoch, each with its line. `unit` is that of times that were numbers.
-fn rebase(mut turns: Vec<(usize, Turn)>, unit: Option<TimeUnit>) -> Result<Vec<Turn>, Flaw> {
+fn rebase<P>(mut turns: Vec<(usize, Turn<P>)>, unit: Option<TimeUnit>) -> Result<Vec<Turn<P>>, Flaw> {
     turns.sort_by_key(|(_, turn)| turn.pause);
     let (first_line, start) = turns.first().map(|(line, turn)| (*line, turn.pause)).unwrap_or_default();
     let hint = unit.map(|unit| format!(", if timestamp is in {unit} (see --time-unit)")).unwrap_or_default();
-    let rebase = |(line, turn): (usize, Turn)| match turn.pause - start {
+    let rebase = |(line, turn): (usize, Turn<P>)| match turn.pause - start {
         pause if pause <= MAX_SPAN => Ok(Turn { pause, ..turn }),
         _ => Err(Flaw::at(line, format!("its time is over a year after that of line {first_line}{hint}"))),
     };
     turns.into_iter().map(rebase).collect()
 }
 
+/// Keeps the so many requests in a row that took the least time to come, and says so if that is not all.
+fn keep_busiest<P>(turns: &mut Vec<Turn<P>>, most: usize) -> Option<String> {
+    let all = Some(turns.len()).filter(|&all| all > most)?;
+    let spans = turns.windows(most).map(|stretch| stretch[most - 1].pause - stretch[0].pause);
+    let (first, span) = spans.enumerate().min_by_key(|&(_, span)| span)?;
+    let start = turns[first].pause;
+    *turns = turns.drain(first..first + most).map(|turn| Turn { pause: turn.pause - start, ..turn }).collect();
+    let [span, start] = [span, start].map(rounded);
+    Some(format!("of its {all} requests the busiest {most} are replayed, which came within {span}, from {start} on"))
+}
+
+fn rounded(time: Duration) -> humantime::FormattedDuration {
+    let ms = if time.as_secs() < 10 { time.as_millis() as u64 } else { time.as_secs() * 1000 };
+    humantime::format_duration(Duration::from_millis(ms))
+}
+
 fn describe(unit: TimeUnit, certainty: Certainty, requests: usize, span: Duration) -> String {
-    let rounded = if span.as_secs() < 10 { span.as_millis() as u64 } else { span.as_secs() * 1000 };
-    let shown = humantime::format_duration(Duration::from_millis(rounded));
+    let shown = rounded(span);
     let doubt = match certainty {
         Certainty::Ambiguous => {
             ". They could be seconds or milliseconds: if the unit is wrong, give --time-unit s or ms"

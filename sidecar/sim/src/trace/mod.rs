@@ -2,6 +2,7 @@
 
 mod agents;
 mod arrivals;
+mod log;
 mod mooncake;
 mod reading;
 mod record;
@@ -12,12 +13,13 @@ mod time;
 mod uneven;
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, BufRead as _, BufReader, Read},
     path::{Path, PathBuf},
 };
 
-use self::record::Flaw;
 pub(crate) use self::record::from_json;
+use self::{log::Log, record::Flaw};
 pub use self::{reading::Reading, time::TimeUnit};
 use crate::Turn;
 
@@ -51,23 +53,25 @@ impl Flaw {
 }
 
 impl Trace {
-    /// Opens a generated trace by its name, or a file or folder by what it holds. `read` gives a file's text.
+    /// Opens a generated trace by its name, or a file or folder by what it holds. `open` gives a file as UTF-8.
     /// The notes tell the user all that had to be guessed or was left out.
-    pub fn open(
+    pub fn open<R: Read>(
         path: &Path,
         reading: &Reading,
-        read: impl Fn(&Path) -> io::Result<String>,
+        open: impl Fn(&Path) -> io::Result<R>,
     ) -> Result<(Self, Vec<String>), Error> {
-        let read = |path: &Path| read(path).map_err(|cause| Error::Unreadable { path: path.into(), cause });
+        let open = |path: &Path| open(path).map_err(|cause| Error::Unreadable { path: path.into(), cause });
         let (trace, mut notes) = match path.to_str() {
             Some("shared-prefix") => (Self::SharedPrefix, vec![]),
             Some("multi-turn") => (Self::MultiTurn, vec![]),
             _ if path.is_dir() => {
                 let files = json_files(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
-                let parse = |file: &PathBuf| agents::parse(&read(file)?, reading).map_err(|flaw| flaw.within(file));
+                let parse = |file: &PathBuf| {
+                    whole(open(file)?).and_then(|text| agents::parse(&text, reading)).map_err(|flaw| flaw.within(file))
+                };
                 (Self::conversations(files.iter().map(parse).collect::<Result<_, _>>()?), vec![])
             }
-            _ => Self::parse(&read(path)?, reading).map_err(|flaw| flaw.within(path))?,
+            _ => Self::read(open(path)?, reading).map_err(|flaw| flaw.within(path))?,
         };
         if reading.model.is_some() && !matches!(trace, Self::Arrivals(_)) {
             notes.push("--model does not apply to this kind of trace, and all of it is replayed".into());
@@ -88,6 +92,22 @@ impl Trace {
         }
     }
 
+    /// A log may be larger than memory, so its first line decides.
+    fn read(file: impl Read, reading: &Reading) -> Result<(Self, Vec<String>), Flaw> {
+        let (mut file, mut start) = (BufReader::with_capacity(1 << 20, file), String::new());
+        while start.trim().is_empty() && file.read_line(&mut start).map_err(unreadable)? > 0 {}
+        let file = start.as_bytes().chain(file);
+        let log = if log::is_line(&start) {
+            Log::of_lines(file)?
+        } else {
+            match whole(file)? {
+                text if log::is_document(&text) => Log::of_document(&text)?,
+                text => return Self::parse(&text, reading),
+            }
+        };
+        log.into_turns(reading).map(|(turns, notes)| (Self::Arrivals(turns), notes))
+    }
+
     fn parse(text: &str, reading: &Reading) -> Result<(Self, Vec<String>), Flaw> {
         let arrivals = match text.trim_start().chars().next() {
             None => return Ok((Self::Arrivals(vec![]), vec![])),
@@ -104,6 +124,15 @@ impl Trace {
         conversations.retain(|turns| !turns.is_empty());
         Self::Conversations(conversations)
     }
+}
+
+fn whole(file: impl Read) -> Result<String, Flaw> {
+    Ok(io::read_to_string(file).map_err(unreadable)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn unreadable(error: io::Error) -> Flaw {
+    let is_binary = error.kind() == io::ErrorKind::InvalidData;
+    Flaw::overall(if is_binary { "it is not text: save it as UTF-8".into() } else { error.to_string() })
 }
 
 /// Hidden files are left out: macOS puts a `._` file beside each one that it archives.

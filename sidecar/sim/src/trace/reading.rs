@@ -12,10 +12,12 @@ pub struct Reading {
     pub max_pause: Duration,
     /// Keeps only the requests for this model.
     pub model: Option<String>,
+    /// Of a file with more requests than this, only the busiest stretch is kept.
+    pub most_requests: Option<usize>,
 }
 
 impl Default for Reading {
     fn default() -> Self {
-        Self { time_unit: None, max_pause: Duration::from_secs(30), model: None }
+        Self { time_unit: None, max_pause: Duration::from_secs(30), model: None, most_requests: None }
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::*;
 
 fn open(text: &str) -> Result<Trace, String> {
-    Trace::open(Path::new("t"), &Default::default(), |_| Ok(text.into()))
+    Trace::open(Path::new("t"), &Default::default(), |_| Ok(text.as_bytes()))
         .map(|(trace, _)| trace)
         .map_err(|error| error.to_string())
 }
@@ -15,7 +15,7 @@ fn outline(turns: &[Turn]) -> Vec<(u128, u32, u32)> {
 
 /// The requests and the notes.
 fn read(text: &str, reading: &Reading) -> Result<(Vec<Turn>, String), String> {
-    match Trace::open(Path::new("t"), reading, |_| Ok(text.into())).map_err(|error| error.to_string())? {
+    match Trace::open(Path::new("t"), reading, |_| Ok(text.as_bytes())).map_err(|error| error.to_string())? {
         (Trace::Arrivals(turns), notes) => Ok((turns, notes.join("\n"))),
         (Trace::Conversations(mut all), notes) => Ok((all.remove(0), notes.join("\n"))),
         _ => panic!("not a file"),
@@ -179,9 +179,8 @@ fn a_folder_holds_a_conversation_in_each_json_file() {
     for (name, text) in [("a.json", conversation), ("._a.json", "junk"), ("LICENSE", "junk")] {
         fs::write(folder.path().join(name), text).unwrap();
     }
-    let trace = Trace::open(folder.path(), &Default::default(), |path| fs::read_to_string(path))
-        .map(|(trace, _)| trace)
-        .unwrap();
+    let trace =
+        Trace::open(folder.path(), &Default::default(), |path| fs::File::open(path)).map(|(trace, _)| trace).unwrap();
     assert_eq!(open(conversation).unwrap(), trace);
     let Trace::Conversations(all) = trace else { panic!("not conversations") };
     assert_eq!(outline(&all[0]), [(50, 130, 5), (30_000, 200, 6)]);

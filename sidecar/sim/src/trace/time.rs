@@ -1,10 +1,8 @@
 //! Timestamps, which publishers write in any unit and rarely say which.
 
-use std::{
-    fmt,
-    str::FromStr,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{fmt, str::FromStr, time::Duration};
+
+use jiff::{civil::DateTime, tz::TimeZone};
 
 /// The seconds since 1970 of the years 2020 to 2050. A number in this range, in some unit, is taken for a date.
 const PRESENT: std::ops::Range<f64> = 1.57e9..2.53e9;
@@ -76,9 +74,16 @@ impl FromStr for Timestamp {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let date =
-            || humantime::parse_rfc3339_weak(text.trim_end_matches("+00:00")).ok()?.duration_since(UNIX_EPOCH).ok();
-        let number = text.trim().parse().ok().map(Self::Number);
-        number.or_else(|| date().map(Self::Date)).ok_or("not a number, or a UTC time such as 2023-11-16 18:15:46.680")
+        let instant = || {
+            let in_utc = || text.trim().parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok().map(|it| it.timestamp());
+            text.trim().parse::<jiff::Timestamp>().ok().or_else(in_utc)
+        };
+        let date = || instant()?.as_duration().try_into().ok().map(Self::Date);
+        text.trim()
+            .parse()
+            .ok()
+            .map(Self::Number)
+            .or_else(date)
+            .ok_or("not a number, or a time such as 2023-11-16 18:15:46.680")
     }
 }

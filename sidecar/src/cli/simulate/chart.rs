@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use std::collections::BTreeSet;
-
 use usher_picker::Policy;
 use usher_sim::Summary;
 
 use super::row::Row;
 
-const WIDTH: f64 = 1390.0;
+const WIDTH: f64 = 1410.0;
 const HEIGHT: f64 = 420.0;
 const PLOT_TOP: f64 = 76.0;
 const PLOT_BOTTOM: f64 = 356.0;
@@ -17,7 +15,7 @@ const PLOT_WIDTH: f64 = 330.0;
 const LEGEND_LEFT: f64 = 1246.0;
 const MAX_TICKS: usize = 8;
 
-/// Okabe and Ito's colours, which most colour-blind readers can tell apart, in the order of [`Policy::ALL`].
+/// Okabe and Ito's colours, which most colour-blind readers can tell apart.
 const COLOURS: [&str; 8] = ["#0072b2", "#999999", "#000000", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"];
 
 struct Panel {
@@ -58,18 +56,19 @@ struct Series<'a> {
     rows: Vec<&'a Row>,
 }
 
-pub fn render(rows: &[Row], title: &str, load_unit: &str) -> String {
-    let splits: BTreeSet<_> = rows.iter().map(|row| row.prefill_pods).collect();
-    let setups = Policy::ALL.iter().flat_map(|&policy| splits.iter().map(move |&split| (policy, split)));
-    let series = setups.zip(COLOURS.iter().cycle()).filter_map(|((policy, split), &colour)| {
-        let mut rows: Vec<_> =
-            rows.iter().filter(|row| row.policy == policy.name() && row.prefill_pods == split).collect();
-        rows.sort_by(|a, b| a.load.total_cmp(&b.load));
-        let width = if policy == Policy::Usher { 3.0 } else { 1.5 };
-        let stroke = format!(r#"stroke="{colour}" stroke-width="{width}""#);
-        Some(Series { name: rows.first()?.label(), stroke, colour, rows })
-    });
-    let series: Vec<_> = series.collect();
+/// The rows with one `label` make a line.
+pub fn render(rows: &[Row], label: impl Fn(&Row) -> String, title: &str, load_unit: &str) -> String {
+    let mut series = Vec::<Series>::new();
+    for row in rows {
+        let (name, colour) = (label(row), COLOURS[series.len() % COLOURS.len()]);
+        if let Some(known) = series.iter_mut().find(|series| series.name == name) {
+            known.rows.insert(known.rows.partition_point(|it| it.load < row.load), row);
+        } else {
+            let width = if row.policy == Policy::Usher.name() { 3.0 } else { 1.5 };
+            let stroke = format!(r#"stroke="{colour}" stroke-width="{width}""#);
+            series.push(Series { name, stroke, colour, rows: vec![row] });
+        }
+    }
 
     let title = escape(title);
     let mut svg = vec![

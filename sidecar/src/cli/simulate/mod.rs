@@ -6,6 +6,7 @@ mod learnt;
 pub(super) mod notes;
 pub(super) mod numbers;
 mod pool;
+mod report;
 mod row;
 mod runs;
 mod search;
@@ -15,14 +16,14 @@ mod traffic;
 
 use std::{
     fs,
-    io::{self, Write as _},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, ensure};
 use clap::value_parser;
 use serde::Serialize;
 use usher_picker::Policy;
+use usher_sim::Trace;
 
 use self::{
     numbers::{MAX_PODS, parse_load},
@@ -30,6 +31,7 @@ use self::{
     runs::{Run, Runner},
     search::Goal,
 };
+use super::terminal::show;
 
 const USUAL_PODS: u16 = 8;
 
@@ -39,7 +41,7 @@ pub struct Args {
     traffic: traffic::Args,
     /// The speed-up of a file's arrivals; concurrent users for a folder or `multi-turn`; requests a second for
     /// `shared-prefix`. A list runs each
-    #[arg(long = "load", value_name = "X,...", required_unless_present = "find", value_delimiter = ',')]
+    #[arg(long = "load", value_name = "X,...", required_unless_present_any = ["find", "report"], value_delimiter = ',')]
     #[arg(allow_negative_numbers = true, value_parser = parse_load)]
     loads: Vec<f64>,
     /// How many pods the pool has. A list runs each [default: 8, or as many as at --engine-from]
@@ -60,6 +62,9 @@ pub struct Args {
     /// Write an SVG chart of requests on time, and of latency, against load
     #[arg(long, value_name = "FILE", conflicts_with = "find")]
     chart: Option<PathBuf>,
+    /// Write an HTML page that compares usher with --policy (default: least-request), on --pods and at --load (default: 1)
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["find", "chart", "best_split", "prefill_pods"])]
+    report: Option<PathBuf>,
     #[command(flatten)]
     slo: slo::Args,
     #[command(flatten)]
@@ -67,7 +72,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct Results<'a> {
     results: &'a [Row],
 }
 
@@ -87,6 +92,19 @@ impl Args {
     fn check(&self) -> anyhow::Result<()> {
         ensure!(self.chart.is_none() || self.loads.len() > 1, "--chart needs several loads, as in --load 1,2,3");
         ensure!(self.chart.is_none() || self.pods.len() <= 1, "--chart shows one size of pool: give --pods one number");
+        let is_one_case = self.pods.len() <= 1 && self.loads.len() <= 1;
+        ensure!(
+            self.report.is_none() || is_one_case,
+            "--report starts from today: give --pods and --load one number each"
+        );
+        for path in self.report.iter().chain(&self.chart) {
+            let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+            ensure!(
+                has_folder && !path.is_dir(),
+                "cannot write {}: it is not a file in a folder that exists",
+                path.display()
+            );
+        }
         match self.find {
             Some(Goal::MaxLoad) => ensure!(self.loads.is_empty(), "--find max-load chooses the load: leave --load out"),
             Some(Goal::MinPods) => {
@@ -101,35 +119,26 @@ impl Args {
 
     fn simulate(&self) -> anyhow::Result<()> {
         let runs = self.runs()?;
-        let trace = self.traffic.open()?;
-        let runner = Runner {
-            trace: &trace,
-            pool: &self.pool,
-            slo: self.slo.slo(),
-            when_late: self.slo.when_late,
-            seed: self.seed,
-        };
+        let (trace, notes) = self.traffic.open(self.report.as_ref().map(|_| report::most_requests(self.pods[0])))?;
+        let runner = Runner { trace: &trace, pool: &self.pool, slo: self.slo.slo(), seed: self.seed };
+        let title = format!("{} on {} simulated pods", self.traffic.name(), self.pods[0]);
+        if let Some(path) = &self.report {
+            let has_times = matches!(trace, Trace::Arrivals(_));
+            ensure!(has_times || !self.loads.is_empty(), "give the --load of this trace, in {}", trace.load_unit());
+            let report = report::Report::make(&runner, runs[0], &self.policies, self.slo.share)?;
+            write(path, &report.page(&runner, &title, &notes)?)?;
+            return show(&if self.json { serde_json::to_string(&report)? + "\n" } else { report.summary() }).map(drop);
+        }
         let rows = runs::in_parallel(&runs, |run| match self.find {
             Some(goal) => goal.find(&runner, run, self.slo.share),
             None => runner.replay(run),
         })?;
-
-        let report = match self.find {
-            _ if self.json => serde_json::to_string(&Report { results: &rows })? + "\n",
+        show(&match self.find {
+            _ if self.json => serde_json::to_string(&Results { results: &rows })? + "\n",
             Some(goal) => table::render_limits(&rows, goal, self.slo.share, trace.load_unit()),
             None => table::render(&rows, trace.load_unit()),
-        };
-        match io::stdout().write_all(report.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(error).context("cannot print the results")?
-            }
-            _ => {}
-        }
-
-        let Some(path) = &self.chart else { return Ok(()) };
-        let title = format!("{} on {} simulated pods", self.traffic.name(), self.pods[0]);
-        fs::write(path, chart::render(&rows, &title, trace.load_unit()))
-            .with_context(|| format!("cannot write {}", path.display()))
+        })?;
+        self.chart.iter().try_for_each(|path| write(path, &chart::render(&rows, Row::label, &title, trace.load_unit())))
     }
 
     /// By size of pool, then load, policy and split. A search starts from its run.
@@ -143,9 +152,14 @@ impl Args {
             let most = if self.find == Some(Goal::MinPods) { MAX_PODS } else { pods };
             ensure!(splits.iter().all(|&split| split < Some(most)), "--prefill-pods must leave a pod to decode");
             for (&load, &policy) in loads.iter().flat_map(|load| policies.iter().map(move |policy| (load, policy))) {
-                runs.extend(splits.iter().map(|&prefill_pods| Run { policy, pods, prefill_pods, load }));
+                let when_late = self.slo.when_late;
+                runs.extend(splits.iter().map(|&prefill_pods| Run { policy, pods, prefill_pods, load, when_late }));
             }
         }
         Ok(runs)
     }
+}
+
+fn write(path: &Path, text: &str) -> anyhow::Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }

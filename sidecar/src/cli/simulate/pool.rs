@@ -79,6 +79,16 @@ pub struct Args {
 }
 
 impl Args {
+    /// In words.
+    pub fn engines(&self) -> String {
+        let names: Vec<_> = self.engine.iter().map(|profile| &*profile.name).collect();
+        if self.learnt.is_empty() {
+            format!("the profile {}", names.join(", "))
+        } else {
+            "what a gateway has learnt".into()
+        }
+    }
+
     pub fn is_split(&self) -> bool {
         self.best_split || !self.prefill_pods.is_empty()
     }

@@ -7,6 +7,8 @@ use usher_sim::{Delays, Summary};
 #[derive(Debug, Serialize)]
 pub struct Row {
     pub policy: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_targets: bool,
     pub load: f64,
     pub pods: u16,
     /// How many of the pods only prefill, if splits are compared.

@@ -14,6 +14,8 @@ pub struct Run {
     pub pods: u16,
     pub prefill_pods: Option<u16>,
     pub load: f64,
+    /// Set if the policy is given the SLO as its targets.
+    pub when_late: Option<WhenLate>,
 }
 
 /// What they have in common.
@@ -21,17 +23,17 @@ pub struct Runner<'a> {
     pub trace: &'a Trace,
     pub pool: &'a pool::Args,
     pub slo: Slo,
-    pub when_late: Option<WhenLate>,
     pub seed: u64,
 }
 
 impl Runner<'_> {
-    pub fn replay(&self, Run { policy, pods, prefill_pods, load }: Run) -> Row {
+    pub fn replay(&self, Run { policy, pods, prefill_pods, load, when_late }: Run) -> Row {
         let workload = Workload::new(self.trace, load, pods.into(), self.seed);
         let mut setup = self.pool.setup(policy, pods, prefill_pods, self.seed);
-        setup.targets = self.when_late.map(|when_late| (self.slo, when_late));
+        setup.targets = when_late.map(|when_late| (self.slo, when_late));
         let usher_sim::Replay { samples, delays, .. } = replay(&workload, &setup);
-        Row { policy: policy.to_string(), load, pods, prefill_pods, summary: Summary::of(&samples, &self.slo), delays }
+        let (has_targets, summary) = (when_late.is_some() && policy == Policy::Usher, Summary::of(&samples, &self.slo));
+        Row { policy: policy.to_string(), has_targets, load, pods, prefill_pods, summary, delays }
     }
 }
 

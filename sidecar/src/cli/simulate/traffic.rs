@@ -1,20 +1,23 @@
 //! The flags that say what to replay.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use usher_sim::{
     Trace,
     trace::{Reading, TimeUnit},
 };
 
-use super::notes::say;
+use super::notes::{Progress, say};
 use crate::base::{flags, text};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A Mooncake JSON Lines file, an Azure or BurstGPT CSV file, a folder of agent traces, `shared-prefix` or
-    /// `multi-turn`
+    /// A gateway's or LiteLLM's log, a trace file, a folder of agent traces, `shared-prefix` or `multi-turn`
     #[arg(long, value_name = "PATH")]
     trace: PathBuf,
     /// The unit of the file's timestamps: s, ms, us or ns [default: what its format and their size say]
@@ -29,11 +32,17 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn open(&self) -> anyhow::Result<Trace> {
-        let reading = Reading { time_unit: self.time_unit, max_pause: self.max_pause, model: self.model.clone() };
-        let (trace, notes) = Trace::open(&self.trace, &reading, |path| fs::read(path).and_then(text::decode))?;
+    /// Also gives the notes on how it was read, which have been said.
+    pub fn open(&self, most_requests: Option<usize>) -> anyhow::Result<(Trace, Vec<String>)> {
+        let Self { time_unit, max_pause, .. } = *self;
+        let reading = Reading { time_unit, max_pause, model: self.model.clone(), most_requests };
+        let bytes = fs::metadata(&self.trace).ok().filter(fs::Metadata::is_file).map(|file| file.len());
+        let progress = Progress::of_bytes(&self.name(), bytes)?;
+        let open = |path: &Path| fs::File::open(path).map(|file| text::as_utf8(progress.reader(file)));
+        let (trace, notes) = Trace::open(&self.trace, &reading, open)?;
+        drop(progress);
         notes.iter().for_each(|note| say(format_args!("{}: {note}", self.name())));
-        Ok(trace)
+        Ok((trace, notes))
     }
 
     pub fn name(&self) -> String {

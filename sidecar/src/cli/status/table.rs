@@ -9,14 +9,15 @@ use crate::{
         debug_url::Overview,
         terminal::{columns, harmless},
     },
-    observe::telemetry::{Endpoint, Model, Rank, State},
+    observe::telemetry::{Endpoint, Model, Outcomes, Rank, State, Tenant},
 };
 
 const UNKNOWN: &str = "-";
 const COLUMNS: [&str; 9] =
     ["NAME", "ADDRESS", "STATE", "IN-FLIGHT", "WAITING", "RUNNING", "KV-USAGE", "CACHE-HITS", "METRICS-AGE"];
+const OUTCOMES: [&str; 4] = ["ON-TIME", "LATE", "REFUSED", "FAILED"];
 
-pub fn render(Overview { pool, findings, .. }: &Overview) -> String {
+pub fn render(Overview { pool, findings, outcomes, tenants, .. }: &Overview) -> String {
     let ready = match pool.ready.zip(pool.total) {
         Some((ready, total)) => format!("{ready}/{total} ready"),
         None => "Waiting for the first list of endpoints".into(),
@@ -25,6 +26,12 @@ pub fn render(Overview { pool, findings, .. }: &Overview) -> String {
     if pool.queue.requests > 0 {
         text += &format!(" (the oldest for {})", seconds(pool.queue.longest_wait_ms));
     }
+    if outcomes.on_time < outcomes.requests {
+        let Outcomes { requests, on_time, late, refused, failed, .. } = outcomes;
+        text += &format!(
+            "\nOf the last {requests} requests: {on_time} on time, {late} late, {refused} refused, {failed} failed"
+        );
+    }
     let problems = findings.iter().flatten().map(|finding| &finding.problem);
     for problem in problems.chain(pool.problem.as_ref().filter(|_| findings.is_none())) {
         text += &format!("\nProblem: {}", harmless(problem));
@@ -32,17 +39,39 @@ pub fn render(Overview { pool, findings, .. }: &Overview) -> String {
     if pool.models.len() > 1 || pool.models.iter().any(|model| model.ready_pods == 0) {
         text += &format!("\n\n{}", models(&pool.models).trim_end());
     }
+    if !tenants.is_empty() {
+        text += &format!("\n\n{}", self::tenants(tenants).trim_end());
+    }
     if pool.endpoints.is_empty() { text + "\n" } else { format!("{text}\n\n{}", table(&pool.endpoints)) }
 }
 
 fn models(models: &[Model]) -> String {
-    let heading = ["MODEL", "READY-PODS", "IN-FLIGHT", "QUEUED", "OLDEST", "SATURATION"].map(String::from).into();
-    let row = |Model { name, ready_pods, queue, .. }: &Model| {
+    let heading = ["MODEL", "READY-PODS", "IN-FLIGHT", "QUEUED", "OLDEST", "SATURATION"]
+        .into_iter()
+        .chain(OUTCOMES)
+        .map(String::from)
+        .collect();
+    let row = |Model { name, ready_pods, queue, outcomes, .. }: &Model| {
         let counts = [*ready_pods, queue.in_flight, queue.requests].map(|count| count.to_string());
         let figures = [(queue.requests > 0).then(|| seconds(queue.longest_wait_ms)), queue.saturation.map(percent)];
-        [name.to_string()].into_iter().chain(counts).chain(figures.map(|cell| cell.unwrap_or(UNKNOWN.into()))).collect()
+        let figures = figures.map(|cell| cell.unwrap_or(UNKNOWN.into()));
+        [name.to_string()].into_iter().chain(counts).chain(figures).chain(cells(outcomes)).collect()
     };
     columns([heading].into_iter().chain(models.iter().map(row)))
+}
+
+fn tenants(tenants: &[Tenant]) -> String {
+    let heading = ["TENANT", "IN-FLIGHT", "QUEUED", "LIMITED"].into_iter().chain(OUTCOMES).map(String::from).collect();
+    let row = |Tenant { name, in_flight, queued, outcomes, .. }: &Tenant| {
+        let counts = [in_flight, queued, &outcomes.limited].map(ToString::to_string);
+        let name = if name.is_empty() { "(none)" } else { name };
+        [name.into()].into_iter().chain(counts).chain(cells(outcomes)).collect()
+    };
+    columns([heading].into_iter().chain(tenants.iter().map(row)))
+}
+
+fn cells(Outcomes { on_time, late, refused, failed, .. }: &Outcomes) -> [String; OUTCOMES.len()] {
+    [on_time, late, refused, failed].map(ToString::to_string)
 }
 
 fn table(endpoints: &[Endpoint]) -> String {

@@ -9,8 +9,8 @@ use super::{
     level, page, picks, usage,
 };
 use crate::observe::{
-    findings::Finding,
-    telemetry::{OpenRequests, Part, Pool, Recent, Totals},
+    findings::Diagnosis,
+    telemetry::{Part, Recent, Totals},
 };
 
 const ROUTES: [(&str, &str); 7] = [
@@ -27,9 +27,7 @@ const ROUTES: [(&str, &str); 7] = [
 struct Endpoints {
     gateway: String,
     #[serde(flatten)]
-    pool: Pool,
-    findings: Vec<Finding>,
-    tenants: Vec<OpenRequests>,
+    diagnosis: Diagnosis,
     totals: Totals,
     recent: Recent,
     notes: Vec<&'static str>,
@@ -50,13 +48,10 @@ pub async fn answer(state: &State, call: Call) -> Answer {
 }
 
 fn endpoints(state: &State) -> Endpoints {
-    let pool = state.pool();
     let (totals, recent) = state.telemetry.totals();
     Endpoints {
         gateway: rustix::system::uname().nodename().to_string_lossy().into(),
-        findings: state.findings.list(&pool, &state.telemetry),
-        pool,
-        tenants: OpenRequests::by_tenant(&state.scheduler),
+        diagnosis: state.findings.diagnose(state.pool(), &state.telemetry, &state.scheduler),
         totals,
         recent,
         notes: state.telemetry.divergence().into_iter().map(Part::note).collect(),

@@ -11,7 +11,11 @@ mod probes;
 mod state;
 mod usage;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::net::TcpListener;
 
@@ -42,7 +46,7 @@ async fn refresh_gauges(state: &State, period: Duration) -> Infallible {
     loop {
         listing.mark_unchanged();
         let pool = state.pool();
-        state.findings.watch(&pool);
+        state.findings.watch(&pool, &state.telemetry, Instant::now());
         state.telemetry.refresh(pool);
         tokio::time::sleep(pause).await;
         tokio::select! {

@@ -13,7 +13,10 @@ use super::{
     State,
     call::{Answer, Call, Problem, json},
 };
-use crate::observe::telemetry::{Found, Record, Search, clip, milliseconds};
+use crate::observe::{
+    findings::advice,
+    telemetry::{Found, Record, Search, clip, milliseconds},
+};
 
 const USUAL_PICKS: usize = 100;
 const MOST_PICKS: usize = 1000;
@@ -126,6 +129,7 @@ fn pick(record: &Record) -> Value {
         "state": record.state(),
         "status": record.status,
         "slow": record.is_slow(),
+        "failed": record.is_failed(),
         "why": record.why(),
         "note": record.note,
         "refusal": record.refusal.map(|reason| reason.code()),
@@ -142,6 +146,8 @@ fn pick(record: &Record) -> Value {
         "wait_ms": milliseconds(record.waited),
         "ttft_ms": record.first_token.map(milliseconds),
         "duration_ms": milliseconds(record.duration),
+        "times": record.times,
+        "advice": record.times.as_ref().map(advice).unwrap_or_default(),
         "estimated_prompt_tokens": record.prompt_tokens,
         "predicted_cached_tokens": record.predicted_cached_tokens(),
         "input_tokens": record.usage.prompt_tokens,

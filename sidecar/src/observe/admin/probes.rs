@@ -22,8 +22,9 @@ pub async fn answer(state: &State, call: Call) -> Answer {
             if let Some(auth) = &state.metrics_auth {
                 auth.check(&call.headers).await.map_err(|(status, message)| Problem::new(status, message))?;
             }
-            Ok(reply::with_header(state.telemetry.metrics(&state.scheduler), header::CONTENT_TYPE, PROMETHEUS_TEXT)
-                .into_response())
+            let mut page = state.telemetry.metrics(&state.scheduler);
+            state.findings.write(&mut page);
+            Ok(reply::with_header(page.text(), header::CONTENT_TYPE, PROMETHEUS_TEXT).into_response())
         }
         (&Method::GET, "/healthz") => {
             // If the scheduler is stuck, so is this probe.

@@ -135,13 +135,18 @@ impl Endpoint {
         self.waiting.into_iter().chain(self.running).reduce(u32::saturating_add)
     }
 
-    pub fn publishes_no_events(&self) -> bool {
-        self.cache.as_ref().is_some_and(|cache| cache.reason.as_deref() == Some(NO_EVENTS))
+    /// Adds to what is wrong with it, if it is ready.
+    pub fn warn(&mut self, reason: &str) {
+        match &mut self.warning {
+            _ if self.state != State::Ready => {}
+            Some(known) if known.contains(reason) => {}
+            Some(known) => *known += &format!("; {reason}"),
+            None => self.warning = Some(reason.into()),
+        }
     }
 
-    /// Whether the two are there for the same requests.
-    pub fn is_peer_of(&self, other: &Self) -> bool {
-        self.role == other.role && self.base_models == other.base_models
+    pub fn publishes_no_events(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.reason.as_deref() == Some(NO_EVENTS))
     }
 }
 

@@ -22,7 +22,7 @@ pub struct History {
 pub struct Search {
     /// A whole `x-request-id`.
     pub request_id: Option<String>,
-    /// A part of one, or of the name of the pod, the model or the tenant. In lower case.
+    /// A part of one, or of the name of a pod, the model or the tenant. In lower case.
     pub text: Option<String>,
     pub ids: Option<HashSet<RequestId>>,
     pub only_open: bool,
@@ -58,9 +58,10 @@ impl Search {
     }
 
     fn finds(&self, record: &Record) -> bool {
-        let pod = record.server().map(|server| &*server.name);
+        let prefiller = record.prefill.as_ref().map(|prefill| &prefill.on);
+        let pods = record.server().into_iter().chain(prefiller).map(|server| &*server.name);
         let tenant = record.tenant.as_deref();
-        let mut texts = [&*record.request_id, &record.model].into_iter().chain(pod).chain(tenant);
+        let mut texts = [&*record.request_id, &record.model].into_iter().chain(pods).chain(tenant);
         self.names(record.id, &record.request_id)
             && self.text.as_deref().is_none_or(|wanted| texts.any(|text| text.to_lowercase().contains(clip(wanted))))
             && (!self.only_open || record.outcome.is_none())

@@ -6,6 +6,7 @@
 mod cardinality;
 mod compat;
 mod divergence;
+mod endings;
 mod endpoint;
 mod exposition;
 mod figures;
@@ -21,8 +22,11 @@ mod queue;
 mod reason;
 mod record;
 mod roles;
+mod split;
 mod surprises;
+mod tenant;
 mod tenants;
+mod times;
 mod totals;
 
 use std::{
@@ -43,21 +47,23 @@ use usher_scheduler::{Charge, Finish, RequestState};
 use self::{
     compat::{Compat, Names},
     divergence::Divergence,
-    exposition::Exposition,
     history::History,
     native::Native,
     totals::Window,
 };
 pub use self::{
     divergence::Part,
+    endings::{Ending, Endings, Fate, Outcomes},
     endpoint::{Endpoint, Rank, State},
+    exposition::Exposition,
     history::{Found, Search},
-    models::Model,
+    models::{Model, base_of},
     pool::Pool,
     queue::Queue,
     record::{Record, clip, milliseconds},
     surprises::Surprises,
-    tenants::OpenRequests,
+    tenant::{Tenant, by_tenant},
+    times::{Times, spoken},
     totals::{Recent, Totals},
 };
 use crate::{
@@ -92,6 +98,7 @@ struct Stats {
     native: Native,
     compat: Option<Compat>,
     history: History,
+    endings: Endings,
     divergence: Divergence,
     surprises: Surprises,
     window: Window,
@@ -105,6 +112,7 @@ impl Telemetry {
             native: Native::default(),
             compat,
             history: History::default(),
+            endings: Endings::default(),
             divergence: Divergence::default(),
             surprises: Surprises::default(),
             window: Window::new(Instant::now()),
@@ -166,8 +174,8 @@ impl Telemetry {
         }
     }
 
-    /// The page at `/metrics`.
-    pub fn metrics(&self, scheduler: &Scheduler) -> String {
+    /// Its part of the page at `/metrics`.
+    pub fn metrics(&self, scheduler: &Scheduler) -> Exposition {
         // Copies, so that no request waits for the page to be written.
         let (native, compat) = {
             let stats = self.stats.lock();
@@ -184,19 +192,23 @@ impl Telemetry {
         native::write_pool(&mut out, &pool);
         roles::write(&mut out, &pool);
         limits::write(&mut out, scheduler);
-        models::with_requests(&pool.models, &pool.bases, scheduler)
+        models::with_requests(&pool.models, &pool.bases, &scheduler.requests(), Instant::now())
             .iter()
             .for_each(|model| models::write(&mut out, model));
         if let Some(compat) = compat {
             let open = compat.count_in_flight(scheduler.requests().iter().map(|(_, tracked)| &**tracked));
             compat.write(&mut out, &open, &pool, &queue, &native.pick_time);
         }
-        out.text()
+        out
     }
 
     /// Where the turns of conversations have lately differed before their messages.
     pub fn divergence(&self) -> Vec<Part> {
         self.stats.lock().divergence.parts().collect()
+    }
+
+    pub fn endings(&self) -> Endings {
+        self.stats.lock().endings.clone()
     }
 
     pub fn surprises(&self) -> Surprises {
@@ -232,10 +244,11 @@ impl Observer for Telemetry {
     }
 
     fn finished(&self, id: RequestId, tracked: &RequestState, finish: &Finish) {
-        let Stats { native, compat, history, divergence, surprises, .. } = &mut *self.stats.lock();
+        let Stats { native, compat, history, endings, divergence, surprises, .. } = &mut *self.stats.lock();
         let note = divergence.observe(&tracked.outline).map(Part::note);
         let record = history.remember(id, tracked, finish, note);
         native.count(tracked, record);
+        endings.add(tracked, record);
         surprises.observe(record);
         if let Some(compat) = compat {
             compat.count(tracked, finish, record);

@@ -1,17 +1,19 @@
 //! Each base model as a pool of its own. The requests for an adapter count towards the model that it adapts.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
+use usher_picker::RequestId;
+use usher_scheduler::RequestState;
 
 use super::{
+    endings::Outcomes,
     endpoint::{Endpoint, State},
     exposition::Exposition,
     queue::Queue,
     record::is_unplaced,
 };
-use crate::scheduler::Scheduler;
 
 const MAX_MODELS: usize = 500;
 
@@ -25,6 +27,8 @@ pub struct Model {
     /// How many of its endpoints are in each state.
     pub endpoints: BTreeMap<State, usize>,
     pub queue: Queue,
+    #[serde(default)]
+    pub outcomes: Outcomes,
 }
 
 /// The models in order of name, without their requests.
@@ -43,29 +47,39 @@ pub fn of(bases: &Bases, endpoints: &[Endpoint]) -> Vec<Model> {
             ready_pods: ready().map(|endpoint| &endpoint.name).collect::<HashSet<_>>().len(),
             endpoints: [State::Ready, State::Failing, State::Ejected].map(count).into(),
             queue: Queue { saturation, ..Queue::default() },
+            outcomes: Outcomes::default(),
         }
     };
     served_by.into_iter().take(MAX_MODELS).map(model).collect()
 }
 
-/// The same models, with this gateway's open requests as they are now.
-pub fn with_requests(models: &[Model], bases: &Bases, scheduler: &Scheduler) -> Vec<Model> {
+/// The base model of a name that a client has sent. SGLang takes an adapter as `base:adapter`.
+pub fn base_of<'a>(bases: &'a Bases, name: &str) -> Option<&'a Arc<str>> {
+    bases.get(name).or_else(|| bases.get(name.rsplit_once(':')?.0))
+}
+
+/// The same models, with this gateway's `open` requests.
+pub fn with_requests(
+    models: &[Model],
+    bases: &Bases,
+    open: &[(RequestId, Arc<RequestState>)],
+    now: Instant,
+) -> Vec<Model> {
     let blank = |model: &Model| Model {
         queue: Queue { saturation: model.queue.saturation, ..Queue::default() },
         ..model.clone()
     };
     let mut models: Vec<_> = models.iter().map(blank).collect();
-    for (_, tracked) in scheduler.requests() {
-        let name = tracked.request.model.as_deref().unwrap_or_default();
-        let base = bases.get(name).or_else(|| bases.get(name.rsplit_once(':')?.0));
+    for (_, tracked) in open {
+        let base = base_of(bases, tracked.request.model.as_deref().unwrap_or_default());
         let Some(at) = base.and_then(|base| models.binary_search_by(|model| model.name.cmp(base)).ok()) else {
             continue;
         };
         let queue = &mut models[at].queue;
-        if is_unplaced(&tracked) {
+        if is_unplaced(tracked) {
             queue.requests += 1;
             queue.bytes = queue.bytes.saturating_add(tracked.request.body_bytes);
-            queue.longest_wait_ms = queue.longest_wait_ms.max(tracked.arrived.elapsed().as_millis() as u64);
+            queue.longest_wait_ms = queue.longest_wait_ms.max((now - tracked.arrived).as_millis() as u64);
         } else {
             queue.in_flight += 1;
         }
@@ -73,7 +87,7 @@ pub fn with_requests(models: &[Model], bases: &Bases, scheduler: &Scheduler) -> 
     models
 }
 
-pub fn write(out: &mut Exposition, Model { name, ready_pods, endpoints, queue }: &Model) {
+pub fn write(out: &mut Exposition, Model { name, ready_pods, endpoints, queue, .. }: &Model) {
     let model = ("model", &**name);
     for (name, value, help) in [
         ("usher_model_ready_pods", *ready_pods as f64, "Pods with a ready endpoint that serves the model."),

@@ -1,9 +1,11 @@
 //! The pool at one moment, as the gauges, `/debug/endpoints` and `usher status` show it. `None` is unknown.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
+use usher_picker::{QueueView, RequestId, Snapshot};
+use usher_scheduler::RequestState;
 
 use super::{
     endpoint::{Endpoint, State},
@@ -16,7 +18,7 @@ use crate::{
     sources::{
         discovery::{Listing, Member},
         node_metrics,
-        scrape::Scrapers,
+        scrape::{Scrapers, Status},
     },
 };
 
@@ -32,34 +34,47 @@ pub struct Pool {
     pub models: Vec<Model>,
     #[serde(skip)]
     pub bases: Bases,
-    /// See [`Snapshot::needed`](usher_picker::Snapshot::needed).
+    /// See [`Snapshot::needed`].
     #[serde(skip)]
     pub needed: Vec<(Arc<str>, f64)>,
 }
 
 impl Pool {
     pub fn read(scheduler: &Scheduler, listing: &Listing, scrapers: &Scrapers, usage: &node_metrics::Values) -> Self {
-        let snapshot = scheduler.pool();
-        let queue = Queue::read(scheduler);
+        let status = |address| scrapers.status(address);
+        let mut pool =
+            Self::new(scheduler.pool(), &scheduler.queue().0, &scheduler.requests(), listing, status, Instant::now());
+        for endpoint in &mut pool.endpoints {
+            endpoint.custom = usage.by_member.get(&endpoint.name).cloned().unwrap_or_default();
+        }
+        pool
+    }
+
+    /// `open` are this gateway's requests, and `status` says how each endpoint's pages are being read.
+    pub fn new(
+        snapshot: Snapshot,
+        queue: &QueueView,
+        open: &[(RequestId, Arc<RequestState>)],
+        listing: &Listing,
+        status: impl Fn(SocketAddr) -> Status,
+        now: Instant,
+    ) -> Self {
         let bases = snapshot.base_models();
         let mut views: HashMap<_, _> = snapshot.endpoints.into_iter().map(|view| (view.address, view)).collect();
         let endpoint = |member: &Member| {
             let view = member.eligible().and_then(|address| views.remove(&address));
-            let status = member.eligible().map(|address| scrapers.status(address)).unwrap_or_default();
-            let custom = usage.by_member.get(&member.name).cloned().unwrap_or_default();
-            Endpoint { custom, ..Endpoint::new(member, view.as_ref(), status) }
+            Endpoint::new(member, view.as_ref(), member.eligible().map(&status).unwrap_or_default())
         };
         let mut endpoints: Vec<_> = listing.members.iter().flatten().map(endpoint).collect();
-        leaving::add(&mut endpoints, scheduler);
-        let models = models::with_requests(&models::of(&bases, &endpoints), &bases, scheduler);
+        leaving::add(&mut endpoints, open);
         let total = listing.members.as_ref().map(Vec::len);
         let pool = Self {
             ready: None,
             total,
             problem: listing.problem.clone(),
-            queue,
+            queue: Queue::new(queue, open.len()),
+            models: models::with_requests(&models::of(&bases, &endpoints), &bases, open, now),
             endpoints,
-            models,
             bases,
             needed: snapshot.needed,
         };

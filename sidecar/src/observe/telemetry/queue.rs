@@ -1,6 +1,7 @@
 //! What waits in the picker, and what has left it.
 
 use serde::{Deserialize, Serialize};
+use usher_picker::QueueView;
 
 use crate::scheduler::Scheduler;
 
@@ -17,6 +18,10 @@ pub struct Queue {
 impl Queue {
     pub(super) fn read(scheduler: &Scheduler) -> Self {
         let (queue, open_requests) = scheduler.queue();
+        Self::new(&queue, open_requests)
+    }
+
+    pub(super) fn new(queue: &QueueView, open_requests: usize) -> Self {
         Self {
             requests: queue.requests,
             bytes: queue.bytes,

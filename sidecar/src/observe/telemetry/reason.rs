@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usher_picker::WaitReason;
+use usher_picker::{Candidate, WaitReason};
 use usher_scheduler::why_first;
 use usher_wire::Unpicked;
 
@@ -24,12 +24,37 @@ impl Record {
                 let failure = if self.retries_failures { "failed" } else { "could not be reached" };
                 format!("the first choice, {}, {failure}", first.name)
             }
-            _ => why_first(&self.candidates, self.prompt_tokens.unwrap_or(0)),
+            _ => self.why_there(),
         };
         if self.waited < NOTABLE_WAIT || (self.wait_reason.is_none() && self.candidates.is_empty()) {
             return reason;
         }
         format!("{reason}; it waited {} ms for {}", self.waited.as_millis(), self.awaited())
+    }
+
+    fn why_there(&self) -> String {
+        let tokens = self.prompt_tokens.unwrap_or(0);
+        let reason = match self.rank.zip(self.other_rank.as_deref()) {
+            None => why_first(&self.candidates, tokens),
+            Some((rank, (other, rival))) => {
+                let named = |rank, it: &Candidate| Candidate {
+                    name: format!("rank {rank} of {}", it.name).into(),
+                    ..it.clone()
+                };
+                let mut ranks: Vec<_> =
+                    self.candidates.iter().map(|it| named(rank, it)).chain([named(*other, rival)]).collect();
+                ranks[1..].sort_by(|a, b| a.cost.total_cmp(&b.cost));
+                format!("on rank {rank}, {}", why_first(&ranks, tokens))
+            }
+        };
+        let Some(Candidate { name, cached_tokens, .. }) = self.prefill.as_ref().map(|prefill| &prefill.on) else {
+            return reason;
+        };
+        let cached = 100.0 * (f64::from(*cached_tokens) / f64::from(tokens.max(1))).min(1.0);
+        match self.prefill_state() {
+            Some("failed") => format!("its prefill on {name} failed; for decoding, {reason}"),
+            _ => format!("{name} does the prefill, with {cached:.0}% of the prompt cached; for decoding, {reason}"),
+        }
     }
 
     fn awaited(&self) -> &'static str {

@@ -10,6 +10,8 @@ use usher_picker::{Candidate, Ending, RefusalReason, RequestId, Slo, Usage, Wait
 use usher_scheduler::{Finish, PredictionError, Prefill, RequestState};
 use usher_wire::Unpicked;
 
+use super::times::Times;
+
 const LONGEST_TEXT: usize = 256;
 const SLOW_START: Duration = Duration::from_secs(2);
 /// A response that is not streamed shows nothing until it is whole.
@@ -81,6 +83,7 @@ pub struct Record {
     pub body_bytes: u64,
     /// Best first. Empty unless the request followed a pick.
     pub candidates: Vec<Candidate>,
+    pub other_rank: Option<Box<(u16, Candidate)>>,
     /// The picker's estimate.
     pub prompt_tokens: Option<u32>,
     pub unpicked: Option<Unpicked>,
@@ -96,6 +99,8 @@ pub struct Record {
     pub first_token: Option<Duration>,
     /// From the request's arrival to its end, or until now.
     pub duration: Duration,
+    /// `None` if it went without a pick.
+    pub times: Option<Times>,
     /// `None` while the request is open.
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
@@ -125,16 +130,7 @@ impl Record {
         let first_byte = tracked.first_byte.filter(|_| request.streamed && status < Some(400));
         let first_token = first_byte.map(|after| waited.saturating_add(after));
         let duration = outcome.duration.map_or_else(|| tracked.arrived.elapsed(), |after| waited.saturating_add(after));
-        let is_met = |slo: Slo| {
-            let prompt = outcome.usage.prompt_tokens.or(pick.map(|pick| pick.prompt_tokens)).unwrap_or(0);
-            slo.is_met(
-                prompt,
-                outcome.usage.output_tokens.unwrap_or(outcome.estimated_output_tokens),
-                first_token,
-                duration,
-            )
-        };
-        Self {
+        let this = Self {
             id,
             arrived: tracked.arrived,
             request_id: copy_text(storage.request_id, &tracked.request_id),
@@ -144,12 +140,13 @@ impl Record {
             tenant: tracked.tenant.clone(),
             priority: request.priority,
             objective: tracked.objective.clone(),
-            is_on_time: request.slo.filter(|_| outcome.ending == Ending::Served).map(is_met),
+            is_on_time: None,
             has_overflowed: tracked.overflowed_after.is_some(),
             retries_failures: tracked.retries_failures,
             streamed: request.streamed,
             body_bytes: request.body_bytes,
             candidates: copy_candidates(storage.candidates, pick.map_or(&[], |pick| &pick.candidates)),
+            other_rank: pick.and_then(|pick| pick.other_rank.clone()),
             prompt_tokens: pick.map(|pick| pick.prompt_tokens),
             unpicked: tracked.unpicked,
             refusal,
@@ -161,13 +158,33 @@ impl Record {
             was_deferred: tracked.was_deferred,
             first_token,
             duration,
+            times: None,
             outcome: finish.map(Outcome::of),
             status,
             chunks: outcome.estimated_output_tokens,
             usage: outcome.usage,
             prediction_error: finish.and_then(|finish| tracked.prediction_error(finish)),
             note: None,
+        };
+        let (prompt, output) = this.tokens();
+        let is_met = |slo: Slo| slo.is_met(prompt, output, first_token, duration);
+        let only_waited =
+            is_unplaced(tracked).then(|| Times { usher_wait_ms: milliseconds(waited), ..Times::default() });
+        Self {
+            is_on_time: request.slo.filter(|_| this.is_served()).map(is_met),
+            times: pick.map(|pick| this.split_times(&pick.prediction)).or(only_waited),
+            ..this
         }
+    }
+
+    /// Those of its prompt and of its response, by the server's count if there is one.
+    pub fn tokens(&self) -> (u32, u32) {
+        (self.usage.prompt_tokens.or(self.prompt_tokens).unwrap_or(0), self.usage.output_tokens.unwrap_or(self.chunks))
+    }
+
+    /// Whether it came whole and without counts, so that its time says nothing of its speed.
+    pub fn is_uncounted(&self) -> bool {
+        self.first_token.is_none() && self.usage.output_tokens.or(self.usage.prompt_tokens).is_none()
     }
 
     /// The candidate that the request went to.
@@ -205,9 +222,11 @@ impl Record {
         self.outcome == Some(Outcome::Served)
     }
 
-    /// Whether the request ended in an error, or went without a pick.
+    /// Whether the request or its prefill ended in an error, a pod had no room for it, or it went without a pick.
     pub fn is_failed(&self) -> bool {
-        self.outcome.is_some_and(Outcome::is_error) || self.unpicked.is_some()
+        let is_throttled = self.status == Some(429) && self.endpoint.is_some();
+        let has_error = self.outcome.is_some_and(Outcome::is_error) || self.prefill_state() == Some("failed");
+        has_error || is_throttled || self.unpicked.is_some()
     }
 
     pub fn is_slow(&self) -> bool {
@@ -217,7 +236,7 @@ impl Record {
 
     /// The mean over a whole stream. If the server gave no count, each piece of the response stands for a token.
     pub fn time_per_token(&self) -> Option<Duration> {
-        let later_tokens = self.usage.output_tokens.unwrap_or(self.chunks).checked_sub(1)?;
+        let later_tokens = self.tokens().1.checked_sub(1)?;
         self.duration.saturating_sub(self.first_token.filter(|_| self.is_served())?).checked_div(later_tokens)
     }
 }

@@ -1,31 +1,24 @@
 //! Requests and tokens by tenant and model.
 
 use std::{
-    cmp::Reverse,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
-use serde::Serialize;
 use usher_api::Counts;
 use usher_scheduler::Charge;
 
 use super::{
     cardinality::OTHER,
     exposition::Exposition,
-    limits::{self, Uses},
-    record::{Outcome, Record, is_unplaced},
+    record::{Outcome, Record},
 };
-use crate::scheduler::Scheduler;
 
 /// So many pairs of a tenant and a model have series. Any more are counted as the tenant `other`.
 pub const MAX_ACCOUNTS: usize = 2000;
 /// An account that has not been used for this long makes room.
 const IDLE_LIFE: Duration = Duration::from_secs(24 * 3600);
-
-/// Only so many tenants have their open requests listed.
-const BUSIEST: usize = 20;
 
 type Name = Option<Arc<str>>;
 
@@ -112,47 +105,6 @@ impl Tenants {
                 write("usher_tenant_overflow_tokens_total", tokens, "A tenant's tokens on services outside the pool.");
             }
         }
-    }
-}
-
-/// What one tenant has open on this gateway, and has used of its limits.
-#[derive(Debug, Default, Serialize)]
-pub struct OpenRequests {
-    name: Arc<str>,
-    in_flight: usize,
-    queued: usize,
-    longest_wait_ms: u64,
-    limits: Uses,
-}
-
-impl OpenRequests {
-    /// The tenants that have the most, in order, and then those that are nearest to a limit.
-    pub fn by_tenant(scheduler: &Scheduler) -> Vec<Self> {
-        let mut tenants = HashMap::<_, Self>::default();
-        for (_, tracked) in scheduler.requests() {
-            let Some(name) = &tracked.tenant else { continue };
-            let open = tenants.entry(name.clone()).or_insert_with(|| Self { name: name.clone(), ..Self::default() });
-            if is_unplaced(&tracked) {
-                open.queued += 1;
-                open.longest_wait_ms = open.longest_wait_ms.max(tracked.arrived.elapsed().as_millis() as u64);
-            } else {
-                open.in_flight += 1;
-            }
-        }
-        let mut tenants: Vec<_> = tenants.into_values().collect();
-        tenants.sort_by_key(|open| (Reverse(open.in_flight + open.queued), open.name.clone()));
-        let mut others = tenants.split_off(BUSIEST.min(tenants.len()));
-        for (place, (name, limits)) in limits::by_tenant(scheduler).into_iter().enumerate() {
-            match tenants.iter_mut().find(|open| open.name == name) {
-                Some(open) => open.limits = limits,
-                None if place < BUSIEST => {
-                    let open = others.extract_if(.., |open| open.name == name).next();
-                    tenants.push(Self { name, limits, ..open.unwrap_or_default() });
-                }
-                None => {}
-            }
-        }
-        tenants
     }
 }
 

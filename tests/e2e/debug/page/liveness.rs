@@ -68,5 +68,5 @@ async fn a_figure_says_what_period_it_covers_and_where_it_comes_from() {
     let column =
         browser.texts("#pods th").await.iter().position(|it| it == "Cache hitspredicted, last prompts").unwrap();
     let share = |text: &str| text.trim_end_matches('%').parse::<u32>().unwrap();
-    assert!(share(&tile[3]) > 50 && share(&tile[3]).abs_diff(share(&cells[column])) <= 10, "{tile:?} {cells:?}");
+    assert!(share(&tile[4]) > 50 && share(&tile[4]).abs_diff(share(&cells[column])) <= 10, "{tile:?} {cells:?}");
 }

@@ -1,6 +1,8 @@
 //! The live page, in a real browser, with pods from a real API server.
 
+mod incidents;
 mod liveness;
+mod navigation;
 mod picks;
 mod pods;
 

@@ -43,8 +43,8 @@ async fn a_cause_is_whole_at_any_width() {
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
-async fn among_two_hundred_pods_the_one_in_trouble_comes_first_and_a_search_and_a_sort_outlive_a_reload() {
-    let Scene { mut browser, gateway, pods, _plane } = Scene::open(200).await;
+async fn among_a_thousand_pods_the_one_in_trouble_comes_first_and_a_search_and_a_sort_outlive_a_reload() {
+    let Scene { mut browser, gateway, pods, _plane } = Scene::open(1000).await;
     pods[181].state().metrics = Some(vllm_page(80, 1, 1.0));
     pods[17].state().metrics = Some(vllm_page(0, 4, 0.5));
     browser.says(".cause", "80 requests wait in its engine; its KV cache is full").await;
@@ -52,7 +52,7 @@ async fn among_two_hundred_pods_the_one_in_trouble_comes_first_and_a_search_and_
     assert_eq!(browser.evaluate("document.querySelector('.pod .state').className").await, "state warn");
 
     // The last pod is out of sight while its figures change.
-    pods[199].state().metrics = Some(vllm_page(0, 2, 0.37));
+    pods[999].state().metrics = Some(vllm_page(0, 2, 0.37));
     until("its scrape", async || gateway.endpoints().await.iter().any(|pod| pod["kv_usage"] == 0.37)).await;
     browser.evaluate("document.querySelector('#pods tbody:last-of-type').scrollIntoView()").await;
     browser.says("#pods tbody:last-of-type:not(.unseen)", "37%").await;
@@ -68,10 +68,10 @@ async fn among_two_hundred_pods_the_one_in_trouble_comes_first_and_a_search_and_
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
-async fn models_ranks_and_tenants_show_only_in_a_pool_that_has_them() {
+async fn ranks_and_tenants_show_only_in_a_pool_that_has_them() {
     let Scene { mut browser, gateway, pods, _plane } =
         Scene::with(prompt_gateway().serve(["--trust-headers=tenant"]), 2).await;
-    assert_eq!(browser.texts("#models, #tenants, .rank").await, [""; 0]);
+    assert_eq!(browser.texts("#tenants, .rank").await, [""; 0]);
     assert!(!browser.texts("#pods th").await.iter().any(|title| title == "Model" || title == "Role"));
 
     let rank =
@@ -84,7 +84,7 @@ async fn models_ranks_and_tenants_show_only_in_a_pool_that_has_them() {
     let _open = client::open(gateway.listen, client::post(&essay("tides"), &headers)).await.unwrap();
     browser.shows("#models tbody", 2).await;
     browser.shows(".rank", 2).await;
-    browser.says("#tenants tbody", "search10").await;
+    browser.says("#tenants tbody", "search–00010").await;
     browser.says(".pod", "other").await;
     assert_eq!(browser.errors, [Value::Null; 0]);
 }

@@ -2,66 +2,109 @@
 
 const PERIOD_MS = 1000;
 const STALE_MS = 3000;
-const DEADLINE_MS = 10_000;
 
 let lastNews = { at: Date.now(), pool: null };
 let failure = null;
-let isPaused = false;
+/** What a paused page shows: its news, and every request of that time. The tab's storage keeps it over a reload. */
+let still = null;
 
-async function load(path) {
-  const reply = await fetch(path, { signal: AbortSignal.timeout(DEADLINE_MS) });
-  if (!reply.ok) throw new Error(`it answered ${reply.status}`);
-  return reply.json();
-}
+const isPaused = () => settings.has("paused");
 
 function liveTitle({ ready, total, findings: [worst] }) {
   return `${worst ? `⚠ ${worst.code.replaceAll("_", " ")} · ` : ""}${count(ready)}/${count(total)} ready`;
 }
 
-/** Old figures lose their colour, and the banner and the tab's title say why they are old. */
+/** The banner and the tab's title say why figures are old. Unless the reader has paused them, they lose their colour. */
 function drawLiveness() {
-  const isStale = isPaused || failure !== null || Date.now() - lastNews.at > STALE_MS;
-  const cause = isPaused ? "Paused." : `No news from the sidecar (${failure?.message ?? "it does not answer"}).`;
+  const isStale = isPaused() || failure !== null || Date.now() - lastNews.at > STALE_MS;
+  const cause = isPaused() ? "Paused." : `No news from the sidecar (${failure?.message ?? "it does not answer"}).`;
   write(byId("offline"), lastNews.pool ? `${cause} What is shown is from ${clock(lastNews.at)}.` : cause);
   set(byId("offline"), "hidden", !isStale);
-  document.querySelector("main").classList.toggle("stale", isStale);
-  if (isStale) set(document, "title", `${isPaused ? "paused" : "⚠ no news"} · usher`);
+  document.querySelector("main").classList.toggle("stale", isStale && !isPaused());
+  write(byId("pause"), isPaused() ? "Resume" : "Pause");
+  set(byId("pause"), "ariaPressed", String(isPaused()));
+  if (isStale) set(document, "title", `${isPaused() ? "paused" : "⚠ no news"} · usher`);
   else if (lastNews.pool) set(document, "title", `${liveTitle(lastNews.pool)} · usher`);
 }
 
-async function update() {
-  let pool;
+function draw() {
+  drawLiveness();
+  if (!lastNews.pool) return;
+  noteSelection();
+  drawSummary(lastNews.pool);
+  drawGroups(lastNews.pool);
+  drawPods();
+  drawPicks();
+}
+
+function take(news) {
+  [lastNews, failure] = [news, null];
+  takeTiles(news.pool, news.at);
+  takePods(news.pool, news.at);
+}
+
+/** The setting `paused` is the time of what is shown. A tab that was sent the address pauses at its own first news. */
+async function pause() {
+  if (String(still?.news.at) === settings.get("paused")) return;
+  const stored = JSON.parse(sessionStorage.getItem("still"));
+  if (String(stored?.news.at) === settings.get("paused")) return take((still = stored).news);
+  if (!lastNews.pool) take({ at: Date.now(), pool: await load("debug/endpoints") });
+  still = { news: lastNews, list: await wholeList() };
+  if (isPaused()) remember({ paused: still.news.at });
   try {
-    [pool] = await Promise.all([load("debug/endpoints"), loadPicks(load)]);
+    sessionStorage.setItem("still", JSON.stringify(still));
+  } catch {
+    // It is too large, so a reload will pause at newer figures.
+  }
+}
+
+async function update() {
+  try {
+    if (isPaused()) {
+      await pause();
+      if (isPaused()) listFrom(still.list);
+    } else {
+      const [pool] = await Promise.all([load("debug/endpoints"), loadPicks()]);
+      if (!isPaused()) take({ at: Date.now(), pool });
+    }
   } catch (error) {
     failure = error;
-    return drawLiveness();
   }
-  if (isPaused) return;
-  [lastNews, failure] = [{ at: Date.now(), pool }, null];
-  noteSelection();
-  drawSummary(pool, lastNews.at);
-  takePods(pool, lastNews.at);
-  drawPicks();
-  drawLiveness();
+  draw();
 }
 
 /** This goes on in a hidden tab, whose title is still read. */
 async function poll() {
   for (;;) {
     const period = new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
-    if (!isPaused) await update().catch(reportError);
+    if (!isPaused() || !still) await update().catch(reportError);
     await period;
   }
 }
 
-byId("pause").addEventListener("click", ({ target }) => {
-  isPaused = !isPaused;
-  Object.assign(target, { textContent: isPaused ? "Resume" : "Pause", ariaPressed: isPaused });
-  drawLiveness();
-});
-// The next update reports a sidecar that is down.
-bindPicks(() => loadPicks(load).then(drawPicks, () => {}));
+function relist(changes) {
+  remember(changes);
+  isListOutdated = true;
+  update();
+}
+
+function follow() {
+  const before = settings;
+  readSettings();
+  relist({});
+  const section = inputs.find((id) => settings.has(id) && settings.get(id) !== before.get(id));
+  if (section) byId(section).focus();
+}
+
+byId("pause").addEventListener("click", () => (remember({ paused: isPaused() ? "" : lastNews.at }), update()));
+byId("pod-filter").addEventListener("input", ({ target }) => (remember({ "pod-filter": target.value.trim() }), draw()));
+for (const id of ["pick-search", "pick-only"]) {
+  byId(id).addEventListener("input", ({ target }) => relist({ [id]: target.value.trim(), "pick-limit": "" }));
+}
+byId("pick-more").addEventListener("click", () => relist({ "pick-limit": 5 * pickLimit() }));
+document.addEventListener("settings", draw);
 document.addEventListener("visibilitychange", drawLiveness);
+addEventListener("hashchange", follow);
 setInterval(drawLiveness, PERIOD_MS / 2);
+readSettings();
 poll();

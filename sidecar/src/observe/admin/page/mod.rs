@@ -10,9 +10,13 @@ const DOCUMENT: &str = include_str!("index.html");
 const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = concat!(
     include_str!("view.js"),
+    include_str!("settings.js"),
     include_str!("chart.js"),
+    include_str!("times.js"),
+    include_str!("groups.js"),
     include_str!("summary.js"),
     include_str!("pods.js"),
+    include_str!("list.js"),
     include_str!("picks.js"),
     include_str!("live.js")
 );

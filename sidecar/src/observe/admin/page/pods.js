@@ -124,8 +124,7 @@ const sortedBy = () => settings.get("sort") ?? "State";
 function sortButton({ title }) {
   const button = element("button", "", title);
   button.addEventListener("click", () => {
-    remember("reversed", sortedBy() === title && !settings.has("reversed") ? "yes" : "");
-    remember("sort", title);
+    remember({ reversed: sortedBy() === title && !settings.has("reversed") ? "yes" : "", sort: title });
     drawPods();
   });
   return button;
@@ -136,7 +135,7 @@ const podTable = new Table(byId("pods"), podKey, (columns) => whileInSight(podRo
 function drawPods() {
   const columns = podColumns();
   const wanted = settings.get("pod-filter")?.toLowerCase();
-  const words = (pod) => [pod.name, pod.address, pod.node, pod.state, pod.role, pod.reason, pod.warning, pod.models].join(" ");
+  const words = (pod) => [pod.name, pod.address, pod.node, pod.state, pod.role, pod.reason, pod.warning, pod.models, pod.findings].join(" ");
   const order = columns.find((column) => column.title === sortedBy()) ?? columns[1];
   const sign = settings.has("reversed") ? -1 : 1;
   const shown = pods
@@ -151,7 +150,8 @@ function drawPods() {
 }
 
 function takePods(pool, now) {
-  pods = pool.endpoints;
+  const codes = ({ name }) => pool.findings.filter((finding) => Object.hasOwn(finding.pods, name)).map(({ code }) => code);
+  pods = pool.endpoints.map((pod) => ({ ...pod, findings: codes(pod) }));
   const withSeries = (pod) => {
     const series = podSeries.get(podKey(pod)) ?? {};
     CHARTED.forEach((field) => extend((series[field] ??= []), now, pod[field]));
@@ -159,7 +159,4 @@ function takePods(pool, now) {
   };
   podSeries = new Map(pods.map(withSeries));
   busiest = Math.max(1, ...[...podSeries.values()].map((series) => peak(series.in_flight)));
-  drawPods();
 }
-
-bind("pod-filter", drawPods);

@@ -1,27 +1,38 @@
-// The top of the page: what is wrong, the tiles, and the models and tenants if there are several.
+// The top of the page: what is wrong, and the tiles.
 
 const findingList = new KeyedList(
   byId("findings"),
-  (finding) => `${finding.code} ${finding.fix}`,
+  (finding) => `${finding.code} ${finding.model} ${finding.code === "prompts_diverge" ? finding.fix : ""}`,
   () => {
     const [problem, fix] = [element("strong"), element("span")];
-    const node = element("p", "", problem, fix);
+    const pods = link("Show the pods");
+    const node = element("p", "", problem, fix, " ", pods.node);
     const draw = (finding) => {
       set(node, "className", `finding ${finding.severity}`);
       write(problem, finding.problem);
       write(fix, finding.fix);
+      set(pods.node, "hidden", !Object.keys(finding.pods).length);
+      pods.draw({ "pod-filter": finding.code });
     };
     return { node, draw };
   },
 );
 
-function tiles({ ready, total, queue, recent }) {
+function tiles({ ready, total, queue, recent, outcomes }) {
   const period = `last ${count(recent.seconds)} s`;
   const [reported, predicted] = [
     recent.reported_cached_tokens / recent.reported_prompt_tokens,
     recent.predicted_cached_tokens / recent.estimated_prompt_tokens,
   ];
   return [
+    {
+      title: "On time",
+      value: onTime(outcomes),
+      format: share,
+      source: "of requests, last minute",
+      style: onTimeStyle(outcomes),
+      top: 1,
+    },
     {
       title: "Ready pods",
       value: ready,
@@ -34,7 +45,7 @@ function tiles({ ready, total, queue, recent }) {
       value: recent.requests / recent.seconds,
       format: tenths,
       source: `ended, ${period}`,
-      note: recent.errors ? `${count(recent.errors)} failed` : "",
+      note: lost(outcomes) ? `${count(lost(outcomes))} lost` : "",
       noteStyle: "bad",
     },
     { title: "Time to first token", value: recent.ttft_sum_ms / recent.ttft_count, format: time, source: `mean of streams, ${period}` },
@@ -73,55 +84,9 @@ const tileList = new KeyedList(
   },
 );
 
-const figure = (title, source, text, style) => ({ title, source, className: "number", text, style });
-
-const queueColumns = (queue) => [
-  figure("In flight", "this gateway", (item) => count(queue(item).in_flight)),
-  figure("Queued", "this gateway", (item) => count(queue(item).requests)),
-  figure("Oldest", "in the queue", (item) => (queue(item).requests ? time(queue(item).longest_wait_ms) : UNKNOWN)),
-];
-
-const MODEL_COLUMNS = [
-  { title: "Model", className: "name", text: (model) => model.name },
-  figure("Ready pods", "now", (model) => count(model.ready_pods), (model) => (model.ready_pods ? "" : "bad")),
-  ...queueColumns((model) => model.queue),
-  { ...figure("Saturation", "engines, now", (model) => percent(model.queue.saturation)), className: "number extra" },
-];
-
-const LIMITS = { tokensPerMinute: "Tokens a minute", tokensPerDay: "Tokens today", requestsPerMinute: "Requests a minute", concurrent: "At once" };
-
-function limitColumn([name, title]) {
-  const text = ({ limits: { [name]: use } }) => (use ? `${count(use.used)} of ${count(use.limit)}` : UNKNOWN);
-  const style = ({ limits: { [name]: use } }) => (use && use.used >= 0.9 * use.limit ? "warn" : "");
-  return { ...figure(title, "all gateways", text, style), name };
-}
-
-const LIMIT_COLUMNS = Object.entries(LIMITS).map(limitColumn);
-const TENANT_COLUMNS = [
-  { title: "Tenant", source: "busiest, or near a limit", className: "name", text: (tenant) => tenant.name || "(none)" },
-  ...queueColumns((tenant) => ({ ...tenant, requests: tenant.queued })),
-];
-
-function groupTable(id) {
-  const create = (columns) => {
-    const { node, draw } = tableRow("", columns);
-    return { node: element("tbody", "", node), draw };
-  };
-  return new Table(byId(id).querySelector("table"), (item) => item.name, create);
-}
-
-const [modelTable, tenantTable] = [groupTable("models"), groupTable("tenants")];
-
-function drawSummary(pool, now) {
+function drawSummary(pool) {
   write(byId("gateway"), `on ${pool.gateway}`);
   findingList.draw(pool.findings);
-  tileList.draw(tiles(pool).map((tile) => ({ ...tile, now })));
-
-  const urgency = (model) => (model.ready_pods ? model.queue.requests : Number.MAX_SAFE_INTEGER);
-  set(byId("models"), "hidden", pool.models.length < 2);
-  modelTable.draw(MODEL_COLUMNS, pool.models.toSorted((a, b) => urgency(b) - urgency(a)));
-  // Once shown it stays, or the page would jump with each request of a quiet tenant.
-  if (pool.tenants.length) byId("tenants").hidden = false;
-  const limits = LIMIT_COLUMNS.filter(({ name }) => pool.tenants.some((tenant) => name in tenant.limits));
-  tenantTable.draw([...TENANT_COLUMNS, ...limits], pool.tenants, "No tenant has a request open.");
 }
+
+const takeTiles = (pool, now) => tileList.draw(tiles(pool).map((tile) => ({ ...tile, now })));

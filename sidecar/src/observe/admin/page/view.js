@@ -32,24 +32,6 @@ const percent = known((value) => `${Math.round(100 * value)}%`);
 const time = known((ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${tenths(ms / 1000)} s`));
 const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 
-/** What the reader has chosen. It is kept in the address, so that it outlives a reload and can be sent to others. */
-const settings = new URLSearchParams(location.hash.slice(1));
-
-function remember(name, value) {
-  if (value) settings.set(name, value);
-  else settings.delete(name);
-  history.replaceState(null, "", `#${settings}`);
-}
-
-/** Ties an input to the setting of the same name. */
-function bind(id, onChange) {
-  byId(id).value = settings.get(id) ?? "";
-  byId(id).addEventListener("input", ({ target }) => {
-    remember(id, target.value.trim());
-    onChange();
-  });
-}
-
 /** Where the reader's selection begins. To ask for it in the middle of an update would make the browser lay the page out. */
 let selected = null;
 
