@@ -105,9 +105,11 @@ fn overloaded<'a>(scope: &Scope<'a>) -> Vec<(&'a Endpoint, f64)> {
 fn unseen_requests(scope: &Scope) -> Option<u32> {
     let counts = scope.serving().filter_map(|pod| pod.reported_requests().zip(pod.in_flight));
     let (reported, known) =
-        counts.fold((0_u32, 0), |sums, (reported, known)| (sums.0.saturating_add(reported), sums.1 + known));
+        counts.fold((0_u32, 0_u32), |sums, (reported, known)| (sums.0.saturating_add(reported), sums.1 + known));
     let unseen = reported.checked_sub(known)?;
-    (unseen >= SOME_UNSEEN && f64::from(unseen) >= UNSEEN_SHARE * f64::from(reported)).then_some(unseen)
+    // The engines' counts are older than the gateway's, so the two differ by chance.
+    let by_chance = 2 * known.isqrt();
+    (unseen >= SOME_UNSEEN + by_chance && f64::from(unseen) >= UNSEEN_SHARE * f64::from(reported)).then_some(unseen)
 }
 
 #[cfg(test)]

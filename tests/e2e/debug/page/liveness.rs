@@ -15,7 +15,7 @@ async fn the_last_pod_is_not_green_once_it_has_stopped() {
     browser.says(".pod .state.bad", "ejected").await;
     browser.says(".finding.error", "No pod is ready").await;
     assert_eq!(browser.texts(".tile strong.bad").await, ["0/1"]);
-    assert_eq!(browser.evaluate("document.title").await, "⚠ no ready pod · 0/1 ready · usher");
+    assert_eq!(browser.evaluate("document.title").await, "⚠ pods failing · 0/1 ready · usher");
     assert_eq!(browser.errors, [Value::Null; 0]);
 }
 
@@ -38,7 +38,7 @@ async fn a_sidecar_that_is_frozen_or_gone_leaves_old_figures_marked_and_a_gap_in
     browser.finds(TITLE_IS_OLD).await;
     gateway.sidecar.signal(Signal::CONT);
     browser.finds("document.title.includes('1/1 ready') && !document.querySelector('main.stale')").await;
-    browser.finds("document.querySelector('.tile .line').getAttribute('d').split('M').length > 2").await;
+    browser.finds("document.querySelector('.tile + .tile .line').getAttribute('d').split('M').length > 2").await;
 
     gateway.sidecar.kill();
     browser.finds(TITLE_IS_OLD).await;

@@ -102,7 +102,7 @@ async fn in_a_narrow_window_the_costs_stay_a_table_and_the_outcomes_are_in_view(
     let edges = "[...document.querySelectorAll('.costs table tr')].map((row) => \
                  [...row.cells].map((cell) => cell.getBoundingClientRect().right).join())";
     assert_eq!(browser.evaluate(&format!("new Set({edges}).size")).await, 1);
-    let fits = "[document.documentElement, document.querySelector('#models .scroll'), \
-                document.querySelector('#picks').parentNode].every((node) => node.scrollWidth <= node.clientWidth)";
-    assert_eq!(browser.evaluate(fits).await, true);
+    let excess = "[document.documentElement, document.querySelector('#models .scroll'), \
+                document.querySelector('#picks').parentNode].map((node) => node.scrollWidth - node.clientWidth)";
+    assert_eq!(browser.evaluate(excess).await, json!([0, 0, 0]));
 }

@@ -37,7 +37,7 @@ function setOpen(kind, key, isOpen) {
 /** A link within the page, which makes the changes that it is drawn with. */
 function link(text) {
   const node = element("a", "", text);
-  return { node, draw: (changes) => set(node, "hash", `#${changed(changes)}`) };
+  return { node, draw: (changes) => set(node, "href", new URL(`#${changed(changes)}`, location).href) };
 }
 
 /** A cell with the button that opens its row. */

@@ -57,7 +57,6 @@ function tiles({ ready, total, queue, recent, outcomes }) {
       note: Number.isFinite(reported) ? `engines: ${percent(reported)}` : "",
       top: 1,
     },
-    { title: "In flight", value: queue.in_flight, format: count, source: "this gateway, now" },
     {
       title: "Queued",
       value: queue.requests,
