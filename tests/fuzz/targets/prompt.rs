@@ -26,7 +26,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(value @ Value::Object(_)) = serde_json::from_slice(bytes) else { return };
     let head = Head { method: "POST".into(), path: "/v1/completions".into(), ..Head::default() };
     let record = |_| Ok(Writer::NotOnRecord);
-    if let Ok(Inspected { plan, .. }) = Intake::default().inspect(&head, (bytes, &Default::default()), Occasion::default(), record) {
+    if let Ok(Inspected { plan, .. }) =
+        Intake::default().inspect(&head, (bytes, &Default::default()), Occasion::default(), record)
+    {
         // Escapes can make a name six times as long, and a name that is too long is ignored.
         if value["model"].as_str().is_none_or(|name| name.len() < 128) {
             assert_eq!(plan.model.as_deref(), value["model"].as_str());
