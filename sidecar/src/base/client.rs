@@ -185,6 +185,7 @@ impl Error {
         }
         match cause.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::ConnectionRefused) => Self::Refused,
+            Some(io::ErrorKind::TimedOut) => Self::Deadline(CONNECT_TIMEOUT),
             _ => Self::Transport(cause.to_string()),
         }
     }
