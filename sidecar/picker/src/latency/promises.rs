@@ -81,6 +81,9 @@ impl Promises {
             let made = steps - promise.steps_before;
             let gain = promise.tpot - decoding.step;
             let lead = Millis::from(Slo::STALL_ALLOWANCE) + promise.tpot * made - start.ms_since(promise.began);
+            if lead >= stall {
+                return Millis::ZERO;
+            }
             let left = (promise.max_tokens - made).max(0.0);
             let to_catch_up = (stall - lead) / gain;
             let steps = match to_catch_up > left {

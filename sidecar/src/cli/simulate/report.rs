@@ -50,8 +50,10 @@ impl Report {
         let runs: Vec<_> = contenders.map(|(policy, when_late)| Run { policy, when_late, ..today }).collect();
 
         let today = in_parallel(&runs, |run| runner.replay(run))?;
-        let most_load = in_parallel(&runs, |run| Goal::MaxLoad.find(runner, run, share))?;
-        let fewest_pods = in_parallel(&runs, |run| Goal::MinPods.find(runner, run, share))?;
+        let searches: Vec<_> =
+            [Goal::MaxLoad, Goal::MinPods].iter().flat_map(|&goal| runs.iter().map(move |&run| (goal, run))).collect();
+        let mut most_load = in_parallel(&searches, |(goal, run)| goal.find(runner, run, share))?;
+        let fewest_pods = most_load.split_off(runs.len());
         let limit = Some(&most_load[2]).filter(|row| row.meets(share)).unwrap_or(&today[2]).load;
         let scale = if matches!(runner.trace, Trace::Arrivals(_)) { 100.0 } else { 1.0 };
         let mut loads = Vec::from(STEPS.map(|step| ((step * limit * scale).ceil() / scale).min(*LOADS.end())));

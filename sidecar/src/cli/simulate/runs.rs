@@ -38,7 +38,7 @@ impl Runner<'_> {
 }
 
 /// Gives a row for each run, in their order.
-pub fn in_parallel(runs: &[Run], carry_out: impl Fn(Run) -> Row + Sync) -> anyhow::Result<Vec<Row>> {
+pub fn in_parallel<R: Copy + Sync>(runs: &[R], carry_out: impl Fn(R) -> Row + Sync) -> anyhow::Result<Vec<Row>> {
     let style = ProgressStyle::with_template("{wide_bar} {pos} of {len}, {eta} left")?;
     let bar = ProgressBar::new(runs.len() as u64).with_style(style);
     bar.tick();
