@@ -33,12 +33,12 @@ async fn a_server_is_timed_and_its_profile_runs_in_the_simulator() {
     // Prefills are timed by the server's own counter.
     let prefill = |row: usize, column: usize| found["prefill"]["ms"][row][column].as_f64().map(f64::round);
     assert_eq!(
-        [prefill(0, 0), prefill(0, 4), prefill(1, 0), prefill(1, 4)],
+        [prefill(0, 0), prefill(0, 6), prefill(1, 0), prefill(1, 6)],
         [Some(10.0), Some(200.0), Some(20.0), None]
     );
     let decode = |row: usize, column: usize| found["decode"]["ms"][row][column].as_f64();
     assert!(decode(0, 0) < decode(0, 1) && decode(0, 0) > Some(5.0) && decode(0, 2).is_none(), "{found}");
-    assert!(decode(1, 0).is_some() && decode(1, 1).is_none(), "{found}");
+    assert!(decode(2, 0).is_some() && decode(2, 1).is_none(), "{found}");
 
     let rows = results("multi-turn", &format!("--policy usher --load 2 --engine {}", made.display()));
     assert!(rows[0]["e2e_mean_ms"].is_number());

@@ -24,6 +24,12 @@ impl Sizer {
         Self { block_tokens, ends: HashMap::default() }
     }
 
+    /// A first piece that has exactly so many tokens.
+    pub fn piece_of(&mut self, tokens: u32) -> (u64, u32) {
+        self.ends.insert(mix(0, u64::MAX), tokens);
+        (u64::MAX, 0)
+    }
+
     /// Each piece is an id and a weight, such as its bytes. Without any, the prompt is named after `unique`.
     pub fn content(&mut self, tokens: u32, pieces: &[(u64, u32)], unique: u64) -> Content {
         let hashes: Vec<_> = pieces

@@ -9,10 +9,10 @@ use usher_sim::engine::{DecodeTimes, PrefillTimes, ProfileFile};
 use super::server::Server;
 use crate::{cli::simulate::notes::say, observe::telemetry::milliseconds};
 
-const NEW_TOKENS: [u32; 5] = [16, 128, 512, 2048, 8192];
+const NEW_TOKENS: [u32; 7] = [16, 128, 512, 1024, 2048, 4096, 8192];
 const CACHED_TOKENS: [u32; 4] = [0, 8192, 32_768, 131_072];
 const REQUESTS: [u32; 7] = [1, 4, 16, 32, 64, 128, 256];
-const CONTEXT_TOKENS: [u32; 4] = [1024, 8192, 32_768, 131_072];
+const CONTEXT_TOKENS: [u32; 5] = [128, 1024, 8192, 32_768, 131_072];
 /// A prefill's time is the median of so many.
 const PREFILL_REPEATS: usize = 3;
 /// Enough steps that those in which a batch forms and dissolves hardly count.
@@ -23,24 +23,24 @@ const MAX_CACHE_SHARE: f64 = 0.9;
 /// A cell is left empty if it does not fit in the server's cache, context or slots.
 pub async fn measure(server: &Server, kv_tokens: u64, max_context: u32) -> anyhow::Result<ProfileFile> {
     let fits = |tokens: u32| f64::from(tokens) <= kv_tokens as f64 * MAX_CACHE_SHARE;
-    let wanted = |all: [u32; 4]| all.into_iter().filter(|&tokens| tokens <= max_context && fits(tokens)).collect();
+    let wanted = |all: &[u32]| all.iter().copied().filter(|&tokens| tokens <= max_context && fits(tokens)).collect();
     // An engine compiles its kernels and fills its pools on its first requests.
     server.prefill(&prompt(NEW_TOKENS[2])).await?.context("the server rejects a prompt of 512 token ids")?;
 
-    let mut prefill = PrefillTimes { new_tokens: NEW_TOKENS.into(), cached_tokens: wanted(CACHED_TOKENS), ms: vec![] };
+    let mut prefill = PrefillTimes { new_tokens: NEW_TOKENS.into(), cached_tokens: wanted(&CACHED_TOKENS), ms: vec![] };
     for &cached in &prefill.cached_tokens {
         let row = prefill_row(server, cached).await?;
         report(format_args!("Prefill after {cached} tokens"), &row);
         prefill.ms.push(row);
     }
-    let mut decode = DecodeTimes { requests: REQUESTS.into(), context_tokens: wanted(CONTEXT_TOKENS), ms: vec![] };
+    let mut decode = DecodeTimes { requests: REQUESTS.into(), context_tokens: wanted(&CONTEXT_TOKENS), ms: vec![] };
     for &context in &decode.context_tokens {
         let row = decode_row(server, context, |requests| fits(requests * (context + DECODED_TOKENS))).await?;
         report(format_args!("Decoding with {context} tokens each"), &row);
         decode.ms.push(row);
     }
     let has_decoded = decode.ms.first().is_some_and(|row| row[0].is_some());
-    ensure!(has_decoded, "the server's context or its KV cache is too small for a request of 1,100 tokens");
+    ensure!(has_decoded, "the server's context or its KV cache is too small for a request of 200 tokens");
     Ok(ProfileFile { kv_tokens, prefill, decode })
 }
 

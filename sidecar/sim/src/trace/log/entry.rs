@@ -35,6 +35,7 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub prompt_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
     pub output_tokens: Option<u32>,
 }
 
@@ -133,10 +134,13 @@ impl<'a> Object<'a> {
             let count = self.get(name).map(deserialize_token_count).transpose();
             count.map_err(|error| format!("{name}: {}", plain(&error)))
         };
-        let cached =
-            count("cache_read_input_tokens")?.unwrap_or(0) + count("cache_creation_input_tokens")?.unwrap_or(0);
+        let read = count("cache_read_input_tokens")?;
+        let cached = read.unwrap_or(0) + count("cache_creation_input_tokens")?.unwrap_or(0);
+        let in_details =
+            |name| deserialize_token_count(Object::parse(self.get(name)?.get())?.get("cached_tokens")?).ok();
         let own = Counts {
             prompt_tokens: count("prompt_tokens")?.or(count("input_tokens")?.map(|new| new + cached)),
+            cached_tokens: ["prompt_tokens_details", "input_tokens_details"].into_iter().find_map(in_details).or(read),
             output_tokens: count("completion_tokens")?.or(count("output_tokens")?),
         };
         let usage = self.get("usage").map(unquoted);
@@ -162,6 +166,7 @@ impl Counts {
     fn or(self, other: Self) -> Self {
         Self {
             prompt_tokens: self.prompt_tokens.or(other.prompt_tokens),
+            cached_tokens: self.cached_tokens.or(other.cached_tokens),
             output_tokens: self.output_tokens.or(other.output_tokens),
         }
     }

@@ -1,6 +1,7 @@
 //! Logs of requests, as gateways and LiteLLM write them. Each prompt is hashed as it is read, and its text is dropped.
 
 mod entry;
+mod opening;
 #[cfg(test)]
 mod tests;
 
@@ -8,7 +9,10 @@ use std::{collections::BTreeMap, io::BufRead};
 
 use serde_json::value::RawValue;
 
-use self::entry::{Entry, Object, Omission};
+use self::{
+    entry::{Entry, Object, Omission},
+    opening::Opening,
+};
 use super::{
     Reading,
     arrivals::{Arrival, Arrivals},
@@ -29,6 +33,7 @@ type Blocks = (u32, Box<[(u32, u32)]>);
 #[derive(Default)]
 pub(super) struct Log {
     requests: Vec<Arrival<Blocks>>,
+    opening: Opening,
     omitted: BTreeMap<Omission, usize>,
     without_prompt: usize,
     without_counts: usize,
@@ -84,6 +89,7 @@ impl Log {
                 return Ok(());
             }
         };
+        self.opening.add(&prompt, counts.cached_tokens.unwrap_or(0));
         self.without_prompt += usize::from(prompt.bytes() == 0);
         self.without_counts += usize::from(counts.prompt_tokens.is_none());
         let tokens = counts.prompt_tokens.filter(|&tokens| tokens > 0).unwrap_or(prompt.bytes() / BYTES_PER_TOKEN);
@@ -123,8 +129,10 @@ impl Log {
             Arrivals { requests: self.requests, usual_unit: TimeUnit::Seconds, notes }.into_turns(reading)?;
 
         let mut sizer = Sizer::new(turns.iter().map(|turn| u64::from(turn.prompt.0)).sum());
+        let opening = self.opening.tokens().map(|tokens| sizer.piece_of(tokens));
         let sized = |(Turn { pause, prompt: (tokens, blocks), output_tokens }, unique): (Turn<Blocks>, u64)| {
-            let pieces = Vec::from_iter(blocks.iter().map(|&(id, bytes)| (id.into(), bytes)));
+            let pieces =
+                Vec::from_iter(opening.into_iter().chain(blocks.iter().map(|&(id, bytes)| (id.into(), bytes))));
             Turn { pause, prompt: sizer.content(tokens, &pieces, unique), output_tokens }
         };
         Ok((turns.into_iter().zip(0..).map(sized).collect(), notes))

@@ -122,3 +122,14 @@ fn of_a_long_log_the_busiest_stretch_is_kept() {
         "{notes}"
     );
 }
+
+#[test]
+fn prompts_share_what_engines_had_cached_of_those_with_no_block_in_common() {
+    let line = |(serial, cached): (usize, u32)| {
+        let usage =
+            json!({"prompt_tokens": 300, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": cached}});
+        format!("{}\n", json!({"time": serial, "prompt": format!("{serial} ").repeat(600), "usage": usage}))
+    };
+    let log: String = [0, 48, 288, 288, 288, 48].into_iter().enumerate().map(line).collect();
+    assert_eq!(read(&log).unwrap().0[5], [5000, 300, 48, 5]);
+}
