@@ -220,8 +220,7 @@ impl Engine {
         while budget > 0 && (next < self.prefilling.len() || self.admit()) {
             let Some(sequence) = self.prefilling.get_mut(next) else { continue };
             let chunk = budget.min(sequence.task.context() - sequence.computed);
-            prefill.size += u64::from(chunk);
-            prefill.context += u64::from(chunk) * u64::from(sequence.computed);
+            prefill.add_chunk(chunk, sequence.computed);
             sequence.computed += chunk;
             budget -= chunk;
             next += 1;
@@ -229,7 +228,7 @@ impl Engine {
         if self.running() == 0 {
             return None;
         }
-        let decode = Batch { size: self.decoding.len() as u64, context: self.decoding_context };
+        let decode = Batch { size: self.decoding.len() as u64, context: self.decoding_context as i64 };
         let restoring = f64::from(std::mem::take(&mut self.restoring)) * RESTORE_MS_PER_TOKEN;
         let ms = self.hardware.step_ms(prefill, decode) + restoring / self.hardware.prefill_speed;
         let step =

@@ -21,7 +21,16 @@ pub struct Batch {
     /// Prompt tokens, or decoding requests.
     pub size: u64,
     /// The sum of the contexts that each of them comes after.
-    pub context: u64,
+    pub context: i64,
+}
+
+impl Batch {
+    /// A profile times one prompt, whose tokens attend to all before them in the step. Those of another prompt do not,
+    /// and so come after that much less context.
+    pub(super) fn add_chunk(&mut self, tokens: u32, computed: u32) {
+        self.context += i64::from(tokens) * (i64::from(computed) - self.size as i64);
+        self.size += u64::from(tokens);
+    }
 }
 
 impl Hardware {

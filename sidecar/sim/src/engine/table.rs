@@ -1,5 +1,7 @@
 //! Measured step times, and those between them.
 
+const MIN_MS: f64 = 1e-3;
+
 /// The milliseconds of a step, by the size of its batch and by the context of each member.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Table {
@@ -26,7 +28,7 @@ impl Table {
         if cells.len() != contexts.1.len() || cells.iter().any(|row| row.len() != sizes.1.len()) {
             return Err(format!("ms must have a row for each of {}, with a time for each of {}", contexts.0, sizes.0));
         }
-        if let Some(bad) = cells.iter().flatten().flatten().find(|ms| !(1e-3..=1e7).contains(*ms)) {
+        if let Some(bad) = cells.iter().flatten().flatten().find(|ms| !(MIN_MS..=1e7).contains(*ms)) {
             return Err(format!("ms has {bad}, which is not the milliseconds of a step"));
         }
         let numbers = |(_, values): Axis| values.iter().copied().map(f64::from).collect();
@@ -49,7 +51,7 @@ impl Table {
 
     pub fn at(&self, size: f64, context: f64) -> f64 {
         let size = Place::on(&self.sizes, size);
-        Place::on(&self.contexts, context).read(|row| size.read(|column| self.ms[row][column]))
+        Place::on(&self.contexts, context).read(|row| size.read(|column| self.ms[row][column])).max(MIN_MS)
     }
 
     /// None if the row is empty. In the first row, a missing cell follows its neighbours. In a later one, it has the
@@ -79,15 +81,15 @@ struct Place {
 
 impl Place {
     fn on(axis: &[f64], value: f64) -> Self {
-        let above = axis.partition_point(|&point| point < value).min(axis.len() - 1);
+        let above = axis.partition_point(|&point| point < value).max(usize::from(value < 0.0)).min(axis.len() - 1);
         let below = above.saturating_sub(1);
         let share = if above == below { 0.0 } else { (value - axis[below]) / (axis[above] - axis[below]) };
         Self { below, above, share }
     }
 
-    /// Past the last point the line goes on, unless noise has made it fall.
+    /// Past the last point and below zero the line goes on, unless noise has made it fall.
     fn read(self, at: impl Fn(usize) -> f64) -> f64 {
         let (below, above) = (at(self.below), at(self.above));
-        below + (above - below) * if above < below { self.share.min(1.0) } else { self.share }
+        below + (above - below) * if above < below { self.share.clamp(0.0, 1.0) } else { self.share }
     }
 }

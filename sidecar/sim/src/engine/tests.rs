@@ -140,3 +140,11 @@ fn aborting_in_any_phase_leaves_nothing_behind() {
     (1..=3).for_each(|id| engine.abort(id));
     assert_eq!((engine.begin_step(), engine.kv_usage(), engine.decoding_context), (None, 0.0, 0));
 }
+
+#[test]
+fn prompts_that_share_a_step_do_not_attend_to_each_other() {
+    let mut engine = steady(Hardware::default());
+    assert!((1..=4).all(|id| engine.submit(job(id, 2048, 1))));
+    // One prompt of 8,192 tokens takes 199.72 ms, and 249.98 after as many more. These have 3,072 fewer before each.
+    assert_eq!(drain(&mut engine)[0].0, 180.87);
+}
