@@ -35,7 +35,7 @@ struct Entry {
     model: Option<Arc<str>>,
     prompt: Arc<Prompt>,
     usage: Usage,
-    chunks: u32,
+    estimated_output: u32,
 }
 
 /// Other tools read it as Mooncake's. The simulator prefers the finer `text_blocks`.
@@ -84,12 +84,18 @@ impl Recorder {
     }
 
     /// Notes a request that has ended, unless it has no prompt. It never blocks: if the disk is behind, the request is
-    /// left out and the log says so. `chunks` stands in for the response's length if `usage` does not give it.
-    pub fn record(&self, arrived: Instant, Request { prompt, model, .. }: &Request, usage: Usage, chunks: u32) {
+    /// left out and the log says so. `estimated_output` counts only if `usage` lacks the response's length.
+    pub fn record(
+        &self,
+        arrived: Instant,
+        Request { prompt, model, .. }: &Request,
+        usage: Usage,
+        estimated_output: u32,
+    ) {
         let blocks = prompt.blocks().len();
         let Some((entries, _)) = self.writer.as_ref().filter(|_| blocks > 0) else { return };
         let at = self.resumed_at + arrived.saturating_duration_since(self.start);
-        let entry = || Entry { at, model: model.clone(), prompt: prompt.clone(), usage, chunks };
+        let entry = || Entry { at, model: model.clone(), prompt: prompt.clone(), usage, estimated_output };
         let queued = self.backlog.blocks.fetch_add(blocks, Ordering::Relaxed);
         if queued > MAX_QUEUED_BLOCKS || entries.try_send(entry()).is_err() {
             self.backlog.blocks.fetch_sub(blocks, Ordering::Relaxed);
@@ -123,7 +129,7 @@ fn end_of(file: &File) -> anyhow::Result<(u64, Duration)> {
 
 fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut written: u64, mut fault: Fault) {
     let mut namer = Namer::default();
-    for Entry { at, model, prompt, usage, chunks } in queue {
+    for Entry { at, model, prompt, usage, estimated_output } in queue {
         backlog.blocks.fetch_sub(prompt.blocks().len(), Ordering::Relaxed);
         let input_length = usage.prompt_tokens.unwrap_or(prompt.bytes() / BYTES_PER_TOKEN);
         // A server's count is not trusted to size anything: a token takes at least a byte, or comes from a template.
@@ -131,7 +137,7 @@ fn write(queue: mpsc::Receiver<Entry>, backlog: &Backlog, mut file: File, mut wr
         let line = Line {
             timestamp: at.as_millis() as u64,
             input_length,
-            output_length: usage.output_tokens.unwrap_or(chunks),
+            output_length: usage.output_tokens.unwrap_or(estimated_output),
             hash_ids: namer.name(&prompt, input_length),
             model,
             text_blocks: namer.text_blocks(&prompt),

@@ -123,11 +123,12 @@ impl Run<'_> {
             output_tokens: Some(sample.output_tokens),
         };
         let usage = if self.setup.usage { usage } else { Usage::default() };
-        let chunks = if streamed { sample.output_tokens } else { 1 };
+        // The filter counts a stream's events, but can only guess from the length of a whole response's text.
+        let estimate = if streamed { sample.output_tokens } else { sample.output_tokens - sample.output_tokens / 5 };
         let Call { client, turn, .. } = self.calls[call];
         let called_tool = self.workload.clients[client].turns[turn].prompt.gets_tool_call();
         let end = End { status: 200, complete: true, has_output: true, usage, called_tool, ..End::default() };
-        self.close(index, End { estimated_output_tokens: chunks, ..end });
+        self.close(index, End { estimated_output_tokens: estimate, ..end });
         let response = Response {
             first_token: first_token - sample.arrived,
             end: self.agenda.now() - sample.arrived,

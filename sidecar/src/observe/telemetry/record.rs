@@ -104,7 +104,7 @@ pub struct Record {
     /// `None` while the request is open.
     pub outcome: Option<Outcome>,
     pub status: Option<u16>,
-    pub chunks: u32,
+    pub estimated_output_tokens: u32,
     pub usage: Usage,
     pub prediction_error: Option<PredictionError>,
     /// What the request's client could mend.
@@ -161,7 +161,7 @@ impl Record {
             times: None,
             outcome: finish.map(Outcome::of),
             status,
-            chunks: outcome.estimated_output_tokens,
+            estimated_output_tokens: outcome.estimated_output_tokens,
             usage: outcome.usage,
             prediction_error: finish.and_then(|finish| tracked.prediction_error(finish)),
             note: None,
@@ -179,12 +179,14 @@ impl Record {
 
     /// Those of its prompt and of its response, by the server's count if there is one.
     pub fn tokens(&self) -> (u32, u32) {
-        (self.usage.prompt_tokens.or(self.prompt_tokens).unwrap_or(0), self.usage.output_tokens.unwrap_or(self.chunks))
+        let prompt = self.usage.prompt_tokens.or(self.prompt_tokens).unwrap_or(0);
+        (prompt, self.usage.output_tokens.unwrap_or(self.estimated_output_tokens))
     }
 
-    /// Whether it came whole and without counts, so that its time says nothing of its speed.
+    /// Whether it came whole, with neither counts nor text, so that its time says nothing of its speed.
     pub fn is_uncounted(&self) -> bool {
-        self.first_token.is_none() && self.usage.output_tokens.or(self.usage.prompt_tokens).is_none()
+        let has_counts = self.usage.output_tokens.or(self.usage.prompt_tokens).is_some();
+        self.first_token.is_none() && !has_counts && self.estimated_output_tokens == 0
     }
 
     /// The candidate that the request went to.
