@@ -74,7 +74,7 @@ async fn under_load(what: &str, trouble: impl AsyncFnOnce()) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs root, apt and cgroup v1, and takes a quarter of an hour"]
+#[ignore = "needs root, apt and cgroup v1, and takes up to half an hour"]
 async fn the_guide_works_and_no_request_fails_through_upgrades_deletions_and_crashes() {
     let Some(released) = node::enter() else { return };
     let terminal = Terminal::at([127, 0, 0, 1].into(), Some(std::env::var("KUBECONFIG").unwrap().as_ref()));
@@ -108,11 +108,19 @@ async fn the_guide_works_and_no_request_fails_through_upgrades_deletions_and_cra
     usage_survives_the_upgrade_of_every_pod().await;
     open_streams_outlive_both_sidecar_containers().await;
     a_burst_of_uploads_restarts_nothing().await;
+    a_frozen_envoy_leaves_the_service_and_is_restarted().await;
+}
+
+async fn a_frozen_envoy_leaves_the_service_and_is_restarted() {
     signal(Part::Envoy, 1, Signal::STOP);
-    let frozen = Instant::now();
-    until("the frozen Envoy to be restarted", async || restarts(GATEWAYS, "envoy") == 1).await;
-    println!("a frozen Envoy was restarted after {:.0?}", frozen.elapsed());
-    under_load("afterwards", async || ()).await;
+    let (address, frozen) = (service(), Instant::now());
+    let is_answered = async |_| {
+        let request = client::request(Method::GET, "/v1/models", &[], client::full(""));
+        matches!(tokio::time::timeout(Duration::from_secs(1), client::try_send(address, request)).await, Ok(Ok(_)))
+    };
+    until("it to get no more requests", async || !join_all((0..30).map(is_answered)).await.contains(&false)).await;
+    println!("a frozen Envoy left the Service after {:.0?}", frozen.elapsed());
+    under_load("its restart", async || until("that", async || restarts(GATEWAYS, "envoy") == 1).await).await;
 }
 
 async fn usage_survives_the_upgrade_of_every_pod() {
