@@ -120,7 +120,8 @@ async fn a_frozen_envoy_leaves_the_service_and_is_restarted() {
     };
     until("it to get no more requests", async || !join_all((0..30).map(is_answered)).await.contains(&false)).await;
     println!("a frozen Envoy left the Service after {:.0?}", frozen.elapsed());
-    under_load("its restart", async || until("that", async || restarts(GATEWAYS, "envoy") == 1).await).await;
+    let is_restarted = async || restarts(GATEWAYS, "envoy") == 1;
+    under_load("its restart", async || until("the frozen Envoy to be restarted", is_restarted).await).await;
 }
 
 async fn usage_survives_the_upgrade_of_every_pod() {

@@ -20,7 +20,7 @@ pub struct Hardware {
 pub struct Batch {
     /// Prompt tokens, or decoding requests.
     pub size: u64,
-    /// The sum of the contexts that each of them comes after.
+    /// The sum of the contexts that each of them comes after. It can be negative if several prompts share the step.
     pub context: i64,
 }
 
